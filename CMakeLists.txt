@@ -1,0 +1,17 @@
+cmake_minimum_required(VERSION 3.22)
+project(quantd VERSION 0.1.0 DESCRIPTION "Exact, fast quantization over HTTP" LANGUAGES C CXX)
+
+include(cmake/Options.cmake)
+
+add_subdirectory(core)
+if(QUANTD_DAEMON)
+    add_subdirectory(api)
+    add_subdirectory(server)
+endif()
+if(QUANTD_TESTS)
+    enable_testing()
+    add_subdirectory(tests)
+endif()
+if(QUANTD_BENCH)
+    add_subdirectory(bench)
+endif()

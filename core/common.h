@@ -1,0 +1,59 @@
+/* Small things that every layer uses, and that are not part of the installed interface. */
+#ifndef QD_CORE_COMMON_H
+#define QD_CORE_COMMON_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "quantd/error.h"
+
+#define QD_COUNT(array) (sizeof(array) / sizeof((array)[0]))
+#define QD_PRINTF(format_index, first_argument) __attribute__((format(printf, format_index, first_argument)))
+
+/* A borrowed run of bytes, with no NUL after it. */
+typedef struct qd_bytes {
+    const uint8_t *data;
+    size_t size;
+} qd_bytes;
+
+/* Writes "field: message" to `err`, or the message alone if `field` is NULL. */
+void qd_set_error(qd_error *err, qd_status status, const char *field, const char *format, ...) QD_PRINTF(4, 5);
+
+/* Puts "context: " before the detail of an error that is already set, such as the name of a tensor. */
+void qd_prefix_error(qd_error *err, const char *format, ...) QD_PRINTF(2, 3);
+
+/* `return qd_fail(err, QD_INVALID, "axis", "...")`. A macro, so that static analysis sees which status comes back. */
+#define qd_fail(err, status, ...) (qd_set_error((err), (status), __VA_ARGS__), (status))
+
+/* The status left by a function that signals failure with NULL. */
+static inline qd_status qd_failure(const qd_error *err)
+{
+    return err->status != QD_OK ? err->status : QD_INTERNAL;
+}
+
+/* Returns from the caller on failure. For functions that own nothing outside an arena. */
+#define QD_TRY(call)                                                                                                   \
+    do {                                                                                                               \
+        const qd_status tried_status = (call);                                                                         \
+        if (tried_status != QD_OK)                                                                                     \
+            return tried_status;                                                                                       \
+    } while (0)
+
+static inline size_t qd_min_size(size_t a, size_t b)
+{
+    return a < b ? a : b;
+}
+
+static inline size_t qd_max_size(size_t a, size_t b)
+{
+    return a > b ? a : b;
+}
+
+/* a / b rounded up, without overflow. */
+static inline size_t qd_divide_up(size_t a, size_t b)
+{
+    return a / b + (a % b != 0);
+}
+
+#endif

@@ -1,0 +1,38 @@
+#include "core/common.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+void qd_set_error(qd_error *err, qd_status status, const char *field, const char *format, ...)
+{
+    /* Written apart first, since an argument may be the detail that it replaces. */
+    char message[QD_DETAIL_SIZE];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(message, sizeof message, format, arguments);
+    va_end(arguments);
+
+    err->status = status;
+    memcpy(err->detail, message, strlen(message) + 1);
+    if (field)
+        qd_prefix_error(err, "%s", field);
+}
+
+void qd_prefix_error(qd_error *err, const char *format, ...)
+{
+    /* The context gets at most half of the room, so that a long name cannot push the cause out. */
+    char context[QD_DETAIL_SIZE / 2];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(context, sizeof context, format, arguments);
+    va_end(arguments);
+
+    const size_t length = strlen(context);
+    const size_t kept = qd_min_size(strlen(err->detail), sizeof err->detail - length - 3);
+    memmove(err->detail + length + 2, err->detail, kept);
+    memcpy(err->detail, context, length);
+    err->detail[length] = ':';
+    err->detail[length + 1] = ' ';
+    err->detail[length + 2 + kept] = '\0';
+}

@@ -1,0 +1,42 @@
+/* How every quantd function reports a failure: a status to branch on, and a sentence to show. */
+#ifndef QUANTD_ERROR_H
+#define QUANTD_ERROR_H
+
+#include "quantd/export.h"
+
+/* The numbers are append-only. */
+typedef enum qd_status {
+    QD_OK = 0,
+    QD_INVALID,    /* A parameter or a shape is wrong. */
+    QD_NOT_FINITE, /* A NaN or an infinity, given or arising. */
+    QD_UNUSABLE,   /* Other values that cannot be used, such as negative data in an unsigned scheme. */
+    QD_CONFLICT,   /* The call contradicts existing state. */
+    QD_TOO_LARGE,  /* A size is past a limit, or overflows. */
+    QD_NO_MEMORY,
+    QD_INTERNAL, /* A fault of quantd's own. */
+
+    /* Only the daemon gives these. */
+    QD_UNREADABLE,        /* A malformed or truncated body. */
+    QD_UNKNOWN_PARAMETER, /* A name that the route does not take. */
+    QD_UNSUPPORTED,       /* A body in a format that is not read. */
+    QD_UNAUTHORIZED,
+    QD_FORBIDDEN,
+    QD_NOT_FOUND,
+    QD_WRONG_METHOD,
+    QD_FROZEN,
+    QD_KEY_REUSED,      /* An idempotency key came back with another request. */
+    QD_BUSY,            /* The same call may succeed shortly. */
+    QD_UNAVAILABLE,     /* The store cannot be reached. */
+    QD_OUTCOME_UNKNOWN, /* The store was lost while it committed. */
+    QD_FULL,            /* The disk or a quota is full. */
+} qd_status;
+
+enum { QD_DETAIL_SIZE = 1536 };
+
+/* Filled by the call that fails, and left alone by one that succeeds. Never pass NULL for it. */
+typedef struct qd_error {
+    qd_status status;
+    char detail[QD_DETAIL_SIZE]; /* The field, the cause and the way out. */
+} qd_error;
+
+#endif

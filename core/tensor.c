@@ -1,0 +1,108 @@
+#include "core/tensor.h"
+
+#include <stdio.h>
+#include <string.h>
+
+static const struct {
+    const char *name;
+    size_t size;
+    bool is_float;
+} element_traits[] = {
+    [QD_F32] = {"float32", 4, true},
+    [QD_F16] = {"float16", 2, true},
+    [QD_BF16] = {"bfloat16", 2, true},
+    [QD_F64] = {"float64", 8, true},
+    [QD_I8] = {"int8", 1, false},
+    [QD_U8] = {"uint8", 1, false},
+    [QD_I16] = {"int16", 2, false},
+    [QD_U16] = {"uint16", 2, false},
+    [QD_I32] = {"int32", 4, false},
+    [QD_U32] = {"uint32", 4, false},
+    [QD_I64] = {"int64", 8, false},
+    [QD_U64] = {"uint64", 8, false},
+    [QD_BOOL] = {"bool", 1, false},
+    [QD_F8_E4M3] = {"float8_e4m3fn", 1, true},
+    [QD_F8_E5M2] = {"float8_e5m2", 1, true},
+    [QD_F4_E2M1] = {"float4_e2m1fn", 1, true},
+};
+
+size_t qd_element_size(qd_element element)
+{
+    return element_traits[element].size;
+}
+
+const char *qd_element_name(qd_element element)
+{
+    return element_traits[element].name;
+}
+
+bool qd_element_is_float(qd_element element)
+{
+    return element_traits[element].is_float;
+}
+
+size_t qd_shape_count(const qd_shape *shape)
+{
+    size_t count = 1;
+    for (size_t i = 0; i < shape->rank; i++)
+        count *= shape->dims[i];
+    return count;
+}
+
+qd_status qd_shape_check(const qd_shape *shape, const char *field, qd_error *err)
+{
+    if (shape->rank > QD_MAX_RANK)
+        return qd_fail(err, QD_TOO_LARGE, field, "has %zu dimensions; reshape it to at most %d", shape->rank,
+                       QD_MAX_RANK);
+    size_t product = 1;
+    for (size_t i = 0; i < shape->rank; i++) {
+        if (__builtin_mul_overflow(product, qd_max_size(shape->dims[i], 1), &product) || product > SIZE_MAX / 64)
+            return qd_fail(err, QD_TOO_LARGE, field, "the shape %s is too large for any tensor; check the dimensions",
+                           qd_shape_text(shape).text);
+    }
+    return QD_OK;
+}
+
+bool qd_shape_equal(const qd_shape *a, const qd_shape *b)
+{
+    return a->rank == b->rank && memcmp(a->dims, b->dims, a->rank * sizeof a->dims[0]) == 0;
+}
+
+qd_label qd_shape_text(const qd_shape *shape)
+{
+    qd_label label = {"["};
+    size_t length = 1;
+    for (size_t i = 0; i < shape->rank; i++)
+        length +=
+            (size_t)snprintf(label.text + length, sizeof label.text - length, i ? ", %zu" : "%zu", shape->dims[i]);
+    label.text[length] = ']';
+    return label;
+}
+
+qd_label qd_index_text(const qd_shape *shape, size_t flat_index)
+{
+    qd_shape index = {.rank = shape->rank};
+    for (size_t i = shape->rank; i-- > 0;) {
+        const size_t length = qd_max_size(shape->dims[i], 1);
+        index.dims[i] = flat_index % length;
+        flat_index /= length;
+    }
+    return qd_shape_text(&index);
+}
+
+size_t qd_tensor_count(const qd_tensor *tensor)
+{
+    return qd_shape_count(&tensor->shape);
+}
+
+size_t qd_tensor_size(const qd_tensor *tensor)
+{
+    return qd_tensor_count(tensor) * qd_element_size(tensor->element);
+}
+
+void *qd_tensor_new(qd_arena *arena, qd_element element, const qd_shape *shape, qd_tensor *out, qd_error *err)
+{
+    void *data = qd_arena_alloc(arena, qd_shape_count(shape), qd_element_size(element), err);
+    *out = (qd_tensor){element, *shape, data};
+    return data;
+}

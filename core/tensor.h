@@ -1,0 +1,36 @@
+/* Tensor helpers for quantd's own code. */
+#ifndef QD_CORE_TENSOR_H
+#define QD_CORE_TENSOR_H
+
+#include "core/arena.h"
+#include "quantd/tensor.h"
+
+const char *qd_element_name(qd_element element); /* As numpy spells it: "float32". */
+bool qd_element_is_float(qd_element element);
+
+/* QD_TOO_LARGE if the product of the non-zero dimensions, in bytes of any element, could overflow.
+ * Every shape from a client passes here before anything multiplies it. */
+qd_status qd_shape_check(const qd_shape *shape, const char *field, qd_error *err);
+
+bool qd_shape_equal(const qd_shape *a, const qd_shape *b);
+
+static inline qd_shape qd_vector_shape(size_t length)
+{
+    return (qd_shape){.rank = 1, .dims = {length}};
+}
+
+/* For messages: `qd_shape_text(&shape).text` is "[3, 4]". */
+typedef struct qd_label {
+    char text[QD_MAX_RANK * 22 + 3];
+} qd_label;
+
+qd_label qd_shape_text(const qd_shape *shape);
+qd_label qd_index_text(const qd_shape *shape, size_t flat_index); /* Where an element is: "[1, 2]". */
+
+size_t qd_tensor_count(const qd_tensor *tensor);
+size_t qd_tensor_size(const qd_tensor *tensor); /* In bytes. */
+
+/* Fills in `out` and returns its uninitialized elements, or NULL. */
+void *qd_tensor_new(qd_arena *arena, qd_element element, const qd_shape *shape, qd_tensor *out, qd_error *err);
+
+#endif
