@@ -1,0 +1,102 @@
+/* What the server sees of the API: a request goes in, its body follows in pieces, and a response comes out. */
+#ifndef QD_API_API_H
+#define QD_API_API_H
+
+#include "api/formats/write.h"
+#include "api/limits.h"
+#include "api/store.h"
+
+typedef struct qd_weight_cache qd_weight_cache;
+
+/* What the process lends to the routes. A function that is NULL is left out. */
+typedef struct qd_host {
+    /* Bound the heavy work: called around it. `enter` may wait, and fails with QD_BUSY. */
+    qd_status (*enter_work)(void *state, qd_error *err);
+    void (*leave_work)(void *state);
+    qd_status (*check_ready)(void *state, qd_error *err);                   /* Fails once the process is stopping. */
+    qd_status (*write_metrics)(void *state, qd_buffer *out, qd_error *err); /* In Prometheus' text format. */
+    void (*put_limits)(void *state, qd_value *limits);                      /* Adds the process's own to /info. */
+    void *state;
+} qd_host;
+
+/* Shared by all calls, and constant while any runs. */
+typedef struct qd_service {
+    const qd_kernels *kernels;
+    const qd_workers *workers;     /* May be NULL. */
+    const qd_allocator *allocator; /* May be NULL. Behind every call's arena. */
+    qd_store *store;
+    qd_weight_cache *weight_cache;
+    qd_limits limits;
+    qd_host host;
+} qd_service;
+
+/* Borrowed only during qd_call_begin. An absent header is NULL. */
+typedef struct qd_request {
+    const char *method;
+    const char *target; /* The path and query string as sent, not decoded. */
+    const char *accept;
+    const char *content_type;
+    const char *content_encoding;
+    const char *idempotency_key;
+    int64_t content_length; /* -1 if the body is chunked. */
+} qd_request;
+
+/* A body that is made as it is sent. */
+typedef struct qd_stream {
+    uint64_t size;
+    /* Writes the next 1 to `capacity` bytes. Never called once `size` bytes have been read. */
+    qd_status (*read)(void *state, uint8_t *out, size_t capacity, size_t *written, qd_error *err);
+    void *state;
+} qd_stream;
+
+typedef struct qd_header {
+    const char *name;
+    const char *value;
+} qd_header;
+
+enum { QD_MAX_RESPONSE_HEADERS = 6 };
+
+typedef struct qd_response {
+    int status;
+    const char *content_type;
+    qd_header headers[QD_MAX_RESPONSE_HEADERS]; /* Such as ETag, Allow and Retry-After. */
+    size_t header_count;
+    qd_pieces pieces; /* The body, unless `stream.read` is set. */
+    qd_stream stream;
+} qd_response;
+
+typedef struct qd_route qd_route;
+
+/* The route for a request, or NULL. Allocates nothing, so access can be decided before a call begins. */
+const qd_route *qd_route_find(const char *method, const char *target);
+const char *qd_route_path(const qd_route *route); /* Its pattern: "/sessions/{session}". */
+bool qd_route_is_open(const qd_route *route);     /* Needs no token, and is answered under any load. */
+
+typedef struct qd_call qd_call; /* Use from one thread at a time. */
+
+/* Returns NULL, after filling `err`, only if there is no memory for a call. Any other failure stays in the call. */
+qd_call *qd_call_begin(const qd_service *service, const qd_request *request, qd_error *err);
+
+/* Takes the next piece of the body. Once the call has failed, pieces are discarded. */
+void qd_call_feed(qd_call *call, qd_bytes piece);
+
+/* Why the call has failed, or NULL while it has not. */
+const qd_error *qd_call_error(const qd_call *call);
+
+/* Does the work, or describes the failure; for a failed call the body need not have ended.
+ * The response lasts until the call is freed. */
+const qd_response *qd_call_finish(qd_call *call);
+
+void qd_call_free(qd_call *call); /* At any point. Accepts NULL. */
+
+/* An RFC 9457 response that needs no allocation. `response` points into the struct, so do not move it. */
+typedef struct qd_problem {
+    qd_response response;
+    qd_bytes piece;
+    char text[QD_DETAIL_SIZE * 6 + 256];
+} qd_problem;
+
+const qd_response *qd_problem_response(const qd_error *err, qd_problem *storage);
+const char *qd_problem_code(qd_status status); /* The stable `code`. */
+
+#endif

@@ -1,0 +1,83 @@
+/* What a route is, and what its handler can do with a call. */
+#ifndef QD_API_ROUTE_H
+#define QD_API_ROUTE_H
+
+#include "api/api.h"
+#include "api/fields.h"
+
+typedef enum qd_method { QD_GET = 1, QD_POST = 2, QD_PUT = 4, QD_DELETE = 8 } qd_method;
+
+typedef enum qd_route_flag {
+    QD_ROUTE_OPEN = 1,  /* See qd_route_is_open. */
+    QD_ROUTE_HEAVY = 2, /* Its work grows with its tensors, so it runs between the host's enter_work and leave_work. */
+    QD_ROUTE_TENSORS =
+        4, /* Its reply's members include tensors, the main one first, so it may be .npy or safetensors. */
+    QD_ROUTE_READS_FILE = 8, /* Its body is a file for the handler, in `call->body`; fields come from the URL alone. */
+} qd_route_flag;
+
+/* For a route that takes tensors too large to hold. Every body comes this way, in any format, so there is one path:
+ * `begin`, then all the elements of each tensor in turn (none for an empty one), then the route's handler. */
+typedef struct qd_route_sink {
+    /* The tensors are the QD_FIELD_NAMED field's, or else the main one with a NULL name. Do not read their `data`. */
+    qd_status (*begin)(qd_call *call, const void *args, const qd_tensors_arg *tensors, qd_error *err);
+    qd_status (*elements)(qd_call *call, size_t tensor, const void *elements, size_t count, qd_error *err);
+} qd_route_sink;
+
+/* A list of routes ends with `{0}`. */
+struct qd_route {
+    unsigned methods; /* qd_method bits. A POST that takes tensors has QD_PUT too, which `curl -T` sends. */
+    const char *path; /* A `{field}` stands for one segment. */
+    const char *summary;
+    unsigned flags;
+    const qd_field *fields;
+    size_t args_size;
+    const qd_route_sink *sink;
+    /* Puts its answer in `call->reply`, or hands it to qd_call_send or qd_call_stream. */
+    qd_status (*handle)(qd_call *call, const void *args, qd_error *err);
+    const void *variant; /* For routes that share a handler. */
+};
+
+struct qd_call {
+    const qd_service *service;
+    const qd_route *route;
+    qd_context context; /* Its arena lasts until the response is sent. */
+    qd_body body;
+    void *state;        /* The route's own, from its sink to its handler. */
+    qd_value *reply;    /* An object. */
+    int success_status; /* 200 unless the handler changes it. */
+};
+
+/* `value` is copied. */
+qd_status qd_call_add_header(qd_call *call, const char *name, const char *value, qd_error *err);
+
+/* Answer with a file in place of `call->reply`. What the stream needs is released through qd_arena_defer. */
+void qd_call_send(qd_call *call, const char *content_type, qd_pieces pieces);
+void qd_call_stream(qd_call *call, const char *content_type, qd_stream stream);
+
+/* Whether the reply will be binary, if it has tensors. */
+bool qd_call_wants_binary(const qd_call *call);
+
+typedef enum qd_write_kind {
+    QD_WRITE_EXISTING, /* QD_NOT_FOUND unless the session exists. */
+    QD_WRITE_CREATING, /* Makes the session if need be. */
+    QD_WRITE_REMOVING, /* The session exists, and the work only deletes, so a full disk is no obstacle. */
+} qd_write_kind;
+
+typedef struct qd_write {
+    qd_write_kind kind;
+    const char *session;
+    int64_t ttl_seconds; /* For a session that this write makes. */
+    /* Changes the locked session and fills `call->reply`, which is encoded before the commit: a call that cannot answer
+     * changes nothing. It is not called for a retry whose Idempotency-Key has a receipt, which is answered from that.
+     */
+    qd_status (*work)(qd_call *call, qd_txn *txn, const qd_session *session, void *state, qd_error *err);
+    void *state;
+} qd_write;
+
+/* The one way in which a route changes a session, and the last thing that its handler does. */
+qd_status qd_call_write(qd_call *call, const qd_write *write, qd_error *err);
+
+/* An id for a session that the client did not name, from a handler. A retry with an Idempotency-Key gets the same. */
+qd_status qd_call_new_session_id(qd_call *call, const char **out, qd_error *err);
+
+#endif

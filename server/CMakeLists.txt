@@ -1,0 +1,15 @@
+pkg_check_modules(DATABASES REQUIRED IMPORTED_TARGET sqlite3 libpq)
+pkg_check_modules(MICROHTTPD REQUIRED IMPORTED_TARGET libmicrohttpd)
+
+file(GLOB store_sources CONFIGURE_DEPENDS store/*.c)
+add_library(quantd_store STATIC ${store_sources})
+target_link_libraries(quantd_store PUBLIC quantd_core PkgConfig::DATABASES)
+
+file(GLOB sources CONFIGURE_DEPENDS *.c)
+list(REMOVE_ITEM sources ${CMAKE_CURRENT_SOURCE_DIR}/main.c)
+add_library(quantd_server STATIC ${sources})
+target_link_libraries(quantd_server PUBLIC quantd_api quantd_store PkgConfig::MICROHTTPD)
+
+add_executable(quantd main.c)
+set_target_properties(quantd PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+target_link_libraries(quantd PRIVATE quantd_server)
