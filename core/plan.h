@@ -1,0 +1,109 @@
+/* The one arithmetic that every dialect reduces its arguments to, and the functions that run it over a tensor.
+ *
+ * Each operation is one float32 operation, in this order. A step whose array is NULL is left out.
+ *
+ *     t = clamp(x, input_low, input_high) - origin
+ *     v = t * factor + before                        or t / factor + before
+ *     u = round(v) + after
+ *     q = clamp(u, low, high)                        the code
+ *     y = (q - zero) * step + base                   or (q - zero) / step + base
+ *
+ * clamp(v, a, b) is `v > b ? b : v`, then `v < a ? a : v`: `a` wins if the two cross, and -0 within them stays -0.
+ * To subtract, add the negative, which gives the same bits.
+ *
+ *     onnx                  / s, after z; zero z, step s
+ *     pytorch               * (1 / s), after z; zero z, step s. Learnable: before z, and no after
+ *     pytorch_quantization  * m; / step m. A dead group has factor 0 and step 1. Passes gradients within +-amax
+ *     TF MIN_COMBINED       input lo..hi, origin lo, * s; unsigned: HALF_UP; signed: before L, AWAY
+ *                           back: zero L, step s, base lo
+ *     TF MIN_FIRST          * s, AWAY, after -m; for qint32, high 2147483520
+ *                           back: step s, base (base - L * s)
+ *     TF SCALED             input lo2..hi2, * s, AWAY or EVEN
+ *                           back: step s
+ *     TF fake_quant         input nlo..nhi, origin nlo, * inv or / step, before -z, HALF_UP, low and high infinite;
+ * step. Where min == max == 0: factor 1, and 0 for the rest TF's gradients        pass nlo..nhi (infinite where min ==
+ * max == 0), signed_zeros, QD_SUM_OUTSIDE OneFlow symmetric     / scale; step scale. Cambricon likewise, with the power
+ * of two OneFlow affine        / scale, before z; zero z, step scale OneFlow's codes       are floats:
+ * qd_plan_fake_quantize with step 1 and no zero
+ */
+#ifndef QD_CORE_PLAN_H
+#define QD_CORE_PLAN_H
+
+#include "core/layout.h"
+#include "quantd/quantize.h"
+
+typedef enum qd_rounding {
+    QD_ROUND_EVEN,
+    QD_ROUND_AWAY,
+    QD_ROUND_HALF_UP, /* floor(v + 0.5), with the sum rounded first. */
+    /* u = v, and q is the value of the float format `codes` that is nearest to clamp(u, low, high). */
+    QD_ROUND_TO_FORMAT,
+} qd_rounding;
+
+enum { QD_PLAN_ARRAYS = 11 };
+
+typedef struct qd_plan {
+    /* One value for each group. */
+    union {
+        struct {
+            const float *input_low, *input_high; /* Both or neither. */
+            const float *origin;
+            const float *factor; /* Needed on the way to codes. */
+            const float *before;
+            const float *after;
+            const float *zero;
+            const float *step; /* Needed on the way back. */
+            const float *base;
+            /* A gradient passes where pass_low <= x <= pass_high; without them, where low <= u <= high. */
+            const float *pass_low, *pass_high;
+        };
+        const float *arrays[QD_PLAN_ARRAYS];
+    };
+    bool divide_by_factor;
+    bool divide_by_step;
+    bool signed_zeros; /* A gradient that does not pass is g * 0, not +0. */
+    qd_rounding rounding;
+    float low, high; /* Integers that `codes` can hold, if codes are stored. 2^31 is stored as 2^31 - 1. */
+
+    /* How codes lie in memory. Written: QD_I8, QD_U8, QD_I16, QD_U16, QD_I32 and the three small floats. Read: any. */
+    qd_element codes;
+    unsigned packed_bits; /* 2 or 4 if one-byte codes are packed, else 0. */
+} qd_plan;
+
+/* A plan, and what it runs on. */
+typedef struct qd_job {
+    const qd_context *context;
+    const qd_plan *plan;
+    const qd_layout *layout;
+    const char *field; /* What errors call the input. */
+} qd_job;
+
+/* These allocate nothing: the caller gives room for `layout->count` results, apart from the inputs. `input` has that
+ * many elements of any type, and `report` may be NULL. Each gives QD_NOT_FINITE, with the index, for an input that is
+ * not finite, a code that is NaN, or a `y` that is not finite. */
+qd_status qd_plan_quantize(const qd_job *job, const qd_tensor *input, void *codes, qd_report *report, qd_error *err);
+qd_status qd_plan_dequantize(const qd_job *job, const void *codes, float *output, qd_error *err);
+qd_status qd_plan_fake_quantize(const qd_job *job, const qd_tensor *input, float *output, qd_report *report,
+                                qd_error *err);
+
+typedef enum qd_sum_kind {
+    QD_SUM_NOTHING,
+    /* first: g * (passes ? (y - x) * factor : q - zero), dividing if the plan does. second: passes ? 0 : g * -step. */
+    QD_SUM_LEARNABLE,
+    /* first: g where x < pass_low. second: g where x > pass_high. */
+    QD_SUM_OUTSIDE,
+} qd_sum_kind;
+
+/* Two sums for each group, made in double from +0 and rounded once. */
+typedef struct qd_sums {
+    qd_sum_kind kind;
+    float *first;
+    float *second;
+} qd_sums;
+
+/* Writes each of `gradients` that passes, and zeros elsewhere. `sums` may be NULL. A plan with `pass_low` needs no
+ * other array but `pass_high`. QD_NOT_FINITE also for `gradients`, by that name, and for a sum that overflows. */
+qd_status qd_plan_gradient(const qd_job *job, const qd_tensor *input, const qd_tensor *gradients, float *output,
+                           const qd_sums *sums, qd_error *err);
+
+#endif
