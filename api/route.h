@@ -8,11 +8,16 @@
 typedef enum qd_method { QD_GET = 1, QD_POST = 2, QD_PUT = 4, QD_DELETE = 8 } qd_method;
 
 typedef enum qd_route_flag {
-    QD_ROUTE_OPEN = 1,  /* See qd_route_is_open. */
-    QD_ROUTE_HEAVY = 2, /* Its work grows with its tensors, so it runs between the host's enter_work and leave_work. */
-    QD_ROUTE_TENSORS =
-        4, /* Its reply's members include tensors, the main one first, so it may be .npy or safetensors. */
-    QD_ROUTE_READS_FILE = 8, /* Its body is a file for the handler, in `call->body`; fields come from the URL alone. */
+    /* See qd_route_is_open. */
+    QD_ROUTE_OPEN = 1,
+    /* Its work grows with its tensors. Unless they are small or were streamed, it waits for the host's enter_work. */
+    QD_ROUTE_HEAVY = 2,
+    /* Its reply's members include tensors, the main one first, so the reply may be .npy or safetensors. */
+    QD_ROUTE_TENSORS = 4,
+    /* Its body is a file for the handler, in `call->body`. Fields come from the URL alone. */
+    QD_ROUTE_READS_FILE = 8,
+    /* Its work grows with what is stored, so it waits for enter_work however small the request is. */
+    QD_ROUTE_ALWAYS_HEAVY = 16,
 } qd_route_flag;
 
 /* For a route that takes tensors too large to hold. Every body comes this way, in any format, so there is one path:
