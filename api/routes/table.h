@@ -15,7 +15,12 @@ extern const qd_route qd_weight_routes[];
 extern const qd_route qd_linear_routes[];
 extern const qd_route qd_status_routes[];
 
-/* Walks the table: the route at `index`, or NULL past its end. */
-const qd_route *qd_route_at(size_t index);
+/* Walks the table: `for (qd_route_cursor cursor = {0}; qd_route_next(&cursor);)` visits each `cursor.route`. */
+typedef struct qd_route_cursor {
+    size_t resource;
+    const qd_route *route;
+} qd_route_cursor;
+
+bool qd_route_next(qd_route_cursor *cursor);
 
 #endif
