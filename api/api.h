@@ -65,6 +65,9 @@ typedef struct qd_response {
     qd_stream stream;
 } qd_response;
 
+/* Both texts are borrowed. There must be room. */
+void qd_response_add_header(qd_response *response, const char *name, const char *value);
+
 typedef struct qd_route qd_route;
 
 /* The route for a request, or NULL. Allocates nothing, so access can be decided before a call begins. */

@@ -57,6 +57,7 @@ qd_status qd_call_add_header(qd_call *call, const char *name, const char *value,
 
 /* Answer with a file in place of `call->reply`. What the stream needs is released through qd_arena_defer. */
 void qd_call_send(qd_call *call, const char *content_type, qd_pieces pieces);
+qd_status qd_call_send_bytes(qd_call *call, const char *content_type, qd_bytes bytes, qd_error *err);
 void qd_call_stream(qd_call *call, const char *content_type, qd_stream stream);
 
 /* Whether the reply will be binary, if it has tensors. */
