@@ -1,0 +1,79 @@
+/* What the daemon says about itself. */
+#include "api/routes/table.h"
+#include "core/weights/blas.h"
+
+static qd_status handle_health(qd_call *call, const void *args, qd_error *err)
+{
+    (void)args;
+    (void)err;
+    qd_put_text(call->reply, "status", "ok");
+    return QD_OK;
+}
+
+static qd_status handle_readiness(qd_call *call, const void *args, qd_error *err)
+{
+    const qd_host *host = &call->service->host;
+    if (host->check_ready)
+        QD_TRY(host->check_ready(host->state, err));
+    QD_TRY(qd_store_ping(call->service->store, err));
+    return handle_health(call, args, err);
+}
+
+static void put_limits(qd_value *limits, const qd_service *service)
+{
+    qd_put_int(limits, "max_body", (int64_t)service->limits.max_body);
+    qd_put_int(limits, "max_stream", (int64_t)service->limits.max_stream);
+    qd_put_int(limits, "max_rank", QD_MAX_RANK);
+    qd_put_int(limits, "max_nesting", QD_MAX_NESTING);
+    qd_put_int(limits, "max_tensors", QD_MAX_TENSORS);
+    qd_put_int(limits, "max_channels", QD_MAX_CHANNELS);
+    qd_put_int(limits, "max_name_bytes", QD_MAX_NAME_BYTES);
+    qd_put_int(limits, "max_session_bytes", QD_MAX_SESSION_BYTES);
+    qd_put_int(limits, "max_key_bytes", QD_MAX_KEY_BYTES);
+    qd_put_int(limits, "max_header_bytes", QD_MAX_HEADER_BYTES);
+    qd_put_int(limits, "max_parameter_bytes", QD_MAX_PARAMETER_BYTES);
+    qd_put_int(limits, "max_receipt_bytes", QD_MAX_RECEIPT_BYTES);
+    qd_put_int(limits, "max_page", QD_MAX_PAGE);
+    if (service->host.put_limits)
+        service->host.put_limits(service->host.state, limits);
+}
+
+static qd_status handle_info(qd_call *call, const void *args, qd_error *err)
+{
+    (void)args;
+    (void)err;
+    const qd_service *service = call->service;
+    qd_put_text(call->reply, "version", QD_VERSION);
+    qd_put_text(call->reply, "kernels", qd_kernels_name(service->kernels));
+    qd_put_text(call->reply, "blas", qd_blas_core_name());
+    qd_put_int(call->reply, "threads", service->workers ? (int64_t)service->workers->threads : 1);
+    qd_put_text(call->reply, "store", qd_store_kind(service->store));
+    put_limits(qd_put_object(call->reply, "limits"), service);
+    return QD_OK;
+}
+
+static qd_status handle_metrics(qd_call *call, const void *args, qd_error *err)
+{
+    (void)args;
+    const qd_host *host = &call->service->host;
+    qd_buffer text = {.arena = call->context.arena};
+    if (host->write_metrics)
+        QD_TRY(host->write_metrics(host->state, &text, err));
+    return qd_call_send_bytes(call, "text/plain; version=0.0.4; charset=utf-8", qd_buffer_bytes(&text), err);
+}
+
+const qd_route qd_status_routes[] = {
+    {.methods = QD_GET,
+     .path = "/healthz",
+     .summary = "Whether the process answers",
+     .flags = QD_ROUTE_OPEN,
+     .handle = handle_health},
+    {.methods = QD_GET,
+     .path = "/readyz",
+     .summary = "Whether the store answers and the process takes work",
+     .flags = QD_ROUTE_OPEN,
+     .handle = handle_readiness},
+    {.methods = QD_GET, .path = "/info", .summary = "The version, kernels and limits", .handle = handle_info},
+    {.methods = QD_GET, .path = "/metrics", .summary = "Metrics for Prometheus", .handle = handle_metrics},
+    {0},
+};
