@@ -6,6 +6,7 @@ from support.daemon import Daemon
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "large: moves gigabytes or measures memory, so not run under a sanitizer")
+    config.addinivalue_line("markers", "concurrent: has calls that overlap, so also run under ThreadSanitizer")
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,72 @@
+# Short ways to the CMake build. Each target first installs the packages that it lacks, saying so.
+JOBS ?= $(shell nproc 2>/dev/null || echo 2)
+# Flags for the daemon: make run FLAGS="--listen 127.0.0.1:9000"
+FLAGS ?=
+FUZZ_SECONDS ?= 600
+
+VENV := build/venv
+PYTEST := $(VENV)/bin/python -m pytest -q
+CHECKED := -DQUANTD_TESTS=ON -DQUANTD_WERROR=ON
+MAKEFLAGS += --no-print-directory
+
+.NOTPARALLEL:
+.PHONY: run quantd test test-release test-address test-thread test-peers test-deploy lint fuzz clean \
+	test-tools checked-build
+
+run: quantd
+	exec build/quantd $(FLAGS)
+
+quantd:
+	@scripts/packages --install build
+	cmake -S . -B build --log-level=WARNING
+	cmake --build build --target quantd -j $(JOBS)
+
+test: test-release test-address test-thread
+
+test-tools:
+	@scripts/packages --install build test
+	@$(MAKE) -s $(VENV)/installed
+
+$(VENV)/installed: tests/requirements.txt
+	echo "Installing the Python test tools into $(VENV)"
+	python3 -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --requirement $<
+	touch $@
+
+checked-build: test-tools
+	cmake -S . -B build --log-level=WARNING $(CHECKED) -DQUANTD_BENCH=ON
+	cmake --build build -j $(JOBS)
+
+test-release: checked-build
+	ctest --test-dir build --output-on-failure --no-tests=error
+	$(PYTEST) tests/e2e tests/conformance tests/client tests/docs
+
+test-address: test-tools
+	cmake -S . -B build-asan --log-level=WARNING $(CHECKED) -DQUANTD_SANITIZE=address
+	cmake --build build-asan -j $(JOBS)
+	ctest --test-dir build-asan --output-on-failure --no-tests=error
+	TEST_BINARY=build-asan/quantd $(PYTEST) -m "not large" tests/e2e tests/conformance
+
+# Criterion cannot start under ThreadSanitizer, so it watches the daemon alone.
+test-thread: test-tools
+	cmake -S . -B build-tsan --log-level=WARNING -DQUANTD_SANITIZE=thread
+	cmake --build build-tsan --target quantd -j $(JOBS)
+	TEST_BINARY=build-tsan/quantd $(PYTEST) -m "concurrent and not large" tests/e2e
+
+test-peers: test-tools quantd
+	UV=$(VENV)/bin/uv scripts/test-peers $(PEERS)
+
+test-deploy: test-tools quantd
+	@scripts/packages --install deploy
+	scripts/test-deploy
+
+lint: checked-build
+	@scripts/packages --install lint
+	scripts/lint
+
+fuzz:
+	@scripts/packages --install build test fuzz
+	scripts/fuzz $(FUZZ_SECONDS)
+
+clean:
+	rm -rf build build-asan build-tsan build-fuzz
