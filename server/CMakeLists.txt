@@ -1,5 +1,5 @@
 pkg_check_modules(DATABASES REQUIRED IMPORTED_TARGET sqlite3 libpq)
-pkg_check_modules(MICROHTTPD REQUIRED IMPORTED_TARGET libmicrohttpd)
+pkg_check_modules(MICROHTTPD REQUIRED IMPORTED_TARGET libmicrohttpd gnutls)
 
 file(GLOB store_sources CONFIGURE_DEPENDS store/*.c)
 add_library(quantd_store STATIC ${store_sources})

@@ -1,0 +1,98 @@
+#include "server/connections.h"
+
+#include <math.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <sys/socket.h>
+
+#include "server/system.h"
+
+void qd_connections_init(qd_connections *all, size_t room, double patience, double min_rate)
+{
+    *all =
+        (qd_connections){.lock = PTHREAD_MUTEX_INITIALIZER, .room = room, .patience = patience, .min_rate = min_rate};
+    TAILQ_INIT(&all->list);
+}
+
+static void cut(qd_connection *connection)
+{
+    connection->was_cut = true;
+    connection->all->closing++;
+    connection->all->cut_count++;
+    shutdown(connection->descriptor, SHUT_RDWR);
+}
+
+/* At its limit libmicrohttpd resets every newcomer, a health check too, so idle connections must not fill it. */
+static void make_room(qd_connections *all)
+{
+    qd_connection *chosen = NULL;
+    double earliest = INFINITY;
+    for (qd_connection *each = TAILQ_FIRST(&all->list); each; each = TAILQ_NEXT(each, link)) {
+        const double deadline = each->deadline;
+        if (!each->has_call && !each->was_cut && deadline > 0 && deadline < earliest) {
+            earliest = deadline;
+            chosen = each;
+        }
+    }
+    if (chosen)
+        cut(chosen);
+}
+
+qd_connection *qd_connections_add(qd_connections *all, int descriptor)
+{
+    qd_connection *connection = malloc(sizeof *connection);
+    if (!connection)
+        return NULL;
+    *connection = (qd_connection){.all = all, .descriptor = descriptor, .deadline = qd_seconds() + all->patience};
+    pthread_mutex_lock(&all->lock);
+    if (all->count - all->closing >= all->room)
+        make_room(all);
+    TAILQ_INSERT_TAIL(&all->list, connection, link);
+    all->count++;
+    pthread_mutex_unlock(&all->lock);
+    return connection;
+}
+
+void qd_connections_remove(qd_connection *connection)
+{
+    if (!connection)
+        return;
+    qd_connections *all = connection->all;
+    pthread_mutex_lock(&all->lock);
+    TAILQ_REMOVE(&all->list, connection, link);
+    all->count--;
+    all->closing -= connection->was_cut;
+    pthread_mutex_unlock(&all->lock);
+    free(connection);
+}
+
+void qd_connections_cut_late(qd_connections *all, double now)
+{
+    pthread_mutex_lock(&all->lock);
+    for (qd_connection *each = TAILQ_FIRST(&all->list); each; each = TAILQ_NEXT(each, link)) {
+        const double deadline = each->deadline;
+        if (!each->was_cut && deadline > 0 && deadline < now)
+            cut(each);
+    }
+    pthread_mutex_unlock(&all->lock);
+}
+
+void qd_connection_expect(qd_connection *connection, uint64_t bytes)
+{
+    qd_connection_resume(connection, connection->all->patience + (double)bytes / connection->all->min_rate);
+}
+
+double qd_connection_pause(qd_connection *connection)
+{
+    return atomic_exchange(&connection->deadline, 0) - qd_seconds();
+}
+
+void qd_connection_resume(qd_connection *connection, double seconds_left)
+{
+    connection->deadline = qd_seconds() + seconds_left;
+}
+
+double qd_connection_earn(const qd_connection *connection, double seconds_left, size_t bytes)
+{
+    return fmin(seconds_left + (double)bytes / connection->all->min_rate, connection->all->patience);
+}

@@ -1,0 +1,66 @@
+#include "server/health_check.h"
+
+#include <errno.h>
+#include <gnutls/gnutls.h>
+#include <string.h>
+#include <sys/time.h>
+#include <unistd.h>
+
+enum { PATIENCE_SECONDS = 4 };
+
+static const char request[] = "GET /readyz HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n";
+static const char ready[] = "HTTP/1.1 200";
+
+/* Each fills `answer` with as many bytes as `ready` has, or leaves it as it is. */
+
+static void ask_plainly(int descriptor, char *answer)
+{
+    if (send(descriptor, request, strlen(request), MSG_NOSIGNAL) > 0)
+        recv(descriptor, answer, strlen(ready), MSG_WAITALL);
+}
+
+/* The certificate is not verified: it names the service and not this address, and nothing secret is sent. */
+static void ask_over_tls(int descriptor, char *answer)
+{
+    gnutls_certificate_credentials_t credentials = NULL;
+    gnutls_session_t session = NULL;
+    if (gnutls_certificate_allocate_credentials(&credentials) < 0)
+        return;
+    if (gnutls_init(&session, GNUTLS_CLIENT | GNUTLS_NO_SIGNAL | GNUTLS_NO_TICKETS) == 0) {
+        gnutls_set_default_priority(session);
+        gnutls_credentials_set(session, GNUTLS_CRD_CERTIFICATE, credentials);
+        gnutls_transport_set_int(session, descriptor);
+        if (gnutls_handshake(session) == 0 && gnutls_record_send(session, request, strlen(request)) > 0)
+            gnutls_record_recv(session, answer, strlen(ready));
+        gnutls_deinit(session);
+    }
+    gnutls_certificate_free_credentials(credentials);
+}
+
+static qd_status ask(int descriptor, const qd_address *address, bool uses_tls, qd_error *err)
+{
+    const struct timeval patience = {.tv_sec = PATIENCE_SECONDS};
+    setsockopt(descriptor, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
+    setsockopt(descriptor, SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience);
+    /* Linux takes 0.0.0.0 and :: for loopback here. */
+    if (connect(descriptor, &address->socket.any, address->size) != 0)
+        return qd_fail(err, QD_UNAVAILABLE, NULL, "cannot be reached: %s", strerror(errno));
+
+    char answer[sizeof ready] = {0};
+    (uses_tls ? ask_over_tls : ask_plainly)(descriptor, answer);
+    if (strcmp(answer, ready) != 0)
+        return qd_fail(err, QD_UNAVAILABLE, NULL, "is not ready: /readyz did not answer 200");
+    return QD_OK;
+}
+
+qd_status qd_health_check(const qd_address *address, bool uses_tls, qd_error *err)
+{
+    const int descriptor = socket(address->socket.any.sa_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    if (descriptor < 0)
+        return qd_fail(err, QD_UNAVAILABLE, NULL, "cannot open a socket: %s", strerror(errno));
+    const qd_status status = ask(descriptor, address, uses_tls, err);
+    close(descriptor);
+    if (status != QD_OK)
+        qd_set_error(err, status, NULL, "the daemon at %s:%u %s", address->host, qd_address_port(address), err->detail);
+    return status;
+}

@@ -1,0 +1,82 @@
+/* What the routes ask of the process: a turn at heavy work, and its state for /readyz, /info and /metrics. */
+#include "server/server.h"
+#include "server/store/open.h"
+
+static qd_status enter_work(void *state, qd_error *err)
+{
+    qd_server *server = state;
+    return qd_gate_enter(&server->gate, err);
+}
+
+static void leave_work(void *state)
+{
+    qd_server *server = state;
+    qd_gate_leave(&server->gate);
+}
+
+static qd_status check_ready(void *state, qd_error *err)
+{
+    qd_server *server = state;
+    return server->phase == QD_SERVING ? QD_OK : qd_fail(err, QD_UNAVAILABLE, NULL, "the daemon is stopping");
+}
+
+static qd_status write_metrics(void *state, qd_buffer *out, qd_error *err)
+{
+    qd_server *server = state;
+    const qd_memory_stats memory = qd_memory_get_stats(server->memory);
+    const qd_store_stats store = qd_store_get_stats(server->service.store);
+    char build[128];
+    snprintf(build, sizeof build, "version=\"%s\",kernels=\"%s\",store=\"%s\"", QD_VERSION,
+             qd_kernels_name(server->service.kernels), qd_store_kind(server->service.store));
+
+    const qd_metric metrics[] = {
+        {"quantd_build_info", "What is running.", 1, build},
+        {"quantd_start_time_seconds", "When the process started, since 1970.", (double)server->start_time, NULL},
+        {"quantd_connections", "Open connections.", (double)server->connections.count, NULL},
+        {"quantd_connections_cut_total", "Connections closed for stalling, or for staying idle.",
+         (double)server->connections.cut_count, NULL},
+        {"quantd_calls", "Calls in progress, which --max-connections bounds.", (double)server->calls, NULL},
+        {"quantd_work_running", "Heavy calls that are computing.", (double)server->gate.running, NULL},
+        {"quantd_work_waiting", "Heavy calls that wait for their turn.", (double)server->gate.waiting, NULL},
+        {"quantd_memory_budget_bytes", "The value of --max-memory.", (double)memory.budget, NULL},
+        {"quantd_memory_held_bytes", "Memory that calls hold.", (double)memory.held, NULL},
+        {"quantd_memory_idle_bytes", "Memory kept for the next large call.", (double)memory.idle, NULL},
+        {"quantd_store_writes_total", "Writes to the store.", (double)store.writes, NULL},
+        {"quantd_store_commits_total", "Commits, each of one or more writes.", (double)store.commits, NULL},
+        {"quantd_store_commit_seconds_total", "Time spent committing.", store.commit_seconds, NULL},
+        {"quantd_store_failures_total", "Failures of the store.", (double)store.failures, NULL},
+        {"quantd_store_sessions", "Sessions, as last measured.", (double)store.sessions, NULL},
+        {"quantd_store_size_bytes", "Stored bytes, as last measured.", (double)store.stored_bytes, NULL},
+    };
+    for (size_t i = 0; i < QD_COUNT(metrics); i++)
+        QD_TRY(qd_metric_write(&metrics[i], out, err));
+    return qd_metrics_write(&server->metrics, out, err);
+}
+
+static void put_quota(qd_value *limits, const char *name, uint64_t quota)
+{
+    if (quota)
+        qd_put_int(limits, name, (int64_t)quota);
+    else
+        qd_put_null(limits, name);
+}
+
+static void put_limits(void *state, qd_value *limits)
+{
+    const qd_options *options = &((qd_server *)state)->options;
+    qd_put_int(limits, "max_memory", (int64_t)options->max_memory);
+    qd_put_int(limits, "weight_cache", (int64_t)options->weight_cache);
+    qd_put_int(limits, "max_connections", (int64_t)options->max_connections);
+    qd_put_int(limits, "max_work", (int64_t)options->max_work);
+    qd_put_double(limits, "queue_timeout", options->queue_timeout);
+    qd_put_double(limits, "client_timeout", options->client_timeout);
+    qd_put_int(limits, "min_rate", (int64_t)options->min_rate);
+    put_quota(limits, "max_sessions", options->max_sessions);
+    put_quota(limits, "max_calibrators", options->max_calibrators);
+    put_quota(limits, "max_stored", options->max_stored);
+}
+
+qd_host qd_server_host(qd_server *server)
+{
+    return (qd_host){enter_work, leave_work, check_ready, write_metrics, put_limits, server};
+}

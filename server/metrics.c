@@ -1,0 +1,157 @@
+#include "server/metrics.h"
+
+#include <inttypes.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { FIRST_STATUS = 100, STATUS_COUNT = 500, LONGEST_LINE = 512 };
+
+static const double bucket_bounds[] = {0.0001, 0.00025, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1, 2.5, 10, 60, 600};
+
+/* One for each route and method that has been seen. */
+typedef struct qd_route_series {
+    struct qd_route_series *next;
+    const char *route;
+    const char *method;
+    char labels[160];
+    uint64_t count;
+    double seconds;
+    uint64_t received_bytes;
+    uint64_t sent_bytes;
+    uint64_t within_bound[QD_COUNT(bucket_bounds)];
+    uint64_t by_status[STATUS_COUNT];
+} series;
+
+static const char *known_method(const char *method)
+{
+    static const char *const methods[] = {"POST", "PUT", "GET", "HEAD", "DELETE"};
+    for (size_t i = 0; i < QD_COUNT(methods); i++)
+        if (strcmp(method, methods[i]) == 0)
+            return methods[i];
+    return "other";
+}
+
+static series *find_series(qd_metrics *metrics, const char *route, const char *method)
+{
+    series **link = &metrics->series;
+    while (*link && ((*link)->method != method || strcmp((*link)->route, route) != 0))
+        link = &(*link)->next;
+    if (!*link && (*link = calloc(1, sizeof **link))) {
+        (*link)->route = route;
+        (*link)->method = method;
+        snprintf((*link)->labels, sizeof(*link)->labels, "route=\"%s\",method=\"%s\"", route, method);
+    }
+    return *link;
+}
+
+void qd_metrics_count(qd_metrics *metrics, const qd_request_record *record)
+{
+    const char *method = known_method(record->method);
+    pthread_mutex_lock(&metrics->lock);
+    series *found = find_series(metrics, record->route ? record->route : "unmatched", method);
+    if (found && record->status >= FIRST_STATUS && record->status < FIRST_STATUS + STATUS_COUNT) {
+        found->count++;
+        found->by_status[record->status - FIRST_STATUS]++;
+        found->seconds += record->seconds;
+        found->received_bytes += record->received_bytes;
+        found->sent_bytes += record->sent_bytes;
+        for (size_t i = 0; i < QD_COUNT(bucket_bounds); i++)
+            found->within_bound[i] += record->seconds <= bucket_bounds[i];
+    }
+    pthread_mutex_unlock(&metrics->lock);
+}
+
+void qd_metrics_clear(qd_metrics *metrics)
+{
+    while (metrics->series) {
+        series *first = metrics->series;
+        metrics->series = first->next;
+        free(first);
+    }
+}
+
+static qd_status print(qd_buffer *out, qd_error *err, const char *format, ...) QD_PRINTF(3, 4);
+
+static qd_status print(qd_buffer *out, qd_error *err, const char *format, ...)
+{
+    char line[LONGEST_LINE];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(line, sizeof line, format, arguments);
+    va_end(arguments);
+    return qd_buffer_append(out, line, strlen(line), err);
+}
+
+static qd_status print_heading(const char *name, const char *type, const char *help, qd_buffer *out, qd_error *err)
+{
+    return print(out, err, "# HELP %s %s\n# TYPE %s %s\n", name, help, name, type);
+}
+
+static qd_status print_statuses(const char *name, const series *each, qd_buffer *out, qd_error *err)
+{
+    for (int i = 0; i < STATUS_COUNT; i++)
+        if (each->by_status[i])
+            QD_TRY(print(out, err, "%s{%s,status=\"%d\"} %" PRIu64 "\n", name, each->labels, FIRST_STATUS + i,
+                         each->by_status[i]));
+    return QD_OK;
+}
+
+static qd_status print_durations(const char *name, const series *each, qd_buffer *out, qd_error *err)
+{
+    for (size_t i = 0; i < QD_COUNT(bucket_bounds); i++)
+        QD_TRY(print(out, err, "%s_bucket{%s,le=\"%g\"} %" PRIu64 "\n", name, each->labels, bucket_bounds[i],
+                     each->within_bound[i]));
+    QD_TRY(print(out, err, "%s_bucket{%s,le=\"+Inf\"} %" PRIu64 "\n", name, each->labels, each->count));
+    QD_TRY(print(out, err, "%s_sum{%s} %.6f\n", name, each->labels, each->seconds));
+    return print(out, err, "%s_count{%s} %" PRIu64 "\n", name, each->labels, each->count);
+}
+
+static qd_status print_received(const char *name, const series *each, qd_buffer *out, qd_error *err)
+{
+    return print(out, err, "%s{%s} %" PRIu64 "\n", name, each->labels, each->received_bytes);
+}
+
+static qd_status print_sent(const char *name, const series *each, qd_buffer *out, qd_error *err)
+{
+    return print(out, err, "%s{%s} %" PRIu64 "\n", name, each->labels, each->sent_bytes);
+}
+
+static qd_status print_families(const series *first, qd_buffer *out, qd_error *err)
+{
+    static const struct {
+        const char *name, *type, *help;
+        qd_status (*print_series)(const char *name, const series *each, qd_buffer *out, qd_error *err);
+    } families[] = {
+        {"quantd_requests_total", "counter", "Requests that have ended.", print_statuses},
+        {"quantd_request_duration_seconds", "histogram", "From a request's first line to its reply's last byte.",
+         print_durations},
+        {"quantd_request_bytes_total", "counter", "Bytes of request bodies.", print_received},
+        {"quantd_response_bytes_total", "counter", "Bytes of reply bodies.", print_sent},
+    };
+    for (size_t i = 0; i < QD_COUNT(families); i++) {
+        QD_TRY(print_heading(families[i].name, families[i].type, families[i].help, out, err));
+        for (const series *each = first; each; each = each->next)
+            QD_TRY(families[i].print_series(families[i].name, each, out, err));
+    }
+    return QD_OK;
+}
+
+qd_status qd_metrics_write(qd_metrics *metrics, qd_buffer *out, qd_error *err)
+{
+    pthread_mutex_lock(&metrics->lock);
+    const qd_status status = print_families(metrics->series, out, err);
+    pthread_mutex_unlock(&metrics->lock);
+    return status;
+}
+
+qd_status qd_metric_write(const qd_metric *metric, qd_buffer *out, qd_error *err)
+{
+    const char *last_word = strrchr(metric->name, '_');
+    const bool is_counter = last_word && strcmp(last_word, "_total") == 0;
+    QD_TRY(print_heading(metric->name, is_counter ? "counter" : "gauge", metric->help, out, err));
+    if (metric->labels)
+        return print(out, err, "%s{%s} %.16g\n", metric->name, metric->labels, metric->value);
+    return print(out, err, "%s %.16g\n", metric->name, metric->value);
+}

@@ -1,0 +1,141 @@
+#include "server/server.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/random.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "api/weights/cache.h"
+#include "core/weights/blas.h"
+#include "server/store/open.h"
+#include "server/system.h"
+
+enum {
+    WAITING_SOCKETS = 128, /* Beyond twice the calls: idle connections, health checks, and calls being refused. */
+    CLOSING_SOCKETS = 128, /* Cut to make room, but not yet gone. */
+    OTHER_FILES = 128,     /* The store's, and the standard ones. */
+};
+
+static size_t socket_room(const qd_options *options)
+{
+    return 2 * options->max_connections + WAITING_SOCKETS;
+}
+
+size_t qd_server_socket_limit(const qd_server *server)
+{
+    return socket_room(&server->options) + CLOSING_SOCKETS;
+}
+
+/* Running out of descriptors would fail the store too, so serve fewer clients instead. */
+static void fit_file_limit(qd_server *server)
+{
+    qd_options *options = &server->options;
+    const uint64_t wanted = qd_server_socket_limit(server) + OTHER_FILES + 3 * options->store_connections;
+    const uint64_t limit = qd_raise_file_limit(wanted);
+    if (limit >= wanted)
+        return;
+    options->max_connections -= qd_min_size(qd_divide_up(wanted - limit, 2), options->max_connections - 1);
+    qd_log_say(&server->log, QD_LOG_WARNING,
+               "only %" PRIu64 " files may be open, so --max-connections is %" PRIu64 "; raise ulimit -n to %" PRIu64,
+               limit, options->max_connections, wanted);
+}
+
+static qd_status open_access(qd_server *server, qd_error *err)
+{
+    const qd_options *options = &server->options;
+    QD_TRY(qd_address_read(options->listen, &server->address, err));
+    if (options->token_file) {
+        server->tokens = qd_tokens_open(options->token_file, err);
+        return server->tokens ? QD_OK : qd_failure(err);
+    }
+    if (!qd_address_is_loopback(&server->address) && !options->allow_no_token)
+        return qd_fail(err, QD_INVALID, NULL,
+                       "on %s anyone who can reach this machine could read and delete every session; give "
+                       "--token-file FILE, or --allow-no-token (QUANTD_ALLOW_NO_TOKEN=true) if that is meant",
+                       options->listen);
+    return QD_OK;
+}
+
+static qd_status open_service(qd_server *server, qd_error *err)
+{
+    const qd_options *options = &server->options;
+    qd_service *service = &server->service;
+    service->limits = (qd_limits){options->max_body, options->max_stream};
+    service->host = qd_server_host(server);
+    service->kernels = qd_kernels_best();
+    if (options->kernels)
+        QD_TRY(qd_kernels_find(options->kernels, &service->kernels, err));
+    qd_blas_start();
+
+    if (!(server->memory = qd_memory_new(options->max_memory, err)) ||
+        !(server->pool = qd_pool_new(options->threads, err)) ||
+        !(service->weight_cache = qd_weight_cache_new(options->weight_cache, err)))
+        return qd_failure(err);
+    service->workers = qd_pool_workers(server->pool);
+    return QD_OK;
+}
+
+qd_status qd_server_open(qd_server *server, const qd_options *options, qd_error *err)
+{
+    *server = (qd_server){
+        .options = *options,
+        .log = {STDERR_FILENO, (qd_log_format)options->log_format, (qd_log_level)options->log_level},
+        .metrics = {.lock = PTHREAD_MUTEX_INITIALIZER},
+        .start_time = time(NULL),
+    };
+    if (getrandom(&server->id_prefix, sizeof server->id_prefix, 0) < 0)
+        server->id_prefix = (uint64_t)server->start_time << 32 | (uint64_t)getpid();
+    QD_TRY(open_access(server, err));
+    fit_file_limit(server);
+    qd_gate_init(&server->gate, options->max_work, options->queue_timeout);
+    qd_connections_init(&server->connections, socket_room(&server->options), options->client_timeout,
+                        (double)options->min_rate);
+    return open_service(server, err);
+}
+
+/* libpq reads the password from its variable, so it is in no URL that an error could quote. */
+static qd_status pass_on_password(const char *path, qd_error *err)
+{
+    char *text = NULL;
+    QD_TRY(qd_read_small_file(path, "--store-password-file", &text, err));
+    text[strcspn(text, "\r\n")] = '\0';
+    const bool is_set = *text && setenv("PGPASSWORD", text, 1) == 0;
+    free(text);
+    if (!is_set)
+        return qd_fail(err, QD_INVALID, "--store-password-file", "%s has no password on its first line", path);
+    return QD_OK;
+}
+
+static void log_store_warning(void *log, const char *message)
+{
+    qd_log_say(log, QD_LOG_WARNING, "store: %s", message);
+}
+
+qd_status qd_server_open_store(qd_server *server, qd_error *err)
+{
+    const qd_options *options = &server->options;
+    if (options->store_password_file)
+        QD_TRY(pass_on_password(options->store_password_file, err));
+    const qd_store_options store_options = {
+        .location = options->store,
+        .connections = options->store_connections,
+        .max_sessions = options->max_sessions,
+        .max_calibrators = options->max_calibrators,
+        .max_stored_bytes = options->max_stored,
+        .warn = log_store_warning,
+        .warn_state = &server->log,
+    };
+    return qd_store_open(&store_options, &server->service.store, err);
+}
+
+void qd_server_close(qd_server *server)
+{
+    qd_store_close(server->service.store);
+    qd_weight_cache_free(server->service.weight_cache);
+    qd_pool_free(server->pool);
+    qd_memory_free(server->memory);
+    qd_tokens_free(server->tokens);
+    qd_metrics_clear(&server->metrics);
+}

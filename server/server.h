@@ -1,0 +1,53 @@
+/* All that the process shares between requests. */
+#ifndef QD_SERVER_SERVER_H
+#define QD_SERVER_SERVER_H
+
+#include "api/api.h"
+#include "server/address.h"
+#include "server/connections.h"
+#include "server/gate.h"
+#include "server/log.h"
+#include "server/memory.h"
+#include "server/metrics.h"
+#include "server/options.h"
+#include "server/pool.h"
+#include "server/tokens.h"
+
+typedef enum qd_phase {
+    QD_SERVING,
+    QD_DRAINING, /* No new connection is accepted, and each open one closes after its next reply. */
+    QD_CLOSED,   /* No new call begins. */
+} qd_phase;
+
+typedef struct qd_server {
+    qd_options options;
+    qd_log log;
+    qd_address address;
+    qd_service service; /* With no allocator: each call gets a copy that has its own account. */
+    qd_tokens *tokens;  /* NULL if none is needed. */
+    qd_memory *memory;
+    qd_pool *pool;
+    qd_gate gate;
+    qd_connections connections;
+    qd_metrics metrics;
+    int64_t start_time; /* In seconds since 1970. */
+    uint64_t id_prefix; /* Random, so that replicas' request ids differ. */
+
+    _Atomic qd_phase phase;
+    _Atomic uint64_t next_id;
+    _Atomic size_t requests; /* From their first line until they are logged. */
+    _Atomic size_t calls;    /* Those of them that count against --max-connections. */
+} qd_server;
+
+/* Opens everything but the socket and the store. Close the server even if this fails. */
+qd_status qd_server_open(qd_server *server, const qd_options *options, qd_error *err);
+qd_status qd_server_open_store(qd_server *server, qd_error *err);
+void qd_server_close(qd_server *server);
+
+/* The most sockets that may be open, with those that only wait or are being refused. */
+size_t qd_server_socket_limit(const qd_server *server);
+
+/* What the status routes ask of `server`. */
+qd_host qd_server_host(qd_server *server);
+
+#endif
