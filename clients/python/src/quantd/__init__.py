@@ -1,0 +1,9 @@
+"""The client for quantd. `quantd.onnx` and `quantd.torch` calibrate whole models, and need those extras."""
+
+from ._client import Client
+from ._http import Error, Unreachable
+from ._max_calibrator import MaxCalibrator
+from ._session import Session
+from ._types import Calibration, Observed, Quantized
+
+__all__ = ["Calibration", "Client", "Error", "MaxCalibrator", "Observed", "Quantized", "Session", "Unreachable"]

@@ -1,0 +1,108 @@
+"""A daemon, and the calls that need no session."""
+
+from __future__ import annotations
+
+import os
+import uuid
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from . import _tensors
+from ._http import Transport
+from ._session import Session
+from ._types import Floats, Quantized, SchemeAndRange, Tensor, read_quantized
+
+if TYPE_CHECKING:
+    from typing_extensions import Self, Unpack
+
+_DAY = 24 * 60 * 60
+
+
+class Client:
+    """Calls a daemon over kept connections. Threads may share one, and so may processes, by fork or by pickle.
+
+    `url` and `token` default to $QUANTD_URL and $QUANTD_TOKEN. `timeout` is the seconds to wait for a reply. A call
+    that finds the daemon down or busy is repeated for `retry_seconds`. `ca_file` holds the certificates to trust.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        token: str | None = None,
+        timeout: float = 300,
+        retry_seconds: float = 30,
+        ca_file: str | os.PathLike[str] | None = None,
+    ):
+        self._transport = Transport(
+            url or os.environ.get("QUANTD_URL") or "http://127.0.0.1:8080",
+            os.environ.get("QUANTD_TOKEN") if token is None else token,
+            timeout,
+            retry_seconds,
+            None if ca_file is None else os.fspath(ca_file),
+        )
+
+    def __repr__(self) -> str:
+        return f"Client({self._transport.url!r})"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Closes the kept connections. A later call opens another."""
+        self._transport.close()
+
+    def info(self) -> dict[str, Any]:
+        """The daemon's version, kernels and limits."""
+        return dict(self._transport.read("/info"))
+
+    def call(self, path: str, /, **fields: Any) -> dict[str, Any]:
+        """Posts to a route that answers with tensors, such as /tf/quantize. Arrays and lists go in the body."""
+        key = uuid.uuid4().hex if fields.get("observe") else None
+        return _tensors.exchange(self._transport, "POST", path, fields, key)
+
+    def quantize(
+        self, tensor: Tensor, /, *, report: bool = False, packed: bool = False, **options: Unpack[SchemeAndRange]
+    ) -> Quantized:
+        """Quantizes with the range in `options`, or else the tensor's own."""
+        flags = {"report": report or None, "packed": packed or None}
+        return read_quantized(self.call("/quantize", input=_tensors.as_tensor(tensor), **flags, **options))
+
+    def quantize_activation(self, tensor: Tensor, /, **options: Unpack[SchemeAndRange]) -> Quantized:
+        """As `quantize`, but asymmetric unless told otherwise."""
+        return read_quantized(self.call("/quantize-activation", input=_tensors.as_tensor(tensor), **options))
+
+    def dequantize(self, codes: Quantized | Tensor, /, **options: Unpack[SchemeAndRange]) -> Floats:
+        """Takes what `quantize` returned, or bare codes with their `scale` and scheme."""
+        if isinstance(codes, Quantized):
+            fields = {"values": codes.values, "scale": codes.scale, "zero_point": codes.zero_point, **codes.scheme}
+        else:
+            fields = {"values": _tensors.as_tensor(codes)}
+        output: Floats = self.call("/dequantize", **{**fields, **options})["output"]
+        return output
+
+    def fake_quantize(self, tensor: Tensor, /, **options: Unpack[SchemeAndRange]) -> Floats:
+        """Quantizes and dequantizes in one call."""
+        output: Floats = self.call("/fake-quantize", input=_tensors.as_tensor(tensor), **options)["output"]
+        return output
+
+    def session(self, id: str) -> Session:
+        """The session `id`, without a call. The daemon makes it when it is first written to."""
+        return Session(self, id)
+
+    def create_session(self, id: str | None = None, *, ttl_seconds: int | None = None) -> Session:
+        """Makes a session that expires `ttl_seconds` after its last use: by default never, or with no `id`, a day."""
+        if id is None:
+            id, ttl_seconds = uuid.uuid4().hex, _DAY if ttl_seconds is None else ttl_seconds
+        self._transport.write("POST", "/sessions", {"session": id, "ttl_seconds": ttl_seconds})
+        return Session(self, id)
+
+    def sessions(self) -> Iterator[Session]:
+        """Every session, fetched a page at a time."""
+        after = None
+        while page := self._transport.read("/sessions", after=after)["sessions"]:
+            yield from (Session(self, entry["session"]) for entry in page)
+            after = page[-1]["session"]

@@ -1,0 +1,220 @@
+"""Requests over kept connections, repeated until the daemon answers."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import random
+import time
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from email.utils import parsedate_to_datetime
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import quote, urlencode
+
+import numpy as np
+import urllib3
+
+Body = Sequence[bytes | memoryview] | Path
+T = TypeVar("T")
+
+_BUSY_OR_DOWN = {429, 502, 503, 504}  # 502 and 504 come from a proxy in front of a daemon that is restarting.
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
+_PIECE_BYTES = 1 << 20
+_KEPT_CONNECTIONS = 16
+
+_log = logging.getLogger("quantd")
+_jitter = random.SystemRandom()  # Forked workers must not pause in step, and a user's seed must not be disturbed.
+
+
+class Error(Exception):
+    """The daemon refused a call. `code` is stable, and `detail` names the field, the cause and the way out."""
+
+    def __init__(self, status: int, code: str, detail: str, request_id: str | None = None):
+        super().__init__(status, code, detail, request_id)
+        self.status = status
+        self.code = code
+        self.detail = detail
+        self.request_id = request_id
+
+    def __str__(self) -> str:
+        return f"{self.detail} ({self.status} {self.code})"
+
+
+class Unreachable(ConnectionError):
+    """No answer came, however often the call was repeated. A write may or may not have been made."""
+
+
+def segment(text: str) -> str:
+    """`text` as one segment of a path."""
+    return quote(text, safe="")
+
+
+def _query_text(value: Any) -> str:
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    if isinstance(value, bool):
+        return json.dumps(value)
+    if isinstance(value, list | tuple):
+        return ",".join(map(_query_text, value))
+    return str(value)
+
+
+def _refusal(response: urllib3.BaseHTTPResponse) -> Error:
+    try:
+        problem = json.loads(response.data)
+        code, detail = str(problem["code"]), str(problem["detail"])
+    except (ValueError, KeyError, TypeError):  # A proxy's page, not the daemon's.
+        code, detail = "http_error", response.data[:300].decode(errors="replace").strip() or str(response.reason)
+    return Error(response.status, code, detail, response.headers.get("X-Request-Id"))
+
+
+def _retry_after(response: urllib3.BaseHTTPResponse) -> float:
+    """The seconds that `response` asks us to wait."""
+    text = response.headers.get("Retry-After", "0")
+    try:
+        return int(text) if text.isdecimal() else parsedate_to_datetime(text).timestamp() - time.time()
+    except ValueError:
+        return 0
+
+
+def _file_pieces(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        while piece := file.read(_PIECE_BYTES):
+            yield piece
+
+
+def _payload(body: Body) -> tuple[int, bytes | Iterable[Any]]:
+    """The length of `body`, and its bytes from the start."""
+    if isinstance(body, Path):
+        body.open("rb").close()  # Later, urllib3 would take an unreadable file for a broken connection.
+        return body.stat().st_size, _file_pieces(body)
+    size = sum(map(len, body))
+    return size, b"".join(body) if size <= _PIECE_BYTES else body
+
+
+def read_all(response: urllib3.BaseHTTPResponse) -> bytes:
+    return response.data
+
+
+def save_as(path: Path) -> Callable[[urllib3.BaseHTTPResponse], None]:
+    """A reader that streams a reply into `path`, which is replaced only by a whole one."""
+
+    def save(response: urllib3.BaseHTTPResponse) -> None:
+        partial = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial")
+        try:
+            with partial.open("wb") as file:
+                file.writelines(response.stream(_PIECE_BYTES))
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    return save
+
+
+@dataclass(frozen=True)
+class Request:
+    method: str
+    path: str
+    query: Mapping[str, Any]
+    body: Body = ()
+    key: str | None = None  # Its Idempotency-Key.
+    accept: str = "*/*"
+
+
+class Transport:
+    """May be shared by threads, inherited through a fork, and pickled."""
+
+    def __init__(self, url: str, token: str | None, timeout: float, retry_seconds: float, ca_file: str | None):
+        parts = urllib3.util.parse_url(url)
+        if parts.scheme not in ("http", "https") or not parts.host:
+            raise ValueError(f"{url!r} is not a daemon's URL, such as http://127.0.0.1:8080")
+        self.url = url.rstrip("/")
+        self._prefix = (parts.path or "").rstrip("/")
+        self._tls = {"ca_certs": ca_file} if parts.scheme == "https" else {}
+        self._token = token
+        self._timeout = urllib3.Timeout(connect=min(timeout, 10), read=timeout)
+        self._retry_seconds = retry_seconds
+        self._owned: tuple[int, urllib3.HTTPConnectionPool] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_owned": None}
+
+    def close(self) -> None:
+        owned, self._owned = self._owned, None
+        if owned and owned[0] == os.getpid():
+            owned[1].close()
+
+    def _pool(self) -> urllib3.HTTPConnectionPool:
+        # A child that used its parent's sockets would read the parent's replies. There is no lock, since a fork could
+        # leave it held: threads that race here make a pool each, and all but one are dropped after use.
+        owned = self._owned
+        if owned is None or owned[0] != os.getpid():
+            pool = urllib3.connection_from_url(self.url, maxsize=_KEPT_CONNECTIONS, **self._tls)
+            owned = self._owned = (os.getpid(), pool)
+        return owned[1]
+
+    def _open(self, request: Request) -> urllib3.BaseHTTPResponse:
+        query = {name: _query_text(value) for name, value in request.query.items() if value is not None}
+        target = self._prefix + request.path + ("?" + urlencode(query, quote_via=quote) if query else "")
+        headers = {"Accept": request.accept}
+        if self._token:
+            headers["Authorization"] = f"Bearer {self._token}"
+        if request.key is not None:
+            headers["Idempotency-Key"] = quote(request.key)
+        payload = None
+        if request.method in ("POST", "PUT"):
+            size, payload = _payload(request.body)
+            headers["Content-Length"] = str(size)
+        return self._pool().urlopen(
+            request.method,
+            target,
+            payload,
+            headers,
+            retries=False,
+            redirect=False,
+            timeout=self._timeout,
+            preload_content=False,
+        )
+
+    def send(self, request: Request, read: Callable[[urllib3.BaseHTTPResponse], T]) -> T:
+        """Sends the same bytes until they are answered, and returns what `read` makes of a successful reply."""
+        deadline = None
+        pause = _FIRST_PAUSE
+        while True:
+            failure: Error | Unreachable
+            asked = 0.0
+            try:
+                with self._open(request) as response:
+                    # A DELETE that is repeated finds nothing if its first reply was lost.
+                    deleted = request.method == "DELETE" and response.status == 404 and deadline is not None
+                    if 200 <= response.status < 300 or deleted:
+                        return read(response)
+                    failure, asked = _refusal(response), _retry_after(response)
+                if failure.status not in _BUSY_OR_DOWN:
+                    raise failure
+            except urllib3.exceptions.HTTPError as cause:
+                failure = Unreachable(f"no answer from quantd at {self.url}: {cause}")
+                if "CERTIFICATE_VERIFY_FAILED" in str(cause):
+                    raise failure from cause
+
+            deadline = deadline or time.monotonic() + self._retry_seconds
+            left = deadline - time.monotonic()
+            if left <= max(asked, 0):
+                raise failure
+            wait = min(max(asked, 0) + _jitter.uniform(pause / 2, pause), left)
+            _log.warning("%s; trying again in %.1f s", failure, wait)
+            time.sleep(wait)
+            pause = min(pause * 2, _LONGEST_PAUSE)
+
+    def read(self, path: str, **query: Any) -> Any:
+        """The JSON of a GET."""
+        return json.loads(self.send(Request("GET", path, query, accept="application/json"), read_all))
+
+    def write(self, method: str, path: str, query: Mapping[str, Any], body: Body = (), key: str | None = None) -> Any:
+        """The JSON of a call that changes a session, which counts once however often it is sent."""
+        request = Request(method, path, query, body, key or uuid.uuid4().hex, "application/json")
+        return json.loads(self.send(request, read_all) or "{}")

@@ -1,0 +1,124 @@
+"""Reduces batches next to the model, to the state file that /merge takes (docs/state-file.md)."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import _tensors
+from ._types import Floats, Settings, Tensor
+
+_HISTOGRAM_METHODS = ("percentile", "entropy", "mse")
+_KEY_SHIFT = 15
+_KEYS = 1 << (32 - _KEY_SHIFT)
+_SIGN = 1 << 31
+_CHUNK = 1 << 16  # Elements whose keys stay in the cache between being made and being counted.
+
+
+@dataclass(frozen=True)
+class Summary:
+    """One batch of one calibrator: its entry in the manifest, and its part of each tensor."""
+
+    entry: dict[str, Any]
+    parts: dict[str, NDArray[Any]]
+
+
+def kept_axes(axis: int | Sequence[int] | None, rank: int) -> list[int] | None:
+    """The dimensions that `axis` keeps, in the tensor's order, or None if it does not fit `rank`."""
+    axes = [] if axis is None else np.atleast_1d(axis).tolist()
+    kept = {a % rank for a in axes if isinstance(a, int) and -rank <= a < rank}
+    return sorted(kept) if len(kept) == len(axes) else None
+
+
+def _varints(numbers: NDArray[np.int64]) -> NDArray[np.uint8]:
+    """Unsigned LEB128."""
+    rest = numbers[:, None] >> np.arange(0, max(int(numbers.max(initial=0)).bit_length(), 1), 7)
+    used = rest > 0
+    used[:, 0] = True
+    return np.compress(used.ravel(), (rest.astype(np.uint8) & 127) | ((rest > 127).view(np.uint8) << 7))
+
+
+def _histogram(values: Floats) -> tuple[int, int, NDArray[np.uint8]]:
+    """For a vector of finite values: how many are zero, how many buckets the others fill, and those buckets."""
+    bits = values.view(np.uint32)
+    counts = np.zeros(_KEYS, np.int64)
+    keys = np.empty(min(bits.size, _CHUNK), np.intp)
+    for start in range(0, bits.size, _CHUNK):
+        chunk = bits[start : start + _CHUNK]
+        np.add.at(counts, np.right_shift(chunk, _KEY_SHIFT, out=keys[: chunk.size]), 1)
+
+    zeros = 0
+    for zero in (0, _SIGN):  # Each zero was counted with the smallest subnormals of its sign.
+        if counts[zero >> _KEY_SHIFT]:
+            found = int(np.count_nonzero(bits == zero))
+            counts[zero >> _KEY_SHIFT] -= found
+            zeros += found
+    occupied = np.flatnonzero(counts != 0)
+    pairs = np.column_stack([np.diff(occupied, prepend=0), counts[occupied]])
+    return zeros, occupied.size, _varints(pairs.ravel())
+
+
+def summarize(name: str, batch: Tensor, settings: Settings) -> Summary | None:
+    """Reduces `batch` as the daemon would. None if only the daemon can: to take the batch, or to say what is wrong."""
+    array = _tensors.to_numpy(batch)
+    kept = kept_axes(settings.get("axis"), array.ndim)
+    if kept is None or array.size == 0 or settings.get("method") == "moving_average":
+        return None
+    with np.errstate(over="ignore"):
+        x = array.astype(np.float32, copy=False)
+
+    reduced = tuple(a for a in range(x.ndim) if a not in kept)
+    low, high = x.min(reduced), x.max(reduced)
+    finite = None
+    if not (np.isfinite(low).all() and np.isfinite(high).all()):
+        # They are reported as skipped. Whether that is allowed is the stored calibrator's to say.
+        finite = np.isfinite(x)
+        low, high = x.min(reduced, initial=np.inf, where=finite), x.max(reduced, initial=-np.inf, where=finite)
+    count = x.size if finite is None else int(np.count_nonzero(finite))
+
+    entry: dict[str, Any] = {
+        "name": name,
+        "settings": {setting: value for setting, value in sorted(settings.items()) if value is not None},
+        "batches": 1,
+        "rank": x.ndim,
+        "channels": [x.shape[a] for a in kept],
+        "count": count,
+        "skipped": x.size - count,
+    }
+    # Adding zero turns -0 into +0: which of the two numpy finds least varies, and a replay must send the same bytes.
+    parts: dict[str, NDArray[Any]] = {"min": np.ravel(low) + np.float32(0), "max": np.ravel(high) + np.float32(0)}
+    if settings.get("track_amax"):
+        entry["amaxs"] = True
+        parts["amaxs"] = np.abs(np.maximum(np.maximum(-parts["min"], parts["max"]), np.float32(0)))
+    if settings.get("method") in _HISTOGRAM_METHODS:
+        values = x.ravel("K") if finite is None else x[finite]
+        entry["zeros"], entry["buckets"], parts["histogram"] = _histogram(values)
+    return Summary(entry, parts)
+
+
+def summarize_all(batches: Mapping[str, Tensor], settings: Settings) -> list[Summary] | None:
+    """None if any must go raw, since a call is all or nothing."""
+    summaries = []
+    for name, batch in batches.items():
+        if (summary := summarize(name, batch, settings)) is None:
+            return None
+        summaries.append(summary)
+    return summaries
+
+
+def encode(summaries: Iterable[Summary]) -> bytes:
+    entries = []
+    parts: dict[str, list[NDArray[Any]]] = {}
+    for summary in summaries:
+        entries.append(summary.entry)
+        for name, part in summary.parts.items():
+            parts.setdefault(name, []).append(part)
+    manifest = json.dumps(entries, separators=(",", ":"), default=lambda value: np.asarray(value).tolist())
+    tensors = {name: np.concatenate(pieces) for name, pieces in parts.items()}
+    tensors["manifest"] = np.frombuffer(manifest.encode(), np.uint8)
+    return b"".join(_tensors.encode(tensors, {"quantd_state": "1"}))

@@ -1,0 +1,118 @@
+"""What calls take and return."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypedDict
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Tensor = ArrayLike  # Which a torch tensor is.
+Floats = NDArray[np.float32]
+
+
+class Scheme(TypedDict, total=False):
+    dtype: str | None
+    num_bits: int | None
+    unsigned: bool | None
+    symmetric: bool | None
+    narrow_range: bool | None
+    axis: int | Sequence[int] | None
+    block_size: int | None
+    convention: Literal["onnx", "pytorch", "pytorch_quantization"] | None
+
+
+class SchemeAndRange(Scheme, total=False):
+    scale: Tensor | None
+    zero_point: Tensor | None
+    amax: Tensor | None
+    min: Tensor | None
+    max: Tensor | None
+
+
+class Question(Scheme, total=False):
+    """What a calibrator can be asked again with no new data."""
+
+    method: str | None
+    percentile: float | None
+
+
+class Settings(Question, total=False):
+    averaging_constant: float | None
+    track_amax: bool | None
+    non_finite: Literal["error", "skip"] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Quantized:
+    """Codes, and all that `Client.dequantize` needs to read them."""
+
+    values: NDArray[Any]  # For a float dtype, bit patterns.
+    scale: Floats | None  # None for `binary`, as is `zero_point`.
+    zero_point: NDArray[Any] | None
+    scheme: dict[str, Any]
+    report: dict[str, Any] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Observed:
+    """What a calibrator has seen. The arrays have the shape of its channels, and are None until it has a value."""
+
+    batches: int
+    count: int
+    min: Floats | None
+    max: Floats | None
+    observed_amax: Floats | None
+
+
+@dataclass(frozen=True, eq=False)
+class Calibration(Observed):
+    """What a calibrator has seen, and the range that its method makes of it."""
+
+    amax: Floats | None
+    scale: Floats | None
+    zero_point: NDArray[np.int32] | None
+    amaxs: Floats | None  # One row for each batch, under `track_amax`.
+    skipped: int
+    rank: int
+    frozen: bool
+    histogram: Any
+    settings: dict[str, Any]
+
+
+def _floats(numbers: Any) -> Floats | None:
+    if numbers is None:
+        return None
+    doubles = np.array(numbers, np.float64)
+    # Python reads JSON as doubles. Of all float32s' shortest decimals, one then rounds to the wrong neighbour.
+    return np.where(np.abs(doubles) == 7.038531e-26, np.nextafter(doubles, 0), doubles).astype(np.float32)
+
+
+def read_quantized(reply: Mapping[str, Any]) -> Quantized:
+    rest = dict(reply)
+    values, scale, zero_point, report = (rest.pop(name, None) for name in ("values", "scale", "zero_point", "report"))
+    return Quantized(values, scale, zero_point, rest, report)
+
+
+def read_observed(reply: Mapping[str, Any]) -> Observed:
+    return Observed(
+        reply["batches"], reply["count"], *(_floats(reply[name]) for name in ("min", "max", "observed_amax"))
+    )
+
+
+def read_calibration(reply: Mapping[str, Any]) -> Calibration:
+    zero_point = reply.get("zero_point")
+    return Calibration(
+        **vars(read_observed(reply)),
+        amax=_floats(reply.get("amax")),
+        scale=_floats(reply.get("scale")),
+        zero_point=None if zero_point is None else np.array(zero_point, np.int32),
+        amaxs=_floats(reply.get("amaxs")),
+        skipped=reply.get("skipped", 0),
+        rank=reply.get("rank") or 0,
+        frozen=reply["frozen"],
+        histogram=reply.get("histogram"),
+        settings={name: value for name, value in reply.items() if name in Settings.__optional_keys__},
+    )
