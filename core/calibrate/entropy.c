@@ -1,0 +1,104 @@
+/* TensorRT's method: the threshold at which clipping and rounding lose the least, as a Kullback-Leibler divergence. */
+#include <math.h>
+
+#include "core/calibrate/threshold.h"
+
+enum { BINS = 2048, FEWEST_KEPT = 128 };
+
+/* Costs this close count as equal. They are differences of running sums, whose rounding would otherwise break ties. */
+#define SAME_COST 1e-12
+
+typedef struct bins {
+    double count[BINS];
+    /* Running sums: entry i is over the bins before i. */
+    double mass[BINS + 1];
+    double mass_log[BINS + 1]; /* Of count * ln(count). */
+    uint16_t occupied[BINS + 1];
+} bins;
+
+/* Spreads each bucket evenly over the equal bins of 0..largest that it overlaps. */
+static void fill_bins(const qd_histogram *histogram, double largest, double *count)
+{
+    qd_bucket bucket = {0};
+    for (qd_bytes rest = histogram->bytes; qd_bucket_read(&rest, &bucket);) {
+        const uint32_t key = qd_key_magnitude(bucket.key);
+        const double low = (double)qd_key_edge(key) * BINS / largest;
+        const double high = fmin((double)qd_key_edge(key + 1) * BINS / largest, BINS);
+        if (low >= high) {
+            count[BINS - 1] += (double)bucket.count;
+            continue;
+        }
+        for (size_t bin = (size_t)low; (double)bin < high; bin++)
+            count[bin] += (double)bucket.count * (fmin(high, (double)bin + 1) - fmax(low, (double)bin)) / (high - low);
+    }
+    count[0] = count[1];
+}
+
+static double times_log(double x)
+{
+    return x > 0 ? x * log(x) : 0;
+}
+
+static void sum_bins(bins *b)
+{
+    for (size_t i = 0; i < BINS; i++) {
+        b->mass[i + 1] = b->mass[i] + b->count[i];
+        b->mass_log[i + 1] = b->mass_log[i] + times_log(b->count[i]);
+        b->occupied[i + 1] = (uint16_t)(b->occupied[i] + (b->count[i] > 0));
+    }
+}
+
+/* The sum of count * ln(count / mean) over the occupied bins of first..end - 1, which share a level and so a mean. */
+static double level_loss(const bins *b, size_t first, size_t end)
+{
+    const int occupied = b->occupied[end] - b->occupied[first];
+    const double mass = b->mass[end] - b->mass[first];
+    return occupied > 1 && mass > 0 ? b->mass_log[end] - b->mass_log[first] - mass * log(mass / occupied) : 0;
+}
+
+/* The divergence when `kept` bins, the last of them occupied, are shared among `levels`, and the rest clipped. */
+static double divergence(const bins *b, size_t kept, size_t levels)
+{
+    const double total = b->mass[BINS], last = b->count[kept - 1], tail = total - b->mass[kept];
+    double loss = 0, last_mean = last;
+    /* With a level for every bin, rounding loses nothing. */
+    if (levels < kept) {
+        size_t first = 0, end = 0;
+        for (size_t level = 1; level <= levels; level++) {
+            first = end;
+            end = (level * kept + levels - 1) / levels;
+            loss += level_loss(b, first, end);
+        }
+        last_mean = fmax(b->mass[end] - b->mass[first], last) / (b->occupied[end] - b->occupied[first]);
+    }
+    /* The clipped tail joins the last bin on one side only, and each side is scaled to sum to 1. */
+    loss += (last + tail) * log((last + tail) / last_mean) - last * log(last / last_mean);
+    return loss / total + log(b->mass[kept] / total);
+}
+
+qd_status qd_entropy_threshold(qd_arena *arena, const qd_summary *summary, const qd_scheme *scheme, float *out,
+                               qd_error *err)
+{
+    bins *b = qd_arena_zeroed(arena, 1, sizeof *b, err);
+    if (!b)
+        return qd_failure(err);
+    const double largest = qd_observed_amax(summary, 0);
+    fill_bins(&summary->histogram, largest, b->count);
+    sum_bins(b);
+
+    const bool one_sided = scheme->is_unsigned || (!scheme->symmetric && summary->min[0] >= 0) ||
+                           (scheme->convention == QD_PYTORCH_QUANTIZATION && scheme->dtype.kind == QD_DTYPE_UINT);
+    const size_t levels = (size_t)1 << (scheme->dtype.bits - !one_sided);
+    size_t best = BINS;
+    double least = INFINITY;
+    /* Clipping more than half is never right, though for data far from zero it would cost the least. */
+    for (size_t kept = BINS; kept >= FEWEST_KEPT && b->mass[BINS] - b->mass[kept] <= b->mass[BINS] / 2; kept--) {
+        const double cost = b->count[kept - 1] > 0 ? divergence(b, kept, levels) : INFINITY;
+        if (cost < least - SAME_COST) {
+            least = cost;
+            best = kept;
+        }
+    }
+    *out = (float)(largest * (double)best / BINS);
+    return QD_OK;
+}

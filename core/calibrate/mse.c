@@ -1,0 +1,103 @@
+/* The threshold at which the scheme's own fake quantization has the least squared error. */
+#include <math.h>
+
+#include "core/calibrate/threshold.h"
+#include "core/scale.h"
+
+enum {
+    CANDIDATES = 768,
+    CANDIDATE_STEP = 1 << 17, /* In a float's bits: 64 an octave, for 12 octaves. */
+    /* Every candidate sends a value this many octaves below the largest to 0, which adds the same to each cost. The
+     * dtype that reaches lowest, float8_e5m2, keeps 33 octaves below its threshold. */
+    OCTAVES_THAT_COUNT = 12 + 35,
+    CHUNK = 512,
+};
+
+/* The buckets' middles, by falling magnitude, and their counts. */
+typedef struct samples {
+    size_t count;
+    float *values;
+    double *weights;
+} samples;
+
+static qd_status make_samples(qd_arena *arena, const qd_summary *summary, samples *out, qd_error *err)
+{
+    const size_t count = summary->histogram.buckets;
+    const qd_bucket *buckets = qd_histogram_by_magnitude(arena, &summary->histogram, err);
+    out->values = buckets ? qd_arena_alloc(arena, count, sizeof *out->values, err) : NULL;
+    out->weights = out->values ? qd_arena_alloc(arena, count, sizeof *out->weights, err) : NULL;
+    if (!out->weights)
+        return qd_failure(err);
+
+    const double smallest = ldexp(qd_observed_amax(summary, 0), -OCTAVES_THAT_COUNT);
+    for (out->count = 0; out->count < count; out->count++) {
+        const qd_bucket bucket = buckets[out->count];
+        if (fabsf(qd_key_middle(bucket.key)) < smallest)
+            break;
+        out->values[out->count] = fminf(fmaxf(qd_key_middle(bucket.key), summary->min[0]), summary->max[0]);
+        out->weights[out->count] = (double)bucket.count;
+    }
+    return QD_OK;
+}
+
+static double squared_error(size_t n, const float *x, const float *y, const double *weights)
+{
+    /* Several sums, so that no addition waits for the one before. Their order is fixed, and so is the result. */
+    enum { SUMS = 4 };
+    double sums[SUMS] = {0};
+    size_t i = 0;
+    for (; i + SUMS <= n; i += SUMS) {
+        for (size_t lane = 0; lane < SUMS; lane++) {
+            const double error = (double)y[i + lane] - x[i + lane];
+            sums[lane] += weights[i + lane] * error * error;
+        }
+    }
+    for (; i < n; i++)
+        sums[0] += weights[i] * ((double)y[i] - x[i]) * ((double)y[i] - x[i]);
+    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+}
+
+/* Stops once the cost reaches `bound`. The clipped values come first, so a threshold too low is soon dropped. */
+static double cost_of(const qd_kernels *kernels, const qd_plan *plan, const samples *data, double bound)
+{
+    float rounded[CHUNK];
+    double cost = 0;
+    for (size_t done = 0; done < data->count && cost < bound; done += CHUNK) {
+        const qd_patch run = qd_single_run(qd_min_size(CHUNK, data->count - done));
+        if (!kernels->fake_quantize(plan, &run, data->values + done, rounded, NULL))
+            return INFINITY;
+        cost += squared_error(run.length, data->values + done, rounded, data->weights + done);
+    }
+    return cost;
+}
+
+qd_status qd_mse_threshold(const qd_context *context, const qd_summary *summary, const qd_scheme *scheme, float *out,
+                           qd_error *err)
+{
+    samples data;
+    QD_TRY(make_samples(context->arena, summary, &data, err));
+
+    *out = qd_observed_amax(summary, 0);
+    const uint32_t largest = qd_float_bits(*out);
+    double least = INFINITY;
+    for (uint32_t drop = 0; drop < CANDIDATES * CANDIDATE_STEP && drop < largest; drop += CANDIDATE_STEP) {
+        const float threshold = qd_float_from_bits(largest - drop);
+        const float min = qd_clamp_magnitude(summary->min[0], threshold);
+        const float max = qd_clamp_magnitude(summary->max[0], threshold);
+        qd_scaling scaling;
+        qd_error failure;
+        const qd_status status = qd_scaling_from_extremes(context->arena, scheme, 1, &min, &max, &scaling, &failure);
+        if (status == QD_NOT_FINITE) /* Its scale overflows, but a lower threshold's may not. */
+            continue;
+        if (status != QD_OK) {
+            *err = failure;
+            return status;
+        }
+        const double cost = cost_of(context->kernels, &scaling.plan, &data, least);
+        if (cost < least) {
+            least = cost;
+            *out = threshold;
+        }
+    }
+    return QD_OK;
+}

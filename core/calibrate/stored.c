@@ -1,0 +1,176 @@
+/* Format 1. Numbers are varints, and floats are little-endian.
+ *
+ *     header  format, dtype kind, bits, convention, method, flags, axis count, each axis as 32 unsigned bits,
+ *             percentile (float64), averaging constant (float32)
+ *     state   batches; then, unless that is 0: count, skipped, rank, each kept dimension, min, max,
+ *             for a moving average: peak; for a histogram: zeros, bucket count, the buckets
+ */
+#include "core/calibrate/stored.h"
+
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "floats are stored as they lie in memory");
+
+enum { FORMAT = 1 };
+enum { SYMMETRIC = 1, UNSIGNED = 2, NARROW_RANGE = 4, SKIP_NON_FINITE = 8, TRACK_AMAX = 16, FROZEN = 32, FLAGS = 63 };
+enum { NUMBERS_SIZE = (10 + QD_MAX_RANK) * QD_VARINT_SIZE }; /* Room for either part, less the state's arrays. */
+
+static uint8_t *write_raw(uint8_t *at, const void *data, size_t size)
+{
+    if (size > 0)
+        memcpy(at, data, size);
+    return at + size;
+}
+
+static uint8_t *write_header(uint8_t *at, const qd_stored_calibrator *calibrator)
+{
+    const qd_calibrator_settings *settings = &calibrator->settings;
+    const qd_scheme *scheme = &settings->scheme;
+    const unsigned flags = (scheme->symmetric ? SYMMETRIC : 0U) | (scheme->is_unsigned ? UNSIGNED : 0U) |
+                           (scheme->narrow_range ? NARROW_RANGE : 0U) |
+                           (settings->skip_non_finite ? SKIP_NON_FINITE : 0U) |
+                           (calibrator->track_amax ? TRACK_AMAX : 0U) | (calibrator->frozen ? FROZEN : 0U);
+    const uint64_t numbers[] = {
+        FORMAT, scheme->dtype.kind, (uint64_t)scheme->dtype.bits, scheme->convention, settings->method,
+        flags,  scheme->axis_count};
+    for (size_t i = 0; i < QD_COUNT(numbers); i++)
+        at = qd_varint_write(at, numbers[i]);
+    for (size_t i = 0; i < scheme->axis_count; i++)
+        at = qd_varint_write(at, (uint32_t)scheme->axes[i]);
+    at = write_raw(at, &settings->percentile, sizeof settings->percentile);
+    return write_raw(at, &settings->averaging_constant, sizeof settings->averaging_constant);
+}
+
+static uint8_t *write_state(uint8_t *at, const qd_calibrator_settings *settings, const qd_summary *summary)
+{
+    at = qd_varint_write(at, summary->batches);
+    if (summary->batches == 0)
+        return at;
+    at = qd_varint_write(at, summary->count);
+    at = qd_varint_write(at, summary->skipped);
+    at = qd_varint_write(at, summary->rank);
+    for (size_t i = 0; i < summary->channels.rank; i++)
+        at = qd_varint_write(at, summary->channels.dims[i]);
+
+    const size_t array_size = qd_summary_groups(summary) * sizeof(float);
+    at = write_raw(at, summary->min, array_size);
+    at = write_raw(at, summary->max, array_size);
+    if (qd_keeps_average(settings))
+        at = write_raw(at, summary->peak, array_size);
+    if (!qd_keeps_histogram(settings))
+        return at;
+    at = qd_varint_write(at, summary->histogram.zeros);
+    at = qd_varint_write(at, summary->histogram.buckets);
+    return write_raw(at, summary->histogram.bytes.data, summary->histogram.bytes.size);
+}
+
+qd_status qd_calibrator_encode(qd_arena *arena, const qd_stored_calibrator *calibrator, qd_bytes *header,
+                               qd_bytes *state, qd_error *err)
+{
+    const qd_summary *summary = &calibrator->summary;
+    const size_t arrays_size = qd_summary_groups(summary) * 3 * sizeof(float) + summary->histogram.bytes.size;
+    uint8_t *start = qd_arena_alloc(arena, (size_t)2 * NUMBERS_SIZE + arrays_size, 1, err);
+    if (!start)
+        return qd_failure(err);
+    uint8_t *middle = write_header(start, calibrator);
+    *header = (qd_bytes){start, (size_t)(middle - start)};
+    *state = (qd_bytes){middle, (size_t)(write_state(middle, &calibrator->settings, summary) - middle)};
+    return QD_OK;
+}
+
+/* Once damaged it stays so, and gives zeros. */
+typedef struct reader {
+    qd_bytes rest;
+    bool damaged;
+} reader;
+
+static uint64_t read_number(reader *in, uint64_t most)
+{
+    uint64_t value = 0;
+    in->damaged |= !qd_varint_read(&in->rest, &value) || value > most;
+    return in->damaged ? 0 : value;
+}
+
+static void read_raw(reader *in, void *out, size_t size)
+{
+    in->damaged |= size > in->rest.size;
+    if (in->damaged)
+        return;
+    memcpy(out, in->rest.data, size);
+    in->rest = (qd_bytes){in->rest.data + size, in->rest.size - size};
+}
+
+static qd_status refuse_damaged(qd_error *err)
+{
+    return qd_fail(err, QD_INTERNAL, NULL, "a stored calibrator is damaged; delete it, or restore the store");
+}
+
+static qd_status read_header(reader *in, qd_stored_calibrator *out, qd_error *err)
+{
+    if (read_number(in, INT64_MAX) > FORMAT)
+        return qd_fail(err, QD_INTERNAL, NULL, "a calibrator was stored by a later quantd; upgrade this one");
+    qd_calibrator_settings *settings = &out->settings;
+    qd_scheme *scheme = &settings->scheme;
+    scheme->dtype.kind = (qd_dtype_kind)read_number(in, QD_DTYPE_BINARY);
+    scheme->dtype.bits = (int)read_number(in, 16);
+    scheme->convention = (qd_convention)read_number(in, QD_PYTORCH_QUANTIZATION);
+    settings->method = (qd_calibration_method)read_number(in, QD_CALIBRATE_MSE);
+    const uint64_t flags = read_number(in, FLAGS);
+    scheme->symmetric = flags & SYMMETRIC;
+    scheme->is_unsigned = flags & UNSIGNED;
+    scheme->narrow_range = flags & NARROW_RANGE;
+    settings->skip_non_finite = flags & SKIP_NON_FINITE;
+    out->track_amax = flags & TRACK_AMAX;
+    out->frozen = flags & FROZEN;
+    scheme->axis_count = (size_t)read_number(in, QD_MAX_RANK);
+    for (size_t i = 0; i < scheme->axis_count; i++)
+        scheme->axes[i] = (int)(uint32_t)read_number(in, UINT32_MAX);
+    read_raw(in, &settings->percentile, sizeof settings->percentile);
+    read_raw(in, &settings->averaging_constant, sizeof settings->averaging_constant);
+    return in->damaged || in->rest.size > 0 || qd_settings_check(settings, err) != QD_OK ? refuse_damaged(err) : QD_OK;
+}
+
+static qd_status read_summary(qd_arena *arena, reader *in, const qd_calibrator_settings *settings, qd_summary *out,
+                              qd_error *err)
+{
+    out->count = read_number(in, INT64_MAX);
+    out->skipped = read_number(in, INT64_MAX);
+    out->rank = (size_t)read_number(in, QD_MAX_RANK);
+    out->channels.rank = settings->scheme.axis_count;
+    size_t groups = 1;
+    for (size_t i = 0; i < out->channels.rank && groups > 0; i++) {
+        out->channels.dims[i] = (size_t)read_number(in, in->rest.size / groups);
+        groups *= out->channels.dims[i];
+    }
+    if (in->damaged || groups == 0)
+        return refuse_damaged(err);
+
+    const size_t array_count = qd_keeps_average(settings) ? 3 : 2;
+    float *arrays = qd_arena_alloc(arena, groups, array_count * sizeof *arrays, err);
+    if (!arrays)
+        return qd_failure(err);
+    read_raw(in, arrays, groups * array_count * sizeof *arrays);
+    out->min = arrays;
+    out->max = arrays + groups;
+    out->peak = qd_keeps_average(settings) ? arrays + 2 * groups : NULL;
+    if (!qd_keeps_histogram(settings))
+        return QD_OK;
+
+    out->histogram.zeros = read_number(in, out->count);
+    out->histogram.buckets = (size_t)read_number(in, QD_BUCKETS);
+    if (in->damaged || qd_histogram_read(&in->rest, out->count, *out->min, *out->max, &out->histogram, err) != QD_OK)
+        return refuse_damaged(err);
+    return QD_OK;
+}
+
+qd_status qd_calibrator_decode(qd_arena *arena, qd_bytes header, const qd_bytes *state, qd_stored_calibrator *out,
+                               qd_error *err)
+{
+    *out = (qd_stored_calibrator){0};
+    QD_TRY(read_header(&(reader){.rest = header}, out, err));
+    if (!state)
+        return QD_OK;
+    reader in = {.rest = *state};
+    out->summary.batches = read_number(&in, INT64_MAX);
+    if (out->summary.batches > 0)
+        QD_TRY(read_summary(arena, &in, &out->settings, &out->summary, err));
+    return in.damaged || in.rest.size > 0 ? refuse_damaged(err) : QD_OK;
+}

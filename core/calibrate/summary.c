@@ -1,0 +1,116 @@
+#include "core/calibrate/summary.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+#include "core/scheme.h"
+
+bool qd_group_has_values(const qd_summary *summary, size_t group)
+{
+    return summary->batches > 0 && isfinite(summary->min[group]);
+}
+
+float qd_observed_amax(const qd_summary *summary, size_t group)
+{
+    if (!qd_group_has_values(summary, group))
+        return 0;
+    return summary->peak ? summary->peak[group] : fmaxf(fabsf(summary->min[group]), fabsf(summary->max[group]));
+}
+
+qd_status qd_summary_check_values(const qd_calibrator_settings *settings, const qd_summary *summary, const char *field,
+                                  qd_error *err)
+{
+    if (summary->skipped > 0 && !settings->skip_non_finite)
+        return qd_fail(err, QD_NOT_FINITE, field,
+                       "%" PRIu64 " values are NaN or infinite; remove them, or calibrate with non_finite=skip",
+                       summary->skipped);
+    const size_t groups = qd_scheme_refuses_negatives(&settings->scheme) ? qd_summary_groups(summary) : 0;
+    for (size_t group = 0; group < groups; group++)
+        if (summary->min[group] < 0)
+            return qd_fail(err, QD_UNUSABLE, field,
+                           "the data holds a negative value, %g, which an unsigned scheme refuses; use a signed or an "
+                           "asymmetric one",
+                           (double)summary->min[group]);
+    return QD_OK;
+}
+
+static qd_status check_mergeable(const qd_summary *earlier, const qd_summary *later, qd_error *err)
+{
+    if (earlier->batches == 0 || later->batches == 0)
+        return QD_OK;
+    if (!qd_shape_equal(&earlier->channels, &later->channels))
+        return qd_fail(err, QD_CONFLICT, "axis",
+                       "keeps channels of shape %s here, but %s in the earlier batches; send the same channels, or "
+                       "reset the calibrator",
+                       qd_shape_text(&later->channels).text, qd_shape_text(&earlier->channels).text);
+    if (later->peak)
+        return qd_fail(err, QD_CONFLICT, "method",
+                       "a moving average depends on the order of its batches, so it merges only into an empty "
+                       "calibrator; reset this one, or send the batches themselves");
+    if ((earlier->batches + later->batches) > INT64_MAX || (earlier->count + later->count) > INT64_MAX ||
+        (earlier->skipped + later->skipped) > INT64_MAX)
+        return qd_fail(err, QD_CONFLICT, "count", "would overflow 2^63 - 1; reset the calibrator, or use another");
+    return QD_OK;
+}
+
+typedef struct interval {
+    float min, max;
+} interval;
+
+static interval interval_of(const qd_summary *summary, size_t group)
+{
+    return summary->batches > 0 ? (interval){summary->min[group], summary->max[group]}
+                                : (interval){INFINITY, -INFINITY};
+}
+
+static qd_status merge_groups(qd_arena *arena, const qd_calibrator_settings *settings, const qd_summary *earlier,
+                              const qd_summary *later, qd_summary *merged, qd_error *err)
+{
+    const size_t groups = qd_summary_groups(merged);
+    const bool averages = qd_keeps_average(settings);
+    float *min = qd_arena_alloc(arena, groups, (averages ? 3 : 2) * sizeof *min, err);
+    if (!min)
+        return qd_failure(err);
+    float *max = min + groups, *peak = averages ? max + groups : NULL;
+
+    const float weight = settings->averaging_constant;
+    for (size_t group = 0; group < groups; group++) {
+        const interval a = interval_of(earlier, group), b = interval_of(later, group);
+        min[group] = b.min < a.min ? b.min : a.min;
+        max[group] = b.max > a.max ? b.max : a.max;
+        if (!averages)
+            continue;
+        peak[group] = fmaxf(qd_observed_amax(earlier, group), qd_observed_amax(later, group));
+        if (!qd_group_has_values(earlier, group) || !qd_group_has_values(later, group))
+            continue;
+        min[group] = a.min + weight * (b.min - a.min);
+        max[group] = a.max + weight * (b.max - a.max);
+        if (!isfinite(min[group]) || !isfinite(max[group]))
+            return qd_fail(err, QD_NOT_FINITE, "method",
+                           "the moving average overflows float32; send smaller values, or use method=max");
+    }
+    merged->min = min;
+    merged->max = max;
+    merged->peak = peak;
+    return QD_OK;
+}
+
+qd_status qd_summary_merge(qd_arena *arena, const qd_calibrator_settings *settings, const qd_summary *earlier,
+                           const qd_summary *later, qd_summary *out, qd_error *err)
+{
+    QD_TRY(check_mergeable(earlier, later, err));
+    const qd_summary *latest = later->batches > 0 ? later : earlier;
+    qd_summary merged = {
+        .batches = earlier->batches + later->batches,
+        .count = earlier->count + later->count,
+        .skipped = earlier->skipped + later->skipped,
+        .rank = latest->rank,
+        .channels = latest->channels,
+    };
+    if (merged.batches > 0)
+        QD_TRY(merge_groups(arena, settings, earlier, later, &merged, err));
+    if (qd_keeps_histogram(settings))
+        QD_TRY(qd_histogram_merge(arena, &earlier->histogram, &later->histogram, &merged.histogram, err));
+    *out = merged;
+    return QD_OK;
+}

@@ -1,0 +1,54 @@
+#include "core/calibrate/threshold.h"
+
+#include <math.h>
+
+static qd_status histogram_threshold(const qd_context *context, const qd_calibrator_settings *settings,
+                                     const qd_summary *summary, float *out, qd_error *err)
+{
+    qd_context scratch = *context;
+    scratch.arena = qd_arena_sibling(context->arena, err);
+    if (!scratch.arena)
+        return qd_failure(err);
+
+    qd_status status;
+    if (settings->method == QD_CALIBRATE_PERCENTILE)
+        status = qd_percentile_threshold(scratch.arena, summary, settings->percentile, out, err);
+    else if (settings->method == QD_CALIBRATE_ENTROPY)
+        status = qd_entropy_threshold(scratch.arena, summary, &settings->scheme, out, err);
+    else
+        status = qd_mse_threshold(&scratch, summary, &settings->scheme, out, err);
+    qd_arena_free(scratch.arena);
+    return status;
+}
+
+qd_status qd_choose_range(const qd_context *context, const qd_calibrator_settings *settings, const qd_summary *summary,
+                          qd_chosen_range *out, qd_error *err)
+{
+    float threshold = INFINITY;
+    if (qd_keeps_histogram(settings) && qd_observed_amax(summary, 0) > 0)
+        QD_TRY(histogram_threshold(context, settings, summary, &threshold, err));
+
+    const size_t groups = qd_summary_groups(summary);
+    float *amax = qd_arena_zeroed(context->arena, groups, 3 * sizeof *amax, err);
+    if (!amax)
+        return qd_failure(err);
+    float *min = amax + groups, *max = min + groups;
+    for (size_t group = 0; group < groups; group++) {
+        if (!qd_group_has_values(summary, group))
+            continue;
+        min[group] = qd_clamp_magnitude(summary->min[group], threshold);
+        max[group] = qd_clamp_magnitude(summary->max[group], threshold);
+        amax[group] = fmaxf(fabsf(min[group]), fabsf(max[group]));
+        /* Averages that have crossed are no range. Widened to hold 0, as any range will be, they are one again. */
+        if (min[group] > max[group]) {
+            min[group] = fminf(min[group], 0);
+            max[group] = fmaxf(max[group], 0);
+        }
+    }
+    *out = (qd_chosen_range){
+        .amax = {QD_F32, summary->channels, amax},
+        .min = {QD_F32, summary->channels, min},
+        .max = {QD_F32, summary->channels, max},
+    };
+    return QD_OK;
+}
