@@ -26,6 +26,7 @@ qd_status qd_percentile_threshold(qd_arena *arena, const qd_summary *summary, do
         return qd_failure(err);
 
     const double position = (double)(summary->count - 1) * percentile / 100, whole = floor(position);
+    /* For a huge count, rounding could leave 100 short of the last value. */
     const uint64_t rank = percentile == 100 ? summary->count - 1 : (uint64_t)whole;
     const double below = magnitude_at(summary, buckets, rank), above = magnitude_at(summary, buckets, rank + 1);
     *out = (float)(below + (position - whole) * (above - below));

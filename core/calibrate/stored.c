@@ -131,8 +131,8 @@ static qd_status read_header(reader *in, qd_stored_calibrator *out, qd_error *er
 static qd_status read_summary(qd_arena *arena, reader *in, const qd_calibrator_settings *settings, qd_summary *out,
                               qd_error *err)
 {
-    out->count = read_number(in, INT64_MAX);
-    out->skipped = read_number(in, INT64_MAX);
+    out->count = read_number(in, QD_MAX_COUNT);
+    out->skipped = read_number(in, QD_MAX_COUNT);
     out->rank = (size_t)read_number(in, QD_MAX_RANK);
     out->channels.rank = settings->scheme.axis_count;
     size_t groups = 1;
@@ -169,7 +169,7 @@ qd_status qd_calibrator_decode(qd_arena *arena, qd_bytes header, const qd_bytes 
     if (!state)
         return QD_OK;
     reader in = {.rest = *state};
-    out->summary.batches = read_number(&in, INT64_MAX);
+    out->summary.batches = read_number(&in, QD_MAX_COUNT);
     if (out->summary.batches > 0)
         QD_TRY(read_summary(arena, &in, &out->settings, &out->summary, err));
     return in.damaged || in.rest.size > 0 ? refuse_damaged(err) : QD_OK;

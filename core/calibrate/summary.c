@@ -47,9 +47,9 @@ static qd_status check_mergeable(const qd_summary *earlier, const qd_summary *la
         return qd_fail(err, QD_CONFLICT, "method",
                        "a moving average depends on the order of its batches, so it merges only into an empty "
                        "calibrator; reset this one, or send the batches themselves");
-    if ((earlier->batches + later->batches) > INT64_MAX || (earlier->count + later->count) > INT64_MAX ||
-        (earlier->skipped + later->skipped) > INT64_MAX)
-        return qd_fail(err, QD_CONFLICT, "count", "would overflow 2^63 - 1; reset the calibrator, or use another");
+    if ((earlier->batches + later->batches) > QD_MAX_COUNT || (earlier->count + later->count) > QD_MAX_COUNT ||
+        (earlier->skipped + later->skipped) > QD_MAX_COUNT)
+        return qd_fail(err, QD_CONFLICT, "count", "would overflow 2^53 - 1; reset the calibrator, or use another");
     return QD_OK;
 }
 

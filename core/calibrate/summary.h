@@ -5,7 +5,10 @@
 #include "core/calibrate/histogram.h"
 #include "core/calibrate/settings.h"
 
-/* All zeros is the summary of no batches. Counts are below 2^63. The arrays have one value for each group. */
+/* Counts stay where a double, and so any reader of JSON, holds them exactly. */
+#define QD_MAX_COUNT ((INT64_C(1) << 53) - 1)
+
+/* All zeros is the summary of no batches. The arrays have one value for each group. */
 typedef struct qd_summary {
     uint64_t batches;
     uint64_t count; /* Finite values, over all groups. */

@@ -1,0 +1,156 @@
+#include "api/calibration/describe.h"
+
+#include <math.h>
+
+#include "core/calibrate/threshold.h"
+
+float *qd_observed_amaxs(qd_arena *arena, const qd_summary *summary, qd_error *err)
+{
+    const size_t groups = qd_summary_groups(summary);
+    float *amaxs = qd_arena_alloc(arena, groups, sizeof *amaxs, err);
+    for (size_t group = 0; amaxs && group < groups; group++)
+        amaxs[group] = qd_observed_amax(summary, group);
+    return amaxs;
+}
+
+static void put_channels(qd_value *object, const char *name, const qd_summary *summary, const float *values)
+{
+    if (summary->count == 0)
+        qd_put_null(object, name);
+    else if (summary->channels.rank == 0)
+        qd_put_float(object, name, values[0]);
+    else
+        qd_put_tensor(object, name, &(qd_tensor){QD_F32, summary->channels, values});
+}
+
+qd_status qd_put_progress(qd_arena *arena, qd_value *object, const qd_summary *summary, qd_error *err)
+{
+    const size_t groups = qd_summary_groups(summary);
+    const float *observed = qd_observed_amaxs(arena, summary, err);
+    float *min = observed ? qd_arena_zeroed(arena, groups, 2 * sizeof *min, err) : NULL;
+    if (!min)
+        return qd_failure(err);
+    float *max = min + groups;
+    for (size_t group = 0; group < groups; group++) {
+        if (qd_group_has_values(summary, group)) {
+            min[group] = summary->min[group];
+            max[group] = summary->max[group];
+        }
+    }
+    qd_put_int(object, "batches", (int64_t)summary->batches);
+    qd_put_int(object, "count", (int64_t)summary->count);
+    qd_put_int(object, "skipped", (int64_t)summary->skipped);
+    put_channels(object, "min", summary, min);
+    put_channels(object, "max", summary, max);
+    put_channels(object, "observed_amax", summary, observed);
+    return QD_OK;
+}
+
+/* A range too wide for any float32 scale has a null one: the rest of the description is what explains it. */
+static qd_status put_scale(const qd_context *context, qd_value *object, const qd_scheme *scheme,
+                           const qd_chosen_range *chosen, qd_error *err)
+{
+    qd_tensor scale, zero_point;
+    qd_error failure;
+    qd_status status = QD_NOT_FINITE;
+    if (chosen) {
+        const qd_range range = qd_range_of(chosen);
+        status = qd_derive_scale(context, scheme, &range, &scale, &zero_point, &failure);
+    }
+    if (status != QD_OK && status != QD_NOT_FINITE) {
+        *err = failure;
+        return status;
+    }
+    qd_put_tensor(object, "scale", status == QD_OK ? &scale : NULL);
+    qd_put_tensor(object, "zero_point", status == QD_OK ? &zero_point : NULL);
+    return QD_OK;
+}
+
+qd_status qd_put_description(const qd_context *context, qd_value *object, const qd_stored_calibrator *stored,
+                             const qd_calibrator_settings *settings, qd_error *err)
+{
+    const qd_summary *summary = &stored->summary;
+    const size_t rank = summary->batches > 0 ? summary->rank : QD_UNKNOWN_RANK;
+    if (!qd_same_axes(&settings->scheme, &stored->settings.scheme, rank))
+        return qd_fail(err, QD_CONFLICT, "axis", "is %s in the calibrator, and another needs new data; leave it out",
+                       qd_axes_text(&stored->settings.scheme).text);
+
+    qd_chosen_range range, *chosen = summary->count > 0 ? &range : NULL;
+    if (chosen)
+        QD_TRY(qd_choose_range(context, settings, summary, chosen, err));
+    qd_put_tensor(object, "amax", chosen ? &chosen->amax : NULL);
+    QD_TRY(put_scale(context, object, &settings->scheme, chosen, err));
+    QD_TRY(qd_put_progress(context->arena, object, summary, err));
+    if (summary->batches > 0)
+        qd_put_int(object, "rank", (int64_t)summary->rank);
+    else
+        qd_put_null(object, "rank");
+    qd_put_bool(object, "frozen", stored->frozen);
+    qd_put_settings(object, settings, stored->track_amax);
+    return QD_OK;
+}
+
+void qd_put_amaxs(qd_value *object, const qd_calibrator_record *record)
+{
+    const qd_summary *summary = &record->stored.summary;
+    if (!record->stored.track_amax)
+        return;
+    if (summary->batches == 0) {
+        qd_put_array(object, "amaxs");
+        return;
+    }
+    qd_tensor amaxs = {QD_F32, qd_vector_shape((size_t)summary->batches), record->amaxs.data};
+    for (size_t i = 0; i < summary->channels.rank; i++)
+        amaxs.shape.dims[amaxs.shape.rank++] = summary->channels.dims[i];
+    qd_put_tensor(object, "amaxs", &amaxs);
+}
+
+qd_status qd_put_histogram(qd_arena *arena, qd_value *object, const qd_stored_calibrator *stored, qd_error *err)
+{
+    if (!qd_keeps_histogram(&stored->settings))
+        return qd_fail(err, QD_CONFLICT, "histogram", "none is kept; calibrate with method=percentile, entropy or mse");
+    const qd_summary *summary = &stored->summary;
+    const qd_shape shape = qd_vector_shape(summary->histogram.buckets);
+    qd_tensor low_edges, high_edges, bucket_counts;
+    const qd_bucket *buckets = qd_histogram_by_magnitude(arena, &summary->histogram, err);
+    float *low = buckets ? qd_tensor_new(arena, QD_F32, &shape, &low_edges, err) : NULL;
+    float *high = low ? qd_tensor_new(arena, QD_F32, &shape, &high_edges, err) : NULL;
+    int64_t *counts = high ? qd_tensor_new(arena, QD_I64, &shape, &bucket_counts, err) : NULL;
+    if (!counts)
+        return qd_failure(err);
+
+    /* By falling magnitude, the negative buckets fill the list from its start, and the positive from its end. */
+    for (size_t i = 0, start = 0, end = shape.dims[0]; i < shape.dims[0]; i++) {
+        const uint32_t key = buckets[i].key;
+        const bool negative = key >= QD_KEY_SIGN;
+        const size_t place = negative ? start++ : --end;
+        low[place] = fmaxf(qd_key_edge(key + negative), summary->min[0]) + 0.0F;
+        high[place] = fminf(qd_key_edge(key + !negative), summary->max[0]) + 0.0F;
+        counts[place] = (int64_t)buckets[i].count;
+    }
+    qd_value *histogram = qd_put_object(object, "histogram");
+    qd_put_int(histogram, "zeros", (int64_t)summary->histogram.zeros);
+    qd_put_tensor(histogram, "low", &low_edges);
+    qd_put_tensor(histogram, "high", &high_edges);
+    qd_put_tensor(histogram, "counts", &bucket_counts);
+    return QD_OK;
+}
+
+qd_status qd_settings_for_list(qd_arena *arena, const qd_calibrator_list *list, const qd_reading_args *reading,
+                               const qd_scheme_args *scheme, qd_calibrator_settings **settings, qd_error *err)
+{
+    *settings = qd_arena_alloc(arena, list->count, sizeof **settings, err);
+    if (!*settings)
+        return qd_failure(err);
+    bool any_histogram = false;
+    for (size_t i = 0; i < list->count; i++)
+        any_histogram |= qd_keeps_histogram(&list->items[i].stored.settings);
+    for (size_t i = 0; i < list->count; i++) {
+        const qd_stored_calibrator *stored = &list->items[i].stored;
+        const bool is_asked = !any_histogram || qd_keeps_histogram(&stored->settings);
+        const qd_status status =
+            qd_settings_for_reading(stored, is_asked ? reading : NULL, scheme, &(*settings)[i], err);
+        QD_TRY(qd_about_calibrator(list->items[i].name, status, err));
+    }
+    return QD_OK;
+}

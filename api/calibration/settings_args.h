@@ -1,0 +1,41 @@
+/* A calibrator's settings as parameters: from a request, and into a reply. */
+#ifndef QD_API_CALIBRATION_SETTINGS_ARGS_H
+#define QD_API_CALIBRATION_SETTINGS_ARGS_H
+
+#include "api/calibration/calibrated.h"
+#include "core/calibrate/stored.h"
+
+typedef struct qd_settings_args {
+    qd_method_args method;
+    qd_scheme_args scheme;
+} qd_settings_args;
+
+extern const qd_field qd_settings_fields[]; /* For a QD_FIELD_GROUP. */
+
+/* An empty calibrator with the settings that `args` ask for. */
+qd_status qd_calibrator_from_args(const qd_settings_args *args, qd_stored_calibrator *out, qd_error *err);
+
+/* QD_CONFLICT if `args`, which come with a tensor of `rank`, contradict what is stored. */
+qd_status qd_check_same_settings(const qd_settings_args *args, const qd_stored_calibrator *stored, size_t rank,
+                                 qd_error *err);
+
+/* Another way to read a histogram, with no new data. */
+typedef struct qd_reading_args {
+    qd_int_arg method;
+    qd_number_arg percentile;
+} qd_reading_args;
+
+extern const qd_field qd_reading_fields[]; /* For a QD_FIELD_GROUP. */
+
+/* The stored settings with `reading` and `scheme` laid over them; either may be NULL. QD_CONFLICT for what the stored
+ * summary cannot answer. */
+qd_status qd_settings_for_reading(const qd_stored_calibrator *stored, const qd_reading_args *reading,
+                                  const qd_scheme_args *scheme, qd_calibrator_settings *out, qd_error *err);
+
+/* Adds members to `object`, which qd_calibrator_from_args reads back as the same settings. */
+void qd_put_settings(qd_value *object, const qd_calibrator_settings *settings, bool track_amax);
+
+/* For `axis` in messages: "[0, 2]", or "none". */
+qd_label qd_axes_text(const qd_scheme *scheme);
+
+#endif

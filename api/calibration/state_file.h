@@ -1,0 +1,39 @@
+/* Calibrators as one safetensors file. docs/state-file.md defines it. */
+#ifndef QD_API_CALIBRATION_STATE_FILE_H
+#define QD_API_CALIBRATION_STATE_FILE_H
+
+#include "api/calibration/contribution.h"
+
+#define QD_STATE_MARK "quantd_state"
+#define QD_STATE_VERSION "1"
+
+/* The file's tensors, each a vector that joins the calibrators' parts. */
+typedef enum qd_state_part {
+    QD_STATE_MIN,
+    QD_STATE_MAX,
+    QD_STATE_OBSERVED_AMAX,
+    QD_STATE_AMAXS,
+    QD_STATE_HISTOGRAM,
+    QD_STATE_MANIFEST,
+    QD_STATE_PARTS,
+} qd_state_part;
+
+static inline const char *qd_state_part_name(qd_state_part part)
+{
+    static const char *const names[QD_STATE_PARTS] = {"min", "max", "observed_amax", "amaxs", "histogram", "manifest"};
+    return names[part];
+}
+
+static inline qd_element qd_state_part_element(qd_state_part part)
+{
+    return part >= QD_STATE_HISTOGRAM ? QD_U8 : QD_F32;
+}
+
+/* `list` was read with its amaxs. */
+qd_status qd_write_state_file(const qd_context *context, const qd_calibrator_list *list, qd_pieces *out, qd_error *err);
+
+/* QD_INVALID for anything that no batches could have made. */
+qd_status qd_read_state_file(const qd_context *context, const qd_body *body, qd_contribution **out, size_t *count,
+                             qd_error *err);
+
+#endif

@@ -1,0 +1,114 @@
+#include "api/exports/ranges.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+
+#define FLOAT16_OVERFLOW 65520.0F /* The least magnitude that rounds to infinity. */
+
+static float first_of(const qd_tensor *tensor)
+{
+    return *(const float *)tensor->data;
+}
+
+static qd_status check_per_tensor(const qd_exported_range *item, const char *format, qd_error *err)
+{
+    if (item->record->stored.settings.scheme.axis_count == 0)
+        return QD_OK;
+    return qd_fail(err, QD_CONFLICT, NULL,
+                   "calibrator '%s' has an axis, and %s holds one range per tensor; leave it out with exclude",
+                   item->record->name, format);
+}
+
+static void put_numpy_array(qd_value *object, const char *name, const char *dtype, float value)
+{
+    qd_value *array = qd_put_object(object, name);
+    qd_put_text(array, "CLS", "numpy.array");
+    qd_put_text(array, "dtype", dtype);
+    qd_put_float(qd_put_array(array, "data"), NULL, value);
+}
+
+qd_status qd_export_onnxruntime(qd_call *call, const qd_exported_ranges *ranges, const char *model_dtype, qd_error *err)
+{
+    qd_put_text(call->reply, "CLS", "TensorsData");
+    qd_value *method = qd_put_object(call->reply, "calibration_method");
+    qd_put_text(method, "CLS", "CalibrationMethod");
+    /* It has to equal the caller's calibrate_method, and only this one reads plain ranges. */
+    qd_put_text(method, "value", "CalibrationMethod.MinMax");
+
+    qd_value *data = qd_put_object(call->reply, "data");
+    for (size_t i = 0; i < ranges->count; i++) {
+        const qd_exported_range *item = &ranges->items[i];
+        QD_TRY(check_per_tensor(item, "onnxruntime", err));
+        if (strcmp(model_dtype, "float16") == 0 && first_of(&item->range.amax) >= FLOAT16_OVERFLOW)
+            return qd_fail(err, QD_CONFLICT, "model_dtype",
+                           "calibrator '%s' reaches %g, which float16 cannot hold; leave it out with exclude",
+                           item->record->name, (double)first_of(&item->range.amax));
+        qd_value *entry = qd_put_object(data, item->record->name);
+        qd_put_text(entry, "CLS", "TensorData");
+        put_numpy_array(entry, "lowest", model_dtype, first_of(&item->range.min));
+        put_numpy_array(entry, "highest", model_dtype, first_of(&item->range.max));
+    }
+    return QD_OK;
+}
+
+static qd_status append_tensorrt_line(qd_buffer *text, const qd_exported_range *item, qd_error *err)
+{
+    const char *name = item->record->name;
+    QD_TRY(check_per_tensor(item, "tensorrt", err));
+    if (strpbrk(name, "\r\n") || strstr(name, ": "))
+        return qd_fail(err, QD_CONFLICT, NULL,
+                       "calibrator '%s' has a line break, or a colon and a space, in its name, which tensorrt cannot "
+                       "escape; rename the tensor, or leave it out with exclude",
+                       name);
+    const float scale = first_of(&item->range.amax) / 127;
+    char line[QD_MAX_NAME_BYTES + sizeof ": 01234567\n"];
+    snprintf(line, sizeof line, "%s: %08" PRIx32 "\n", name, qd_float_bits(scale > 0 ? scale : 1));
+    return qd_buffer_append(text, line, strlen(line), err);
+}
+
+qd_status qd_export_tensorrt(qd_call *call, const qd_exported_ranges *ranges, int64_t version, qd_error *err)
+{
+    qd_arena *arena = call->context.arena;
+    qd_buffer text = {.arena = arena};
+    const char *header = qd_arena_format(arena, err, "TRT-%" PRId64 "-EntropyCalibration2\n", version);
+    if (!header)
+        return qd_failure(err);
+    QD_TRY(qd_buffer_append(&text, header, strlen(header), err));
+    for (size_t i = 0; i < ranges->count; i++)
+        QD_TRY(append_tensorrt_line(&text, &ranges->items[i], err));
+    return qd_call_send_bytes(call, "text/plain; charset=utf-8", qd_buffer_bytes(&text), err);
+}
+
+/* The shape of a quantizer's own `_amax`: the batch's rank, with 1 in each reduced dimension, or a scalar. */
+static qd_shape quantizer_shape(const qd_stored_calibrator *stored)
+{
+    const qd_summary *summary = &stored->summary;
+    const qd_scheme *scheme = &stored->settings.scheme;
+    qd_shape shape = {.rank = qd_summary_groups(summary) > 1 ? summary->rank : 0};
+    for (size_t dimension = 0, next = 0; dimension < shape.rank; dimension++) {
+        bool kept = false;
+        for (size_t i = 0; i < scheme->axis_count; i++)
+            kept |= scheme->axes[i] == (int)dimension || scheme->axes[i] == (int)dimension - (int)shape.rank;
+        shape.dims[dimension] = kept ? summary->channels.dims[next++] : 1;
+    }
+    return shape;
+}
+
+qd_status qd_export_pytorch_quantization(qd_call *call, const qd_exported_ranges *ranges, qd_error *err)
+{
+    qd_value *file = qd_value_new_root(call->context.arena, err);
+    if (!file)
+        return qd_failure(err);
+    for (size_t i = 0; i < ranges->count; i++) {
+        const qd_exported_range *item = &ranges->items[i];
+        const char *name = qd_arena_format(call->context.arena, err, "%s._amax", item->record->name);
+        if (!name)
+            return qd_failure(err);
+        qd_put_tensor(file, name, &(qd_tensor){QD_F32, quantizer_shape(&item->record->stored), item->range.amax.data});
+    }
+    QD_TRY(qd_value_check(file, err));
+    qd_pieces pieces;
+    QD_TRY(qd_write_safetensors(&call->context, file, &pieces, err));
+    qd_call_send(call, "application/x-safetensors", pieces);
+    return QD_OK;
+}

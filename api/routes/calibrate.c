@@ -1,0 +1,171 @@
+/* Feeding calibrators: with batches, which are reduced as they arrive, or with summaries made elsewhere. */
+#include "api/calibration/state_file.h"
+#include "api/routes/table.h"
+#include "core/calibrate/reducer.h"
+
+typedef struct calibrate_args {
+    qd_text_arg session;
+    qd_text_arg name;
+    qd_tensor_arg input;
+    qd_tensors_arg tensors;
+    qd_settings_args settings;
+} calibrate_args;
+
+static const qd_field calibrate_fields[] = {
+    {QD_FIELD(calibrate_args, session, SESSION),
+     .help = "The session, which is made if need be. If absent, a new one, which expires a day after its last use."},
+    {QD_FIELD(calibrate_args, name, NAME), .fallback = "input", .help = "The calibrator that a lone tensor is for."},
+    {QD_FIELD(calibrate_args, input, TENSOR), .main = true, .help = "One batch."},
+    {QD_FIELD(calibrate_args, tensors, NAMED), .help = "A batch for each of many calibrators, by name."},
+    {QD_FIELD(calibrate_args, settings, GROUP), .fields = qd_settings_fields},
+    {0},
+};
+
+/* The call's state, from its sink to its handler. */
+typedef struct intake {
+    qd_call *call;
+    const calibrate_args *args;
+    qd_tensors_arg tensors;
+    qd_contribution *batches;
+    qd_reducer reducer;
+    size_t current;   /* The tensor that `reducer` is on. */
+    qd_error refusal; /* One that waits for the write, where a retry is told from a first try. */
+} intake;
+
+static const char *field_of(const intake *in, size_t tensor)
+{
+    return in->tensors.items[tensor].name ? in->tensors.items[tensor].name : "input";
+}
+
+/* `txn` is NULL for a session that is yet to be made. */
+static qd_status plan_batches(qd_txn *txn, void *state, qd_error *err)
+{
+    intake *in = state;
+    const calibrate_args *args = in->args;
+    const qd_calibrator_query query = {in->call->context.arena, args->session.value, QD_READ_SETTINGS};
+    size_t channels = 0;
+    for (size_t i = 0; i < in->tensors.count; i++) {
+        const qd_named_tensor *item = &in->tensors.items[i];
+        const char *name = item->name && !args->name.given ? item->name : args->name.value;
+        qd_calibrator_record record;
+        bool found = false;
+        if (txn)
+            QD_TRY(qd_find_calibrator(txn, &query, name, &record, &found, err));
+        const qd_status status = qd_plan_batch(name, &args->settings, found ? &record.stored : NULL,
+                                               &item->tensor.shape, &channels, &in->batches[i], err);
+        QD_TRY(qd_about_calibrator(name, status, err));
+    }
+    return QD_OK;
+}
+
+static qd_status begin_current(intake *in, qd_error *err)
+{
+    return qd_reducer_begin(&in->reducer, &in->batches[in->current].reduced_with,
+                            &in->tensors.items[in->current].tensor.shape, field_of(in, in->current), err);
+}
+
+/* Ends every tensor before `tensor`. An empty one has no elements, so this is all that it meets. */
+static qd_status advance_to(intake *in, size_t tensor, qd_error *err)
+{
+    while (in->current < tensor) {
+        QD_TRY(qd_reducer_end(&in->reducer, &in->batches[in->current].summary, err));
+        if (++in->current < in->tensors.count)
+            QD_TRY(begin_current(in, err));
+    }
+    return QD_OK;
+}
+
+static qd_status begin_batches(qd_call *call, const void *untyped, const qd_tensors_arg *tensors, qd_error *err)
+{
+    const calibrate_args *args = untyped;
+    if (tensors->count == 0)
+        return qd_fail(err, QD_INVALID, "tensors", "is empty; send at least one tensor");
+    if (args->name.given && tensors->count > 1)
+        return qd_fail(err, QD_INVALID, "name", "is for a lone tensor, and these %zu have their own; leave it out",
+                       tensors->count);
+
+    qd_contribution *batches = qd_arena_alloc(call->context.arena, tensors->count, sizeof *batches, err);
+    intake *in = batches ? qd_arena_alloc(call->context.arena, 1, sizeof *in, err) : NULL;
+    if (!in)
+        return qd_failure(err);
+    *in = (intake){
+        .call = call, .args = args, .tensors = *tensors, .batches = batches, .reducer = {.context = &call->context}};
+    call->state = in;
+
+    const qd_status status =
+        args->session.given ? qd_store_read(call->service->store, plan_batches, in, err) : plan_batches(NULL, in, err);
+    if (qd_is_refusal_by_state(status)) {
+        in->refusal = *err;
+        return QD_OK;
+    }
+    QD_TRY(status);
+    return begin_current(in, err);
+}
+
+static qd_status take_elements(qd_call *call, size_t tensor, const void *elements, size_t count, qd_error *err)
+{
+    intake *in = call->state;
+    if (in->refusal.status != QD_OK)
+        return QD_OK;
+    QD_TRY(advance_to(in, tensor, err));
+    return qd_reducer_add(&in->reducer, in->tensors.items[tensor].tensor.element, elements, count, err);
+}
+
+static const qd_route_sink calibrate_sink = {.begin = begin_batches, .elements = take_elements};
+
+static qd_status handle_calibrate(qd_call *call, const void *untyped, qd_error *err)
+{
+    const calibrate_args *args = untyped;
+    intake *in = call->state;
+    const char *session = args->session.value;
+    if (in->refusal.status != QD_OK) {
+        *err = in->refusal;
+        return qd_refuse_unless_retried(call, session, err);
+    }
+    QD_TRY(advance_to(in, in->tensors.count, err));
+    if (!args->session.given)
+        QD_TRY(qd_call_new_session_id(call, &session, err));
+    return qd_contribute(call, session, args->session.given ? 0 : QD_UNNAMED_SESSION_TTL, in->batches,
+                         in->tensors.count, err);
+}
+
+typedef struct merge_args {
+    qd_text_arg session;
+} merge_args;
+
+static const qd_field merge_fields[] = {
+    {QD_FIELD(merge_args, session, SESSION), .required = true, .help = "The session, which is made if need be."},
+    {0},
+};
+
+static qd_status handle_merge(qd_call *call, const void *untyped, qd_error *err)
+{
+    const merge_args *args = untyped;
+    qd_contribution *entries = NULL;
+    size_t count = 0;
+    QD_TRY(qd_read_state_file(&call->context, &call->body, &entries, &count, err));
+    return qd_contribute(call, args->session.value, 0, entries, count, err);
+}
+
+const qd_route qd_calibrate_routes[] = {
+    {
+        .methods = QD_POST | QD_PUT,
+        .path = "/calibrate",
+        .summary = "Feed a batch to one calibrator, or one each to many: all or nothing.",
+        .flags = QD_ROUTE_HEAVY,
+        .fields = calibrate_fields,
+        .args_size = sizeof(calibrate_args),
+        .sink = &calibrate_sink,
+        .handle = handle_calibrate,
+    },
+    {
+        .methods = QD_POST | QD_PUT,
+        .path = "/sessions/{session}/merge",
+        .summary = "Merge a state file, exactly as if its batches had been sent.",
+        .flags = QD_ROUTE_READS_FILE,
+        .fields = merge_fields,
+        .args_size = sizeof(merge_args),
+        .handle = handle_merge,
+    },
+    {0},
+};

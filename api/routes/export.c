@@ -1,0 +1,156 @@
+/* A session as a file for another tool. */
+#include <fnmatch.h>
+
+#include "api/calibration/describe.h"
+#include "api/calibration/state_file.h"
+#include "api/exports/compressed_tensors.h"
+#include "api/exports/ranges.h"
+#include "api/routes/table.h"
+
+typedef enum target { ONNXRUNTIME, TENSORRT, PYTORCH_QUANTIZATION, STATE, COMPRESSED_TENSORS } target;
+
+static const char *const target_names[] = {
+    "onnxruntime", "tensorrt", "pytorch_quantization", "state", "compressed-tensors", NULL,
+};
+
+static const char *const model_dtypes[] = {"float32", "float16", NULL};
+
+typedef struct export_args {
+    qd_text_arg session;
+    qd_int_arg to;
+    qd_texts_arg include;
+    qd_texts_arg exclude;
+    qd_reading_args reading;
+    qd_int_arg model_dtype;
+    qd_int_arg trt_version;
+    qd_checkpoint_export_args checkpoint;
+} export_args;
+
+static const qd_field export_fields[] = {
+    {QD_FIELD(export_args, session, SESSION), .required = true, .help = "The session."},
+    {QD_FIELD(export_args, to, CHOICE), .choices = target_names, .required = true,
+     .help = "The format. compressed-tensors holds the session's weights, and the others its calibrators."},
+    {QD_FIELD(export_args, include, TEXTS), .help = "Globs: only calibrators whose names match one are written."},
+    {QD_FIELD(export_args, exclude, TEXTS), .help = "Globs: calibrators whose names match one are left out."},
+    {QD_FIELD(export_args, reading, GROUP), .fields = qd_reading_fields},
+    {QD_FIELD(export_args, model_dtype, CHOICE), .choices = model_dtypes, .fallback = "float32",
+     .help = "For onnxruntime: the type of the model's activations."},
+    {QD_FIELD(export_args, trt_version, INT), .min = 1, .max = 99999999, .fallback = "101600",
+     .help = "For tensorrt: the version that will read the file, as 101600 for 10.16.0 or 8601 for 8.6.1."},
+    {QD_FIELD(export_args, checkpoint, GROUP), .fields = qd_checkpoint_export_fields},
+    {0},
+};
+
+static qd_status check_parameters_are_read(const export_args *args, qd_error *err)
+{
+    const target to = (target)args->to.value;
+    const struct {
+        const char *name;
+        bool given, is_read;
+    } parameters[] = {
+        {"include", args->include.given, to <= STATE},
+        {"exclude", args->exclude.given, to <= STATE},
+        {"method", args->reading.method.given, to < STATE},
+        {"percentile", args->reading.percentile.given, to < STATE},
+        {"model_dtype", args->model_dtype.given, to == ONNXRUNTIME},
+        {"trt_version", args->trt_version.given, to == TENSORRT},
+        {"file", args->checkpoint.file.given, to == COMPRESSED_TENSORS},
+        {"activations", args->checkpoint.activations.given, to == COMPRESSED_TENSORS},
+    };
+    for (size_t i = 0; i < QD_COUNT(parameters); i++)
+        if (parameters[i].given && !parameters[i].is_read)
+            return qd_fail(err, QD_INVALID, parameters[i].name, "means nothing for to=%s; leave it out",
+                           target_names[to]);
+    return QD_OK;
+}
+
+/* A name also matches itself, so that one with brackets needs no escaping. */
+static bool matches_any(const qd_texts_arg *globs, const char *name)
+{
+    for (size_t i = 0; i < globs->count; i++)
+        if (strcmp(globs->values[i], name) == 0 || fnmatch(globs->values[i], name, 0) == 0)
+            return true;
+    return false;
+}
+
+static qd_status read_selected(qd_call *call, const export_args *args, qd_calibrator_list *out, qd_error *err)
+{
+    const qd_depth depth = args->to.value == STATE ? QD_READ_AMAXS : QD_READ_SUMMARY;
+    QD_TRY(qd_read_calibrators(call, args->session.value, NULL, depth, out, err));
+    const size_t total = out->count;
+    if (total == 0)
+        return qd_fail(err, QD_CONFLICT, "session", "'%s' has no calibrators to export; send batches to /calibrate",
+                       args->session.value);
+    out->count = 0;
+    for (size_t i = 0; i < total; i++) {
+        const char *name = out->items[i].name;
+        if ((!args->include.given || matches_any(&args->include, name)) && !matches_any(&args->exclude, name))
+            out->items[out->count++] = out->items[i];
+    }
+    if (out->count == 0)
+        return qd_fail(err, QD_CONFLICT, args->include.given ? "include" : "exclude",
+                       "leaves none of the session's %zu calibrators, such as '%s'; change the globs", total,
+                       out->items[0].name);
+    return QD_OK;
+}
+
+static qd_status choose_ranges(qd_call *call, const qd_calibrator_list *list, const qd_reading_args *reading,
+                               qd_exported_ranges *out, qd_error *err)
+{
+    qd_calibrator_settings *settings = NULL;
+    QD_TRY(qd_settings_for_list(call->context.arena, list, reading, NULL, &settings, err));
+    *out = (qd_exported_ranges){qd_arena_alloc(call->context.arena, list->count, sizeof *out->items, err), list->count};
+    if (!out->items)
+        return qd_failure(err);
+    for (size_t i = 0; i < list->count; i++) {
+        const qd_calibrator_record *record = &list->items[i];
+        const qd_status status =
+            qd_check_not_empty(&record->stored, "send it a batch, or leave it out with exclude", err);
+        QD_TRY(qd_about_calibrator(record->name, status, err));
+        out->items[i].record = record;
+        QD_TRY(qd_choose_range(&call->context, &settings[i], &record->stored.summary, &out->items[i].range, err));
+    }
+    return QD_OK;
+}
+
+static qd_status export_state(qd_call *call, const qd_calibrator_list *list, qd_error *err)
+{
+    qd_pieces file;
+    QD_TRY(qd_write_state_file(&call->context, list, &file, err));
+    qd_call_send(call, "application/x-safetensors", file);
+    return QD_OK;
+}
+
+static qd_status handle_export(qd_call *call, const void *untyped, qd_error *err)
+{
+    const export_args *args = untyped;
+    QD_TRY(check_parameters_are_read(args, err));
+    if (args->to.value == COMPRESSED_TENSORS)
+        return qd_export_compressed_tensors(call, args->session.value, &args->checkpoint, err);
+
+    qd_calibrator_list list;
+    QD_TRY(read_selected(call, args, &list, err));
+    if (args->to.value == STATE)
+        return export_state(call, &list, err);
+
+    qd_exported_ranges ranges;
+    QD_TRY(choose_ranges(call, &list, &args->reading, &ranges, err));
+    if (args->to.value == ONNXRUNTIME)
+        return qd_export_onnxruntime(call, &ranges, model_dtypes[args->model_dtype.value], err);
+    if (args->to.value == TENSORRT)
+        return qd_export_tensorrt(call, &ranges, args->trt_version.value, err);
+    return qd_export_pytorch_quantization(call, &ranges, err);
+}
+
+const qd_route qd_export_routes[] = {
+    {
+        .methods = QD_GET,
+        .path = "/sessions/{session}/export",
+        .summary = "Write a session as a file that another tool, or /merge, loads unchanged.",
+        .flags = QD_ROUTE_ALWAYS_HEAVY,
+        .fields = export_fields,
+        .args_size = sizeof(export_args),
+        .handle = handle_export,
+    },
+    {0},
+};

@@ -1,0 +1,178 @@
+/* Sessions: create, list, read and delete. */
+#include <time.h>
+
+#include "api/calibration/contribution.h"
+#include "api/routes/table.h"
+
+/* Each route declares the members that it takes. */
+typedef struct session_args {
+    qd_text_arg session;
+    qd_int_arg ttl_seconds;
+    qd_int_arg limit;
+    qd_text_arg after;
+} session_args;
+
+#define LONGEST_TTL (INT64_C(100) * 366 * 24 * 60 * 60)
+
+static const qd_field create_fields[] = {
+    {QD_FIELD(session_args, session, SESSION), .help = "The session's id; a random one if absent."},
+    {QD_FIELD(session_args, ttl_seconds, INT), .max = LONGEST_TTL,
+     .help = "It expires this long after its last use; 0 for never. By default never, or a day if it has a random id."},
+    {0},
+};
+
+static const qd_field list_fields[] = {
+    {QD_FIELD(session_args, limit, INT), .min = 1, .max = QD_MAX_PAGE, .fallback = "100",
+     .help = "The most sessions in this page."},
+    {QD_FIELD(session_args, after, TEXT), .help = "Start after this id: the previous page's next."},
+    {0},
+};
+
+static const qd_field one_fields[] = {
+    {QD_FIELD(session_args, session, SESSION), .required = true, .help = "The session."},
+    {0},
+};
+
+/* As RFC 3339, or null for 0. */
+static qd_status put_time(qd_arena *arena, qd_value *object, const char *name, int64_t milliseconds, qd_error *err)
+{
+    const time_t seconds = (time_t)(milliseconds / 1000);
+    struct tm fields;
+    char text[32];
+    if (milliseconds == 0 || !gmtime_r(&seconds, &fields) || !strftime(text, sizeof text, "%FT%T", &fields)) {
+        qd_put_null(object, name);
+        return QD_OK;
+    }
+    const char *whole = qd_arena_format(arena, err, "%s.%03dZ", text, (int)(milliseconds % 1000));
+    qd_put_text(object, name, whole);
+    return whole ? QD_OK : qd_failure(err);
+}
+
+static qd_status put_session(qd_arena *arena, qd_value *object, const qd_session *session, qd_error *err)
+{
+    qd_put_text(object, "session", session->id);
+    qd_put_int(object, "calibrator_count", session->calibrator_count);
+    qd_put_int(object, "weight_count", session->weight_count);
+    qd_put_int(object, "ttl_seconds", session->ttl_seconds);
+    QD_TRY(put_time(arena, object, "created_at", session->created_ms, err));
+    return put_time(arena, object, "expires_at", session->expires_ms, err);
+}
+
+typedef struct session_call {
+    qd_call *call;
+    const session_args *args;
+} session_call;
+
+static qd_status answer_with_session(qd_call *call, qd_txn *txn, const char *id, qd_error *err)
+{
+    qd_session session;
+    QD_TRY(qd_store_get_session(txn, id, &session, err));
+    session.id = id;
+    return put_session(call->context.arena, call->reply, &session, err);
+}
+
+/* One that exists keeps its contents, so that every worker may make the session that they share. */
+static qd_status create_session(qd_call *call, qd_txn *txn, const qd_session *session, void *state, qd_error *err)
+{
+    const qd_int_arg *ttl = &((const session_call *)state)->args->ttl_seconds;
+    if (ttl->given && ttl->value != session->ttl_seconds)
+        QD_TRY(qd_store_set_session_ttl(txn, session->id, ttl->value, err));
+    QD_TRY(answer_with_session(call, txn, session->id, err));
+    qd_put_bool(call->reply, "created", session->is_new);
+    return QD_OK;
+}
+
+static qd_status handle_create(qd_call *call, const void *untyped, qd_error *err)
+{
+    const session_args *args = untyped;
+    qd_write write = {QD_WRITE_CREATING, args->session.value, args->ttl_seconds.value, create_session,
+                      &(session_call){call, args}};
+    if (!args->session.given)
+        QD_TRY(qd_call_new_session_id(call, &write.session, err));
+    if (!args->session.given && !args->ttl_seconds.given)
+        write.ttl_seconds = QD_UNNAMED_SESSION_TTL;
+    return qd_call_write(call, &write, err);
+}
+
+static qd_status read_page(qd_txn *txn, void *state, qd_error *err)
+{
+    const session_call *asked = state;
+    qd_arena *arena = asked->call->context.arena;
+    const size_t limit = (size_t)asked->args->limit.value;
+    qd_session *sessions = NULL;
+    size_t count = 0;
+    /* One more than the page shows whether another follows. */
+    QD_TRY(qd_store_list_sessions(txn, arena, asked->args->after.value, limit + 1, &sessions, &count, err));
+    qd_value *page = qd_put_array(asked->call->reply, "sessions");
+    for (size_t i = 0; i < qd_min_size(count, limit); i++)
+        QD_TRY(put_session(arena, qd_put_object(page, NULL), &sessions[i], err));
+    qd_put_text(asked->call->reply, "next", count > limit ? sessions[limit - 1].id : NULL);
+    return QD_OK;
+}
+
+static qd_status handle_list(qd_call *call, const void *args, qd_error *err)
+{
+    return qd_store_read(call->service->store, read_page, &(session_call){call, args}, err);
+}
+
+static qd_status read_session(qd_txn *txn, void *state, qd_error *err)
+{
+    const session_call *asked = state;
+    return answer_with_session(asked->call, txn, asked->args->session.value, err);
+}
+
+static qd_status handle_get(qd_call *call, const void *args, qd_error *err)
+{
+    return qd_store_read(call->service->store, read_session, &(session_call){call, args}, err);
+}
+
+static qd_status delete_session(qd_call *call, qd_txn *txn, const qd_session *session, void *state, qd_error *err)
+{
+    (void)state;
+    qd_put_text(call->reply, "session", session->id);
+    qd_put_bool(call->reply, "deleted", true);
+    return qd_store_delete_session(txn, session->id, err);
+}
+
+static qd_status handle_delete(qd_call *call, const void *untyped, qd_error *err)
+{
+    const session_args *args = untyped;
+    const qd_write write = {.kind = QD_WRITE_REMOVING, .session = args->session.value, .work = delete_session};
+    return qd_call_write(call, &write, err);
+}
+
+const qd_route qd_session_routes[] = {
+    {
+        .methods = QD_POST,
+        .path = "/sessions",
+        .summary = "Make a session, or set the time to live of one that exists.",
+        .fields = create_fields,
+        .args_size = sizeof(session_args),
+        .handle = handle_create,
+    },
+    {
+        .methods = QD_GET,
+        .path = "/sessions",
+        .summary = "List sessions in pages, by id.",
+        .fields = list_fields,
+        .args_size = sizeof(session_args),
+        .handle = handle_list,
+    },
+    {
+        .methods = QD_GET,
+        .path = "/sessions/{session}",
+        .summary = "Read what a session holds and when it expires. This does not count as a use.",
+        .fields = one_fields,
+        .args_size = sizeof(session_args),
+        .handle = handle_get,
+    },
+    {
+        .methods = QD_DELETE,
+        .path = "/sessions/{session}",
+        .summary = "Delete a session, with its calibrators and weights.",
+        .fields = one_fields,
+        .args_size = sizeof(session_args),
+        .handle = handle_delete,
+    },
+    {0},
+};
