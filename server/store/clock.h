@@ -1,0 +1,26 @@
+#ifndef QD_SERVER_STORE_CLOCK_H
+#define QD_SERVER_STORE_CLOCK_H
+
+#include <stdint.h>
+#include <time.h>
+
+static inline int64_t qd_clock_us(clockid_t clock)
+{
+    struct timespec now;
+    clock_gettime(clock, &now);
+    return (int64_t)now.tv_sec * 1000000 + now.tv_nsec / 1000;
+}
+
+static inline int64_t qd_steady_ms(void)
+{
+    return qd_clock_us(CLOCK_MONOTONIC) / 1000;
+}
+
+/* For pthread_cond_clockwait on CLOCK_MONOTONIC. */
+static inline struct timespec qd_deadline_after(int64_t ms)
+{
+    const int64_t us = qd_clock_us(CLOCK_MONOTONIC) + ms * 1000;
+    return (struct timespec){.tv_sec = us / 1000000, .tv_nsec = us % 1000000 * 1000};
+}
+
+#endif

@@ -1,0 +1,195 @@
+/* Calibrators, weights and histories. A history is a record of a third kind, whose blob gains a chunk at each append,
+ * so that the sweeper removes a long one in small steps like any other. */
+#include <assert.h>
+#include <inttypes.h>
+
+#include "server/store/internal.h"
+
+enum { KIND_HISTORY = 2 };
+static_assert(QD_RECORD_CALIBRATOR == 0 && QD_RECORD_WEIGHT == 1, "these numbers are stored");
+
+#define RECORD_COLUMNS "name, version, blob, header"
+#define ONE_RECORD " WHERE session = $1 AND kind = $2 AND name = $3"
+#define RECORD_KEY(txn, kind, name) qd_sql_int((txn)->session.id), qd_sql_int(kind), qd_sql_text(name)
+
+/* What a record takes up, as it stands before a write. */
+typedef struct footprint {
+    bool exists;
+    int64_t blob;
+    int64_t size;
+} footprint;
+
+static qd_status not_found(qd_record_kind kind, const char *session, const char *name, qd_error *err)
+{
+    if (kind == QD_RECORD_WEIGHT)
+        return qd_fail(err, QD_NOT_FOUND, NULL,
+                       "session '%s' has no weights named '%s'; GET /sessions/%s/weights lists those that it has",
+                       session, name, session);
+    return qd_fail(err, QD_NOT_FOUND, NULL,
+                   "session '%s' has no calibrator named '%s'; GET /sessions/%s/calibrators lists those that it has, "
+                   "and POST /calibrate makes one",
+                   session, name, session);
+}
+
+static qd_status read_record(qd_txn *txn, qd_arena *arena, bool with_state, qd_record *out, qd_error *err)
+{
+    *out = (qd_record){.version = qd_column_int(txn, 1), .blob = qd_column_int(txn, 2)};
+    QD_TRY(qd_column_text(txn, 0, arena, &out->name, err));
+    QD_TRY(qd_column_bytes(txn, 3, arena, &out->header, err));
+    return with_state ? qd_column_bytes(txn, 4, arena, &out->state, err) : QD_OK;
+}
+
+qd_status qd_store_get_record(qd_txn *txn, qd_arena *arena, qd_record_kind kind, const char *session, const char *name,
+                              bool with_state, qd_record *out, qd_error *err)
+{
+    QD_TRY(qd_enter_session(txn, session, false, err));
+    if (with_state)
+        QD_TRY(
+            QD_SQL(txn, err, "SELECT " RECORD_COLUMNS ", state FROM records" ONE_RECORD, RECORD_KEY(txn, kind, name)));
+    else
+        QD_TRY(QD_SQL(txn, err, "SELECT " RECORD_COLUMNS " FROM records" ONE_RECORD, RECORD_KEY(txn, kind, name)));
+    if (!qd_sql_has_row(txn))
+        return not_found(kind, session, name, err);
+    return read_record(txn, arena, with_state, out, err);
+}
+
+qd_status qd_store_list_records(qd_txn *txn, qd_arena *arena, qd_record_kind kind, const char *session, bool with_state,
+                                qd_record **out, size_t *count, qd_error *err)
+{
+    QD_TRY(qd_enter_session(txn, session, false, err));
+    const int64_t expected = kind == QD_RECORD_WEIGHT ? txn->session.weights : txn->session.calibrators;
+    qd_buffer list = {.arena = arena};
+    QD_TRY(qd_buffer_reserve(&list, (size_t)expected * sizeof **out, err));
+    if (with_state)
+        QD_TRY(QD_SQL(txn, err,
+                      "SELECT " RECORD_COLUMNS ", state FROM records WHERE session = $1 AND kind = $2 ORDER BY name",
+                      qd_sql_int(txn->session.id), qd_sql_int(kind)));
+    else
+        QD_TRY(QD_SQL(txn, err, "SELECT " RECORD_COLUMNS " FROM records WHERE session = $1 AND kind = $2 ORDER BY name",
+                      qd_sql_int(txn->session.id), qd_sql_int(kind)));
+    while (qd_sql_has_row(txn)) {
+        qd_record record;
+        QD_TRY(read_record(txn, arena, with_state, &record, err));
+        QD_TRY(qd_buffer_append(&list, &record, sizeof record, err));
+        QD_TRY(qd_sql_next_row(txn, err));
+    }
+    *out = (qd_record *)(void *)list.data;
+    *count = list.size / sizeof **out;
+    return QD_OK;
+}
+
+static qd_status find_footprint(qd_txn *txn, int kind, const char *name, footprint *out, qd_error *err)
+{
+    QD_TRY(QD_SQL(txn, err, "SELECT blob, size FROM records" ONE_RECORD, RECORD_KEY(txn, kind, name)));
+    *out = qd_sql_has_row(txn) ? (footprint){true, qd_column_int(txn, 0), qd_column_int(txn, 1)} : (footprint){0};
+    return QD_OK;
+}
+
+static void count_records(qd_txn *txn, qd_record_kind kind, int64_t added)
+{
+    *(kind == QD_RECORD_WEIGHT ? &txn->session.weights : &txn->session.calibrators) += added;
+    txn->session.is_changed = true;
+}
+
+static qd_status write_record(qd_txn *txn, int kind, qd_record *record, const footprint *old, qd_error *err)
+{
+    int64_t size = 0;
+    if (record->blob != 0)
+        QD_TRY(qd_attach_blob(txn, record->blob, &size, err));
+    QD_TRY(qd_detach_blob(txn, old->blob, err));
+    size += (int64_t)(strlen(record->name) + record->header.size + record->state.size);
+    qd_resize_session(txn, size - old->size);
+    QD_TRY(qd_sql_new_id(txn, &record->version, err));
+    return QD_SQL(txn, err,
+                  "INSERT INTO records (session, kind, name, version, blob, size, header, state) "
+                  "VALUES ($1, $2, $3, $4, $5, $6, $7, $8) ON CONFLICT (session, kind, name) "
+                  "DO UPDATE SET version = $4, blob = $5, size = $6, header = $7, state = $8",
+                  RECORD_KEY(txn, kind, record->name), qd_sql_int(record->version), qd_sql_int(record->blob),
+                  qd_sql_int(size), qd_sql_bytes(record->header), qd_sql_bytes(record->state));
+}
+
+qd_status qd_store_put_record(qd_txn *txn, qd_record_kind kind, const char *session, qd_record *record, qd_error *err)
+{
+    QD_TRY(qd_enter_session(txn, session, true, err));
+    footprint old;
+    QD_TRY(find_footprint(txn, (int)kind, record->name, &old, err));
+    const uint64_t quota = txn->store->options.max_calibrators;
+    if (!old.exists && kind == QD_RECORD_CALIBRATOR && quota > 0 && (uint64_t)txn->session.calibrators >= quota)
+        return qd_fail(err, QD_FULL, NULL,
+                       "the quota of %" PRIu64 " calibrators in session '%s' is full; delete some, use another "
+                       "session, or raise --max-calibrators",
+                       quota, session);
+    QD_TRY(write_record(txn, (int)kind, record, &old, err));
+    if (!old.exists)
+        count_records(txn, kind, 1);
+    return QD_OK;
+}
+
+static qd_status remove_record(qd_txn *txn, int kind, const char *name, bool *existed, qd_error *err)
+{
+    footprint old;
+    QD_TRY(find_footprint(txn, kind, name, &old, err));
+    *existed = old.exists;
+    if (!old.exists)
+        return QD_OK;
+    qd_resize_session(txn, -old.size);
+    txn->leaves_garbage = true;
+    QD_TRY(qd_detach_blob(txn, old.blob, err));
+    return QD_SQL(txn, err, "DELETE FROM records" ONE_RECORD, RECORD_KEY(txn, kind, name));
+}
+
+qd_status qd_store_delete_record(qd_txn *txn, qd_record_kind kind, const char *session, const char *name, qd_error *err)
+{
+    QD_TRY(qd_enter_session(txn, session, true, err));
+    bool existed = false;
+    QD_TRY(remove_record(txn, (int)kind, name, &existed, err));
+    if (!existed)
+        return not_found(kind, session, name, err);
+    count_records(txn, kind, -1);
+    return kind == QD_RECORD_CALIBRATOR ? qd_store_clear_history(txn, session, name, err) : QD_OK;
+}
+
+qd_status qd_store_append_history(qd_txn *txn, const char *session, const char *name, qd_bytes bytes, qd_error *err)
+{
+    QD_TRY(qd_enter_session(txn, session, true, err));
+    footprint old;
+    QD_TRY(find_footprint(txn, KIND_HISTORY, name, &old, err));
+    qd_record history = {.name = name, .blob = old.blob};
+    if (!old.exists) {
+        QD_TRY(qd_store_create_blob(txn, NULL, &history.blob, err));
+        QD_TRY(write_record(txn, KIND_HISTORY, &history, &old, err));
+    }
+    /* The version numbers the chunks. Unlike a new id, it rises in the order in which the session was locked. */
+    QD_TRY(QD_SQL(txn, err, "UPDATE records SET version = version + 1, size = size + $4" ONE_RECORD,
+                  RECORD_KEY(txn, KIND_HISTORY, name), qd_sql_int((int64_t)bytes.size)));
+    qd_resize_session(txn, (int64_t)bytes.size);
+    return QD_SQL(txn, err, "INSERT INTO chunks (blob, number, bytes) SELECT blob, version, $4 FROM records" ONE_RECORD,
+                  RECORD_KEY(txn, KIND_HISTORY, name), qd_sql_bytes(bytes));
+}
+
+qd_status qd_store_read_history(qd_txn *txn, qd_arena *arena, const char *session, const char *name, qd_bytes *out,
+                                qd_error *err)
+{
+    QD_TRY(qd_enter_session(txn, session, false, err));
+    footprint history;
+    QD_TRY(find_footprint(txn, KIND_HISTORY, name, &history, err));
+    qd_buffer joined = {.arena = arena};
+    QD_TRY(qd_buffer_reserve(&joined, (size_t)history.size, err));
+    if (history.exists)
+        QD_TRY(QD_SQL(txn, err, "SELECT bytes FROM chunks WHERE blob = $1 ORDER BY number", qd_sql_int(history.blob)));
+    while (qd_sql_has_row(txn)) {
+        qd_bytes piece;
+        QD_TRY(qd_column_view(txn, 0, &piece, err));
+        QD_TRY(qd_buffer_append(&joined, piece.data, piece.size, err));
+        QD_TRY(qd_sql_next_row(txn, err));
+    }
+    *out = qd_buffer_bytes(&joined);
+    return QD_OK;
+}
+
+qd_status qd_store_clear_history(qd_txn *txn, const char *session, const char *name, qd_error *err)
+{
+    QD_TRY(qd_enter_session(txn, session, true, err));
+    bool existed = false;
+    return remove_record(txn, KIND_HISTORY, name, &existed, err);
+}
