@@ -7,6 +7,7 @@
 #ifndef QD_CORE_KERNELS_KERNELS_H
 #define QD_CORE_KERNELS_KERNELS_H
 
+#include "core/kernels/matmul.h"
 #include "core/plan.h"
 
 enum {
@@ -61,6 +62,9 @@ struct qd_kernels {
      * the buckets of exponent 255. `counts` has QD_BUCKET_SLOTS entries; the caller empties them before they overflow.
      */
     size_t (*count_buckets)(size_t n, const float *x, uint32_t *counts);
+
+    /* See core/kernels/matmul.h. */
+    void (*matmul)(const qd_matmul *product, int32_t *sums);
 };
 
 extern const qd_kernels qd_kernels_scalar;

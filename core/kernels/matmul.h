@@ -1,0 +1,34 @@
+/* The integer product: uint8 activations times int8 weights, summed exactly in 32 bits.
+ *
+ * Weights lie in panels of 16 columns, a column being one output. A panel is a run of 64-byte quads, and a quad holds
+ * four successive weights of each column in turn: the operand of x86's vpdpbusd and of Arm's sdot. The last quad and
+ * the last panel are filled with zeros. */
+#ifndef QD_CORE_KERNELS_MATMUL_H
+#define QD_CORE_KERNELS_MATMUL_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+enum {
+    QD_PANEL_COLUMNS = 16,
+    QD_QUAD_DEPTH = 4,
+    QD_QUAD_BYTES = QD_PANEL_COLUMNS * QD_QUAD_DEPTH,
+    QD_MATMUL_MAX_ROWS = 24,
+    QD_MATMUL_MAX_DEPTH = 65536, /* 65536 * 255 * 128 is below 2^31. */
+};
+
+typedef struct qd_matmul {
+    size_t rows;  /* From 1 to QD_MATMUL_MAX_ROWS. */
+    size_t depth; /* From 1 to QD_MATMUL_MAX_DEPTH. Activations end there, even within a quad. */
+    size_t panels;
+    const uint8_t *activations;
+    size_t row_stride;
+    const int8_t *weights; /* The first quad of the first panel. */
+    size_t panel_stride;
+} qd_matmul;
+
+/* Each sets `sums`, which is [rows, panels * QD_PANEL_COLUMNS]. */
+void qd_matmul_scalar(const qd_matmul *product, int32_t *sums);
+void qd_matmul_avx2(const qd_matmul *product, int32_t *sums);
+
+#endif

@@ -1,0 +1,114 @@
+#include "core/weights/tiling.h"
+
+static size_t dimension_of(int axis, size_t rank)
+{
+    return axis < 0 ? rank - (size_t)-axis : (size_t)axis;
+}
+
+/* How many indices in a row along `dimension` fall in the same groups. */
+static size_t group_length(const qd_scheme *scheme, const qd_shape *shape, size_t dimension)
+{
+    if (scheme->block_size != 0) {
+        const size_t blocked = dimension_of(scheme->axis_count != 0 ? scheme->axes[0] : -1, shape->rank);
+        return dimension == blocked ? qd_min_size(scheme->block_size, shape->dims[dimension]) : 1;
+    }
+    for (size_t i = 0; i < scheme->axis_count; i++)
+        if (dimension_of(scheme->axes[i], shape->rank) == dimension)
+            return 1;
+    return shape->dims[dimension];
+}
+
+/* Cuts the last level in ranges of at most `room` indices: whole groups if one fits, else parts of one. */
+static void cut_ranges(qd_tiling *tiling, size_t room, size_t group)
+{
+    const size_t level = tiling->levels - 1, length = tiling->shape.dims[level];
+    tiling->step = room >= group ? room / group * group : room;
+    tiling->span = qd_max_size(tiling->step, group);
+    tiling->sharing[level] = qd_divide_up(tiling->span, tiling->step);
+    tiling->cuts[level] =
+        length / tiling->span * tiling->sharing[level] + qd_divide_up(length % tiling->span, tiling->step);
+}
+
+qd_status qd_tiling_new(const qd_scheme *scheme, const qd_shape *shape, size_t limit, qd_tiling *out, qd_error *err)
+{
+    qd_shape scale_shape;
+    QD_TRY(qd_scheme_scale_shape(scheme, shape, &scale_shape, err));
+    *out = (qd_tiling){.shape = *shape};
+    size_t inner = qd_shape_count(shape);
+    if (inner == 0)
+        return QD_OK;
+
+    out->largest_slab = inner;
+    while (inner > limit) {
+        const size_t level = out->levels++;
+        inner /= shape->dims[level];
+        out->cuts[level] = shape->dims[level];
+        out->sharing[level] = group_length(scheme, shape, level);
+    }
+    if (out->levels > 0) {
+        cut_ranges(out, limit / inner, out->sharing[out->levels - 1]);
+        out->largest_slab = out->step * inner;
+    }
+    out->slab_count = out->family_count = 1;
+    for (size_t level = 0; level < out->levels; level++) {
+        out->slab_count *= out->cuts[level];
+        out->family_count *= qd_divide_up(out->cuts[level], out->sharing[level]);
+    }
+    return QD_OK;
+}
+
+qd_slab qd_tiling_slab(const qd_tiling *tiling, size_t index)
+{
+    qd_slab slab = {.shape = tiling->shape};
+    size_t stride = 1, family_stride = 1;
+    for (size_t dimension = tiling->levels; dimension < tiling->shape.rank; dimension++)
+        stride *= tiling->shape.dims[dimension];
+
+    for (size_t level = tiling->levels; level-- > 0;) {
+        const size_t cut = index % tiling->cuts[level], sharing = tiling->sharing[level];
+        const size_t length = tiling->shape.dims[level];
+        size_t first = cut;
+        slab.shape.dims[level] = 1;
+        if (level + 1 == tiling->levels) {
+            const size_t within_span = cut % sharing * tiling->step;
+            first = cut / sharing * tiling->span + within_span;
+            slab.shape.dims[level] = qd_min_size(tiling->step, qd_min_size(tiling->span - within_span, length - first));
+        }
+        slab.start += first * stride;
+        slab.family += cut / sharing * family_stride;
+        stride *= length;
+        family_stride *= qd_divide_up(tiling->cuts[level], sharing);
+        index /= tiling->cuts[level];
+    }
+    slab.count = qd_shape_count(&slab.shape);
+    return slab;
+}
+
+/* Takes one level's coordinate off `family`: gives its first cut there, and returns how many it has. */
+static size_t take_level(const qd_tiling *tiling, size_t level, size_t *family, size_t *first_cut)
+{
+    const size_t families = qd_divide_up(tiling->cuts[level], tiling->sharing[level]);
+    *first_cut = *family % families * tiling->sharing[level];
+    *family /= families;
+    return qd_min_size(tiling->sharing[level], tiling->cuts[level] - *first_cut);
+}
+
+size_t qd_tiling_family_size(const qd_tiling *tiling, size_t family)
+{
+    size_t size = 1, first_cut;
+    for (size_t level = tiling->levels; level-- > 0;)
+        size *= take_level(tiling, level, &family, &first_cut);
+    return size;
+}
+
+size_t qd_tiling_member(const qd_tiling *tiling, size_t family, size_t member)
+{
+    size_t index = 0, stride = 1, first_cut;
+    for (size_t level = tiling->levels; level-- > 0;) {
+        const size_t cuts = take_level(tiling, level, &family, &first_cut);
+        index += (first_cut + member % cuts) * stride;
+        member /= cuts;
+        stride *= tiling->cuts[level];
+    }
+    return index;
+}
