@@ -104,6 +104,21 @@ qd_status qd_encode_reply(qd_exchange *exchange, qd_error *err)
     return QD_OK;
 }
 
+qd_status qd_call_binary_header(qd_call *call, qd_binary_header *out, qd_error *err)
+{
+    const qd_reply_format format = choose_format(qd_exchange_of(call));
+    *out = (qd_binary_header){.content_type = media_types[format], .main_only = format == QD_REPLY_NPY};
+    qd_put_text(call->reply, QD_METADATA_MARK, "1");
+    QD_TRY(qd_value_check(call->reply, err));
+    if (!out->main_only)
+        return qd_write_safetensors_header(&call->context, call->reply, &out->bytes, err);
+
+    qd_pieces pieces;
+    QD_TRY(qd_write_npy(call->context.arena, first_tensor(call->reply), &pieces, err));
+    out->bytes = pieces.items[0];
+    return QD_OK;
+}
+
 void qd_call_send(qd_call *call, const char *content_type, qd_pieces pieces)
 {
     qd_response *response = &qd_exchange_of(call)->response;

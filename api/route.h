@@ -63,6 +63,15 @@ void qd_call_stream(qd_call *call, const char *content_type, qd_stream stream);
 /* Whether the reply will be binary, if it has tensors. */
 bool qd_call_wants_binary(const qd_call *call);
 
+typedef struct qd_binary_header {
+    const char *content_type;
+    qd_bytes bytes;
+    bool main_only; /* The first tensor's bytes follow it, not those of each in turn. */
+} qd_binary_header;
+
+/* How a binary `call->reply` starts, for a handler that streams its tensors, which need no data. */
+qd_status qd_call_binary_header(qd_call *call, qd_binary_header *out, qd_error *err);
+
 typedef enum qd_write_kind {
     QD_WRITE_EXISTING, /* QD_NOT_FOUND unless the session exists. */
     QD_WRITE_CREATING, /* Makes the session if need be. */

@@ -1,0 +1,108 @@
+#include "api/exports/compressed_tensors_parts.h"
+
+#include <math.h>
+#include <string.h>
+
+/* How many codes or scales are converted at a time. A multiple of what any word holds. */
+enum { RUN = 16384 };
+
+/* Gives `size` more bytes at the end of `out`, all zero, or NULL. */
+static uint8_t *extend(qd_buffer *out, size_t size, qd_error *err)
+{
+    if (qd_buffer_reserve(out, size, err) != QD_OK)
+        return NULL;
+    out->size += size;
+    return memset(out->data + out->size - size, 0, size);
+}
+
+/* In two's complement, adding 2^(bits-1) flips the top bit. Words are little-endian, so they fill byte by byte. */
+static void pack_run(int bits, size_t n, const uint8_t *restrict codes, uint8_t *restrict packed)
+{
+    if (bits == 8) {
+        for (size_t i = 0; i < n; i++)
+            packed[i] = codes[i] ^ 0x80;
+        return;
+    }
+    for (size_t i = 0; i < n / 2; i++)
+        packed[i] = (uint8_t)(((codes[2 * i] & 0xF) | codes[2 * i + 1] << 4) ^ 0x88);
+    if (n % 2 != 0)
+        packed[n / 2] = (codes[n - 1] & 0xF) ^ 0x8;
+}
+
+qd_status qd_pack_rows(const qd_stream_part *part, qd_cursor *cursor, size_t done, qd_buffer *out, qd_error *err)
+{
+    const qd_weight *weight = &part->source->weight;
+    const int bits = weight->scheme.dtype.bits;
+    const size_t length = weight->shape.dims[1];
+    const size_t column = done % (4 * qd_packed_words(length, bits)) * (size_t)(8 / bits);
+    const size_t count = qd_min_size(RUN, length - column);
+    const void *codes;
+    QD_TRY(qd_cursor_lend(cursor, count, &codes, err));
+    uint8_t *packed = extend(out, 4 * qd_packed_words(count, bits), err);
+    if (!packed)
+        return qd_failure(err);
+    pack_run(bits, count, codes, packed);
+    return QD_OK;
+}
+
+qd_status qd_pack_columns(const qd_stream_part *part, qd_cursor *cursor, size_t done, qd_buffer *out, qd_error *err)
+{
+    const qd_weight *weight = &part->source->weight;
+    const size_t bits = (size_t)weight->scheme.dtype.bits, per_word = 32 / bits, rows = weight->shape.dims[0];
+    const size_t columns = part->size / 4 / qd_divide_up(rows, per_word);
+    const size_t first_row = done / 4 / columns * per_word;
+    uint8_t *words = extend(out, 4 * columns, err);
+    if (!words)
+        return qd_failure(err);
+    for (size_t row = 0; row < qd_min_size(per_word, rows - first_row); row++) {
+        const void *zero_points;
+        QD_TRY(qd_cursor_lend(cursor, columns, &zero_points, err));
+        for (size_t column = 0; column < columns; column++) {
+            const int raised = ((const int8_t *)zero_points)[column] + (1 << (bits - 1));
+            words[4 * column + row * bits / 8] |= (uint8_t)(raised << (row * bits % 8));
+        }
+    }
+    return QD_OK;
+}
+
+/* Drops the lowest `shift` bits, rounding to nearest even. */
+static uint32_t round_off(uint32_t bits, unsigned shift)
+{
+    return (bits + (1U << (shift - 1)) - 1 + (bits >> shift & 1)) >> shift;
+}
+
+/* A scale is positive, and well below the largest value of the weight's own element. */
+static uint16_t narrow_scale(float scale, qd_element element)
+{
+    uint32_t bits;
+    memcpy(&bits, &scale, sizeof(bits));
+    if (element == QD_BF16)
+        bits = round_off(bits, 16);
+    else if (scale >= 0x1p-14F)
+        bits = round_off(bits - ((127U - 15) << 23), 13);
+    else
+        bits = (uint32_t)rintf(scale * 0x1p24F);
+    return bits != 0 ? (uint16_t)bits : 1;
+}
+
+qd_status qd_narrow_scales(const qd_stream_part *part, qd_cursor *cursor, size_t done, qd_buffer *out, qd_error *err)
+{
+    const size_t count = qd_min_size(RUN, (part->size - done) / sizeof(uint16_t));
+    const void *scales;
+    QD_TRY(qd_cursor_lend(cursor, count * sizeof(float), &scales, err));
+    uint16_t *narrow = (uint16_t *)extend(out, count * sizeof(*narrow), err);
+    if (!narrow)
+        return qd_failure(err);
+    for (size_t i = 0; i < count; i++)
+        narrow[i] = narrow_scale(((const float *)scales)[i], part->source->weight.element);
+    return QD_OK;
+}
+
+qd_status qd_write_dimensions(const qd_stream_part *part, qd_cursor *cursor, size_t done, qd_buffer *out, qd_error *err)
+{
+    (void)cursor;
+    (void)done;
+    const qd_shape *shape = &part->source->weight.shape;
+    const int64_t dims[] = {(int64_t)shape->dims[0], (int64_t)shape->dims[1]};
+    return qd_buffer_append(out, dims, sizeof(dims), err);
+}

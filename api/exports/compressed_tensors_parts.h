@@ -1,0 +1,27 @@
+/* The tensors of a compressed-tensors file that are not a stored view as it is: each is a qd_stream_part's `convert`.
+ */
+#ifndef QD_API_EXPORTS_COMPRESSED_TENSORS_PARTS_H
+#define QD_API_EXPORTS_COMPRESSED_TENSORS_PARTS_H
+
+#include "api/weights/stream.h"
+
+/* Packing adds 2^(bits-1) to each code, fills 32-bit words from their lowest bits, and pads with zero bits. */
+static inline size_t qd_packed_words(size_t codes, int bits)
+{
+    return qd_divide_up(codes, (size_t)(32 / bits));
+}
+
+/* Codes, packed along each row. */
+qd_status qd_pack_rows(const qd_stream_part *part, qd_cursor *cursor, size_t done, qd_buffer *out, qd_error *err);
+
+/* Zero points, packed down each column. */
+qd_status qd_pack_columns(const qd_stream_part *part, qd_cursor *cursor, size_t done, qd_buffer *out, qd_error *err);
+
+/* Scales, rounded to the float16 or bfloat16 that the weight came in, but never to 0. */
+qd_status qd_narrow_scales(const qd_stream_part *part, qd_cursor *cursor, size_t done, qd_buffer *out, qd_error *err);
+
+/* The weight's two dimensions, as int64. */
+qd_status qd_write_dimensions(const qd_stream_part *part, qd_cursor *cursor, size_t done, qd_buffer *out,
+                              qd_error *err);
+
+#endif

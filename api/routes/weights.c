@@ -1,0 +1,233 @@
+/* A session's weights: storing, reading, listing and deleting. */
+#include "api/routes/table.h"
+#include "api/weights/intake.h"
+#include "api/weights/stream.h"
+
+/* A binary reply from this size up is made as it is sent. */
+enum { STREAMED_FROM = 1 << 20 };
+
+typedef struct weight_args {
+    qd_text_arg session;
+    qd_text_arg name;
+    qd_bool_arg quantized;
+} weight_args;
+
+/* The tensors of a reply, in order. */
+typedef struct weight_reply {
+    qd_weight_source source;
+    size_t count;
+    qd_stream_part parts[3];
+    qd_tensor tensors[3];
+    size_t size;
+} weight_reply;
+
+static void add_view(weight_reply *reply, qd_weight_view view)
+{
+    const qd_tensor tensor = qd_view_tensor(&reply->source.weight, view);
+    reply->tensors[reply->count] = tensor;
+    reply->parts[reply->count++] = (qd_stream_part){&reply->source, view, qd_tensor_size(&tensor), NULL};
+    reply->size += qd_tensor_size(&tensor);
+}
+
+static void choose_views(weight_reply *reply, bool quantized)
+{
+    const qd_weight *weight = &reply->source.weight;
+    if (weight->kept) {
+        /* float32 would spoil wide integers and float64, and .npy has no name for most narrow floats. */
+        const bool widens = qd_element_is_float(weight->element) && weight->element != QD_F64;
+        add_view(reply, widens && !quantized ? QD_VIEW_FLOATS : QD_VIEW_CODES);
+    } else if (quantized) {
+        add_view(reply, QD_VIEW_CODES);
+        add_view(reply, QD_VIEW_SCALES);
+        add_view(reply, QD_VIEW_ZERO_POINTS);
+    } else {
+        add_view(reply, QD_VIEW_FLOATS);
+    }
+}
+
+static void put_views(qd_value *object, const weight_reply *reply, bool quantized)
+{
+    const qd_weight *weight = &reply->source.weight;
+    const qd_tensor *tensors = reply->tensors;
+    if (!quantized) {
+        qd_put_tensor(object, "output", &tensors[0]);
+    } else if (weight->kept) {
+        qd_put_tensor(object, "values", &tensors[0]);
+        qd_put_bool(object, "kept", true);
+    } else {
+        qd_put_quantized(object,
+                         &(qd_quantized){weight->scheme, weight->shape, false, tensors[0], tensors[1], tensors[2]});
+    }
+}
+
+static qd_status read_views(const qd_call *call, weight_reply *reply, qd_error *err)
+{
+    qd_cursor *cursor;
+    QD_TRY(qd_cursor_new(&call->context, &cursor, err));
+    for (size_t i = 0; i < reply->count; i++) {
+        const qd_stream_part *part = &reply->parts[i];
+        void *data = qd_arena_alloc(call->context.arena, part->size, 1, err);
+        if (!data)
+            return qd_failure(err);
+        reply->tensors[i].data = data;
+        QD_TRY(qd_cursor_start(cursor, part->source, part->view, err));
+        QD_TRY(qd_cursor_read(cursor, part->size, data, err));
+    }
+    return QD_OK;
+}
+
+static qd_status handle_get(qd_call *call, const void *arguments, qd_error *err)
+{
+    const weight_args *args = arguments;
+    weight_reply *reply = qd_arena_zeroed(call->context.arena, 1, sizeof(*reply), err);
+    if (!reply)
+        return qd_failure(err);
+    QD_TRY(qd_weight_open(call->context.arena, call->service->store, args->session.value, args->name.value,
+                          &reply->source, err));
+    choose_views(reply, args->quantized.value);
+
+    if (qd_call_wants_binary(call) && reply->size >= STREAMED_FROM) {
+        put_views(call->reply, reply, args->quantized.value);
+        qd_binary_header header;
+        QD_TRY(qd_call_binary_header(call, &header, err));
+        return qd_stream_weights(call, header.content_type, header.bytes, reply->parts,
+                                 header.main_only ? 1 : reply->count, err);
+    }
+    /* As text a number takes some 12 bytes, and all of it is held. */
+    const size_t most = call->service->limits.max_body / 16;
+    const qd_shape *shape = &reply->source.weight.shape;
+    if (!qd_call_wants_binary(call) && qd_shape_count(shape) > most)
+        return qd_fail(err, QD_TOO_LARGE, "format",
+                       "the weight is %s, and a JSON reply holds at most %zu numbers; ask with ?format=npy or "
+                       "?format=safetensors, which have no limit",
+                       qd_shape_text(shape).text, most);
+    QD_TRY(read_views(call, reply, err));
+    put_views(call->reply, reply, args->quantized.value);
+    return QD_OK;
+}
+
+typedef struct listing {
+    qd_arena *arena;
+    const char *session;
+    qd_record *records;
+    size_t count;
+} listing;
+
+static qd_status list_records(qd_txn *txn, void *state, qd_error *err)
+{
+    listing *list = state;
+    QD_TRY(qd_store_use_session(txn, list->session, err));
+    return qd_store_list_records(txn, list->arena, QD_RECORD_WEIGHT, list->session, false, &list->records, &list->count,
+                                 err);
+}
+
+static qd_status handle_list(qd_call *call, const void *arguments, qd_error *err)
+{
+    const weight_args *args = arguments;
+    listing list = {.arena = call->context.arena, .session = args->session.value};
+    QD_TRY(qd_store_read(call->service->store, list_records, &list, err));
+    qd_weight *weights;
+    QD_TRY(qd_weight_decode_all(list.arena, list.records, list.count, &weights, err));
+    qd_put_weight_sizes(call->reply, weights, list.count);
+    qd_value *members = qd_put_object(call->reply, "weights");
+    for (size_t i = 0; i < list.count; i++)
+        qd_put_weight(qd_put_object(members, weights[i].name), &weights[i]);
+    return QD_OK;
+}
+
+static qd_status delete_record(qd_call *call, qd_txn *txn, const qd_session *session, void *state, qd_error *err)
+{
+    const char *const *name = state;
+    qd_put_text(call->reply, "session", session->id);
+    qd_put_text(call->reply, "deleted", *name);
+    return qd_store_delete_record(txn, QD_RECORD_WEIGHT, session->id, *name, err);
+}
+
+static qd_status handle_delete(qd_call *call, const void *arguments, qd_error *err)
+{
+    const weight_args *args = arguments;
+    const char *name = args->name.value;
+    const qd_write write = {
+        .kind = QD_WRITE_REMOVING, .session = args->session.value, .work = delete_record, .state = &name};
+    return qd_call_write(call, &write, err);
+}
+
+static const qd_field checkpoint_fields[] = {
+    {QD_FIELD(qd_intake_args, session, SESSION), .required = true, .help = "The session, which is made if need be."},
+    {QD_FIELD(qd_intake_args, tensors, NAMED),
+     .help = "A checkpoint's tensors, by name: a safetensors or .npz body, or a JSON object."},
+    {.type = QD_FIELD_GROUP, .offset = offsetof(qd_intake_args, scheme), .fields = qd_scheme_fields},
+    {QD_FIELD(qd_intake_args, method, CHOICE), .choices = qd_clip_method_names, .fallback = "max",
+     .help = "max spans each group's whole range; mse clips it to where the squared error is least."},
+    {QD_FIELD(qd_intake_args, include, TEXTS),
+     .help = "Globs for a checkpoint: a tensor whose name matches none is kept as it came."},
+    {QD_FIELD(qd_intake_args, exclude, TEXTS), .fallback = QD_DEFAULT_EXCLUDE,
+     .help = "Globs for a checkpoint, in place of the default: a tensor whose name matches one is kept as it came."},
+    {0},
+};
+
+static const qd_field put_fields[] = {
+    {QD_FIELD(qd_intake_args, name, NAME), .required = true,
+     .help = "The weight's name. A safetensors body under a name that ends in .safetensors is a checkpoint."},
+    {QD_FIELD(qd_intake_args, input, TENSOR), .main = true,
+     .help = "The weight. Without axis and block_size it gets one scale for each index of its first dimension."},
+    {.type = QD_FIELD_GROUP, .fields = checkpoint_fields},
+    {0},
+};
+
+static const qd_field list_fields[] = {
+    {QD_FIELD(weight_args, session, SESSION), .required = true, .help = "The session."},
+    {0},
+};
+
+static const qd_field weight_fields[] = {
+    {.type = QD_FIELD_GROUP, .fields = list_fields},
+    {QD_FIELD(weight_args, name, NAME), .required = true, .help = "The weight's name."},
+    {0},
+};
+
+static const qd_field get_fields[] = {
+    {.type = QD_FIELD_GROUP, .fields = weight_fields},
+    {QD_FIELD(weight_args, quantized, BOOL), .fallback = "false",
+     .help = "Gives the codes, scales and scheme, as /quantize does, in place of the dequantized output."},
+    {0},
+};
+
+const qd_route qd_weight_routes[] = {
+    {.methods = QD_POST | QD_PUT,
+     .path = "/sessions/{session}/weights",
+     .summary = "Quantize and store a checkpoint, or one shard of it, all or nothing",
+     .flags = QD_ROUTE_HEAVY,
+     .fields = checkpoint_fields,
+     .args_size = sizeof(qd_intake_args),
+     .sink = &qd_intake_sink,
+     .handle = qd_handle_intake},
+    {.methods = QD_GET,
+     .path = "/sessions/{session}/weights",
+     .summary = "List the weights, with their sizes and reports",
+     .fields = list_fields,
+     .args_size = sizeof(weight_args),
+     .handle = handle_list},
+    {.methods = QD_PUT,
+     .path = "/sessions/{session}/weights/{name}",
+     .summary = "Quantize and store one weight, in place of any with its name",
+     .flags = QD_ROUTE_HEAVY,
+     .fields = put_fields,
+     .args_size = sizeof(qd_intake_args),
+     .sink = &qd_intake_sink,
+     .handle = qd_handle_intake},
+    {.methods = QD_GET,
+     .path = "/sessions/{session}/weights/{name}",
+     .summary = "Read a weight, dequantized or as codes",
+     .flags = QD_ROUTE_TENSORS | QD_ROUTE_ALWAYS_HEAVY,
+     .fields = get_fields,
+     .args_size = sizeof(weight_args),
+     .handle = handle_get},
+    {.methods = QD_DELETE,
+     .path = "/sessions/{session}/weights/{name}",
+     .summary = "Delete a weight",
+     .fields = weight_fields,
+     .args_size = sizeof(weight_args),
+     .handle = handle_delete},
+    {0},
+};

@@ -1,0 +1,196 @@
+#include "api/weights/cache.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/queue.h>
+
+/* What an entry's arena takes beyond its value. Charging it also keeps the list short enough to search. */
+enum { ENTRY_OVERHEAD = 64 << 10 };
+
+typedef struct entry {
+    TAILQ_ENTRY(entry) link;
+    qd_weight_cache *cache;
+    qd_arena *arena; /* Holds the entry too. */
+    size_t size;
+    size_t users;
+    int64_t version, blob;
+    qd_bytes header;
+    int form;
+    const void *value; /* NULL while it is being built. */
+} entry;
+
+struct qd_weight_cache {
+    pthread_mutex_t lock;
+    pthread_cond_t built;
+    TAILQ_HEAD(entry_list, entry) entries; /* The least recently used first. */
+    size_t capacity;
+    size_t size;
+};
+
+qd_weight_cache *qd_weight_cache_new(size_t capacity_bytes, qd_error *err)
+{
+    qd_weight_cache *cache = malloc(sizeof(*cache));
+    if (!cache) {
+        qd_set_error(err, QD_NO_MEMORY, NULL, "there is no memory for the cache of weights");
+        return NULL;
+    }
+    *cache = (qd_weight_cache){
+        .lock = PTHREAD_MUTEX_INITIALIZER, .built = PTHREAD_COND_INITIALIZER, .capacity = capacity_bytes};
+    TAILQ_INIT(&cache->entries);
+    return cache;
+}
+
+static void remove_entry(qd_weight_cache *cache, entry *removed)
+{
+    TAILQ_REMOVE(&cache->entries, removed, link);
+    cache->size -= removed->size;
+    qd_arena_free(removed->arena);
+}
+
+void qd_weight_cache_free(qd_weight_cache *cache)
+{
+    if (!cache)
+        return;
+    while (!TAILQ_EMPTY(&cache->entries))
+        remove_entry(cache, TAILQ_FIRST(&cache->entries));
+    pthread_cond_destroy(&cache->built);
+    pthread_mutex_destroy(&cache->lock);
+    free(cache);
+}
+
+/* The header, which holds the error sums, tells weights apart even if a restored backup gives out a version again. */
+static bool matches(const entry *candidate, qd_cache_key key)
+{
+    const qd_record *record = key.record;
+    return candidate->blob == record->blob && candidate->version == record->version && candidate->form == key.form &&
+           candidate->header.size == record->header.size &&
+           memcmp(candidate->header.data, record->header.data, record->header.size) == 0;
+}
+
+static entry *find_entry(qd_weight_cache *cache, qd_cache_key key)
+{
+    entry *candidate = TAILQ_LAST(&cache->entries, entry_list);
+    while (candidate && !matches(candidate, key))
+        candidate = TAILQ_PREV(candidate, entry_list, link);
+    return candidate;
+}
+
+/* With the lock held. Waits for an entry that another call is building, so that a crowd builds it once. */
+static entry *use_entry(qd_weight_cache *cache, qd_cache_key key)
+{
+    entry *found;
+    while ((found = find_entry(cache, key)) && !found->value)
+        pthread_cond_wait(&cache->built, &cache->lock);
+    if (found) {
+        found->users++;
+        TAILQ_REMOVE(&cache->entries, found, link);
+        TAILQ_INSERT_TAIL(&cache->entries, found, link);
+    }
+    return found;
+}
+
+static void release_entry(void *state)
+{
+    entry *used = state;
+    qd_weight_cache *cache = used->cache;
+    pthread_mutex_lock(&cache->lock);
+    used->users--;
+    pthread_mutex_unlock(&cache->lock);
+}
+
+static qd_status lend_entry(entry *used, qd_arena *user, const void **value, qd_error *err)
+{
+    *value = used ? used->value : NULL;
+    return used ? qd_arena_defer(user, release_entry, used, err) : QD_OK;
+}
+
+qd_status qd_weight_cache_get(qd_weight_cache *cache, qd_cache_key key, qd_arena *user, const void **value,
+                              qd_error *err)
+{
+    entry *found = NULL;
+    if (cache) {
+        pthread_mutex_lock(&cache->lock);
+        found = use_entry(cache, key);
+        pthread_mutex_unlock(&cache->lock);
+    }
+    return lend_entry(found, user, value, err);
+}
+
+/* With the lock held. Evicts nothing unless that makes enough room. */
+static bool make_room(qd_weight_cache *cache, size_t size)
+{
+    size_t in_use = 0;
+    for (const entry *each = TAILQ_FIRST(&cache->entries); each; each = TAILQ_NEXT(each, link))
+        in_use += each->users > 0 ? each->size : 0;
+    if (size > cache->capacity - in_use)
+        return false;
+    for (entry *each = TAILQ_FIRST(&cache->entries), *next; each && size > cache->capacity - cache->size; each = next) {
+        next = TAILQ_NEXT(each, link);
+        if (each->users == 0)
+            remove_entry(cache, each);
+    }
+    return true;
+}
+
+static entry *new_entry(qd_weight_cache *cache, qd_cache_key key, size_t size, qd_error *err)
+{
+    const qd_record *record = key.record;
+    qd_arena *arena = qd_arena_new(NULL, err);
+    entry *made = arena ? qd_arena_alloc(arena, 1, sizeof(*made), err) : NULL;
+    const uint8_t *header = made ? qd_arena_copy(arena, record->header.data, record->header.size, 1, err) : NULL;
+    if (!header) {
+        qd_arena_free(arena);
+        return NULL;
+    }
+    *made = (entry){.cache = cache,
+                    .arena = arena,
+                    .size = size + ENTRY_OVERHEAD,
+                    .users = 1,
+                    .version = record->version,
+                    .blob = record->blob,
+                    .header = {header, record->header.size},
+                    .form = key.form};
+    return made;
+}
+
+static qd_status build_entry(entry *made, qd_cache_build build, void *state, qd_error *err)
+{
+    qd_weight_cache *cache = made->cache;
+    const void *value = NULL;
+    const qd_status status = build(made->arena, state, &value, err);
+    pthread_mutex_lock(&cache->lock);
+    if (status == QD_OK)
+        made->value = value;
+    else
+        remove_entry(cache, made);
+    pthread_cond_broadcast(&cache->built);
+    pthread_mutex_unlock(&cache->lock);
+    return status;
+}
+
+qd_status qd_weight_cache_add(qd_weight_cache *cache, qd_cache_key key, size_t size, qd_cache_build build, void *state,
+                              qd_arena *user, const void **value, qd_error *err)
+{
+    if (!cache)
+        return lend_entry(NULL, user, value, err);
+    entry *made = new_entry(cache, key, size, err);
+    if (!made)
+        return qd_failure(err);
+
+    pthread_mutex_lock(&cache->lock);
+    entry *found = use_entry(cache, key);
+    const bool is_added = !found && make_room(cache, made->size);
+    if (is_added) {
+        TAILQ_INSERT_TAIL(&cache->entries, made, link);
+        cache->size += made->size;
+    }
+    pthread_mutex_unlock(&cache->lock);
+
+    if (!is_added) {
+        qd_arena_free(made->arena);
+        return lend_entry(found, user, value, err);
+    }
+    QD_TRY(build_entry(made, build, state, err));
+    return lend_entry(made, user, value, err);
+}

@@ -1,0 +1,286 @@
+#include "api/weights/reader.h"
+
+#include <string.h>
+
+#include "api/weights/staging.h"
+#include "core/convert.h"
+#include "core/kernels/kernels.h"
+
+/* A weight up to this size is read whole in the snapshot that finds it, which is cheaper than a hold. */
+enum { SNAPSHOT_BYTES = 4 << 20 };
+
+static qd_status get_chunk(qd_txn *txn, void *state, qd_error *err)
+{
+    const qd_chunk *chunk = state;
+    size_t size = 0;
+    const qd_status status = qd_store_get_chunk(txn, chunk->blob, chunk->index, chunk->room, chunk->size, &size, err);
+    if (status == QD_NOT_FOUND || (status == QD_OK && size != chunk->size))
+        return qd_fail(err, QD_INTERNAL, NULL, "a part of a stored weight is missing; send the weight again");
+    return status;
+}
+
+qd_status qd_read_chunk(qd_store *store, const qd_chunk *chunk, qd_error *err)
+{
+    qd_chunk state = *chunk;
+    return qd_store_read(store, get_chunk, &state, err);
+}
+
+static qd_chunk codes_chunk(const qd_weight *weight, const qd_tiling *tiling, size_t slab)
+{
+    return (qd_chunk){weight->blob, qd_codes_chunk(slab),
+                      qd_weight_codes_size(weight, qd_tiling_slab(tiling, slab).count), NULL};
+}
+
+static qd_shape family_shape(const qd_weight *weight, const qd_tiling *tiling, size_t family)
+{
+    const qd_slab first = qd_tiling_slab(tiling, qd_tiling_member(tiling, family, 0));
+    return qd_weight_scale_shape(weight, &first.shape);
+}
+
+static qd_chunk scales_chunk(const qd_weight *weight, const qd_tiling *tiling, size_t family)
+{
+    const qd_shape shape = family_shape(weight, tiling, family);
+    return (qd_chunk){weight->blob, qd_scales_chunk(family),
+                      qd_shape_count(&shape) * (sizeof(float) + qd_weight_zero_point_size(weight)), NULL};
+}
+
+/* Reads in `txn` if it is not NULL. */
+static qd_status load_chunks(qd_arena *arena, const qd_weight_source *source, qd_txn *txn, uint8_t *const **out,
+                             qd_error *err)
+{
+    const qd_weight *weight = &source->weight;
+    qd_tiling tiling;
+    QD_TRY(qd_weight_tiling(weight, &tiling, err));
+    uint8_t **chunks = qd_arena_zeroed(arena, 2 * tiling.slab_count, sizeof(*chunks), err);
+    if (!chunks)
+        return qd_failure(err);
+    const size_t count = tiling.slab_count + (weight->kept ? 0 : tiling.family_count);
+    for (size_t i = 0; i < count; i++) {
+        qd_chunk chunk = i < tiling.slab_count ? codes_chunk(weight, &tiling, i)
+                                               : scales_chunk(weight, &tiling, i - tiling.slab_count);
+        chunk.room = chunks[chunk.index] = qd_arena_alloc(arena, chunk.size, 1, err);
+        if (!chunk.room)
+            return qd_failure(err);
+        if (source->chunks)
+            memcpy(chunk.room, source->chunks[chunk.index], chunk.size);
+        else
+            QD_TRY(txn ? get_chunk(txn, &chunk, err) : qd_read_chunk(source->store, &chunk, err));
+    }
+    *out = chunks;
+    return QD_OK;
+}
+
+qd_status qd_weight_load(qd_arena *arena, const qd_weight_source *source, uint8_t *const **out, qd_error *err)
+{
+    return load_chunks(arena, source, NULL, out, err);
+}
+
+typedef struct lookup {
+    qd_arena *arena;
+    const char *session, *name;
+    bool load_if_small;
+    qd_weight_source *source;
+} lookup;
+
+static qd_status look_up(qd_txn *txn, void *state, qd_error *err)
+{
+    const lookup *wanted = state;
+    qd_weight_source *source = wanted->source;
+    QD_TRY(qd_store_use_session(txn, wanted->session, err));
+    QD_TRY(qd_store_get_record(txn, wanted->arena, QD_RECORD_WEIGHT, wanted->session, wanted->name, false,
+                               &source->record, err));
+    QD_TRY(qd_weight_decode(&source->record, &source->weight, err));
+    if (wanted->load_if_small && qd_weight_measure(&source->weight).stored <= SNAPSHOT_BYTES)
+        return load_chunks(wanted->arena, source, txn, &source->chunks, err);
+    return QD_OK;
+}
+
+qd_status qd_weight_find(qd_arena *arena, qd_store *store, const char *session, const char *name, qd_weight_source *out,
+                         qd_error *err)
+{
+    *out = (qd_weight_source){.store = store};
+    return qd_store_read(store, look_up, &(lookup){arena, session, name, false, out}, err);
+}
+
+qd_status qd_weight_open(qd_arena *arena, qd_store *store, const char *session, const char *name, qd_weight_source *out,
+                         qd_error *err)
+{
+    *out = (qd_weight_source){.store = store};
+    QD_TRY(qd_store_read(store, look_up, &(lookup){arena, session, name, true, out}, err));
+    if (out->chunks)
+        return QD_OK;
+
+    qd_hold *hold;
+    qd_record *records;
+    size_t count;
+    QD_TRY(qd_hold_in_arena(arena, store, &hold, err));
+    QD_TRY(qd_store_hold_weights(hold, arena, session, &records, &count, err));
+    for (size_t i = 0; i < count; i++) {
+        if (strcmp(records[i].name, name) == 0) {
+            out->record = records[i];
+            return qd_weight_decode(&out->record, &out->weight, err);
+        }
+    }
+    return qd_fail(err, QD_NOT_FOUND, NULL, "the weight '%s' has just been deleted; send it again", name);
+}
+
+qd_tensor qd_view_tensor(const qd_weight *weight, qd_weight_view view)
+{
+    if (view == QD_VIEW_FLOATS || view == QD_VIEW_CODES)
+        return (qd_tensor){view == QD_VIEW_FLOATS ? QD_F32 : qd_weight_code_element(weight), weight->shape, NULL};
+    return (qd_tensor){view == QD_VIEW_SCALES ? QD_F32 : qd_weight_zero_element(weight),
+                       qd_weight_scale_shape(weight, &weight->shape), NULL};
+}
+
+struct qd_cursor {
+    const qd_context *context;
+    qd_weight_source source;
+    qd_tiling tiling;
+    qd_weight_view view;
+    size_t next;    /* The slab, or for scales and zero points the family, that comes after `ready`. */
+    qd_bytes ready; /* What is left of the one before. */
+    qd_buffer stored_codes, codes, scales, zeros, gathered;
+    qd_arena *floats; /* Holds one slab's. */
+};
+
+static void free_floats(void *state)
+{
+    qd_cursor *cursor = state;
+    qd_arena_free(cursor->floats);
+    cursor->floats = NULL;
+}
+
+qd_status qd_cursor_new(const qd_context *context, qd_cursor **out, qd_error *err)
+{
+    qd_cursor *cursor = qd_arena_zeroed(context->arena, 1, sizeof(*cursor), err);
+    if (!cursor)
+        return qd_failure(err);
+    cursor->context = context;
+    cursor->stored_codes = cursor->codes = cursor->scales = cursor->zeros = cursor->gathered =
+        (qd_buffer){.arena = context->arena};
+    *out = cursor;
+    return qd_arena_defer(context->arena, free_floats, cursor, err);
+}
+
+qd_status qd_cursor_start(qd_cursor *cursor, const qd_weight_source *source, qd_weight_view view, qd_error *err)
+{
+    cursor->source = *source;
+    cursor->view = view;
+    cursor->next = 0;
+    cursor->ready = (qd_bytes){0};
+    return qd_weight_tiling(&source->weight, &cursor->tiling, err);
+}
+
+static qd_status fetch(const qd_cursor *cursor, qd_chunk chunk, qd_buffer *buffer, const uint8_t **out, qd_error *err)
+{
+    if (cursor->source.chunks) {
+        *out = cursor->source.chunks[chunk.index];
+        return QD_OK;
+    }
+    QD_TRY(qd_buffer_reserve(buffer, chunk.size, err));
+    *out = chunk.room = buffer->data;
+    return qd_read_chunk(cursor->source.store, &chunk, err);
+}
+
+static qd_status read_codes(qd_cursor *cursor, size_t index, qd_tensor *out, qd_error *err)
+{
+    const qd_weight *weight = &cursor->source.weight;
+    const qd_slab slab = qd_tiling_slab(&cursor->tiling, index);
+    const uint8_t *codes;
+    QD_TRY(fetch(cursor, codes_chunk(weight, &cursor->tiling, index), &cursor->stored_codes, &codes, err));
+    const unsigned bits = qd_weight_packed_bits(weight);
+    if (bits != 0) {
+        QD_TRY(qd_buffer_reserve(&cursor->codes, slab.count, err));
+        cursor->context->kernels->unpack(bits, weight->scheme.dtype.kind == QD_DTYPE_INT, slab.count, codes,
+                                         cursor->codes.data);
+        codes = cursor->codes.data;
+    }
+    *out = (qd_tensor){qd_weight_code_element(weight), slab.shape, codes};
+    return QD_OK;
+}
+
+/* `zero_point` gets no data if the scheme's are always 0. */
+static qd_status read_scales(qd_cursor *cursor, size_t family, qd_tensor *scale, qd_tensor *zero_point, qd_error *err)
+{
+    const qd_weight *weight = &cursor->source.weight;
+    const uint8_t *bytes;
+    QD_TRY(fetch(cursor, scales_chunk(weight, &cursor->tiling, family), &cursor->scales, &bytes, err));
+    *scale = (qd_tensor){QD_F32, family_shape(weight, &cursor->tiling, family), bytes};
+    *zero_point = (qd_tensor){qd_weight_zero_element(weight), scale->shape,
+                              qd_weight_zero_point_size(weight) != 0 ? bytes + qd_tensor_size(scale) : NULL};
+    return QD_OK;
+}
+
+static qd_status read_zero_points(qd_cursor *cursor, size_t family, qd_tensor *out, qd_error *err)
+{
+    qd_tensor scale;
+    QD_TRY(read_scales(cursor, family, &scale, out, err));
+    if (!out->data) {
+        QD_TRY(qd_buffer_reserve(&cursor->zeros, qd_tensor_size(out), err));
+        out->data = memset(cursor->zeros.data, 0, qd_tensor_size(out));
+    }
+    return QD_OK;
+}
+
+static qd_status read_floats(qd_cursor *cursor, size_t index, qd_tensor *out, qd_error *err)
+{
+    qd_quantized slab = {.scheme = cursor->source.weight.scheme};
+    QD_TRY(read_codes(cursor, index, &slab.values, err));
+    free_floats(cursor);
+    cursor->floats = qd_arena_sibling(cursor->context->arena, err);
+    if (!cursor->floats)
+        return qd_failure(err);
+    const qd_context context = {.kernels = cursor->context->kernels, .arena = cursor->floats};
+    if (cursor->source.weight.kept)
+        return qd_tensor_to_floats(&context, &slab.values, out, err);
+    QD_TRY(read_scales(cursor, qd_tiling_slab(&cursor->tiling, index).family, &slab.scale, &slab.zero_point, err));
+    return qd_dequantize(&context, &slab, out, err);
+}
+
+static qd_status refill(qd_cursor *cursor, qd_error *err)
+{
+    if (cursor->ready.size > 0)
+        return QD_OK;
+    qd_tensor part, unused;
+    if (cursor->view == QD_VIEW_FLOATS)
+        QD_TRY(read_floats(cursor, cursor->next, &part, err));
+    else if (cursor->view == QD_VIEW_CODES)
+        QD_TRY(read_codes(cursor, cursor->next, &part, err));
+    else if (cursor->view == QD_VIEW_SCALES)
+        QD_TRY(read_scales(cursor, cursor->next, &part, &unused, err));
+    else
+        QD_TRY(read_zero_points(cursor, cursor->next, &part, err));
+    cursor->next++;
+    cursor->ready = (qd_bytes){part.data, qd_tensor_size(&part)};
+    return QD_OK;
+}
+
+static const uint8_t *consume(qd_cursor *cursor, size_t size)
+{
+    const uint8_t *bytes = cursor->ready.data;
+    cursor->ready = (qd_bytes){bytes + size, cursor->ready.size - size};
+    return bytes;
+}
+
+qd_status qd_cursor_read(qd_cursor *cursor, size_t size, void *out, qd_error *err)
+{
+    for (size_t done = 0; done < size;) {
+        QD_TRY(refill(cursor, err));
+        const size_t taken = qd_min_size(size - done, cursor->ready.size);
+        memcpy((uint8_t *)out + done, consume(cursor, taken), taken);
+        done += taken;
+    }
+    return QD_OK;
+}
+
+qd_status qd_cursor_lend(qd_cursor *cursor, size_t size, const void **out, qd_error *err)
+{
+    QD_TRY(refill(cursor, err));
+    if (size <= cursor->ready.size) {
+        *out = consume(cursor, size);
+        return QD_OK;
+    }
+    QD_TRY(qd_buffer_reserve(&cursor->gathered, size, err));
+    *out = cursor->gathered.data;
+    return qd_cursor_read(cursor, size, cursor->gathered.data, err);
+}

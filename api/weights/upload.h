@@ -1,0 +1,19 @@
+/* Turns tensors into stored weights as their elements arrive, in bounded memory, and publishes them all at once. */
+#ifndef QD_API_WEIGHTS_UPLOAD_H
+#define QD_API_WEIGHTS_UPLOAD_H
+
+#include "api/weights/form.h"
+
+typedef struct qd_upload qd_upload; /* Lives in the context's arena. After a failure it must not be used again. */
+
+qd_status qd_upload_new(const qd_context *context, qd_store *store, qd_upload **out, qd_error *err);
+
+/* Takes the next `count` elements of `weight`, and fills in its `blob` and `report`, the former perhaps only when
+ * publishing. All of one weight's elements come before any of the next. */
+qd_status qd_upload_add(qd_upload *upload, qd_weight *weight, const void *elements, size_t count, qd_error *err);
+
+/* Makes the weights visible. The session must be locked. */
+qd_status qd_upload_publish(qd_upload *upload, qd_txn *txn, const char *session, const qd_weight *weights, size_t count,
+                            qd_error *err);
+
+#endif
