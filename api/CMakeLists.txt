@@ -5,3 +5,12 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.c *.cpp)
 # Whoever links this also links a store: the functions of store.h.
 add_library(quantd_api STATIC ${sources})
 target_link_libraries(quantd_api PUBLIC quantd_core PkgConfig::API_LIBRARIES)
+target_compile_options(quantd_api PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-fno-exceptions>)
+
+# Dragonbox finds a float's digits several times as fast as the standard library, which gives the same ones where
+# there is no package for it (Ubuntu 22.04). Only its header is used.
+find_package(dragonbox QUIET)
+if(dragonbox_FOUND)
+    target_link_libraries(quantd_api PRIVATE dragonbox::dragonbox)
+    set_source_files_properties(formats/number_text.cpp PROPERTIES COMPILE_DEFINITIONS QD_HAVE_DRAGONBOX)
+endif()

@@ -1,0 +1,20 @@
+/* What the readers of JSON share. */
+#ifndef QD_API_FORMATS_JSON_SCAN_H
+#define QD_API_FORMATS_JSON_SCAN_H
+
+#include "api/formats/text.h"
+
+static inline const char *qd_json_skip_space(const char *at, const char *end)
+{
+    while (at < end && qd_is_space(*at))
+        at++;
+    return at;
+}
+
+/* The word or the one mark at `at`, to quote in an error. */
+qd_excerpt qd_json_token(const char *at, const char *end);
+
+/* What to do about the unexpected text at `at`, judging by the tools that write such text; or `otherwise`. */
+const char *qd_json_advice(const char *at, const char *end, const char *otherwise);
+
+#endif

@@ -1,0 +1,340 @@
+#include "api/formats/table.h"
+
+#include <math.h>
+#include <string.h>
+
+#include "api/formats/number_text.h"
+#include "api/formats/table_cell.h"
+#include "api/formats/text.h"
+
+typedef struct lines {
+    qd_bytes rest;
+    qd_bytes line;
+    size_t number; /* Of `line`, from 1. */
+} lines;
+
+/* What a row holds. Cells are counted from 1. */
+typedef struct row_summary {
+    size_t cells;
+    size_t filled;
+    size_t last_filled;
+    bool first_is_empty;
+    bool has_value;
+} row_summary;
+
+typedef struct place {
+    size_t line, column;
+    qd_bytes cell;
+} place;
+
+typedef struct table {
+    const uint8_t *end;
+    qd_separator separator;
+    row_summary header; /* The last, if there is any. */
+    size_t labels;      /* 1 if the first column holds row labels, else 0. */
+    lines first_row;
+    row_summary first_summary;
+    size_t width; /* With the labels, and without empty columns at the end. */
+
+    float *numbers;
+    size_t count;
+    size_t rows;
+    place first_with_mark[QD_MARK_COUNT];
+    bool has_long_integer;
+} table;
+
+/* A line that starts with # is a comment, unless that is a spreadsheet's error value: the row would be lost. */
+static bool is_comment(qd_bytes line)
+{
+    static const char *const errors[] = {"#N/A", "#DIV/0!", "#VALUE!", "#NUM!", "#REF!", "#NAME?", "#NULL!"};
+    if (line.data[0] != '#')
+        return false;
+    for (size_t i = 0; i < QD_COUNT(errors); i++)
+        if (qd_bytes_start_with(line, errors[i]))
+            return false;
+    return true;
+}
+
+static bool is_skipped(qd_bytes line)
+{
+    enum { DOS_END_OF_FILE = 0x1A };
+    line = qd_bytes_trim(line);
+    for (size_t i = 0; i < line.size; i++) {
+        const uint8_t c = line.data[i];
+        if (!qd_is_space((char)c) && c != ',' && c != ';' && c != '"' && c != DOS_END_OF_FILE)
+            return is_comment(line);
+    }
+    return true;
+}
+
+/* Moves to the next line that has something in it. A line ends in LF, CRLF or CR. */
+static bool next_line(lines *l)
+{
+    while (l->rest.size > 0) {
+        size_t length = 0;
+        while (length < l->rest.size && l->rest.data[length] != '\n' && l->rest.data[length] != '\r')
+            length++;
+        l->line = (qd_bytes){l->rest.data, length};
+        l->rest = qd_bytes_after(l->rest, length);
+        l->rest = qd_bytes_after(l->rest, qd_bytes_start_with(l->rest, "\r\n") ? 2 : l->rest.size > 0);
+        l->number++;
+        if (!is_skipped(l->line))
+            return true;
+    }
+    return false;
+}
+
+static bool is_number(qd_bytes cell, qd_separator separator)
+{
+    float value = 0;
+    qd_mark mark = QD_MARK_NONE;
+    return qd_cell_read(cell, separator, cell.data + cell.size, &value, &mark);
+}
+
+/* Whether the line would be data under `separator`. Titles have spaces and numbers too, but seldom start with one. */
+static bool could_be_data(qd_bytes line, qd_separator separator)
+{
+    qd_cells cells = {.rest = line, .separator = separator};
+    for (qd_bytes cell; qd_cells_next(&cells, &cell);) {
+        if (is_number(cell, separator))
+            return true;
+        if (separator == QD_SEPARATOR_SPACES && cell.size > 0)
+            return false;
+    }
+    return false;
+}
+
+static qd_separator find_separator(qd_bytes text, size_t *line_count)
+{
+    qd_separator highest = QD_SEPARATOR_NONE;
+    for (lines l = {.rest = text}; next_line(&l); ++*line_count) {
+        const qd_separator own = qd_line_separator(l.line);
+        if (own > highest && could_be_data(l.line, own))
+            highest = own;
+    }
+    if (highest != QD_SEPARATOR_NONE)
+        return highest;
+    /* No row shows one, as when numbers are spelt wrongly. Splitting at the last row's gives the clearer error. */
+    for (lines l = {.rest = text}; next_line(&l);)
+        highest = qd_line_separator(l.line);
+    return highest == QD_SEPARATOR_SPACES ? QD_SEPARATOR_NONE : highest;
+}
+
+static row_summary summarize(qd_bytes line, qd_separator separator)
+{
+    row_summary row = {0};
+    qd_cells cells = {.rest = line, .separator = separator};
+    for (qd_bytes cell; qd_cells_next(&cells, &cell);) {
+        row.first_is_empty |= cells.taken == 1 && cell.size == 0;
+        row.filled += cell.size > 0;
+        row.last_filled = cell.size > 0 ? cells.taken : row.last_filled;
+        row.has_value = row.has_value || is_number(cell, separator) || qd_cell_is_meant_as_value(cell) ||
+                        (cells.taken == 1 && qd_bytes_start_with(cell, "#") && cells.ended);
+    }
+    row.cells = cells.taken;
+    return row;
+}
+
+static qd_status fail_on_empty(size_t line, size_t column, qd_error *err)
+{
+    return qd_fail(err, QD_UNREADABLE, "body",
+                   "the cell at line %zu, column %zu is empty, and a missing value is not 0; fill it in, or remove "
+                   "its row",
+                   line, column);
+}
+
+static qd_status fail_without_numbers(qd_bytes text, qd_error *err)
+{
+    text = qd_bytes_trim(text);
+    const bool one_line = !memchr(text.data, '\n', text.size);
+    return qd_fail(err, QD_UNREADABLE, "body", "'%s' is not JSON, and as a table it has no row of numbers; %s",
+                   qd_excerpt_of(text).text,
+                   one_line && memchr(text.data, '=', text.size)
+                       ? "put parameters in the URL after a ?, or send them as a JSON object"
+                       : "to send a file, use curl's --data-binary @FILE, with the @, and not -d");
+}
+
+/* Passes over titles and headers, and finds the first row of data and the table's width. */
+static qd_status find_first_row(table *t, qd_bytes text, qd_error *err)
+{
+    lines l = {.rest = text};
+    size_t numeric_header_line = 0;
+    row_summary row;
+    for (;;) {
+        if (!next_line(&l))
+            return fail_without_numbers(text, err);
+        row = summarize(l.line, t->separator);
+        /* Below a header, an empty first cell is a missing value, or a missing label. */
+        if (row.has_value && (!row.first_is_empty || t->labels || t->header.filled > 1))
+            break;
+        numeric_header_line = row.has_value ? l.number : numeric_header_line;
+        /* pandas puts the name of the index on a row of its own, below the header. */
+        if (!t->labels || row.filled > 1) {
+            t->header = row;
+            t->labels = row.first_is_empty;
+        }
+    }
+    if (numeric_header_line > 0 && row.first_is_empty)
+        return qd_fail(err, QD_UNREADABLE, "body",
+                       "the first column is empty, so line %zu could be a header or data; remove that column",
+                       numeric_header_line);
+    t->first_row = l;
+    t->first_summary = row;
+    t->width = qd_max_size(row.last_filled, t->labels + 1);
+    if (t->header.filled > 1 && t->header.last_filled <= row.cells)
+        t->width = qd_max_size(t->width, t->header.last_filled);
+    return QD_OK;
+}
+
+static qd_status fail_on_cell(const table *t, place at, qd_error *err)
+{
+    const char *advice = "write a plain number there, such as -1.5 or 2e-3";
+    if (t->rows == 0 && at.line == 1 && t->first_row.rest.size == 0)
+        advice = "if the file had several lines, curl's -d has joined them: use --data-binary @FILE";
+    else if (t->rows == 0)
+        advice = "a row with a value in it is data, so start a title or a header with #, remove a column of labels "
+                 "or empty its header cell, and write plain numbers such as -1.5";
+    return qd_fail(err, QD_UNREADABLE, "body", "'%s' at line %zu, column %zu is not a number; %s",
+                   qd_excerpt_of(at.cell).text, at.line, at.column, advice);
+}
+
+static qd_status fail_on_width(const table *t, const lines *l, size_t cells, qd_error *err)
+{
+    if (cells > t->width && cells <= t->first_summary.cells)
+        return fail_on_empty(t->first_row.number, t->width + 1, err);
+    return qd_fail(err, QD_UNREADABLE, "body",
+                   "the table is ragged: line %zu has %zu cell%s, and line %zu has %zu; give every row as many, with "
+                   "one kind of separator, and start any note with #",
+                   l->number, cells, cells == 1 ? "" : "s", t->first_row.number, t->width);
+}
+
+static qd_status read_cell(table *t, place at, qd_error *err)
+{
+    if (at.cell.size == 0)
+        return fail_on_empty(at.line, at.column, err);
+    qd_mark mark = QD_MARK_NONE;
+    float value = 0;
+    if (!qd_cell_read(at.cell, t->separator, t->end, &value, &mark))
+        return fail_on_cell(t, at, err);
+    t->numbers[t->count++] = value;
+    t->has_long_integer |= mark == QD_MARK_NONE && fabsf(value) >= 0x1p24F;
+    if (t->first_with_mark[mark].line == 0)
+        t->first_with_mark[mark] = at;
+    return QD_OK;
+}
+
+/* In "3,05", a second number would not be written with a zero in front. */
+static bool looks_like_one_number(qd_bytes line)
+{
+    line = qd_bytes_trim(line);
+    const uint8_t *comma = memchr(line.data, ',', line.size);
+    const bool first_is_padded = line.size > 1 && line.data[0] == '0' && qd_is_digit((char)line.data[1]);
+    return comma && line.data + line.size - comma > 2 && comma[1] == '0' && qd_is_digit((char)comma[2]) &&
+           !first_is_padded && !memchr(line.data, '.', line.size) && is_number(line, QD_SEPARATOR_SEMICOLON);
+}
+
+static qd_status read_row(table *t, const lines *l, qd_error *err)
+{
+    if (t->separator == QD_SEPARATOR_COMMA && t->width == 2 && !t->labels && looks_like_one_number(l->line))
+        return qd_fail(err, QD_UNREADABLE, "body",
+                       "'%s' at line %zu could be one number or two; use a decimal point and no thousands separator, "
+                       "or drop the leading zero",
+                       qd_excerpt_of(l->line).text, l->number);
+    qd_cells cells = {.rest = l->line, .separator = t->separator};
+    for (qd_bytes cell; qd_cells_next(&cells, &cell);) {
+        if (cells.taken > t->width && cell.size > 0)
+            return fail_on_width(t, l, summarize(l->line, t->separator).last_filled, err);
+        if (cells.taken > t->labels && cells.taken <= t->width)
+            QD_TRY(read_cell(t, (place){l->number, cells.taken, cell}, err));
+    }
+    if (cells.taken < t->width)
+        return fail_on_width(t, l, cells.taken, err);
+    t->rows++;
+    return QD_OK;
+}
+
+/* 1,234 and 1.234 were read as decimals. That stands only if the rest of the table does not speak against it. */
+static qd_status check_decimal_marks(const table *t, qd_error *err)
+{
+    const place *first = t->first_with_mark;
+    const bool comma_is_decimal = t->separator >= QD_SEPARATOR_SEMICOLON || first[QD_MARK_COMMA].line;
+    const place *doubtful = NULL;
+    if (first[QD_MARK_COMMA_OR_THOUSANDS].line &&
+        (!comma_is_decimal || first[QD_MARK_POINT].line || first[QD_MARK_POINT_OR_THOUSANDS].line))
+        doubtful = &first[QD_MARK_COMMA_OR_THOUSANDS];
+    else if (first[QD_MARK_POINT_OR_THOUSANDS].line && first[QD_MARK_COMMA].line)
+        doubtful = &first[QD_MARK_POINT_OR_THOUSANDS];
+    if (!doubtful)
+        return QD_OK;
+    return qd_fail(err, QD_UNREADABLE, "body",
+                   "'%s' at line %zu, column %zu is ambiguous: its mark could be decimal, or set off thousands; save "
+                   "the table with decimal points and no thousands separators",
+                   qd_excerpt_of(doubtful->cell).text, doubtful->line, doubtful->column);
+}
+
+/* R's write.table and a printed data frame give the row numbers no header cell. */
+static qd_status check_no_row_numbers(const table *t, qd_error *err)
+{
+    const bool quoted = t->first_row.line.data[0] == '"' && t->first_row.line.data[t->first_row.line.size - 1] != '"';
+    if (t->labels || t->header.filled + 1 != t->width || t->header.cells != t->header.filled ||
+        (!quoted && (t->header.filled < 2 || t->rows < 2)))
+        return QD_OK;
+    const float start = t->numbers[0] == 0 ? 0 : 1;
+    for (size_t row = 0; row < t->rows; row++)
+        if (t->numbers[row * t->width] != start + (float)row)
+            return QD_OK;
+    return qd_fail(err, QD_UNREADABLE, "body",
+                   "the header is one cell short and the first column counts the rows, so it could be labels or data; "
+                   "save the table without row names, or name that column");
+}
+
+/* Reads the table again as doubles, and uses those if every cell is a plain integer that a double holds. */
+static qd_status keep_integers_whole(qd_arena *arena, const table *t, qd_tensor *out, qd_error *err)
+{
+    for (qd_mark mark = QD_MARK_POINT; mark < QD_MARK_COUNT; mark++)
+        if (t->first_with_mark[mark].line)
+            return QD_OK;
+    double *const integers = qd_arena_alloc(arena, t->count, sizeof *integers, err);
+    if (!integers)
+        return qd_failure(err);
+    double *next = integers;
+    lines l = t->first_row;
+    do {
+        qd_cells cells = {.rest = l.line, .separator = t->separator};
+        for (qd_bytes cell; qd_cells_next(&cells, &cell) && cells.taken <= t->width;) {
+            if (cells.taken <= t->labels)
+                continue;
+            const char *const end = (const char *)cell.data + cell.size;
+            if (qd_parse_double((const char *)cell.data, end, next) != end || !(fabs(*next) < 0x1p53) ||
+                *next != floor(*next))
+                return QD_OK;
+            next++;
+        }
+    } while (next_line(&l));
+    *out = (qd_tensor){QD_F64, out->shape, integers};
+    return QD_OK;
+}
+
+qd_status qd_table_read(qd_arena *arena, qd_bytes text, qd_tensor *out, qd_error *err)
+{
+    size_t line_count = 0;
+    table t = {.end = text.data + text.size, .separator = find_separator(text, &line_count)};
+    QD_TRY(find_first_row(&t, text, err));
+
+    /* A number takes two bytes with what ends it, which bounds a table whose first row alone is wide. */
+    const size_t columns = t.width - t.labels;
+    const size_t most = text.size / 2 + 1;
+    t.numbers = qd_arena_alloc(arena, line_count > most / columns ? most : line_count * columns, sizeof(float), err);
+    if (!t.numbers)
+        return qd_failure(err);
+    lines l = t.first_row;
+    do
+        QD_TRY(read_row(&t, &l, err));
+    while (next_line(&l));
+    QD_TRY(check_decimal_marks(&t, err));
+    QD_TRY(check_no_row_numbers(&t, err));
+
+    const qd_shape matrix = {.rank = 2, .dims = {t.rows, columns}};
+    *out = (qd_tensor){QD_F32, t.rows == 1 || columns == 1 ? qd_vector_shape(t.count) : matrix, t.numbers};
+    return t.has_long_integer ? keep_integers_whole(arena, &t, out, err) : QD_OK;
+}

@@ -1,0 +1,83 @@
+#include "api/formats/url.h"
+
+#include <string.h>
+
+#include "api/formats/text.h"
+
+enum { MAX_QUERY_PARAMETERS = 1024 };
+
+static int hex_value(uint8_t c)
+{
+    const int lower = c | 0x20;
+    return qd_is_digit((char)c) ? c - '0' : lower >= 'a' && lower <= 'f' ? lower - 'a' + 10 : -1;
+}
+
+static qd_status decode(qd_arena *arena, qd_bytes text, uint8_t plus, const char *field, qd_bytes *out, qd_error *err)
+{
+    uint8_t *decoded = qd_arena_alloc(arena, text.size + 1, 1, err);
+    if (!decoded)
+        return qd_failure(err);
+    size_t size = 0;
+    for (size_t i = 0; i < text.size; i++) {
+        if (text.data[i] != '%') {
+            decoded[size++] = text.data[i] == '+' ? plus : text.data[i];
+            continue;
+        }
+        const int high = i + 2 < text.size ? hex_value(text.data[i + 1]) : -1;
+        const int low = high >= 0 ? hex_value(text.data[i + 2]) : -1;
+        if (low < 0)
+            return qd_fail(err, QD_INVALID, field,
+                           "'%s' has a %% without two hexadecimal digits after it; write a percent sign as %%25",
+                           qd_excerpt_of(text).text);
+        decoded[size++] = (uint8_t)(high * 16 + low);
+        i += 2;
+    }
+    decoded[size] = '\0';
+    *out = (qd_bytes){decoded, size};
+    if (!qd_is_clean_text(*out))
+        return qd_fail(err, QD_INVALID, field, "'%s' holds a NUL or is not UTF-8; percent-encode the UTF-8 of the text",
+                       qd_excerpt_of(text).text);
+    return QD_OK;
+}
+
+qd_status qd_url_read_segment(qd_arena *arena, qd_bytes segment, const char *field, const char **out, qd_error *err)
+{
+    qd_bytes decoded;
+    QD_TRY(decode(arena, segment, '+', field, &decoded, err));
+    *out = (const char *)decoded.data;
+    return QD_OK;
+}
+
+/* Takes from `text` what comes before `mark`, and the mark. */
+static qd_bytes take_until(qd_bytes *text, char mark)
+{
+    const uint8_t *found = memchr(text->data, mark, text->size);
+    const qd_bytes before = {text->data, found ? (size_t)(found - text->data) : text->size};
+    *text = qd_bytes_after(*text, before.size + (found != NULL));
+    return before;
+}
+
+qd_status qd_url_read_query(qd_arena *arena, qd_bytes query, qd_entries *out, qd_error *err)
+{
+    size_t count = 0;
+    for (qd_bytes rest = query; rest.size > 0;)
+        count += take_until(&rest, '&').size > 0;
+    if (count > MAX_QUERY_PARAMETERS)
+        return qd_fail(err, QD_TOO_LARGE, "query", "has %zu parameters, and the limit is %d; send lists in the body",
+                       count, MAX_QUERY_PARAMETERS);
+    *out = (qd_entries){qd_arena_alloc(arena, count, sizeof *out->items, err), 0};
+    if (!out->items)
+        return qd_failure(err);
+
+    while (query.size > 0) {
+        qd_bytes pair = take_until(&query, '&');
+        if (pair.size == 0)
+            continue;
+        qd_bytes name;
+        QD_TRY(decode(arena, take_until(&pair, '='), ' ', "query", &name, err));
+        qd_entry *entry = &out->items[out->count++];
+        *entry = (qd_entry){.name = (const char *)name.data, .kind = QD_ENTRY_TEXT};
+        QD_TRY(decode(arena, pair, ' ', entry->name, &entry->text, err));
+    }
+    return QD_OK;
+}
