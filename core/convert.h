@@ -4,13 +4,40 @@
 
 #include "core/tensor.h"
 
+/* `count` elements of a tensor, from its element `first` on. `data` points at that one, and is aligned to it. */
+typedef struct qd_piece {
+    qd_element element;
+    const void *data;
+    size_t first;
+    size_t count;
+} qd_piece;
+
+static inline qd_piece qd_whole_piece(const qd_tensor *tensor)
+{
+    return (qd_piece){tensor->element, tensor->data, 0, qd_tensor_count(tensor)};
+}
+
+static inline qd_piece qd_piece_slice(qd_piece piece, size_t offset, size_t count)
+{
+    const uint8_t *data = (const uint8_t *)piece.data + offset * qd_element_size(piece.element);
+    return (qd_piece){piece.element, data, piece.first + offset, count};
+}
+
 /* Converts `n` elements, each rounded once to nearest even. A float64 beyond float32's range becomes an infinity. */
 void qd_widen(const qd_kernels *kernels, qd_element element, size_t n, const void *source, float *out);
+
+/* `n` elements of `data` from `first` on, as float32: where they lie if they are already, else widened into `room`. */
+const float *qd_floats_at(const qd_kernels *kernels, qd_element element, const void *data, size_t first, size_t n,
+                          float *room);
 
 /* `tensor` as float32: itself if it is already, else a copy in the arena. */
 qd_status qd_tensor_to_floats(const qd_context *context, const qd_tensor *tensor, qd_tensor *out, qd_error *err);
 
 /* QD_NOT_FINITE, naming `field` and the index, if `tensor` holds a NaN or an infinity as float32. */
 qd_status qd_tensor_check_finite(const qd_context *context, const qd_tensor *tensor, const char *field, qd_error *err);
+
+/* The same for a piece of a tensor of `shape`. */
+qd_status qd_piece_check_finite(const qd_kernels *kernels, const qd_shape *shape, qd_piece piece, const char *field,
+                                qd_error *err);
 
 #endif

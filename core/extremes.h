@@ -2,6 +2,7 @@
 #ifndef QD_CORE_EXTREMES_H
 #define QD_CORE_EXTREMES_H
 
+#include "core/convert.h"
 #include "core/layout.h"
 
 /* A group with no values yet has `min` +infinity and `max` -infinity. -0 counts as +0. */
@@ -13,19 +14,6 @@ typedef struct qd_extremes {
 } qd_extremes;
 
 qd_status qd_extremes_init(qd_arena *arena, size_t groups, bool skip_non_finite, qd_extremes *out, qd_error *err);
-
-/* `count` elements of a tensor, from its element `first` on. `data` points at that one, and is aligned to it. */
-typedef struct qd_piece {
-    qd_element element;
-    const void *data;
-    size_t first;
-    size_t count;
-} qd_piece;
-
-static inline qd_piece qd_whole_piece(const qd_tensor *tensor)
-{
-    return (qd_piece){tensor->element, tensor->data, 0, qd_tensor_count(tensor)};
-}
 
 /* Takes in one piece, and leaves nothing in the context's arena. QD_NOT_FINITE names `field`, which may be NULL, and
  * the index in the whole tensor; `extremes` is then spoilt. */

@@ -32,6 +32,12 @@ qd_status qd_layout_init(const qd_shape *shape, size_t axis_count, const int *ax
 /* One group. `shape` must have passed qd_shape_check. */
 qd_layout qd_layout_whole(const qd_shape *shape);
 
+/* `count` elements as rows of `width`, the last perhaps short, with one group for each column. */
+qd_layout qd_layout_columns(size_t count, size_t width);
+
+/* The length of a whole row of the layout's patches. */
+size_t qd_layout_row_length(const qd_layout *layout);
+
 /* `rows * length` elements that follow each other in memory. */
 typedef struct qd_patch {
     size_t rows;

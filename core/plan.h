@@ -78,7 +78,7 @@ typedef struct qd_job {
     const char *field; /* What errors call the input. */
 } qd_job;
 
-/* These allocate nothing: the caller gives room for `layout->count` results, apart from the inputs. `input` has that
+/* The caller gives room for `layout->count` results, apart from the inputs. `input` has that
  * many elements of any type, and `report` may be NULL. Each gives QD_NOT_FINITE, with the index, for an input that is
  * not finite, a code that is NaN, or a `y` that is not finite. */
 qd_status qd_plan_quantize(const qd_job *job, const qd_tensor *input, void *codes, qd_report *report, qd_error *err);
@@ -88,9 +88,10 @@ qd_status qd_plan_fake_quantize(const qd_job *job, const qd_tensor *input, float
 
 typedef enum qd_sum_kind {
     QD_SUM_NOTHING,
-    /* first: g * (passes ? (y - x) * factor : q - zero), dividing if the plan does. second: passes ? 0 : g * -step. */
+    /* first: g * (passes ? (y - x) * factor : q - zero), dividing if the plan does. second: passes ? 0 : g * -step.
+     * For a plan without `pass_low`. */
     QD_SUM_LEARNABLE,
-    /* first: g where x < pass_low. second: g where x > pass_high. */
+    /* first: g where x < pass_low. second: g where x > pass_high. For a plan with them. */
     QD_SUM_OUTSIDE,
 } qd_sum_kind;
 

@@ -4,6 +4,12 @@
 
 #include "core/plan.h"
 
+/* qd_scheme_check, which also refuses `binary`. */
+qd_status qd_scheme_check_scaled(const qd_scheme *scheme, qd_error *err);
+
+/* A plan's `packed_bits`. QD_INVALID if `packed`, and the dtype has another width than 2 or 4. */
+qd_status qd_dtype_packed_bits(qd_dtype dtype, bool packed, unsigned *out, qd_error *err);
+
 bool qd_dtype_is_float(qd_dtype dtype);
 
 /* The element of unpacked codes. */

@@ -32,7 +32,8 @@ typedef struct qd_scheme {
     size_t block_size;     /* If not 0, one scale per block along the one axis, or along the last if there is none. */
 } qd_scheme;
 
-/* Reads a name such as "int4" or "float8_e4m3fn". QD_INVALID, with the choices, for any other. */
+/* Reads a name such as "int4" or "float8_e4m3fn", in any case, and as frameworks spell it ("torch.qint8", "np.uint8").
+ * QD_INVALID, with the choices, for any other. */
 QD_API qd_status qd_dtype_parse(const char *name, qd_dtype *out, qd_error *err);
 
 /* The name that qd_dtype_parse reads, in static storage. */

@@ -1,0 +1,130 @@
+/* What the loops of kernels/vector need from an instruction set, in AVX2 and F16C. */
+#ifndef QD_CORE_KERNELS_AVX2_OPS_H
+#define QD_CORE_KERNELS_AVX2_OPS_H
+
+#include <immintrin.h>
+
+#define LANES 8
+#include "core/kernels/vector/types.h"
+
+INLINE floats broadcast(float value)
+{
+    return _mm256_set1_ps(value);
+}
+
+/* Exactly `a < b ? a : b` and `a > b ? a : b`, for NaN and for the two zeros too. */
+INLINE floats lesser(floats a, floats b)
+{
+    return _mm256_min_ps(a, b);
+}
+
+INLINE floats greater(floats a, floats b)
+{
+    return _mm256_max_ps(a, b);
+}
+
+INLINE doubles greater_doubles(doubles a, doubles b)
+{
+    return _mm256_max_pd(a, b);
+}
+
+INLINE floats choose(ints mask, floats if_true, floats if_false)
+{
+    return _mm256_blendv_ps(if_false, if_true, (__m256)mask);
+}
+
+/* Bit i is lane i. */
+INLINE uint32_t mask_bits(ints mask)
+{
+    return (uint32_t)_mm256_movemask_ps((__m256)mask);
+}
+
+/* The least lane of `low` and the greatest of `high`, neither of which holds NaN. */
+INLINE void fold_range(floats low, floats high, float *least, float *greatest)
+{
+    /* Negated, the greatest is a least too, and both are found at once. */
+    high = -high;
+    floats both = lesser(_mm256_blend_ps(low, high, 0xf0), _mm256_permute2f128_ps(low, high, 0x21));
+    both = lesser(both, _mm256_permute_ps(both, 0x4e));
+    both = lesser(both, _mm256_permute_ps(both, 0xb1));
+    *least = both[0];
+    *greatest = -both[4];
+}
+
+INLINE floats round_even(floats v)
+{
+    return _mm256_round_ps(v, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+}
+
+INLINE floats round_down(floats v)
+{
+    return _mm256_round_ps(v, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+}
+
+INLINE floats round_toward_zero(floats v)
+{
+    return _mm256_round_ps(v, _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC);
+}
+
+/* For whole numbers. Beyond int32 the result may be anything. */
+INLINE ints to_ints(floats v)
+{
+    return (ints)_mm256_cvttps_epi32(v);
+}
+
+INLINE ints load_i8(const void *source)
+{
+    return (ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(source));
+}
+
+INLINE ints load_u8(const void *source)
+{
+    return (ints)_mm256_cvtepu8_epi32(_mm_loadl_epi64(source));
+}
+
+INLINE ints load_i16(const void *source)
+{
+    return (ints)_mm256_cvtepi16_epi32(_mm_loadu_si128(source));
+}
+
+INLINE ints load_u16(const void *source)
+{
+    return (ints)_mm256_cvtepu16_epi32(_mm_loadu_si128(source));
+}
+
+INLINE floats load_f16(const void *source)
+{
+    return _mm256_cvtph_ps(_mm_loadu_si128(source));
+}
+
+INLINE floats load_f64(const double *source)
+{
+    return _mm256_set_m128(_mm256_cvtpd_ps(_mm256_loadu_pd(source + 4)), _mm256_cvtpd_ps(_mm256_loadu_pd(source)));
+}
+
+/* LANES / 2 floats. */
+INLINE doubles load_as_doubles(const float *source)
+{
+    return _mm256_cvtps_pd(_mm_loadu_ps(source));
+}
+
+/* The low byte of each lane of a block. The values are in -128..255. */
+INLINE void store_bytes(void *out, const ints v[VECTORS])
+{
+    const __m256i low_byte = _mm256_set1_epi16(0xff);
+    const __m256i first = _mm256_packs_epi32((__m256i)v[0], (__m256i)v[1]) & low_byte;
+    const __m256i second = _mm256_packs_epi32((__m256i)v[2], (__m256i)v[3]) & low_byte;
+    const __m256i in_order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+    _mm256_storeu_si256(out, _mm256_permutevar8x32_epi32(_mm256_packus_epi16(first, second), in_order));
+}
+
+/* The low two bytes of each lane of a block. */
+INLINE void store_words(void *out, const ints v[VECTORS])
+{
+    for (size_t i = 0; i < 2; i++) {
+        const __m256i words = _mm256_packus_epi32((__m256i)(v[2 * i] & 0xffff), (__m256i)(v[2 * i + 1] & 0xffff));
+        _mm256_storeu_si256((void *)((uint8_t *)out + i * sizeof words), _mm256_permute4x64_epi64(words, 0xd8));
+    }
+}
+
+#endif

@@ -1,0 +1,8 @@
+#include "core/kernels/avx2/ops.h"
+
+#include "core/kernels/vector/table.h"
+
+const qd_kernels qd_kernels_avx2 = {
+    .name = "avx2",
+    QD_VECTOR_KERNELS,
+};

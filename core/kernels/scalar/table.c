@@ -1,0 +1,18 @@
+#include "core/kernels/scalar/scalar.h"
+
+const qd_kernels qd_kernels_scalar = {
+    .name = "scalar",
+    .widen = qd_scalar_widen,
+    .all_finite = qd_scalar_all_finite,
+    .range = qd_scalar_range,
+    .range_skipping = qd_scalar_range_skipping,
+    .quantize = qd_scalar_quantize,
+    .dequantize = qd_scalar_dequantize,
+    .fake_quantize = qd_scalar_fake_quantize,
+    .gradient = qd_scalar_gradient,
+    .measure = qd_scalar_measure,
+    .pack = qd_scalar_pack,
+    .unpack = qd_scalar_unpack,
+    .binarize = qd_scalar_binarize,
+    .count_buckets = qd_scalar_count_buckets,
+};

@@ -1,0 +1,85 @@
+/* What follows from an instruction set's operations, and all the loops use. */
+#ifndef QD_CORE_KERNELS_VECTOR_COMMON_H
+#define QD_CORE_KERNELS_VECTOR_COMMON_H
+
+#include <math.h>
+
+#include "core/kernels/vector/types.h"
+
+INLINE floats load(const void *source)
+{
+    floats v;
+    memcpy(&v, source, sizeof v);
+    return v;
+}
+
+INLINE void store(void *out, floats v)
+{
+    memcpy(out, &v, sizeof v);
+}
+
+INLINE void load_block(const float *source, floats v[VECTORS])
+{
+    EACH (i)
+        v[i] = load(source + i * LANES);
+}
+
+INLINE void store_block(float *out, const floats v[VECTORS])
+{
+    EACH (i)
+        store(out + i * LANES, v[i]);
+}
+
+INLINE floats to_floats(ints v)
+{
+    return __builtin_convertvector(v, floats);
+}
+
+INLINE floats magnitude_of(floats v)
+{
+    return (floats)((ints)v & QD_F32_MAGNITUDE);
+}
+
+INLINE floats with_sign_of(floats magnitude, floats sign)
+{
+    return (floats)((ints)magnitude | ((ints)sign & ~QD_F32_MAGNITUDE));
+}
+
+/* `v` where `mask` is true, and +0 elsewhere. */
+INLINE floats keep(ints mask, floats v)
+{
+    return (floats)(mask & (ints)v);
+}
+
+/* Zero times a finite number is zero, and times any other is NaN. So one multiplication a vector is enough to watch for
+ * what is not finite, and the alarm is read once, after the loop. */
+INLINE void watch(ints *alarm, const floats v[VECTORS])
+{
+    floats product = broadcast(0);
+    EACH (i)
+        product *= v[i];
+    *alarm |= (ints)product;
+}
+
+INLINE bool is_silent(ints alarm)
+{
+    return mask_bits((alarm & QD_F32_EXPONENT) != 0) == 0;
+}
+
+/* Where the step that should begin at `at` does begin. The last one moves back to end with the row, and repeats a few
+ * elements, so there is no scalar tail. */
+INLINE size_t step_start(size_t at, size_t step, size_t length)
+{
+    return qd_min_size(at, length - step);
+}
+
+/* Asks for the block that a loop will read a little later. The hardware alone stops at the edge of each page. */
+INLINE void prefetch_block(const float *block)
+{
+    enum { DISTANCE = 2048, LINE = 64 };
+    /* Through an integer, since the address may lie beyond the array. */
+    for (uintptr_t line = 0; line < BLOCK * sizeof(float); line += LINE)
+        __builtin_prefetch((const void *)((uintptr_t)block + DISTANCE + line)); // NOLINT(performance-no-int-to-ptr)
+}
+
+#endif

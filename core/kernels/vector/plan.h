@@ -1,0 +1,344 @@
+/* The formulas of core/plan.h, a block at a time.
+ *
+ * Each loop is compiled apart for strided and contiguous patches, and for plain plans: those of `onnx`, `pytorch` and
+ * `pytorch_quantization`, whose loops hold no trace of the steps that only other dialects take. */
+#ifndef QD_CORE_KERNELS_VECTOR_PLAN_H
+#define QD_CORE_KERNELS_VECTOR_PLAN_H
+
+#include "core/kernels/vector/elements.h"
+
+/* Where a block is. `strided` and `plain` are constants in each compiled loop. */
+typedef struct place {
+    bool strided;
+    bool plain;
+    size_t group;
+    size_t at;       /* In the patch. */
+    size_t repeated; /* How many of its first elements the block before it has done too. */
+} place;
+
+/* Runs the statement after it with `here` at each block of `patch`. */
+#define EACH_BLOCK(here, patch)                                                                                        \
+    for (size_t row = 0; row < (patch).rows; row++)                                                                    \
+        for (size_t next = 0; next < (patch).length && move_to(&(here), (patch), row, next); next += BLOCK)
+
+INLINE bool move_to(place *here, qd_patch patch, size_t row, size_t next)
+{
+    const size_t column = step_start(next, BLOCK, patch.length);
+    here->group = patch.group + (here->strided ? column : row);
+    here->at = row * patch.length + column;
+    here->repeated = next - column;
+    return true;
+}
+
+/* Calls the copy of `loop` that was compiled for this kind of patch. */
+#define FOR_PATCH(loop, is_plain, plan, patch, ...)                                                                    \
+    ((patch)->strided ? loop((place){.strided = true, .plain = (is_plain)}, *(plan), *(patch), __VA_ARGS__)            \
+                      : loop((place){.strided = false, .plain = (is_plain)}, *(plan), *(patch), __VA_ARGS__))
+
+static bool is_plain(const qd_plan *plan)
+{
+    return !plan->input_low && !plan->origin && !plan->before && !plan->base && plan->codes != QD_I32 &&
+           (plan->rounding == QD_ROUND_EVEN || plan->rounding == QD_ROUND_TO_FORMAT);
+}
+
+/* A plan's array, for vector `i` of the block. */
+INLINE floats parameter(const float *array, place here, size_t i)
+{
+    return here.strided ? load(array + here.group + i * LANES) : broadcast(array[here.group]);
+}
+
+INLINE floats clamp(floats v, floats low, floats high)
+{
+    return greater(low, lesser(high, v));
+}
+
+INLINE void scale_by(const float *array, bool divide, place here, floats v[VECTORS])
+{
+    if (divide) {
+        EACH (i)
+            v[i] /= parameter(array, here, i);
+    } else {
+        EACH (i)
+            v[i] *= parameter(array, here, i);
+    }
+}
+
+/* These two do nothing if `array` is NULL. */
+INLINE void add(const float *array, place here, floats v[VECTORS])
+{
+    if (array) {
+        EACH (i)
+            v[i] += parameter(array, here, i);
+    }
+}
+
+INLINE void subtract(const float *array, place here, floats v[VECTORS])
+{
+    if (array) {
+        EACH (i)
+            v[i] -= parameter(array, here, i);
+    }
+}
+
+/* From x to u. */
+INLINE void to_unclamped_codes(const qd_plan *plan, place here, floats v[VECTORS])
+{
+    if (!here.plain && plan->input_low) {
+        EACH (i)
+            v[i] = clamp(v[i], parameter(plan->input_low, here, i), parameter(plan->input_high, here, i));
+    }
+    subtract(here.plain ? NULL : plan->origin, here, v);
+    scale_by(plan->factor, plan->divide_by_factor, here, v);
+    add(here.plain ? NULL : plan->before, here, v);
+
+    if (plan->rounding == QD_ROUND_EVEN) {
+        EACH (i)
+            v[i] = round_even(v[i]);
+    } else if (!here.plain && plan->rounding == QD_ROUND_AWAY) {
+        /* With the float just under a half, the sum reaches the next integer from a tie, and from nothing less. */
+        EACH (i)
+            v[i] = round_toward_zero(v[i] + with_sign_of(broadcast(0x1.fffffep-2F), v[i]));
+    } else if (!here.plain && plan->rounding == QD_ROUND_HALF_UP) {
+        EACH (i)
+            v[i] = round_down(v[i] + 0.5F);
+    }
+    add(plan->after, here, v);
+}
+
+INLINE void clamp_codes(const qd_plan *plan, floats v[VECTORS])
+{
+    EACH (i)
+        v[i] = clamp(v[i], broadcast(plan->low), broadcast(plan->high));
+}
+
+/* The power of two whose last place is worth the spacing of `format` at `magnitude`: adding it rounds to the format. */
+INLINE floats rounder(qd_small_float format, floats magnitude)
+{
+    const floats power = (floats)((ints)magnitude & QD_F32_EXPONENT);
+    const floats normal_power = greater(power, broadcast(qd_power_of_two(1 - format.bias)));
+    return normal_power * qd_power_of_two(QD_F32_MANTISSA_BITS - format.mantissa_bits);
+}
+
+/* From u to q. */
+INLINE void to_codes(const qd_plan *plan, qd_small_float format, floats v[VECTORS])
+{
+    clamp_codes(plan, v);
+    if (plan->rounding == QD_ROUND_TO_FORMAT) {
+        EACH (i) {
+            const floats magnitude = magnitude_of(v[i]), large = rounder(format, magnitude);
+            v[i] = with_sign_of((magnitude + large) - large, v[i]);
+        }
+    }
+}
+
+/* From q to y. */
+INLINE void to_values(const qd_plan *plan, place here, floats v[VECTORS])
+{
+    subtract(plan->zero, here, v);
+    scale_by(plan->step, plan->divide_by_step, here, v);
+    add(here.plain ? NULL : plan->base, here, v);
+}
+
+/* The bit patterns of the values of `format` that are nearest to a block of clamped ones. */
+INLINE void encode(qd_small_float format, const floats v[VECTORS], ints codes[VECTORS])
+{
+    const int shift = QD_F32_MANTISSA_BITS - format.mantissa_bits;
+    const int least_field = (QD_F32_BIAS + 1 - format.bias + shift) << format.mantissa_bits;
+    EACH (i) {
+        /* The sum's low bits count spacings, a normal value's leading 1 among them, which carries into the field. */
+        const floats magnitude = magnitude_of(v[i]), large = rounder(format, magnitude);
+        const ints field = ((ints)large >> shift) - least_field;
+        const ints sign = ((ints)v[i] >> 31) & (1 << (format.bits - 1));
+        codes[i] = (((ints)(magnitude + large) & 0xff) + field) | sign;
+    }
+}
+
+INLINE void store_codes(qd_element element, place here, const floats v[VECTORS], void *out)
+{
+    ints codes[VECTORS];
+    if (element == QD_I8 || element == QD_U8) {
+        EACH (i)
+            codes[i] = to_ints(v[i]);
+    } else if (element == QD_F8_E4M3) {
+        encode(qd_small_float_of(QD_F8_E4M3), v, codes);
+    } else if (element == QD_F8_E5M2) {
+        encode(qd_small_float_of(QD_F8_E5M2), v, codes);
+    } else if (element == QD_F4_E2M1) {
+        encode(qd_small_float_of(QD_F4_E2M1), v, codes);
+    } else if (!here.plain && element == QD_I32) {
+        const floats largest = (floats)((ints){0} + INT32_MAX);
+        EACH (i)
+            store((int32_t *)out + here.at + i * LANES, choose(v[i] >= 0x1p31F, largest, (floats)to_ints(v[i])));
+        return;
+    } else {
+        EACH (i)
+            codes[i] = to_ints(v[i]);
+        store_words((uint16_t *)out + here.at, codes);
+        return;
+    }
+    store_bytes((uint8_t *)out + here.at, codes);
+}
+
+/* A plain loop watches u alone, which is not finite if x is not. That also raises the alarm for a u that merely
+ * overflowed, so the general loop has the last word. */
+INLINE bool quantize_loop(place here, const qd_plan plan, const qd_patch patch, const float *x, void *codes)
+{
+    ints alarm = {0};
+    EACH_BLOCK (here, patch) {
+        floats v[VECTORS];
+        prefetch_block(x + here.at);
+        load_block(x + here.at, v);
+        if (!here.plain)
+            watch(&alarm, v);
+        to_unclamped_codes(&plan, here, v);
+        if (here.plain)
+            watch(&alarm, v);
+        clamp_codes(&plan, v);
+        if (!here.plain)
+            watch(&alarm, v);
+        store_codes(plan.codes, here, v, codes);
+    }
+    return is_silent(alarm);
+}
+
+static bool quantize(const qd_plan *plan, const qd_patch *patch, const float *x, void *codes)
+{
+    if (patch->length < BLOCK)
+        return qd_scalar_quantize(plan, patch, x, codes);
+    return (is_plain(plan) && FOR_PATCH(quantize_loop, true, plan, patch, x, codes)) ||
+           FOR_PATCH(quantize_loop, false, plan, patch, x, codes);
+}
+
+INLINE bool dequantize_loop(place here, const qd_plan plan, const qd_patch patch, qd_element element, const void *codes,
+                            float *y)
+{
+    ints alarm = {0};
+    EACH_BLOCK (here, patch) {
+        floats v[VECTORS];
+        load_elements(element, codes, here.at, v);
+        to_values(&plan, here, v);
+        watch(&alarm, v);
+        store_block(y + here.at, v);
+    }
+    return is_silent(alarm);
+}
+
+static bool dequantize(const qd_plan *plan, const qd_patch *patch, const void *codes, float *y)
+{
+    if (patch->length < BLOCK || !has_vector_load(plan->codes))
+        return qd_scalar_dequantize(plan, patch, codes, y);
+    if (!plan->base && plan->codes == QD_I8)
+        return FOR_PATCH(dequantize_loop, true, plan, patch, QD_I8, codes, y);
+    if (!plan->base && plan->codes == QD_U8)
+        return FOR_PATCH(dequantize_loop, true, plan, patch, QD_U8, codes, y);
+    return FOR_PATCH(dequantize_loop, false, plan, patch, plan->codes, codes, y);
+}
+
+INLINE uint64_t count_clipped(const qd_plan *plan, place here, const floats u[VECTORS])
+{
+    uint32_t outside = 0;
+    EACH (i)
+        outside |= mask_bits((u[i] < plan->low) | (u[i] > plan->high)) << (i * LANES);
+    return (uint64_t)__builtin_popcount(outside >> here.repeated);
+}
+
+INLINE bool fake_quantize_loop(place here, const qd_plan plan, const qd_patch patch, const float *x, float *y,
+                               uint64_t *clipped)
+{
+    const qd_small_float format = qd_small_float_of(plan.codes);
+    ints alarm = {0};
+    EACH_BLOCK (here, patch) {
+        floats v[VECTORS];
+        prefetch_block(x + here.at);
+        load_block(x + here.at, v);
+        watch(&alarm, v);
+        to_unclamped_codes(&plan, here, v);
+        if (clipped)
+            *clipped += count_clipped(&plan, here, v);
+        to_codes(&plan, format, v);
+        to_values(&plan, here, v);
+        watch(&alarm, v);
+        store_block(y + here.at, v);
+    }
+    return is_silent(alarm);
+}
+
+static bool fake_quantize(const qd_plan *plan, const qd_patch *patch, const float *x, float *y, uint64_t *clipped)
+{
+    if (patch->length < BLOCK)
+        return qd_scalar_fake_quantize(plan, patch, x, y, clipped);
+    if (is_plain(plan) && !clipped)
+        return FOR_PATCH(fake_quantize_loop, true, plan, patch, x, y, NULL);
+    return FOR_PATCH(fake_quantize_loop, false, plan, patch, x, y, clipped);
+}
+
+INLINE void store_learnable_terms(const qd_plan *plan, place here, const qd_gradient_arrays *arrays,
+                                  const floats u[VECTORS], const ints passes[VECTORS])
+{
+    floats steps[VECTORS], error[VECTORS];
+    EACH (i)
+        steps[i] = u[i];
+    to_codes(plan, qd_small_float_of(plan->codes), steps);
+    EACH (i)
+        error[i] = steps[i];
+    subtract(plan->zero, here, steps);
+    to_values(plan, here, error);
+    EACH (i)
+        error[i] -= load(arrays->x + here.at + i * LANES);
+    scale_by(plan->factor, plan->divide_by_factor, here, error);
+    EACH (i) {
+        const size_t at = here.at + i * LANES;
+        const floats g = load(arrays->g + at);
+        store(arrays->first + at, g * choose(passes[i], error[i], steps[i]));
+        store(arrays->second + at, keep(~passes[i], g * -parameter(plan->step, here, i)));
+    }
+}
+
+INLINE void store_outside_terms(const qd_plan *plan, place here, const qd_gradient_arrays *arrays)
+{
+    EACH (i) {
+        const size_t at = here.at + i * LANES;
+        const floats x = load(arrays->x + at), g = load(arrays->g + at);
+        store(arrays->first + at, keep(x < parameter(plan->pass_low, here, i), g));
+        store(arrays->second + at, keep(x > parameter(plan->pass_high, here, i), g));
+    }
+}
+
+INLINE bool gradient_loop(place here, const qd_plan plan, const qd_patch patch, const qd_gradient_arrays arrays)
+{
+    const ints kept_when_stopped = (ints){0} + (plan.signed_zeros ? ~QD_F32_MAGNITUDE : 0);
+    ints alarm = {0};
+    EACH_BLOCK (here, patch) {
+        floats v[VECTORS];
+        ints passes[VECTORS];
+        load_block(arrays.x + here.at, v);
+        watch(&alarm, v);
+        if (plan.pass_low) {
+            EACH (i)
+                passes[i] = (parameter(plan.pass_low, here, i) <= v[i]) & (v[i] <= parameter(plan.pass_high, here, i));
+            if (arrays.sums == QD_SUM_OUTSIDE)
+                store_outside_terms(&plan, here, &arrays);
+        } else {
+            to_unclamped_codes(&plan, here, v);
+            EACH (i)
+                passes[i] = (plan.low <= v[i]) & (v[i] <= plan.high);
+            if (arrays.sums == QD_SUM_LEARNABLE)
+                store_learnable_terms(&plan, here, &arrays, v, passes);
+        }
+        load_block(arrays.g + here.at, v);
+        watch(&alarm, v);
+        EACH (i)
+            v[i] = keep(passes[i] | kept_when_stopped, v[i]);
+        store_block(arrays.output + here.at, v);
+    }
+    return is_silent(alarm);
+}
+
+static bool gradient(const qd_plan *plan, const qd_patch *patch, const qd_gradient_arrays *arrays)
+{
+    if (patch->length < BLOCK)
+        return qd_scalar_gradient(plan, patch, arrays);
+    return FOR_PATCH(gradient_loop, false, plan, patch, *arrays);
+}
+
+#endif

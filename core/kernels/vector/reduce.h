@@ -1,0 +1,203 @@
+/* The kernels that reduce many values to few. */
+#ifndef QD_CORE_KERNELS_VECTOR_REDUCE_H
+#define QD_CORE_KERNELS_VECTOR_REDUCE_H
+
+#include "core/kernels/vector/common.h"
+
+static bool all_finite(size_t n, const float *x)
+{
+    if (n < BLOCK)
+        return qd_scalar_all_finite(n, x);
+    ints alarm = {0};
+    for (size_t next = 0; next < n; next += BLOCK) {
+        floats v[VECTORS];
+        load_block(x + step_start(next, BLOCK, n), v);
+        watch(&alarm, v);
+    }
+    return is_silent(alarm);
+}
+
+typedef struct span {
+    floats low, high;
+} span;
+
+INLINE span empty_span(void)
+{
+    return (span){broadcast(INFINITY), broadcast(-INFINITY)};
+}
+
+INLINE void extend_by_block(span *range, const floats v[VECTORS])
+{
+    floats low = v[0], high = v[0];
+    EACH (i) {
+        if (i > 0) {
+            low = lesser(low, v[i]);
+            high = greater(high, v[i]);
+        }
+    }
+    *range = (span){lesser(low, range->low), greater(high, range->high)};
+}
+
+/* Adding +0 turns -0 into +0. */
+INLINE void merge_into_group(span range, float *min, float *max)
+{
+    float least = 0, greatest = 0;
+    fold_range(range.low, range.high, &least, &greatest);
+    *min = (least < *min ? least : *min) + 0.0F;
+    *max = (greatest > *max ? greatest : *max) + 0.0F;
+}
+
+INLINE void merge_into_columns(span range, float *min, float *max)
+{
+    store(min, lesser(range.low, load(min)) + 0.0F);
+    store(max, greater(range.high, load(max)) + 0.0F);
+}
+
+static bool range_of_rows(size_t rows, size_t length, const float *x, float *min, float *max)
+{
+    ints alarm = {0};
+    for (size_t row = 0; row < rows; row++, x += length) {
+        span range = empty_span();
+        size_t at = 0;
+        for (; at + BLOCK <= length; at += BLOCK) {
+            floats v[VECTORS];
+            prefetch_block(x + at);
+            load_block(x + at, v);
+            watch(&alarm, v);
+            extend_by_block(&range, v);
+        }
+        for (; at < length; at += LANES) {
+            const floats v = load(x + step_start(at, LANES, length));
+            alarm |= (ints)(v * 0.0F);
+            range = (span){lesser(v, range.low), greater(v, range.high)};
+        }
+        merge_into_group(range, min + row, max + row);
+    }
+    return is_silent(alarm);
+}
+
+/* A block here is one vector from each of several rows, so `min` and `max` are read and written once for them all. */
+static bool range_of_columns(size_t rows, size_t length, const float *x, float *min, float *max)
+{
+    ints alarm = {0};
+    for (size_t row = 0; row < rows; row += VECTORS) {
+        const float *starts[VECTORS];
+        EACH (i)
+            starts[i] = x + qd_min_size(row + i, rows - 1) * length;
+        for (size_t next = 0; next < length; next += LANES) {
+            const size_t at = step_start(next, LANES, length);
+            floats v[VECTORS];
+            EACH (i)
+                v[i] = load(starts[i] + at);
+            watch(&alarm, v);
+            span range = {load(min + at), load(max + at)};
+            extend_by_block(&range, v);
+            store(min + at, range.low + 0.0F);
+            store(max + at, range.high + 0.0F);
+        }
+    }
+    return is_silent(alarm);
+}
+
+static bool range(const qd_patch *patch, const float *x, float *min, float *max)
+{
+    if (patch->length < LANES)
+        return qd_scalar_range(patch, x, min, max);
+    if (patch->strided)
+        return range_of_columns(patch->rows, patch->length, x, min + patch->group, max + patch->group);
+    return range_of_rows(patch->rows, patch->length, x, min + patch->group, max + patch->group);
+}
+
+static size_t range_skipping(const qd_patch *patch, const float *x, float *min, float *max)
+{
+    const size_t length = patch->length;
+    if (length < LANES)
+        return qd_scalar_range_skipping(patch, x, min, max);
+    min += patch->group;
+    max += patch->group;
+    size_t skipped = 0;
+    for (size_t row = 0; row < patch->rows; row++, x += length) {
+        span range = empty_span();
+        for (size_t next = 0; next < length; next += LANES) {
+            const size_t at = step_start(next, LANES, length);
+            const ints bits = (ints)load(x + at);
+            const ints skips = (bits & QD_F32_EXPONENT) == QD_F32_EXPONENT;
+            skipped += (size_t)__builtin_popcount(mask_bits(skips) >> (next - at));
+            const floats v = (floats)(bits | skips); /* NaN, which loses every comparison. */
+            if (patch->strided)
+                merge_into_columns((span){v, v}, min + at, max + at);
+            else
+                range = (span){lesser(v, range.low), greater(v, range.high)};
+        }
+        if (!patch->strided)
+            merge_into_group(range, min + row, max + row);
+    }
+    return skipped;
+}
+
+enum { DOUBLE_LANES = LANES / 2, SUM_VECTORS = QD_SUM_LANES / DOUBLE_LANES };
+
+typedef struct losses {
+    doubles signal[SUM_VECTORS], noise[SUM_VECTORS], max_abs;
+} losses;
+
+INLINE void add_losses(losses *sums, const float *x, const float *y)
+{
+#pragma GCC unroll 8
+    for (size_t i = 0; i < SUM_VECTORS; i++) {
+        const doubles value = load_as_doubles(x + i * DOUBLE_LANES);
+        const doubles error = value - load_as_doubles(y + i * DOUBLE_LANES);
+        sums->signal[i] += value * value;
+        sums->noise[i] += error * error;
+        sums->max_abs = greater_doubles(greater_doubles(error, -error), sums->max_abs);
+    }
+}
+
+static void measure(size_t n, const float *x, const float *y, qd_report *report)
+{
+    losses sums = {0};
+    size_t at = 0;
+    for (; at + QD_SUM_LANES <= n; at += QD_SUM_LANES)
+        add_losses(&sums, x + at, y + at);
+    if (at < n) {
+        float last_x[QD_SUM_LANES] = {0}, last_y[QD_SUM_LANES] = {0};
+        memcpy(last_x, x + at, (n - at) * sizeof(float));
+        memcpy(last_y, y + at, (n - at) * sizeof(float));
+        add_losses(&sums, last_x, last_y);
+    }
+#pragma GCC unroll 16
+    for (size_t lane = 0; lane < QD_SUM_LANES; lane++) {
+        const double error = sums.max_abs[lane % DOUBLE_LANES];
+        report->signal += sums.signal[lane / DOUBLE_LANES][lane % DOUBLE_LANES];
+        report->noise += sums.noise[lane / DOUBLE_LANES][lane % DOUBLE_LANES];
+        report->max_abs = error > report->max_abs ? error : report->max_abs;
+    }
+}
+
+/* After a ReLU half the values are zeros. A branch on them would be mispredicted, and one counter would make each
+ * increment wait for the last, so each place in a block sends its zeros to a spare slot of its own. */
+static size_t count_buckets(size_t n, const float *x, uint32_t *counts)
+{
+    uint32_t spare_slots[BLOCK];
+    for (uint32_t i = 0; i < BLOCK; i++)
+        spare_slots[i] = QD_BUCKETS + i;
+
+    size_t zeros = 0, at = 0;
+    for (; at + BLOCK <= n; at += BLOCK) {
+        uint32_t slots[BLOCK];
+        prefetch_block(x + at);
+        EACH (i) {
+            const uints bits = (uints)load(x + at + i * LANES);
+            const ints is_zero = bits << 1 == 0;
+            zeros += (size_t)__builtin_popcount(mask_bits(is_zero));
+            store(slots + i * LANES, choose(is_zero, load(spare_slots + i * LANES), (floats)(bits >> QD_BUCKET_SHIFT)));
+        }
+        __asm__("" : "+m"(slots)); /* Loading each slot is faster than taking it out of a vector. */
+#pragma GCC unroll 32
+        for (size_t i = 0; i < BLOCK; i++)
+            counts[slots[i]]++;
+    }
+    return zeros + qd_scalar_count_buckets(n - at, x + at, counts);
+}
+
+#endif

@@ -1,0 +1,14 @@
+/* The members that every vector table shares. Include an instruction set's operations first. */
+#ifndef QD_CORE_KERNELS_VECTOR_TABLE_H
+#define QD_CORE_KERNELS_VECTOR_TABLE_H
+
+#include "core/kernels/vector/elements.h"
+#include "core/kernels/vector/plan.h"
+#include "core/kernels/vector/reduce.h"
+
+#define QD_VECTOR_KERNELS                                                                                              \
+    .widen = widen, .all_finite = all_finite, .range = range, .range_skipping = range_skipping, .quantize = quantize,  \
+    .dequantize = dequantize, .fake_quantize = fake_quantize, .gradient = gradient, .measure = measure, .pack = pack,  \
+    .unpack = unpack, .binarize = binarize, .count_buckets = count_buckets
+
+#endif

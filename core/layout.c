@@ -1,0 +1,150 @@
+#include "core/layout.h"
+
+#include <assert.h>
+
+/* An empty tensor costs its sender nothing, yet each of its groups needs a scale. */
+enum { MOST_EMPTY_GROUPS = 1 << 20 };
+
+static bool is_kept(const qd_level *level)
+{
+    return level->block == 1;
+}
+
+static bool is_reduced(const qd_level *level)
+{
+    return level->groups == 1;
+}
+
+/* Adds a level outside those that are there, or merges it with a neighbour of its own kind. */
+static void add_level(qd_layout *layout, size_t length, size_t block)
+{
+    if (length == 1)
+        return;
+    const qd_level added = {length, block, qd_divide_up(length, block)};
+    qd_level *inner = layout->level_count > 0 ? &layout->levels[layout->level_count - 1] : NULL;
+    if (inner && ((is_kept(inner) && is_kept(&added)) || (is_reduced(inner) && is_reduced(&added))))
+        *inner = (qd_level){inner->length * length, inner->block * block, inner->groups * added.groups};
+    else
+        layout->levels[layout->level_count++] = added;
+}
+
+/* `blocks` has each dimension's block, none longer than the dimension. */
+static void make_levels(qd_layout *layout, const size_t *blocks)
+{
+    layout->period = layout->count;
+    for (size_t i = layout->shape.rank; layout->count > 0 && i-- > 0;) {
+        const size_t length = layout->shape.dims[i];
+        if (length % blocks[i] == 0) {
+            add_level(layout, blocks[i], blocks[i]);
+            add_level(layout, length / blocks[i], 1);
+        } else {
+            add_level(layout, length, blocks[i]);
+        }
+    }
+    if (layout->level_count > 0 && is_reduced(&layout->levels[layout->level_count - 1]))
+        layout->period /= layout->levels[layout->level_count - 1].length;
+    while (layout->level_count < 2)
+        layout->levels[layout->level_count++] = (qd_level){1, 1, 1};
+}
+
+static qd_status mark_axes(const qd_shape *shape, size_t axis_count, const int *axes, bool *marked, qd_error *err)
+{
+    const int rank = (int)shape->rank;
+    for (size_t i = 0; i < axis_count; i++) {
+        if (rank == 0)
+            return qd_fail(err, QD_INVALID, "axis", "a scalar has no axis; leave out axis and block_size");
+        if (axes[i] < -rank || axes[i] >= rank)
+            return qd_fail(err, QD_INVALID, "axis", "%d is out of range for a tensor of shape %s; choose from %d to %d",
+                           axes[i], qd_shape_text(shape).text, -rank, rank - 1);
+        const int axis = axes[i] < 0 ? axes[i] + rank : axes[i];
+        if (marked[axis])
+            return qd_fail(err, QD_INVALID, "axis", "dimension %d is listed twice; list each once", axis);
+        marked[axis] = true;
+    }
+    return QD_OK;
+}
+
+qd_status qd_layout_init(const qd_shape *shape, size_t axis_count, const int *axes, size_t block_size, qd_layout *out,
+                         qd_error *err)
+{
+    QD_TRY(qd_shape_check(shape, "shape", err));
+    if (block_size > 0 && axis_count > 1)
+        return qd_fail(err, QD_INVALID, "axis", "blocks lie along one axis, and %zu are listed; give one", axis_count);
+    bool marked[QD_MAX_RANK] = {false};
+    if (block_size > 0 && axis_count == 0)
+        QD_TRY(mark_axes(shape, 1, (const int[]){-1}, marked, err));
+    else
+        QD_TRY(mark_axes(shape, axis_count, axes, marked, err));
+
+    *out = (qd_layout){.shape = *shape, .count = qd_shape_count(shape)};
+    size_t blocks[QD_MAX_RANK] = {0};
+    for (size_t i = 0; i < shape->rank; i++) {
+        const size_t length = qd_max_size(shape->dims[i], 1);
+        if (block_size > 0)
+            blocks[i] = marked[i] ? qd_min_size(block_size, length) : 1;
+        else
+            blocks[i] = marked[i] ? 1 : length;
+        if (block_size > 0 || marked[i])
+            out->group_shape.dims[out->group_shape.rank++] = qd_divide_up(shape->dims[i], blocks[i]);
+    }
+    out->groups = qd_shape_count(&out->group_shape);
+    if (out->count == 0 && out->groups > MOST_EMPTY_GROUPS)
+        return qd_fail(err, QD_TOO_LARGE, "axis",
+                       "a tensor of shape %s is empty, yet would have %zu scales, and %d is the most; check the shape",
+                       qd_shape_text(shape).text, out->groups, MOST_EMPTY_GROUPS);
+    make_levels(out, blocks);
+    return QD_OK;
+}
+
+qd_layout qd_layout_whole(const qd_shape *shape)
+{
+    qd_layout layout = {.shape = *shape, .count = qd_shape_count(shape), .groups = 1};
+    make_levels(&layout, shape->dims);
+    return layout;
+}
+
+size_t qd_layout_row_length(const qd_layout *layout)
+{
+    const qd_level *inner = &layout->levels[0];
+    return is_kept(inner) ? inner->length : inner->block;
+}
+
+qd_layout qd_layout_columns(size_t count, size_t width)
+{
+    const size_t rows = qd_divide_up(count, width);
+    return (qd_layout){.shape = qd_vector_shape(count),
+                       .group_shape = qd_vector_shape(width),
+                       .count = count,
+                       .groups = width,
+                       .period = width,
+                       .level_count = 2,
+                       .levels = {{width, 1, width}, {rows, rows, 1}}};
+}
+
+qd_patch qd_layout_patch(const qd_layout *layout, size_t first, size_t limit)
+{
+    assert(limit > 0 && first < layout->count);
+    const qd_level *inner = &layout->levels[0], *outer = &layout->levels[1];
+    const size_t column = first % inner->length, row = first / inner->length % outer->length;
+
+    qd_patch patch = {.rows = 1, .strided = is_kept(inner)};
+    for (size_t i = 0, stride = 1; i < layout->level_count && first > 0; i++) {
+        const qd_level *level = &layout->levels[i];
+        patch.group += first % level->length / level->block * stride;
+        stride *= level->groups;
+        first /= level->length;
+    }
+
+    const size_t whole = qd_layout_row_length(layout);
+    patch.length = qd_min_size(qd_min_size(whole - column % whole, inner->length - column), limit);
+    if (patch.length < whole)
+        return patch;
+    if (patch.strided)
+        patch.rows = qd_min_size(outer->block - row % outer->block, outer->length - row);
+    else if (is_reduced(inner))
+        patch.rows = outer->length - row;
+    else
+        patch.rows = (inner->length - column) / whole;
+    patch.rows = qd_min_size(patch.rows, limit / whole);
+    return patch;
+}

@@ -1,0 +1,314 @@
+/* Runs a plan over a tensor: in parts for the workers, in tiles for the cache, and in patches for the kernels. */
+#include "core/plan.h"
+
+#include <math.h>
+
+#include "core/convert.h"
+#include "core/split.h"
+#include "core/walk.h"
+
+typedef struct pass pass;
+
+/* One pass over a tensor. Each kind uses the members that it needs. */
+struct pass {
+    const qd_job *job;
+    const qd_kernels *kernels;
+    qd_plan plan;
+    /* Does `n` elements from `first` on. False if one of them is not finite, or gives something that is not. */
+    bool (*run_tile)(const pass *self, qd_walk *walk, size_t first, size_t n, qd_report *report);
+    bool needs_tiles; /* If not, `n` may exceed QD_TILE. */
+
+    const qd_tensor *input, *gradients;
+    const void *codes_in;
+    void *codes_out;
+    float *output;
+    qd_sum_kind sum_kind;
+    double *first_sums, *second_sums;
+
+    qd_split split;
+    qd_report *reports; /* One for each part, or NULL. */
+    bool finite[QD_MOST_PARTS];
+};
+
+static const float *tile_of(const pass *self, const qd_tensor *tensor, size_t first, size_t n, float *room)
+{
+    return qd_floats_at(self->kernels, tensor->element, tensor->data, first, n, room);
+}
+
+static bool fake_quantize_floats(const pass *self, qd_walk *walk, size_t first, size_t n, const float *x, float *y,
+                                 qd_report *report)
+{
+    for (size_t at = 0; at < n;) {
+        const qd_patch patch = qd_walk_patch(walk, first + at, n - at);
+        if (!self->kernels->fake_quantize(walk->plan, &patch, x + at, y + at, report ? &report->clipped : NULL))
+            return false;
+        at += qd_patch_count(&patch);
+    }
+    if (report)
+        self->kernels->measure(n, x, y, report);
+    return true;
+}
+
+static bool fake_quantize_tile(const pass *self, qd_walk *walk, size_t first, size_t n, qd_report *report)
+{
+    float room[QD_TILE];
+    const float *x = tile_of(self, self->input, first, n, room);
+    return fake_quantize_floats(self, walk, first, n, x, self->output + first, report);
+}
+
+static bool quantize_tile(const pass *self, qd_walk *walk, size_t first, size_t n, qd_report *report)
+{
+    float room[QD_TILE], y[QD_TILE];
+    uint8_t unpacked[QD_TILE];
+    const float *x = tile_of(self, self->input, first, n, room);
+    const unsigned bits = self->plan.packed_bits;
+    const size_t size = qd_element_size(self->plan.codes);
+    uint8_t *codes = bits ? unpacked : (uint8_t *)self->codes_out + first * size;
+    for (size_t at = 0; at < n;) {
+        const qd_patch patch = qd_walk_patch(walk, first + at, n - at);
+        if (!self->kernels->quantize(walk->plan, &patch, x + at, codes + at * size))
+            return false;
+        at += qd_patch_count(&patch);
+    }
+    if (bits)
+        self->kernels->pack(bits, n, unpacked, (uint8_t *)self->codes_out + first * bits / 8);
+    return !report || fake_quantize_floats(self, walk, first, n, x, y, report);
+}
+
+static bool dequantize_tile(const pass *self, qd_walk *walk, size_t first, size_t n, qd_report *report)
+{
+    (void)report;
+    uint8_t unpacked[QD_TILE];
+    const unsigned bits = self->plan.packed_bits;
+    const size_t size = qd_element_size(self->plan.codes);
+    const uint8_t *codes = self->codes_in;
+    if (bits) {
+        const size_t skipped = first % (8 / bits); /* Not 0 only in the search for a fault. */
+        self->kernels->unpack(bits, self->plan.codes == QD_I8, skipped + n, codes + first * bits / 8, unpacked);
+        codes = unpacked + skipped;
+    } else {
+        codes += first * size;
+    }
+    for (size_t at = 0; at < n;) {
+        const qd_patch patch = qd_walk_patch(walk, first + at, n - at);
+        if (!self->kernels->dequantize(walk->plan, &patch, codes + at * size, self->output + first + at))
+            return false;
+        at += qd_patch_count(&patch);
+    }
+    return true;
+}
+
+static double sum_of(size_t n, const float *terms)
+{
+    enum { WAYS = 8 }; /* Sums that do not wait for each other. */
+    double partial[WAYS] = {0}, sum = 0;
+    size_t at = 0;
+    for (; at + WAYS <= n; at += WAYS) {
+        for (size_t way = 0; way < WAYS; way++)
+            partial[way] += terms[at + way];
+    }
+    for (size_t way = 0; at > 0 && way < WAYS; way++)
+        sum += partial[way];
+    for (; at < n; at++)
+        sum += terms[at];
+    return sum;
+}
+
+static void add_terms(const qd_patch *patch, const float *terms, double *sums)
+{
+    sums += patch->group;
+    for (size_t row = 0; row < patch->rows; row++, terms += patch->length) {
+        if (patch->strided) {
+            for (size_t column = 0; column < patch->length; column++)
+                sums[column] += terms[column];
+        } else {
+            sums[row] += sum_of(patch->length, terms);
+        }
+    }
+}
+
+static bool gradient_tile(const pass *self, qd_walk *walk, size_t first, size_t n, qd_report *report)
+{
+    (void)report;
+    float x_room[QD_TILE], g_room[QD_TILE], first_terms[QD_TILE], second_terms[QD_TILE];
+    const float *x = tile_of(self, self->input, first, n, x_room);
+    const float *g = tile_of(self, self->gradients, first, n, g_room);
+    for (size_t at = 0; at < n;) {
+        const qd_patch patch = qd_walk_patch(walk, first + at, n - at);
+        const qd_gradient_arrays arrays = {x + at,         g + at,           self->output + first + at,
+                                           self->sum_kind, first_terms + at, second_terms + at};
+        if (!self->kernels->gradient(walk->plan, &patch, &arrays))
+            return false;
+        at += qd_patch_count(&patch);
+    }
+    for (size_t at = 0; self->sum_kind != QD_SUM_NOTHING && at < n;) {
+        const qd_patch patch = qd_layout_patch(self->job->layout, first + at, n - at);
+        add_terms(&patch, first_terms + at, self->first_sums);
+        add_terms(&patch, second_terms + at, self->second_sums);
+        at += qd_patch_count(&patch);
+    }
+    return true;
+}
+
+static void run_part(void *argument, size_t part)
+{
+    pass *self = argument;
+    qd_walk walk;
+    qd_walk_start(&walk, &self->plan, self->job->layout);
+    const size_t first = part * self->split.part_size, count = qd_part_count(&self->split, part);
+    const size_t tile = self->needs_tiles ? QD_TILE : count;
+    qd_report report = {0};
+    bool finite = true;
+    for (size_t at = 0; at < count && finite; at += tile)
+        finite = self->run_tile(self, &walk, first + at, qd_min_size(tile, count - at), self->reports ? &report : NULL);
+    self->finite[part] = finite;
+    if (self->reports)
+        self->reports[part] = report;
+}
+
+/* The first element that fails, of a part that has one. */
+static size_t find_fault(const pass *self, size_t part)
+{
+    qd_walk walk;
+    qd_walk_start(&walk, &self->plan, self->job->layout);
+    size_t at = part * self->split.part_size;
+    const size_t end = at + qd_part_count(&self->split, part);
+    qd_report unused = {0};
+    for (size_t step = QD_TILE; step > 0; step /= 8) {
+        while (at + step < end && self->run_tile(self, &walk, at, step, self->reports ? &unused : NULL))
+            at += step;
+    }
+    return at;
+}
+
+static qd_status explain_fault(const pass *self, size_t part, qd_error *err)
+{
+    const qd_shape *shape = &self->job->layout->shape;
+    const char *field = self->job->field;
+    const size_t at = find_fault(self, part);
+    if (self->input)
+        QD_TRY(qd_piece_check_finite(self->kernels, shape, qd_piece_slice(qd_whole_piece(self->input), at, 1), field,
+                                     err));
+    if (self->gradients)
+        QD_TRY(qd_piece_check_finite(self->kernels, shape, qd_piece_slice(qd_whole_piece(self->gradients), at, 1),
+                                     "gradients", err));
+    return qd_fail(err, QD_NOT_FINITE, field,
+                   "the element at %s would give NaN or an infinity; use a scale or a range that is neither zero nor "
+                   "so large that float32 overflows",
+                   qd_index_text(shape, at).text);
+}
+
+/* The parts depend on the count alone, so a report's sums are the same on any number of threads. */
+static qd_status run(pass *self, size_t most_parts, qd_report *report, qd_error *err)
+{
+    qd_report reports[QD_MOST_PARTS];
+    self->kernels = self->job->context->kernels;
+    self->split = qd_split_into(self->job->layout->count, most_parts);
+    self->reports = report ? reports : NULL;
+    self->needs_tiles = self->needs_tiles || report || (self->input && self->input->element != QD_F32);
+    qd_run_parts(self->job->context->workers, self->split.parts, run_part, self);
+
+    qd_status status = QD_OK;
+    qd_report total = {.count = self->split.count};
+    for (size_t part = 0; part < self->split.parts && status == QD_OK; part++) {
+        if (!self->finite[part]) {
+            status = explain_fault(self, part, err);
+        } else if (report) {
+            total.clipped += reports[part].clipped;
+            total.signal += reports[part].signal;
+            total.noise += reports[part].noise;
+            total.max_abs = fmax(total.max_abs, reports[part].max_abs);
+        }
+    }
+    self->reports = NULL;
+    if (report)
+        *report = total;
+    return status;
+}
+
+/* These drop the arrays that a pass does not read, since a walk would spread them all. */
+static qd_plan without_gradient(qd_plan plan)
+{
+    plan.pass_low = plan.pass_high = NULL;
+    return plan;
+}
+
+static qd_plan without_way_back(qd_plan plan)
+{
+    plan.zero = plan.step = plan.base = NULL;
+    return plan;
+}
+
+static qd_plan without_way_to_codes(qd_plan plan)
+{
+    plan.input_low = plan.input_high = plan.origin = plan.factor = plan.before = plan.after = NULL;
+    return plan;
+}
+
+qd_status qd_plan_quantize(const qd_job *job, const qd_tensor *input, void *codes, qd_report *report, qd_error *err)
+{
+    pass self = {.job = job,
+                 .plan = without_gradient(report ? *job->plan : without_way_back(*job->plan)),
+                 .run_tile = quantize_tile,
+                 .needs_tiles = job->plan->packed_bits > 0,
+                 .input = input,
+                 .codes_out = codes};
+    return run(&self, QD_MOST_PARTS, report, err);
+}
+
+qd_status qd_plan_dequantize(const qd_job *job, const void *codes, float *output, qd_error *err)
+{
+    pass self = {.job = job,
+                 .plan = without_gradient(without_way_to_codes(*job->plan)),
+                 .run_tile = dequantize_tile,
+                 .needs_tiles = job->plan->packed_bits > 0,
+                 .codes_in = codes,
+                 .output = output};
+    return run(&self, QD_MOST_PARTS, NULL, err);
+}
+
+qd_status qd_plan_fake_quantize(const qd_job *job, const qd_tensor *input, float *output, qd_report *report,
+                                qd_error *err)
+{
+    pass self = {.job = job,
+                 .plan = without_gradient(*job->plan),
+                 .run_tile = fake_quantize_tile,
+                 .input = input,
+                 .output = output};
+    return run(&self, QD_MOST_PARTS, report, err);
+}
+
+static qd_status round_sums(const qd_layout *layout, const double *sums, float *out, qd_error *err)
+{
+    for (size_t group = 0; group < layout->groups; group++) {
+        out[group] = (float)sums[group];
+        if (!isfinite(out[group]))
+            return qd_fail(err, QD_NOT_FINITE, "gradients",
+                           "their sum over group %zu overflows float32; scale them down", group);
+    }
+    return QD_OK;
+}
+
+qd_status qd_plan_gradient(const qd_job *job, const qd_tensor *input, const qd_tensor *gradients, float *output,
+                           const qd_sums *sums, qd_error *err)
+{
+    pass self = {.job = job,
+                 .plan = *job->plan,
+                 .run_tile = gradient_tile,
+                 .needs_tiles = true,
+                 .input = input,
+                 .gradients = gradients,
+                 .output = output};
+    if (!sums || sums->kind == QD_SUM_NOTHING)
+        return run(&self, QD_MOST_PARTS, NULL, err);
+
+    const size_t groups = job->layout->groups;
+    self.sum_kind = sums->kind;
+    self.first_sums = qd_arena_zeroed(job->context->arena, groups, 2 * sizeof(double), err);
+    if (!self.first_sums)
+        return qd_failure(err);
+    self.second_sums = self.first_sums + groups;
+    QD_TRY(run(&self, 1, NULL, err)); /* One part, so that the terms are added in one order. */
+    QD_TRY(round_sums(job->layout, self.first_sums, sums->first, err));
+    return round_sums(job->layout, self.second_sums, sums->second, err);
+}
