@@ -5,4 +5,5 @@
 const qd_kernels qd_kernels_avx2 = {
     .name = "avx2",
     QD_VECTOR_KERNELS,
+    .matmul = qd_matmul_avx2,
 };

@@ -15,4 +15,5 @@ const qd_kernels qd_kernels_scalar = {
     .unpack = qd_scalar_unpack,
     .binarize = qd_scalar_binarize,
     .count_buckets = qd_scalar_count_buckets,
+    .matmul = qd_matmul_scalar,
 };
