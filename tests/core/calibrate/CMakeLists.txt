@@ -1,0 +1,1 @@
+quantd_add_suite(calibrate_tests quantd_core)
