@@ -80,6 +80,7 @@ class Client:
     def call(
         self,
         method: str,
+        /,
         path: str,
         body: Mapping[str, Any] | list[Any] | NDArray[Any] | bytes | Iterable[bytes] | None = None,
         headers: Mapping[str, str] | None = None,
