@@ -1,10 +1,9 @@
 /* A session as a file for another tool. */
-#include <fnmatch.h>
-
 #include "api/calibration/describe.h"
 #include "api/calibration/state_file.h"
 #include "api/exports/compressed_tensors.h"
 #include "api/exports/ranges.h"
+#include "api/globs.h"
 #include "api/routes/table.h"
 
 typedef enum target { ONNXRUNTIME, TENSORRT, PYTORCH_QUANTIZATION, STATE, COMPRESSED_TENSORS } target;
@@ -64,15 +63,6 @@ static qd_status check_parameters_are_read(const export_args *args, qd_error *er
     return QD_OK;
 }
 
-/* A name also matches itself, so that one with brackets needs no escaping. */
-static bool matches_any(const qd_texts_arg *globs, const char *name)
-{
-    for (size_t i = 0; i < globs->count; i++)
-        if (strcmp(globs->values[i], name) == 0 || fnmatch(globs->values[i], name, 0) == 0)
-            return true;
-    return false;
-}
-
 static qd_status read_selected(qd_call *call, const export_args *args, qd_calibrator_list *out, qd_error *err)
 {
     const qd_depth depth = args->to.value == STATE ? QD_READ_AMAXS : QD_READ_SUMMARY;
@@ -84,7 +74,7 @@ static qd_status read_selected(qd_call *call, const export_args *args, qd_calibr
     out->count = 0;
     for (size_t i = 0; i < total; i++) {
         const char *name = out->items[i].name;
-        if ((!args->include.given || matches_any(&args->include, name)) && !matches_any(&args->exclude, name))
+        if ((!args->include.given || qd_globs_match(&args->include, name)) && !qd_globs_match(&args->exclude, name))
             out->items[out->count++] = out->items[i];
     }
     if (out->count == 0)

@@ -139,7 +139,8 @@ static qd_status delete_record(qd_call *call, qd_txn *txn, const qd_session *ses
 {
     const char *const *name = state;
     qd_put_text(call->reply, "session", session->id);
-    qd_put_text(call->reply, "deleted", *name);
+    qd_put_text(call->reply, "name", *name);
+    qd_put_bool(call->reply, "deleted", true);
     return qd_store_delete_record(txn, QD_RECORD_WEIGHT, session->id, *name, err);
 }
 

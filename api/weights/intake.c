@@ -1,8 +1,6 @@
 #include "api/weights/intake.h"
 
-#include <fnmatch.h>
-#include <string.h>
-
+#include "api/globs.h"
 #include "api/weights/upload.h"
 
 enum { WORST_SHOWN = 5 };
@@ -35,22 +33,14 @@ static qd_status read_settings(const qd_intake_args *args, qd_weight *out, qd_er
     return QD_OK;
 }
 
-static bool matches_any(const qd_texts_arg *globs, const char *name)
-{
-    for (size_t i = 0; i < globs->count; i++)
-        if (fnmatch(globs->values[i], name, 0) == 0)
-            return true;
-    return false;
-}
-
 static bool is_kept(const qd_intake_args *args, const qd_named_tensor *named)
 {
     /* One-byte floats are codes already. */
     const qd_tensor *tensor = &named->tensor;
     if (!qd_element_is_float(tensor->element) || qd_element_size(tensor->element) == 1)
         return true;
-    return tensor->shape.rank < 2 || qd_tensor_count(tensor) == 0 || matches_any(&args->exclude, named->name) ||
-           (args->include.given && !matches_any(&args->include, named->name));
+    return tensor->shape.rank < 2 || qd_tensor_count(tensor) == 0 || qd_globs_match(&args->exclude, named->name) ||
+           (args->include.given && !qd_globs_match(&args->include, named->name));
 }
 
 static qd_status check_lone_tensor(const qd_intake_args *args, const qd_tensors_arg *tensors, qd_error *err)

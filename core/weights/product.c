@@ -7,7 +7,7 @@
 #include "core/weights/tasks.h"
 #include "quantd/quantize.h"
 
-enum { TASK_ROWS = QD_MATMUL_MAX_ROWS, TASK_COLUMNS = 8 * QD_PANEL_COLUMNS };
+enum { TASK_ROWS = QD_MATMUL_MAX_ROWS, TASK_COLUMNS = 16 * QD_PANEL_COLUMNS };
 
 static size_t panel_size(size_t depth)
 {

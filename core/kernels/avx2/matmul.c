@@ -8,7 +8,8 @@
 #include "core/common.h"
 
 enum {
-    WIDE_CAPACITY = 12288, /* Widened activations: with a stretch of one panel, they stay in the first cache. */
+    STRETCH = 1024,          /* How many activations of each row are widened at a time. */
+    WIDE_ROW = STRETCH + 32, /* A power of two would put all rows in the same cache sets. */
     TILE_ROWS = 6,
     VECTOR_COLUMNS = 4, /* A vector holds this many columns of a quad, and gives two partial sums for each. */
 };
@@ -16,28 +17,23 @@ enum {
 /* The operands of one tile: a few rows, times a stretch of one panel. */
 typedef struct tile {
     size_t quads;
-    const int16_t *activations; /* Quad by quad: four of the first row, four of the next... */
+    const int16_t *activations; /* Rows are WIDE_ROW apart. */
     const int8_t *weights;
+    const int8_t *next_weights; /* The stretch to fetch meanwhile. */
     int32_t *sums;
     size_t sums_stride;
 } tile;
 
-/* Lays `rows` rows out as a tile reads them, with zeros to the end of the last quad. */
-static void widen_rows(size_t rows, size_t depth, const uint8_t *codes, size_t stride, int16_t *out)
+/* Pads the last quad with zeros. */
+static void widen_row(size_t depth, const uint8_t *codes, int16_t *out)
 {
-    const size_t step = rows * QD_QUAD_DEPTH;
-    for (size_t row = 0; row < rows; row++, codes += stride) {
-        int16_t *quad = out + row * QD_QUAD_DEPTH;
-        size_t k = 0;
-        for (; k + 8 <= depth; k += 8, quad += 2 * step) {
-            const __m128i wide = _mm_cvtepu8_epi16(_mm_loadu_si64(codes + k));
-            _mm_storeu_si64(quad, wide);
-            _mm_storeu_si64(quad + step, _mm_unpackhi_epi64(wide, wide));
-        }
-        for (; k < depth; k += QD_QUAD_DEPTH, quad += step)
-            for (size_t i = 0; i < QD_QUAD_DEPTH; i++)
-                quad[i] = k + i < depth ? codes[k + i] : 0;
-    }
+    size_t k = 0;
+    for (; k + 16 <= depth; k += 16)
+        _mm256_storeu_si256((__m256i *)(out + k), _mm256_cvtepu8_epi16(_mm_loadu_si128((const __m128i *)(codes + k))));
+    for (; k < depth; k++)
+        out[k] = codes[k];
+    for (; k % QD_QUAD_DEPTH != 0; k++)
+        out[k] = 0;
 }
 
 /* Adds the partial sums of eight columns to `sums`. */
@@ -58,14 +54,17 @@ static inline __attribute__((always_inline)) void multiply_tile(size_t rows, siz
 
     const int16_t *activations = work->activations;
     const int8_t *weights = work->weights + first_column * QD_QUAD_DEPTH;
-    for (size_t left = work->quads; left > 0; left--, weights += QD_QUAD_BYTES) {
+    const int8_t *const end = weights + work->quads * QD_QUAD_BYTES;
+    const ptrdiff_t ahead = work->next_weights - work->weights;
+    for (; weights != end; weights += QD_QUAD_BYTES, activations += QD_QUAD_DEPTH) {
+        _mm_prefetch(weights + ahead, _MM_HINT_T1);
         __m256i wide[QD_PANEL_COLUMNS / VECTOR_COLUMNS];
 #pragma GCC unroll 4
         for (size_t v = 0; v < vectors; v++)
             wide[v] = _mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)weights + v));
 #pragma GCC unroll 6
-        for (size_t row = 0; row < rows; row++, activations += QD_QUAD_DEPTH) {
-            const __m256i quad = _mm256_broadcastq_epi64(_mm_loadu_si64(activations));
+        for (size_t row = 0; row < rows; row++) {
+            const __m256i quad = _mm256_broadcastq_epi64(_mm_loadu_si64(activations + row * WIDE_ROW));
 #pragma GCC unroll 4
             for (size_t v = 0; v < vectors; v++) {
                 __m256i sum = _mm256_add_epi32(partial[row][v], _mm256_madd_epi16(wide[v], quad));
@@ -107,19 +106,19 @@ static void multiply_panel(size_t rows, const tile *work)
 /* Adds the products of `depth` activations of each row, from `start` on. */
 static void multiply_stretch(const qd_matmul *product, size_t start, size_t depth, int32_t *sums)
 {
-    _Alignas(64) int16_t wide[WIDE_CAPACITY];
+    _Alignas(64) int16_t wide[QD_MATMUL_MAX_ROWS * WIDE_ROW];
     const size_t quads = qd_divide_up(depth, QD_QUAD_DEPTH);
-    const size_t row_size = quads * QD_QUAD_DEPTH;
-    for (size_t row = 0; row < product->rows; row += TILE_ROWS)
-        widen_rows(qd_min_size(TILE_ROWS, product->rows - row), depth,
-                   product->activations + row * product->row_stride + start, product->row_stride,
-                   wide + row * row_size);
+    for (size_t row = 0; row < product->rows; row++)
+        widen_row(depth, product->activations + row * product->row_stride + start, wide + row * WIDE_ROW);
 
     tile work = {.quads = quads, .sums_stride = product->panels * QD_PANEL_COLUMNS};
     for (size_t panel = 0; panel < product->panels; panel++) {
         work.weights = product->weights + panel * product->panel_stride + start * QD_PANEL_COLUMNS;
         for (size_t row = 0; row < product->rows; row += TILE_ROWS) {
-            work.activations = wide + row * row_size;
+            /* Fetched any sooner, the next panel would push this one out of the first cache. */
+            const bool is_last_use = row + TILE_ROWS >= product->rows && panel + 1 < product->panels;
+            work.next_weights = work.weights + (is_last_use ? product->panel_stride : 0);
+            work.activations = wide + row * WIDE_ROW;
             work.sums = sums + row * work.sums_stride + panel * QD_PANEL_COLUMNS;
             multiply_panel(qd_min_size(TILE_ROWS, product->rows - row), &work);
         }
@@ -130,7 +129,6 @@ void qd_matmul_avx2(const qd_matmul *product, int32_t *sums)
 {
     assert(product->rows <= QD_MATMUL_MAX_ROWS && product->depth <= QD_MATMUL_MAX_DEPTH);
     memset(sums, 0, product->rows * product->panels * QD_PANEL_COLUMNS * sizeof(*sums));
-    const size_t stretch = WIDE_CAPACITY / product->rows / 64 * 64;
-    for (size_t start = 0; start < product->depth; start += stretch)
-        multiply_stretch(product, start, qd_min_size(stretch, product->depth - start), sums);
+    for (size_t start = 0; start < product->depth; start += STRETCH)
+        multiply_stretch(product, start, qd_min_size(STRETCH, product->depth - start), sums);
 }

@@ -1,0 +1,19 @@
+/* The globs of `include` and `exclude`. */
+#ifndef QD_API_GLOBS_H
+#define QD_API_GLOBS_H
+
+#include <fnmatch.h>
+#include <string.h>
+
+#include "api/fields.h"
+
+/* A name also matches itself, so that one with brackets needs no escaping. */
+static inline bool qd_globs_match(const qd_texts_arg *globs, const char *name)
+{
+    for (size_t i = 0; i < globs->count; i++)
+        if (strcmp(globs->values[i], name) == 0 || fnmatch(globs->values[i], name, 0) == 0)
+            return true;
+    return false;
+}
+
+#endif

@@ -1,0 +1,1 @@
+quantd_add_suite(test_weights quantd_core)
