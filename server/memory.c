@@ -120,6 +120,8 @@ static qd_status charge(qd_account *account, size_t size, qd_error *err)
     size_t ceiling = for_large_calls;
     if (own <= QD_SMALL_CALL_BYTES)
         ceiling = account->is_exempt ? SIZE_MAX : memory->budget;
+    else if (!account->has_been_large)
+        ceiling = qd_min_size(ceiling, own + memory->budget / 2);
     size_t held = memory->held;
     do {
         if (held + size > ceiling)
@@ -127,6 +129,8 @@ static qd_status charge(qd_account *account, size_t size, qd_error *err)
                            "other calls hold the memory that this one needs; retry shortly, or raise --max-memory");
     } while (!atomic_compare_exchange_weak(&memory->held, &held, held + size));
     account->held += size;
+    if (own > QD_SMALL_CALL_BYTES)
+        account->has_been_large = true;
     return QD_OK;
 }
 

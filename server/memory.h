@@ -1,6 +1,7 @@
 /* The memory behind every call's arena: one budget for all, and large blocks kept for the next call.
  *
- * An eighth of the budget is only for small calls, so large ones cannot starve them. */
+ * An eighth of the budget is only for small calls, so large ones cannot starve them. And a call may become large only
+ * while the others hold at most half: if bodies could fill the budget, none would find room for its result. */
 #ifndef QD_SERVER_MEMORY_H
 #define QD_SERVER_MEMORY_H
 
@@ -17,6 +18,7 @@ enum {
 typedef struct qd_account {
     qd_memory *memory;
     bool is_exempt; /* While it is small, it is served even past the budget: a health check. */
+    _Atomic bool has_been_large;
     _Atomic size_t held;
 } qd_account;
 

@@ -1,0 +1,1 @@
+quantd_add_suite(server_tests quantd_server)

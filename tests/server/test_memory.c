@@ -1,0 +1,111 @@
+#include <criterion/criterion.h>
+#include <string.h>
+
+#include "server/memory.h"
+#include "server/system.h"
+
+#define MIB ((size_t)1 << 20)
+
+static qd_memory *memory;
+static qd_account accounts[3];
+static qd_error err;
+
+static void set_up(void)
+{
+    memory = qd_memory_new(16 * MIB, &err);
+    for (size_t i = 0; i < QD_COUNT(accounts); i++)
+        accounts[i].memory = memory;
+}
+
+static void tear_down(void)
+{
+    cr_expect_eq(qd_memory_get_stats(memory).held, 0);
+    qd_memory_free(memory);
+}
+
+TestSuite(memory, .init = set_up, .fini = tear_down);
+
+static void *take(size_t call, size_t size)
+{
+    const qd_allocator allocator = qd_account_allocator(&accounts[call]);
+    void *block = allocator.take(allocator.state, size, &err);
+    cr_assert_eq((uintptr_t)block % 64, 0);
+    return block ? memset(block, 1, size) : NULL;
+}
+
+static void give_back(size_t call, void *block, size_t size)
+{
+    cr_assert_not_null(block, "%s", err.detail);
+    const qd_allocator allocator = qd_account_allocator(&accounts[call]);
+    allocator.give_back(allocator.state, block, size);
+}
+
+Test(memory, a_call_is_busy_only_if_it_could_fit_alone)
+{
+    void *first = take(0, 8 * MIB);
+    cr_assert(!take(1, 8 * MIB) && err.status == QD_BUSY);
+    cr_assert(!take(0, 8 * MIB) && err.status == QD_TOO_LARGE);
+    cr_assert(!take(1, 15 * MIB) && err.status == QD_TOO_LARGE);
+    cr_assert(!take(1, SIZE_MAX) && err.status == QD_TOO_LARGE);
+    give_back(0, first, 8 * MIB);
+    give_back(1, take(1, 8 * MIB), 8 * MIB);
+}
+
+Test(memory, newcomers_leave_room_for_the_results_of_earlier_calls)
+{
+    void *body = take(0, 9 * MIB);
+    cr_assert(!take(1, MIB) && err.status == QD_BUSY);
+    give_back(0, take(0, 5 * MIB), 5 * MIB);
+    give_back(0, body, 9 * MIB);
+}
+
+Test(memory, large_calls_cannot_starve_small_ones)
+{
+    void *large = take(0, 14 * MIB);
+    cr_assert(!take(1, MIB) && err.status == QD_BUSY);
+
+    qd_account small[5] = {0};
+    void *blocks[QD_COUNT(small)];
+    for (size_t i = 0; i < QD_COUNT(small); i++) {
+        small[i].memory = memory;
+        blocks[i] = qd_account_allocator(&small[i]).take(&small[i], QD_SMALL_CALL_BYTES, &err);
+        cr_assert_eq(blocks[i] != NULL, i < 4, "2 MiB are kept for small calls");
+    }
+    accounts[2].is_exempt = true;
+    give_back(2, take(2, 4096), 4096);
+    cr_assert(!take(2, MIB) && err.status == QD_BUSY, "only a small call is exempt");
+
+    for (size_t i = 0; i < 4; i++)
+        qd_account_allocator(&small[i]).give_back(&small[i], blocks[i], QD_SMALL_CALL_BYTES);
+    give_back(0, large, 14 * MIB);
+}
+
+#ifndef QD_SEPARATE_ALLOCATIONS
+
+Test(memory, a_large_block_is_reused_and_then_released)
+{
+    void *first = take(0, 4 * MIB + 100);
+    give_back(0, first, 4 * MIB + 100);
+    void *second = take(1, 4 * MIB + 5000);
+    cr_assert_eq(second, first);
+    cr_assert_eq(qd_memory_get_stats(memory).idle, 0);
+    give_back(1, second, 4 * MIB + 5000);
+
+    qd_memory_release_idle(memory, qd_seconds() - 1000);
+    cr_assert_eq(qd_memory_get_stats(memory).idle, 4 * MIB + MIB / 2);
+    qd_memory_release_idle(memory, qd_seconds() + QD_IDLE_BLOCK_SECONDS + 1);
+    cr_assert_eq(qd_memory_get_stats(memory).idle, 0);
+}
+
+Test(memory, idle_blocks_stay_within_the_budget)
+{
+    for (size_t size = MIB; size <= 14 * MIB; size += MIB) {
+        void *block = take(0, size);
+        const qd_memory_stats stats = qd_memory_get_stats(memory);
+        cr_assert_leq(stats.held + stats.idle, stats.budget);
+        give_back(0, block, size);
+        cr_assert_leq(qd_memory_get_stats(memory).idle, stats.budget / 2);
+    }
+}
+
+#endif

@@ -1,0 +1,71 @@
+"""HTTP by hand, for what an ordinary client will not do, and ways to watch a daemon."""
+
+from __future__ import annotations
+
+import http.client
+import os
+import socket
+import subprocess
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TypeVar
+
+from support.daemon import BINARY, Client, Daemon, Reply
+
+T = TypeVar("T")
+
+
+def run_quantd(*flags: str, cwd: Path, env: Mapping[str, str] | None = None) -> subprocess.CompletedProcess[str]:
+    """Runs a command that is expected to end by itself."""
+    environment = {**os.environ, **(env or {})}
+    return subprocess.run([str(BINARY), *flags], cwd=cwd, env=environment, capture_output=True, text=True, timeout=60)
+
+
+def wait_for(condition: Callable[[], T | None], seconds: float = 60) -> T:
+    """The first true result of `condition`."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return result
+
+
+def connect(client: Client) -> socket.socket:
+    return socket.create_connection(("127.0.0.1", client.port), timeout=120)
+
+
+def send_head(client: Client, first_line: str, *headers: str) -> socket.socket:
+    """Opens a connection and sends a request up to its body."""
+    connection = connect(client)
+    connection.sendall("\r\n".join([f"{first_line} HTTP/1.1", "Host: localhost", *headers, "", ""]).encode("latin-1"))
+    return connection
+
+
+def read_reply(connection: socket.socket) -> Reply:
+    with http.client.HTTPResponse(connection) as response:
+        response.begin()
+        return Reply(response.status, response.headers, response.read())
+
+
+def read_to_end(connection: socket.socket) -> bytes:
+    """All that comes until the other side closes or resets the connection."""
+    pieces = []
+    try:
+        while piece := connection.recv(1 << 20):
+            pieces.append(piece)
+    except ConnectionResetError:
+        pass
+    return b"".join(pieces)
+
+
+def metrics(client: Client, headers: Mapping[str, str] | None = None) -> dict[str, float]:
+    """Each sample of /metrics, under its name and labels."""
+    lines = client.get("/metrics", headers=headers).ok().body.decode().splitlines()
+    return {line.rpartition(" ")[0]: float(line.rpartition(" ")[2]) for line in lines if not line.startswith("#")}
+
+
+def log_line(daemon: Daemon, text: str) -> str:
+    """The one line of the log that holds `text`. A request's line is written just after its reply."""
+    (line,) = wait_for(lambda: [line for line in daemon.log().split("\n") if text in line])
+    return line
