@@ -1,26 +1,18 @@
 /* The driver for PostgreSQL. The tables stand in a schema of their own, `quantd`. */
-#include <endian.h>
 #include <inttypes.h>
-#include <libpq-fe.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "server/store/clock.h"
-#include "server/store/driver.h"
+#include "server/store/postgres_link.h"
 #include "server/store/schema.h"
 
 #define NOW_US "CAST(extract(epoch FROM clock_timestamp()) * 1000000 AS bigint)"
 
 enum {
-    /* From the catalog pg_type, where they never change. */
-    TYPE_BYTEA = 17,
-    TYPE_BIGINT = 20,
-    TYPE_TEXT = 25,
-
-    BINARY = 1,
     ID_BLOCK = 64, /* The step of the sequence `ids`. */
     CONNECTIONS = 8,
+    MIGRATION_MS = 3600000,
     VACUUM_BYTES = 1 << 20, /* Less is left to autovacuum. */
     VACUUM_GAP_MS = 2000,
 };
@@ -34,148 +26,33 @@ typedef struct postgres_database {
 } postgres_database;
 
 typedef struct postgres_connection {
-    qd_connection base;
+    qd_postgres_link link;
     postgres_database *database;
-    PGconn *handle;
-    PGresult *result;
-    int row;
     int64_t next_id, ids_left;
 } postgres_connection;
-
-/* Without these a call could wait for ever. A lost commit must not have been acknowledged, whatever the server's
- * default. Every statement has an index, and a plan made while a table was small must not outlive that. */
-static const char session_settings[] =
-    "SET search_path = quantd; SET client_min_messages = error;"
-    "SET lock_timeout = '20s'; SET statement_timeout = '30s'; SET idle_in_transaction_session_timeout = '30s';"
-    "SET enable_seqscan = off; SET jit = off;"
-    "SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'";
 
 static postgres_connection *own(qd_connection *connection)
 {
     return (postgres_connection *)connection;
 }
 
-static bool starts_with(const char *text, const char *start)
-{
-    return strncmp(text, start, strlen(start)) == 0;
-}
-
-static qd_status failure(postgres_connection *connection, qd_error *err)
-{
-    const char *code = PQresultErrorField(connection->result, PG_DIAG_SQLSTATE);
-    const char *cause = PQresultErrorField(connection->result, PG_DIAG_MESSAGE_PRIMARY);
-    if (!cause)
-        cause = PQerrorMessage(connection->handle);
-    const int length = (int)strcspn(cause, "\n");
-    /* A server that has become a standby refuses writes, and the URL may by now lead to its successor. */
-    if (!code || PQstatus(connection->handle) != CONNECTION_OK || starts_with(code, "08") || starts_with(code, "57P") ||
-        starts_with(code, "25006")) {
-        connection->base.is_lost = true;
-        return qd_fail(err, QD_UNAVAILABLE, NULL, "the connection to PostgreSQL was lost (%.*s); try again shortly",
-                       length, cause);
-    }
-    if (starts_with(code, "53100"))
-        return qd_store_disk_full(err);
-    if (starts_with(code, "22021"))
-        return qd_fail(err, QD_INVALID, NULL, "a name is not valid UTF-8; percent-encode its UTF-8 bytes");
-    if (starts_with(code, "55P03") || starts_with(code, "40"))
-        return qd_fail(err, QD_BUSY, NULL, "another call holds what this one needs (%.*s); try again", length, cause);
-    if (starts_with(code, "22") || starts_with(code, "23"))
-        return qd_fail(err, QD_INTERNAL, NULL, "PostgreSQL refused a statement: %.*s", length, cause);
-    return qd_fail(err, QD_UNAVAILABLE, NULL, "PostgreSQL could not do its part (%.*s); see its log", length, cause);
-}
-
-static void clear_result(postgres_connection *connection)
-{
-    PQclear(connection->result);
-    connection->result = NULL;
-    connection->base.has_row = false;
-}
-
-static qd_status take_result(postgres_connection *connection, PGresult *result, qd_error *err)
-{
-    clear_result(connection);
-    connection->result = result;
-    const ExecStatusType status = PQresultStatus(result);
-    if (status != PGRES_COMMAND_OK && status != PGRES_TUPLES_OK)
-        return failure(connection, err);
-    connection->row = 0;
-    connection->base.has_row = PQntuples(result) > 0;
-    connection->base.changed_rows = strtoll(PQcmdTuples(result), NULL, 10);
-    return QD_OK;
-}
-
-static qd_status run_script(postgres_connection *connection, const char *script, qd_error *err)
-{
-    return take_result(connection, PQexec(connection->handle, script), err);
-}
-
-/* The first cell of the script's last statement, or 0 if that gives none. */
-static qd_status read_number(postgres_connection *connection, const char *script, int64_t *out, qd_error *err)
-{
-    QD_TRY(run_script(connection, script, err));
-    *out = connection->base.has_row ? strtoll(PQgetvalue(connection->result, 0, 0), NULL, 10) : 0;
-    return QD_OK;
-}
-
-typedef struct wire_arguments {
-    Oid types[QD_SQL_MAX_ARGUMENTS];
-    const char *values[QD_SQL_MAX_ARGUMENTS];
-    int sizes[QD_SQL_MAX_ARGUMENTS];
-    int formats[QD_SQL_MAX_ARGUMENTS];
-    uint64_t integers[QD_SQL_MAX_ARGUMENTS];
-} wire_arguments;
-
-static qd_status encode(const qd_statement *statement, wire_arguments *out, qd_error *err)
-{
-    if (statement->argument_count > QD_SQL_MAX_ARGUMENTS)
-        return qd_fail(err, QD_INTERNAL, NULL, "a statement has more arguments than QD_SQL_MAX_ARGUMENTS");
-    for (size_t i = 0; i < statement->argument_count; i++) {
-        const qd_sql_argument *argument = &statement->arguments[i];
-        if (argument->bytes.size > 1000000000)
-            return qd_fail(err, QD_TOO_LARGE, NULL, "a value is too large for the store; use fewer channels");
-        const bool is_integer = argument->type == QD_SQL_INTEGER;
-        out->integers[i] = htobe64((uint64_t)argument->integer);
-        out->types[i] = is_integer ? TYPE_BIGINT : argument->type == QD_SQL_TEXT ? TYPE_TEXT : TYPE_BYTEA;
-        out->values[i] = is_integer ? (const char *)&out->integers[i] : (const char *)argument->bytes.data;
-        out->sizes[i] = is_integer ? (int)sizeof out->integers[i] : (int)argument->bytes.size;
-        out->formats[i] = BINARY;
-    }
-    return QD_OK;
-}
-
 static qd_status run(qd_connection *base, const qd_statement *statement, qd_error *err)
 {
-    postgres_connection *connection = own(base);
-    wire_arguments wire;
-    QD_TRY(encode(statement, &wire, err));
-    const int count = (int)statement->argument_count;
-    size_t slot = 0;
-    QD_TRY(qd_find_statement(base, statement->text, &slot, err));
-    char name[24];
-    snprintf(name, sizeof name, "q%zu", slot);
-    if (!base->prepared[slot]) {
-        QD_TRY(take_result(connection, PQprepare(connection->handle, name, statement->text, count, wire.types), err));
-        base->prepared[slot] = statement->text;
-    }
-    clear_result(connection);
-    return take_result(connection,
-                       PQexecPrepared(connection->handle, name, count, wire.values, wire.sizes, wire.formats, BINARY),
-                       err);
+    return qd_postgres_run(&own(base)->link, statement, err);
 }
 
 static qd_status next_row(qd_connection *base, qd_error *err)
 {
     (void)err;
     postgres_connection *connection = own(base);
-    base->has_row = ++connection->row < PQntuples(connection->result);
+    base->has_row = ++connection->link.row < PQntuples(connection->link.result);
     return QD_OK;
 }
 
 static qd_bytes cell(const postgres_connection *connection, int column)
 {
-    return (qd_bytes){(const uint8_t *)PQgetvalue(connection->result, connection->row, column),
-                      (size_t)PQgetlength(connection->result, connection->row, column)};
+    return (qd_bytes){(const uint8_t *)PQgetvalue(connection->link.result, connection->link.row, column),
+                      (size_t)PQgetlength(connection->link.result, connection->link.row, column)};
 }
 
 /* Big-endian. Those narrower than 64 bits are lengths, which have no sign to extend. */
@@ -199,9 +76,9 @@ static void roll_back(qd_connection *base)
 {
     postgres_connection *connection = own(base);
     qd_error ignored;
-    if (!base->is_lost && run_script(connection, "ROLLBACK", &ignored) != QD_OK)
+    if (!base->is_lost && qd_postgres_script(&connection->link, "ROLLBACK", &ignored) != QD_OK)
         base->is_lost = true;
-    clear_result(connection);
+    qd_postgres_clear(&connection->link);
 }
 
 /* A writer needs READ COMMITTED: once it has a session's lock, it must see what the last holder wrote. */
@@ -212,7 +89,10 @@ static qd_status begin(qd_connection *base, qd_access access, int64_t *now_ms, q
     const char *script = access == QD_ACCESS_READ ? "BEGIN ISOLATION LEVEL REPEATABLE READ, READ ONLY; SELECT " NOW_US
                                                   : "BEGIN ISOLATION LEVEL READ COMMITTED; SELECT " NOW_US;
     int64_t now_us = 0;
-    const qd_status status = read_number(connection, script, &now_us, err);
+    /* This waits for no lock, so a silent server can be told from a busy one. */
+    connection->link.patience_ms = QD_POSTGRES_PROMPT_MS;
+    const qd_status status = qd_postgres_number(&connection->link, script, &now_us, err);
+    connection->link.patience_ms = QD_POSTGRES_PATIENT_MS;
     base->is_lost |= status != QD_OK;
     *now_ms = now_us / 1000;
     return status;
@@ -221,13 +101,13 @@ static qd_status begin(qd_connection *base, qd_access access, int64_t *now_ms, q
 static qd_status commit(qd_connection *base, qd_error *err)
 {
     postgres_connection *connection = own(base);
-    const qd_status status = run_script(connection, "COMMIT", err);
+    const qd_status status = qd_postgres_script(&connection->link, "COMMIT", err);
     if (base->is_lost)
         return qd_fail(err, QD_OUTCOME_UNKNOWN, NULL,
                        "the connection to PostgreSQL was lost during the commit, so the call may or may not count; "
                        "repeat it with the same Idempotency-Key");
     /* After a failed statement, COMMIT succeeds by rolling back. */
-    if (status == QD_OK && strcmp(PQcmdStatus(connection->result), "COMMIT") != 0)
+    if (status == QD_OK && strcmp(PQcmdStatus(connection->link.result), "COMMIT") != 0)
         return qd_fail(err, QD_UNAVAILABLE, NULL, "PostgreSQL rolled the call back; try again");
     return status;
 }
@@ -255,7 +135,7 @@ static qd_status reclaim(qd_connection *base, uint64_t swept_bytes, bool *has_mo
     if (database->unvacuumed_bytes < VACUUM_BYTES || start_ms < database->next_vacuum_ms)
         return QD_OK;
     database->unvacuumed_bytes = 0;
-    const qd_status status = run_script(own(base), "VACUUM (SKIP_LOCKED) chunks", err);
+    const qd_status status = qd_postgres_script(&own(base)->link, "VACUUM (SKIP_LOCKED) chunks", err);
     database->next_vacuum_ms = start_ms + (qd_steady_ms() - start_ms) * 10 + VACUUM_GAP_MS;
     return status;
 }
@@ -263,24 +143,9 @@ static qd_status reclaim(qd_connection *base, uint64_t swept_bytes, bool *has_mo
 static void disconnect(qd_connection *base)
 {
     postgres_connection *connection = own(base);
-    PQclear(connection->result);
-    PQfinish(connection->handle);
+    PQclear(connection->link.result);
+    PQfinish(connection->link.handle);
     free(connection);
-}
-
-/* What the URL says overrides the defaults before it. */
-static qd_status dial(postgres_connection *connection, qd_error *err)
-{
-    const char *const keys[] = {
-        "connect_timeout",           "tcp_user_timeout", "keepalives_idle", "keepalives_interval",
-        "fallback_application_name", "dbname",           "client_encoding", NULL};
-    const char *const values[] = {"5", "15000", "5", "5", "quantd", connection->database->url, "UTF8", NULL};
-    connection->handle = PQconnectdbParams(keys, values, 1);
-    if (PQstatus(connection->handle) == CONNECTION_OK)
-        return run_script(connection, session_settings, err);
-    const char *cause = PQerrorMessage(connection->handle);
-    return qd_fail(err, QD_UNAVAILABLE, NULL, "PostgreSQL cannot be reached (%.*s); try again once it is up",
-                   (int)strcspn(cause, "\n"), cause);
 }
 
 static qd_status new_connection(postgres_database *database, postgres_connection **out, qd_error *err)
@@ -289,15 +154,15 @@ static qd_status new_connection(postgres_database *database, postgres_connection
     if (!*out)
         return qd_store_out_of_memory(err);
     (*out)->database = database;
-    const qd_status status = dial(*out, err);
+    const qd_status status = qd_postgres_dial(&(*out)->link, database->url, err);
     if (status != QD_OK)
-        disconnect(&(*out)->base);
+        disconnect(&(*out)->link.base);
     return status;
 }
 
 static qd_status read_version(postgres_connection *connection, int64_t *version, qd_error *err)
 {
-    QD_TRY(read_number(connection, "SELECT version FROM quantd_schema", version, err));
+    QD_TRY(qd_postgres_number(&connection->link, "SELECT version FROM quantd_schema", version, err));
     if (*version < 0 || *version > QD_SCHEMA_VERSION)
         return qd_fail(err, QD_UNAVAILABLE, NULL,
                        "the database was written by a newer quantd (schema version %" PRId64
@@ -314,9 +179,9 @@ static qd_status connect_to(qd_database *base, bool writes, qd_connection **out,
     int64_t version = 0;
     const qd_status status = read_version(connection, &version, err);
     if (status == QD_OK)
-        *out = &connection->base;
+        *out = &connection->link.base;
     else
-        disconnect(&connection->base);
+        disconnect(&connection->link.base);
     return status;
 }
 
@@ -324,44 +189,48 @@ static qd_status connect_to(qd_database *base, bool writes, qd_connection **out,
 static qd_status claim_schema(postgres_connection *connection, qd_error *err)
 {
     int64_t is_ours = 0, tables = 0, exists = 0;
-    QD_TRY(read_number(connection, "SELECT 1 WHERE to_regclass('quantd.quantd_schema') IS NOT NULL", &is_ours, err));
+    QD_TRY(qd_postgres_number(&connection->link, "SELECT 1 WHERE to_regclass('quantd.quantd_schema') IS NOT NULL",
+                              &is_ours, err));
     if (is_ours)
         return QD_OK;
-    QD_TRY(read_number(connection, "SELECT count(*) FROM pg_class WHERE relnamespace = to_regnamespace('quantd')",
-                       &tables, err));
+    QD_TRY(qd_postgres_number(&connection->link,
+                              "SELECT count(*) FROM pg_class WHERE relnamespace = to_regnamespace('quantd')", &tables,
+                              err));
     if (tables > 0)
         return qd_fail(err, QD_CONFLICT, NULL,
                        "the database's schema 'quantd' is not a quantd store, and was left as it is; name another "
                        "database");
-    QD_TRY(read_number(connection, "SELECT 1 FROM pg_namespace WHERE nspname = 'quantd'", &exists, err));
+    QD_TRY(qd_postgres_number(&connection->link, "SELECT 1 FROM pg_namespace WHERE nspname = 'quantd'", &exists, err));
     if (!exists)
-        QD_TRY(run_script(connection, "CREATE SCHEMA quantd", err));
-    return run_script(
-        connection, "CREATE TABLE quantd_schema (version bigint NOT NULL); INSERT INTO quantd_schema VALUES (0)", err);
+        QD_TRY(qd_postgres_script(&connection->link, "CREATE SCHEMA quantd", err));
+    return qd_postgres_script(
+        &connection->link, "CREATE TABLE quantd_schema (version bigint NOT NULL); INSERT INTO quantd_schema VALUES (0)",
+        err);
 }
 
 static qd_status migrate(postgres_connection *connection, qd_error *err)
 {
-    const char *encoding = PQparameterStatus(connection->handle, "server_encoding");
+    const char *encoding = PQparameterStatus(connection->link.handle, "server_encoding");
     if (encoding && strcmp(encoding, "UTF8") != 0 && strcmp(encoding, "SQL_ASCII") != 0)
         return qd_fail(err, QD_CONFLICT, NULL,
                        "the database's encoding, %s, cannot hold every name; create it with ENCODING 'UTF8'", encoding);
-    /* Taken before the transaction, so that its view of the catalog is no older than the lock. Ends with the
-     * connection. */
-    QD_TRY(run_script(connection, "SET lock_timeout = 0; SET statement_timeout = 0", err));
-    QD_TRY(run_script(connection, "SELECT pg_advisory_lock(1903064164, 1)", err));
-    QD_TRY(run_script(connection, "BEGIN ISOLATION LEVEL READ COMMITTED", err));
+    connection->link.patience_ms = MIGRATION_MS;
+    QD_TRY(qd_postgres_script(&connection->link, "SET lock_timeout = 0; SET statement_timeout = 0", err));
+    /* Taken first, so that the transaction's view of the catalog is no older. It ends with the connection. */
+    QD_TRY(qd_postgres_script(&connection->link, "SELECT pg_advisory_lock(1903064164, 1)", err));
+    QD_TRY(qd_postgres_script(&connection->link, "BEGIN ISOLATION LEVEL READ COMMITTED", err));
     QD_TRY(claim_schema(connection, err));
     int64_t version = 0;
     QD_TRY(read_version(connection, &version, err));
     for (; version < QD_SCHEMA_VERSION; version++) {
-        QD_TRY(run_script(connection, qd_migrations[version].postgres, err));
-        QD_TRY(run_script(connection, "UPDATE quantd_schema SET version = version + 1", err));
+        QD_TRY(qd_postgres_script(&connection->link, qd_migrations[version].postgres, err));
+        QD_TRY(qd_postgres_script(&connection->link, "UPDATE quantd_schema SET version = version + 1", err));
     }
     /* Catching up with the clock keeps ids fresh after a backup is restored. The margin is more than running replicas
      * can use up during the statement. */
-    return run_script(
-        connection, "SELECT setval('ids', " NOW_US ") FROM ids WHERE last_value < " NOW_US " - 10000000; COMMIT", err);
+    return qd_postgres_script(
+        &connection->link, "SELECT setval('ids', " NOW_US ") FROM ids WHERE last_value < " NOW_US " - 10000000; COMMIT",
+        err);
 }
 
 static void close_database(qd_database *base)
@@ -385,22 +254,6 @@ static const qd_driver driver = {
     .reclaim = reclaim,
 };
 
-/* libpq's own complaints quote the URL, or take part of a password that holds @ or / for a host or a port. */
-static qd_status check_url(const char *url, qd_error *err)
-{
-    const char *authority = strstr(url, "://") + 3;
-    const char *last_at = memrchr(authority, '@', strcspn(authority, "?"));
-    const bool is_ambiguous = last_at && authority + strcspn(authority, "@/") != last_at;
-    PQconninfoOption *options = PQconninfoParse(url, NULL);
-    const bool is_readable = options != NULL;
-    PQconninfoFree(options);
-    if (is_readable && !is_ambiguous)
-        return QD_OK;
-    return qd_fail(err, QD_INVALID, NULL,
-                   "the store's URL cannot be read; write postgresql://USER:PASSWORD@HOST:PORT/DATABASE, with any "
-                   "of @ / ? %% in the password percent-encoded");
-}
-
 static qd_status set_up(postgres_database *database, qd_error *err)
 {
     if (!database->url)
@@ -408,13 +261,13 @@ static qd_status set_up(postgres_database *database, qd_error *err)
     postgres_connection *connection = NULL;
     QD_TRY(new_connection(database, &connection, err));
     const qd_status status = migrate(connection, err);
-    disconnect(&connection->base);
+    disconnect(&connection->link.base);
     return status;
 }
 
 qd_status qd_postgres_open(const char *url, qd_database **out, qd_error *err)
 {
-    QD_TRY(check_url(url, err));
+    QD_TRY(qd_postgres_check_url(url, err));
     postgres_database *database = malloc(sizeof *database);
     if (!database)
         return qd_store_out_of_memory(err);

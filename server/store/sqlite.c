@@ -1,8 +1,4 @@
-/* The driver for SQLite, in a file or in memory.
- *
- * On a full disk even a DELETE fails, since it goes through the write-ahead log first. Two rules prevent that: the log
- * is kept longer than its contents, and no commit is made until the main file has room for it. So the log can always
- * be emptied into the main file, and then has space of its own for a deletion. */
+/* The driver for SQLite, in a file or in memory. */
 #include <sqlite3.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -11,21 +7,14 @@
 #include "server/store/clock.h"
 #include "server/store/driver.h"
 #include "server/store/schema.h"
-#include "server/store/sqlite_file.h"
+#include "server/store/sqlite_space.h"
 
 #define QUOTED(value) #value
 #define QUOTED_VALUE(macro) QUOTED(macro)
 
 enum {
-    PAGE_BYTES = 16384,
-    FRAME_BYTES = PAGE_BYTES + 24, /* A page in the log. */
-    LOG_RESERVE = 2 << 20,
-    FILE_RESERVE = 16 * PAGE_BYTES, /* Even a deletion can split a page. */
-    CHECKPOINT_FRAMES = 512,
     SPARE_PAGES = 64, /* Free pages that are not worth giving back. */
     READERS = 16,
-    BUSY_MS = 10000,
-    CHECKPOINT_WAIT_MS = 200, /* For readers to finish. */
     IDS_AHEAD = 1 << 20,
 };
 
@@ -41,10 +30,7 @@ typedef struct sqlite_connection {
     sqlite3_stmt *open;
     qd_access access;
     /* The rest is the writer's. */
-    qd_sqlite_file *file; /* NULL in memory. */
-    int log_frames;       /* Since the log last began again. */
-    int next_forced_checkpoint;
-    bool is_tight;   /* The log could not be given its reserve. */
+    qd_sqlite_space space;
     bool has_shrunk; /* Since the last checkpoint. */
     int64_t last_id;
     int64_t id_ceiling; /* The stored bound on the ids given out. */
@@ -63,6 +49,7 @@ static qd_status failure(sqlite_connection *connection, qd_error *err)
         return qd_store_disk_full(err);
     switch (code & 0xff) {
     case SQLITE_FULL:
+        connection->space.was_full = true;
         return qd_store_disk_full(err);
     case SQLITE_NOMEM:
         return qd_store_out_of_memory(err);
@@ -178,45 +165,11 @@ static qd_status run_script(sqlite_connection *connection, const char *script, q
     return sqlite3_exec(connection->handle, script, NULL, NULL, NULL) == SQLITE_OK ? QD_OK : failure(connection, err);
 }
 
-/* Copies the log into the main file, and lets it begin again. Gives up if a reader, such as a backup, stays long. */
-static bool empty_log(sqlite_connection *connection, int mode)
-{
-    sqlite3_busy_timeout(connection->handle, CHECKPOINT_WAIT_MS);
-    const bool is_empty = sqlite3_wal_checkpoint_v2(connection->handle, "main", mode, NULL, NULL) == SQLITE_OK;
-    sqlite3_busy_timeout(connection->handle, BUSY_MS);
-    if (is_empty)
-        connection->log_frames = 0;
-    connection->next_forced_checkpoint = connection->log_frames * 2 + CHECKPOINT_FRAMES;
-    return is_empty;
-}
-
-static void keep_log_reserve(sqlite_connection *connection)
-{
-    if (connection->log_frames >= connection->next_forced_checkpoint)
-        empty_log(connection, SQLITE_CHECKPOINT_RESTART);
-    const int64_t needed = (int64_t)connection->log_frames * FRAME_BYTES + LOG_RESERVE;
-    /* In whole reserves, so that the file system is seldom asked. */
-    const int64_t rounded = (needed + LOG_RESERVE - 1) / LOG_RESERVE * LOG_RESERVE;
-    connection->is_tight = !qd_sqlite_grow_log(connection->file, rounded);
-    if (connection->is_tight && connection->log_frames > 0)
-        empty_log(connection, SQLITE_CHECKPOINT_RESTART);
-}
-
-/* Replaces SQLite's own checkpoints, which never catch up while readers overlap. */
-static int note_log_size(void *state, sqlite3 *handle, const char *schema, int frames)
-{
-    (void)handle;
-    (void)schema;
-    ((sqlite_connection *)state)->log_frames = frames;
-    return SQLITE_OK;
-}
-
 static qd_status begin(qd_connection *base, qd_access access, int64_t *now_ms, qd_error *err)
 {
     sqlite_connection *connection = own(base);
     connection->access = access;
-    if (connection->file)
-        keep_log_reserve(connection);
+    qd_sqlite_prepare_log(&connection->space);
     *now_ms = qd_clock_us(CLOCK_REALTIME) / 1000;
     return run_plain(connection, access == QD_ACCESS_READ ? "BEGIN" : "BEGIN IMMEDIATE", err);
 }
@@ -232,7 +185,7 @@ static void roll_back(qd_connection *base)
 
 static qd_status prepare_commit(sqlite_connection *connection, int64_t *id_ceiling, qd_error *err)
 {
-    if (!connection->file)
+    if (!connection->space.file)
         return QD_OK;
     /* Only holds take ids in a removal, and they are not stored. */
     if (connection->last_id > *id_ceiling && connection->access == QD_ACCESS_WRITE) {
@@ -242,11 +195,8 @@ static qd_status prepare_commit(sqlite_connection *connection, int64_t *id_ceili
     }
     int64_t pages = 0;
     QD_TRY(read_number(connection, "PRAGMA page_count", &pages, err));
-    if (connection->access == QD_ACCESS_REMOVE)
-        qd_sqlite_grow_file(connection->file, pages * PAGE_BYTES);
-    else if (!qd_sqlite_grow_file(connection->file, pages * PAGE_BYTES + FILE_RESERVE))
-        return qd_store_disk_full(err);
-    return QD_OK;
+    const bool has_room = qd_sqlite_make_room(&connection->space, pages);
+    return has_room || connection->access == QD_ACCESS_REMOVE ? QD_OK : qd_store_disk_full(err);
 }
 
 static qd_status commit(qd_connection *base, qd_error *err)
@@ -281,20 +231,13 @@ static qd_status reclaim(qd_connection *base, uint64_t swept_bytes, bool *has_mo
     QD_TRY(read_number(connection, "PRAGMA freelist_count", &free_pages, err));
     *has_more = free_pages > (connection->has_shrunk ? 0 : SPARE_PAGES);
     if (*has_more) {
-        if (connection->file)
-            keep_log_reserve(connection);
+        qd_sqlite_prepare_log(&connection->space);
         connection->has_shrunk = true;
         /* Each page that moves is written to the log, with the page that points to it. The step fits in the reserve. */
         return run_script(connection, "PRAGMA incremental_vacuum(48)", err);
     }
-    /* A transaction that failed for lack of space leaves the log as long as it could get. */
-    const bool is_bloated = connection->is_tight && qd_sqlite_log_size(connection->file) > LOG_RESERVE;
-    if (connection->file && (connection->has_shrunk || is_bloated)) {
-        if (!empty_log(connection, SQLITE_CHECKPOINT_TRUNCATE))
-            return QD_OK;
-        keep_log_reserve(connection);
-    }
-    connection->has_shrunk = false;
+    if (qd_sqlite_trim(&connection->space, connection->has_shrunk))
+        connection->has_shrunk = false;
     return QD_OK;
 }
 
@@ -304,8 +247,9 @@ static qd_status migrate(sqlite_connection *connection, int64_t version, qd_erro
     QD_TRY(run_script(connection, "BEGIN", err));
     if (version == 0)
         QD_TRY(run_script(connection,
-                          "PRAGMA page_size = 16384; PRAGMA auto_vacuum = INCREMENTAL;"
-                          "PRAGMA application_id = " QUOTED_VALUE(QD_APPLICATION_ID),
+                          "PRAGMA page_size = " QUOTED_VALUE(
+                              QD_SQLITE_PAGE_BYTES) "; PRAGMA auto_vacuum = INCREMENTAL;"
+                                                    "PRAGMA application_id = " QUOTED_VALUE(QD_APPLICATION_ID),
                           err));
     for (; version < QD_SCHEMA_VERSION; version++)
         QD_TRY(run_script(connection, qd_migrations[version].sqlite, err));
@@ -319,7 +263,7 @@ static qd_status set_up_writer(sqlite_connection *connection, qd_error *err)
     int64_t version = 0;
     QD_TRY(read_number(connection, "PRAGMA user_version", &version, err));
     /* The file's header has been checked, but a newer version may stand in the log alone. */
-    if (connection->file && qd_sqlite_check_version(connection->file->path, version, err) != QD_OK) {
+    if (connection->space.file && qd_sqlite_check_version(connection->space.file->path, version, err) != QD_OK) {
         sqlite3_db_config(connection->handle, SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1, NULL);
         return qd_failure(err);
     }
@@ -329,7 +273,7 @@ static qd_status set_up_writer(sqlite_connection *connection, qd_error *err)
     QD_TRY(run_script(
         connection, "PRAGMA journal_mode = WAL; PRAGMA journal_size_limit = 16777216; PRAGMA cache_size = -4096", err));
     QD_TRY(run_script(connection, qd_sqlite_temporary_tables, err));
-    sqlite3_wal_hook(connection->handle, note_log_size, connection);
+    qd_sqlite_watch_log(&connection->space);
 
     /* Starting from the clock keeps ids fresh even after a backup is restored, and in a new store in memory. */
     QD_TRY(read_number(connection, "SELECT ceiling FROM ids", &connection->id_ceiling, err));
@@ -352,11 +296,11 @@ static qd_status set_up(sqlite_connection *connection, qd_sqlite_file *file, boo
     const int flags = SQLITE_OPEN_READWRITE | SQLITE_OPEN_NOMUTEX;
     if (sqlite3_open_v2(file->path ? file->path : ":memory:", &connection->handle, flags, NULL) != SQLITE_OK)
         return failure(connection, err);
-    sqlite3_busy_timeout(connection->handle, BUSY_MS);
+    sqlite3_busy_timeout(connection->handle, QD_SQLITE_BUSY_MS);
     QD_TRY(run_script(connection, "PRAGMA temp_store = MEMORY", err));
     if (!writes)
         return run_script(connection, "PRAGMA query_only = ON; PRAGMA cache_size = -512", err);
-    connection->file = file->path ? file : NULL;
+    connection->space = (qd_sqlite_space){.handle = connection->handle, .file = file->path ? file : NULL};
     return set_up_writer(connection, err);
 }
 

@@ -24,12 +24,6 @@ static int64_t read_big_endian(const uint8_t *bytes)
     return (int64_t)bytes[0] << 24 | bytes[1] << 16 | bytes[2] << 8 | bytes[3];
 }
 
-static int64_t size_of(int descriptor)
-{
-    struct stat facts;
-    return fstat(descriptor, &facts) == 0 ? facts.st_size : 0;
-}
-
 qd_status qd_sqlite_check_version(const char *path, int64_t version, qd_error *err)
 {
     if (version >= 0 && version <= QD_SCHEMA_VERSION)
@@ -97,41 +91,6 @@ void qd_sqlite_release(qd_sqlite_file *file)
         close(file->descriptor);
     free(file->path);
     *file = (qd_sqlite_file){.descriptor = -1, .log_descriptor = -1};
-}
-
-/* SQLite ignores zeros after the last page of a database, and after the last frame of a log. */
-static bool grow(int descriptor, int64_t size)
-{
-    const int64_t present = size_of(descriptor);
-    if (present >= size)
-        return true;
-    int failure = EINTR;
-    while (failure == EINTR)
-        failure = posix_fallocate(descriptor, present, size - present);
-    /* Some file systems keep what they could get, which is of more use to the other file. */
-    if (failure != 0 && ftruncate(descriptor, present) != 0)
-        return false;
-    return failure != ENOSPC && failure != EDQUOT && failure != EFBIG;
-}
-
-bool qd_sqlite_grow_file(qd_sqlite_file *file, int64_t size)
-{
-    return grow(file->descriptor, size);
-}
-
-bool qd_sqlite_grow_log(qd_sqlite_file *file, int64_t size)
-{
-    if (file->log_descriptor < 0) {
-        char path[PATH_MAX + 8];
-        snprintf(path, sizeof path, "%s-wal", file->path);
-        file->log_descriptor = open(path, O_RDWR | O_CLOEXEC);
-    }
-    return file->log_descriptor >= 0 && grow(file->log_descriptor, size);
-}
-
-int64_t qd_sqlite_log_size(const qd_sqlite_file *file)
-{
-    return size_of(file->log_descriptor);
 }
 
 static qd_status cannot_write_backup(const char *destination, qd_error *err)

@@ -1,4 +1,4 @@
-/* A SQLite store as files: whose they are, who owns them, and the space that they take. */
+/* A SQLite store as files: whose they are, who owns them, and their copies. */
 #ifndef QD_SERVER_STORE_SQLITE_FILE_H
 #define QD_SERVER_STORE_SQLITE_FILE_H
 
@@ -20,12 +20,6 @@ qd_status qd_sqlite_claim(const char *path, qd_sqlite_file *out, qd_error *err);
 void qd_sqlite_release(qd_sqlite_file *file);
 
 qd_status qd_sqlite_check_version(const char *path, int64_t version, qd_error *err);
-
-/* Each makes its file at least `size` bytes long, with the space set aside, or returns false. */
-bool qd_sqlite_grow_file(qd_sqlite_file *file, int64_t size);
-bool qd_sqlite_grow_log(qd_sqlite_file *file, int64_t size);
-
-int64_t qd_sqlite_log_size(const qd_sqlite_file *file);
 
 qd_status qd_sqlite_backup(const char *path, const char *destination, qd_error *err);
 

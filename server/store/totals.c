@@ -30,7 +30,7 @@ qd_status qd_update_totals(qd_txn *txn, qd_error *err)
     qd_store *store = txn->store;
     const qd_store_options *quotas = &store->options;
     const bool checks_sessions = quotas->max_sessions > 0 && txn->added_sessions > 0;
-    const bool checks_bytes = quotas->max_stored_bytes > 0 && txn->added_bytes > 0;
+    const bool checks_bytes = quotas->max_stored_bytes > 0 && txn->added_bytes > 0 && txn->access != QD_ACCESS_REMOVE;
 
     /* A row stays locked until the commit. Writers spread over several so as not to wait for each other, but those
      * under a quota all take the first, so that each sees what the one before has added. */

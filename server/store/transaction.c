@@ -88,7 +88,7 @@ static qd_status run_for_caller(qd_store *store, qd_access access, qd_store_work
         store->failures++;
     if (status == QD_FULL)
         store->tight_until_ms = qd_steady_ms() + TIGHT_MS;
-    if (status == QD_OK && job.leaves_garbage)
+    if (status == QD_FULL || (status == QD_OK && job.leaves_garbage))
         qd_sweeper_wake(store);
     return status;
 }

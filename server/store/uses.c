@@ -63,8 +63,7 @@ void qd_note_use(qd_txn *txn)
         use->used_ms = txn->now_ms;
     pthread_mutex_unlock(&uses->mutex);
 
-    const int64_t left_ms = txn->session.expires_ms - txn->now_ms;
-    if (left_ms < URGENT_MS && left_ms / 750 < txn->session.ttl_seconds)
+    if (txn->session.expires_ms - txn->now_ms < URGENT_MS)
         qd_sweeper_wake(txn->store);
 }
 
