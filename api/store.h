@@ -96,6 +96,9 @@ void qd_store_end_hold(qd_hold *hold); /* Accepts NULL. Not inside a transaction
 /* Lists a session's weights and holds their blobs, as one step. Works on a full disk. Not inside a transaction. */
 qd_status qd_store_hold_weights(qd_hold *hold, qd_arena *arena, const char *session, qd_record **out, size_t *count,
                                 qd_error *err);
+/* The same for one weight, or QD_NOT_FOUND. */
+qd_status qd_store_hold_weight(qd_hold *hold, qd_arena *arena, const char *session, const char *name, qd_record *out,
+                               qd_error *err);
 
 qd_status qd_store_create_blob(qd_txn *txn, qd_hold *hold, int64_t *blob, qd_error *err);
 qd_status qd_store_put_chunk(qd_txn *txn, int64_t blob, int64_t index, qd_bytes bytes, qd_error *err);

@@ -111,17 +111,9 @@ qd_status qd_weight_open(qd_arena *arena, qd_store *store, const char *session, 
         return QD_OK;
 
     qd_hold *hold;
-    qd_record *records;
-    size_t count;
     QD_TRY(qd_hold_in_arena(arena, store, &hold, err));
-    QD_TRY(qd_store_hold_weights(hold, arena, session, &records, &count, err));
-    for (size_t i = 0; i < count; i++) {
-        if (strcmp(records[i].name, name) == 0) {
-            out->record = records[i];
-            return qd_weight_decode(&out->record, &out->weight, err);
-        }
-    }
-    return qd_fail(err, QD_NOT_FOUND, NULL, "the weight '%s' has just been deleted; send it again", name);
+    QD_TRY(qd_store_hold_weight(hold, arena, session, name, &out->record, err));
+    return qd_weight_decode(&out->record, &out->weight, err);
 }
 
 qd_tensor qd_view_tensor(const qd_weight *weight, qd_weight_view view)

@@ -62,48 +62,69 @@ static qd_status name_hold(qd_txn *txn, qd_hold *hold, qd_error *err)
 qd_status qd_hold_blob(qd_txn *txn, qd_hold *hold, int64_t blob, qd_error *err)
 {
     QD_TRY(name_hold(txn, hold, err));
-    return QD_SQL(txn, err, "INSERT INTO holds (blob, hold, expires_ms) VALUES ($1, $2, $3)", qd_sql_int(blob),
-                  qd_sql_int(hold->id), qd_sql_int(lease_end(txn)));
+    return QD_SQL(txn, err, "INSERT INTO holds (blob, hold, expires_ms) VALUES ($1, $2, $3) ON CONFLICT DO NOTHING",
+                  qd_sql_int(blob), qd_sql_int(hold->id), qd_sql_int(lease_end(txn)));
 }
 
 typedef struct listing {
     qd_hold *hold;
     qd_arena *arena;
     const char *session;
-    qd_record **out;
-    size_t *count;
+    const char *name; /* NULL for all. If set, `records` has room for one. */
+    qd_record *records;
+    size_t count;
 } listing;
 
 static qd_status list_weights(qd_txn *txn, void *state, qd_error *err)
 {
-    const listing *list = state;
+    listing *list = state;
     QD_TRY(qd_store_use_session(txn, list->session, err));
-    return qd_store_list_records(txn, list->arena, QD_RECORD_WEIGHT, list->session, false, list->out, list->count, err);
+    if (list->name)
+        return qd_store_get_record(txn, list->arena, QD_RECORD_WEIGHT, list->session, list->name, false, list->records,
+                                   err);
+    return qd_store_list_records(txn, list->arena, QD_RECORD_WEIGHT, list->session, false, &list->records, &list->count,
+                                 err);
 }
 
 /* While the session is locked no blob can come loose, so any sweeper that later finds one loose sees the hold too. */
-static qd_status hold_and_list_weights(qd_txn *txn, void *state, qd_error *err)
+static qd_status list_and_hold_weights(qd_txn *txn, void *state, qd_error *err)
 {
     const listing *list = state;
     QD_TRY(qd_enter_session(txn, list->session, true, err));
+    QD_TRY(list_weights(txn, state, err));
+    if (list->name)
+        return qd_hold_blob(txn, list->hold, list->records->blob, err);
     QD_TRY(name_hold(txn, list->hold, err));
-    QD_TRY(QD_SQL(txn, err,
+    return QD_SQL(txn, err,
                   "INSERT INTO holds (blob, hold, expires_ms) SELECT blob, $3, $4 FROM records "
-                  "WHERE session = $1 AND kind = $2 AND blob <> 0 ON CONFLICT DO NOTHING",
+                  "WHERE session = $1 AND kind = $2 ON CONFLICT DO NOTHING",
                   qd_sql_int(txn->session.id), qd_sql_int(QD_RECORD_WEIGHT), qd_sql_int(list->hold->id),
-                  qd_sql_int(lease_end(txn))));
-    return list_weights(txn, state, err);
+                  qd_sql_int(lease_end(txn)));
+}
+
+static qd_status hold_listed(listing *list, qd_error *err)
+{
+    const qd_status status = qd_store_remove(list->hold->store, list_and_hold_weights, list, err);
+    /* With no room for a lease, go without. At worst a chunk is then missing: it can never be another's. */
+    if (status == QD_FULL || status == QD_OUTCOME_UNKNOWN)
+        return qd_store_read(list->hold->store, list_weights, list, err);
+    return status;
 }
 
 qd_status qd_store_hold_weights(qd_hold *hold, qd_arena *arena, const char *session, qd_record **out, size_t *count,
                                 qd_error *err)
 {
-    listing list = {hold, arena, session, out, count};
-    const qd_status status = qd_store_remove(hold->store, hold_and_list_weights, &list, err);
-    /* With no room for a lease, go without. At worst a chunk is then missing: it can never be another's. */
-    if (status == QD_FULL || status == QD_OUTCOME_UNKNOWN)
-        return qd_store_read(hold->store, list_weights, &list, err);
-    return status;
+    listing list = {.hold = hold, .arena = arena, .session = session};
+    QD_TRY(hold_listed(&list, err));
+    *out = list.records;
+    *count = list.count;
+    return QD_OK;
+}
+
+qd_status qd_store_hold_weight(qd_hold *hold, qd_arena *arena, const char *session, const char *name, qd_record *out,
+                               qd_error *err)
+{
+    return hold_listed(&(listing){hold, arena, session, name, out, 1}, err);
 }
 
 static qd_status release(qd_txn *txn, void *state, qd_error *err)

@@ -118,6 +118,24 @@ TEST_ON_ALL(a_blob_stays_while_a_hold_or_a_record_keeps_it)
     FAILS(check_blob(old, 2), QD_NOT_FOUND, NULL);
 }
 
+TEST_ON_ALL(holding_one_weight_keeps_no_other)
+{
+    qd_hold *hold = NULL;
+    qd_record held;
+    int64_t wanted = 0, other = 0;
+    OK(put_weight("a", "wanted", 1, &wanted));
+    OK(put_weight("a", "other", 1, &other));
+    OK(qd_store_begin_hold(store, &hold, &error));
+    FAILS(qd_store_hold_weight(hold, arena, "a", "none", &held, &error), QD_NOT_FOUND, "'none'");
+    OK(qd_store_hold_weight(hold, arena, "a", "wanted", &held, &error));
+    OK(delete_session("a"));
+    swept_stats();
+    cr_assert(held.blob == wanted);
+    OK(check_blob(wanted, 1));
+    FAILS(check_blob(other, 1), QD_NOT_FOUND, NULL);
+    qd_store_end_hold(hold);
+}
+
 static qd_status fill_session(qd_txn *txn, void *state, qd_error *err)
 {
     qd_session session;
