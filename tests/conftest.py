@@ -2,6 +2,7 @@ import uuid
 
 import pytest
 from support.daemon import Daemon
+from support.postgres import Postgres
 
 
 def pytest_configure(config):
@@ -37,3 +38,16 @@ def start_daemon(tmp_path_factory):
     finally:
         for daemon in started:
             daemon.kill()
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """One server for all tests. Take a `new_database()`, and leave the server running."""
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def store(request):
+    """A `--store` of each lasting kind in turn, empty."""
+    return "quantd.db" if request.param == "sqlite" else request.getfixturevalue("postgres").new_database()

@@ -5,6 +5,7 @@ As a program, it runs a command with the server's URL in TEST_POSTGRES: `python3
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import pwd
@@ -15,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -84,6 +86,20 @@ class Postgres:
     def restart(self) -> None:
         self.stop()
         self.start()
+
+    @contextlib.contextmanager
+    def frozen(self) -> Iterator[None]:
+        """Meanwhile it answers nothing, though its connections stay open and new ones are accepted."""
+        assert self._process
+        backends = self.sql("SELECT pid FROM pg_stat_activity WHERE application_name = 'quantd'").split()
+        processes = [self._process.pid, *map(int, backends)]
+        try:
+            for process in processes:
+                os.kill(process, signal.SIGSTOP)
+            yield
+        finally:
+            for process in reversed(processes):
+                os.kill(process, signal.SIGCONT)
 
     def close(self) -> None:
         self.stop()
