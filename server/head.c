@@ -43,10 +43,26 @@ static enum MHD_Result note_header(void *state, enum MHD_ValueKind kind, const c
     return MHD_YES;
 }
 
+/* The reply's headers and its list of pieces are built in the same buffer. With no room left for them, a call would
+ * be carried out and never answered. */
+static qd_status check_room(struct MHD_Connection *connection, qd_error *err)
+{
+    enum { LONGEST_HEAD = QD_CONNECTION_MEMORY - (16 << 10), BYTES_PER_FIELD = 64 };
+    const union MHD_ConnectionInfo *info = MHD_get_connection_info(connection, MHD_CONNECTION_INFO_REQUEST_HEADER_SIZE);
+    const size_t fields = (size_t)(MHD_get_connection_values_n(connection, MHD_HEADER_KIND, NULL, NULL) +
+                                   MHD_get_connection_values_n(connection, MHD_GET_ARGUMENT_KIND, NULL, NULL));
+    if (info && info->header_size + fields * BYTES_PER_FIELD > LONGEST_HEAD)
+        return qd_fail(err, QD_TOO_LARGE, NULL,
+                       "the URL and the headers take more than %d KiB; send long parameters in the body",
+                       LONGEST_HEAD >> 10);
+    return QD_OK;
+}
+
 qd_status qd_head_read(struct MHD_Connection *connection, qd_head *out, qd_error *err)
 {
     *out = (qd_head){0};
     MHD_get_connection_values(connection, MHD_HEADER_KIND, note_header, out);
+    QD_TRY(check_room(connection, err));
     if (out->contradicted)
         return qd_fail(err, QD_UNREADABLE, out->contradicted, "came twice, with different values; send it once");
     if (!out->transfer_encoding) {

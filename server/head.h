@@ -7,6 +7,9 @@
 #include "api/api.h"
 #include "server/site_guard.h"
 
+/* Each connection's buffer. It holds the first line and the headers, and pieces of a body are up to half of it. */
+enum { QD_CONNECTION_MEMORY = 128 << 10 };
+
 /* Texts belong to the connection, and are NULL when absent. */
 typedef struct qd_head {
     qd_request request; /* But for its method and target. */
@@ -19,7 +22,8 @@ typedef struct qd_head {
     const char *contradicted; /* The name of a header that came twice, with two values. */
 } qd_head;
 
-/* Fails if it is unclear where the body ends, or what a header says. The connection must then be closed. */
+/* Fails if they are too long, or it is unclear where the body ends, or what a header says. The connection must then be
+ * closed. */
 qd_status qd_head_read(struct MHD_Connection *connection, qd_head *out, qd_error *err);
 
 #endif

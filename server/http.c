@@ -5,13 +5,11 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "server/head.h"
 #include "server/http_request.h"
 #include "server/system.h"
 
-enum {
-    CONNECTION_MEMORY = 128 << 10, /* Holds the first line and the headers. Pieces of a body are up to half of it. */
-    STACK_SIZE = 2 << 20,
-};
+enum { STACK_SIZE = 2 << 20 };
 
 static void on_connection(void *state, struct MHD_Connection *http, void **context,
                           enum MHD_ConnectionNotificationCode event)
@@ -95,7 +93,7 @@ qd_status qd_http_start(qd_http *http, qd_server *server, qd_error *err)
     struct MHD_OptionItem settings[] = {
         {MHD_OPTION_LISTEN_SOCKET, http->listener, NULL},
         {MHD_OPTION_CONNECTION_LIMIT, (intptr_t)qd_server_socket_limit(server), NULL},
-        {MHD_OPTION_CONNECTION_MEMORY_LIMIT, CONNECTION_MEMORY, NULL},
+        {MHD_OPTION_CONNECTION_MEMORY_LIMIT, QD_CONNECTION_MEMORY, NULL},
         {MHD_OPTION_THREAD_STACK_SIZE, STACK_SIZE, NULL},
         {MHD_OPTION_SIGPIPE_HANDLED_BY_APP, 1, NULL},
         {http->certificate ? MHD_OPTION_HTTPS_MEM_CERT : MHD_OPTION_END, 0, http->certificate},

@@ -227,8 +227,8 @@ static int unanswered_status(qd_http_request *request, enum MHD_RequestTerminati
         return MHD_HTTP_REQUEST_TIMEOUT;
     if (how == MHD_REQUEST_TERMINATED_DAEMON_SHUTDOWN || request->server->phase == QD_CLOSED)
         return MHD_HTTP_SERVICE_UNAVAILABLE;
-    /* The library answers a request that it cannot parse by itself. */
-    return how == MHD_REQUEST_TERMINATED_COMPLETED_OK ? MHD_HTTP_BAD_REQUEST : STATUS_CLIENT_LEFT;
+    /* The library answers headers that it cannot parse by itself. Later on, an error is a reset. */
+    return how == MHD_REQUEST_TERMINATED_WITH_ERROR && !request->method[0] ? MHD_HTTP_BAD_REQUEST : STATUS_CLIENT_LEFT;
 }
 
 static const char *interruption(const qd_http_request *request, enum MHD_RequestTerminationCode how)
@@ -237,7 +237,9 @@ static const char *interruption(const qd_http_request *request, enum MHD_Request
         return NULL;
     if (client_stalled(request, how))
         return "stalled";
-    return request->server->phase == QD_CLOSED ? "stopped" : "disconnected";
+    if (request->server->phase == QD_CLOSED)
+        return "stopped";
+    return how == MHD_REQUEST_TERMINATED_WITH_ERROR ? "broken" : "disconnected";
 }
 
 static void log_client(qd_log_line *line, struct MHD_Connection *http)

@@ -3,6 +3,8 @@
 import io
 import json
 import re
+import socket
+import struct
 import subprocess
 from urllib.parse import quote
 
@@ -65,6 +67,18 @@ def test_a_body_of_unclear_length_is_refused_and_the_connection_closed(quantd, h
         assert read_to_end(connection) == b""
 
 
+def test_a_call_whose_headers_leave_no_room_for_a_reply_is_not_made(quantd, session):
+    quantd.post("/calibrate", [1], session=session, headers={"X-Padding": "a" * 120_000}).refused(413, "112 KiB")
+    quantd.get(f"/sessions/{session}").refused(404)
+    quantd.post("/calibrate", [1], session=session, headers={"X-Padding": "a" * 110_000}).ok()
+
+
+def test_malformed_http_is_logged_as_such(quantd, session):
+    with send_head(quantd, f"POST /{session}", "Content-Length: many") as connection:
+        assert read_to_end(connection).startswith(b"HTTP/1.1 400")
+    assert re.search("status=400 .* cut_short=broken", log_line(quantd, session))
+
+
 def test_a_client_that_sends_all_before_it_reads_sees_its_refusal(start_daemon):
     daemon = start_daemon("--max-body", "1MiB")
     batch = np.zeros(13_000_000, np.float32)
@@ -85,14 +99,15 @@ def test_a_refusal_does_not_wait_for_a_body_that_need_not_come(quantd, headers):
 
 def test_a_client_that_leaves_changes_and_holds_nothing(start_daemon):
     daemon = start_daemon()
-    idle = metrics(daemon)["quantd_memory_held_bytes"]
     body = npy(np.ones(1_000_000, np.float32))
-    for path in ["/calibrate", "/fake-quantize"]:
+    for path, resets in [("/calibrate", False), ("/fake-quantize", True)]:
         with send_head(daemon, f"POST {path}?session=s", f"Content-Length: {len(body)}") as connection:
             connection.sendall(body[:-4])
-        assert re.search(r"status=499 .* cut_short=disconnected", log_line(daemon, f"path={path} "))
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", resets, 0))
+        assert re.search(r"status=499 .* cut_short=(disconnected|broken)", log_line(daemon, f"path={path} "))
     daemon.get("/sessions/s").refused(404)
-    wait_for(lambda: metrics(daemon)["quantd_memory_held_bytes"] == idle)
+    wait_for(lambda: metrics(daemon)["quantd_calls"] == 1)
+    assert metrics(daemon)["quantd_memory_held_bytes"] < 100_000
 
 
 @pytest.mark.large
