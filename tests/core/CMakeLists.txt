@@ -1,0 +1,1 @@
+quantd_add_suite(core_tests quantd_core)
