@@ -1,0 +1,1 @@
+quantd_add_suite(api_tests quantd_api quantd_store)

@@ -1,0 +1,102 @@
+/* What the binder and the router rely on in every route's declaration. */
+#include <criterion/criterion.h>
+#include <string.h>
+
+#include "api/exchange.h"
+#include "api/parameter.h"
+#include "api/routes/table.h"
+
+typedef void (*route_check)(const qd_route *route, qd_binder *binder, const uint8_t *args);
+
+static void check_every_route(route_check check)
+{
+    size_t count = 0;
+    for (qd_route_cursor cursor = {0}; qd_route_next(&cursor); count++) {
+        qd_error err;
+        const qd_context context = {qd_kernels_best(), qd_arena_new(NULL, &err), NULL};
+        uint8_t *args = qd_arena_zeroed(context.arena, 1, cursor.route->args_size, &err);
+        qd_binder binder = {.context = &context};
+        qd_binder_add(&binder, cursor.route->fields, args);
+        check(cursor.route, &binder, args);
+        qd_arena_free(context.arena);
+    }
+    cr_assert_gt(count, 30);
+}
+
+static void check_fields(const qd_route *route, qd_binder *binder, const uint8_t *args)
+{
+    cr_assert_lt(binder->count, QD_MAX_FIELDS, "%s leaves no room for the common fields", route->path);
+    for (size_t i = 0; i < binder->count; i++) {
+        const qd_field *field = binder->bindings[i].field;
+        const size_t end = (size_t)((uint8_t *)binder->bindings[i].arg - args) + qd_arg_size(field->type);
+        cr_expect_leq(end, route->args_size, "%s: %s lies outside the arguments", route->path, field->name);
+        cr_expect_not_null(field->help, "%s: %s has no help", route->path, field->name);
+        for (size_t j = 0; j < i; j++)
+            cr_expect_str_neq(field->name, binder->bindings[j].field->name, "%s: %s twice", route->path, field->name);
+    }
+}
+
+Test(route_table, fields_are_distinct_described_and_within_their_struct)
+{
+    check_every_route(check_fields);
+}
+
+static void check_fallbacks(const qd_route *route, qd_binder *binder, const uint8_t *args)
+{
+    (void)args;
+    for (size_t i = 0; i < binder->count; i++) {
+        const qd_field *field = binder->bindings[i].field;
+        if (!field->fallback)
+            continue;
+        const qd_entry entry = {.kind = QD_ENTRY_TEXT,
+                                .text = {(const uint8_t *)field->fallback, strlen(field->fallback)}};
+        qd_arg value;
+        qd_error err = {0};
+        cr_expect_eq(qd_read_arg(binder->context, field, &entry, &value, &err), QD_OK, "%s: %s", route->path,
+                     err.detail);
+    }
+}
+
+Test(route_table, every_fallback_is_a_valid_value)
+{
+    check_every_route(check_fallbacks);
+}
+
+static void check_reachable(const qd_route *route, qd_binder *binder, const uint8_t *args)
+{
+    (void)args;
+    static const char *const names[] = {[QD_GET] = "GET", [QD_POST] = "POST", [QD_PUT] = "PUT", [QD_DELETE] = "DELETE"};
+    for (unsigned bit = QD_GET; bit <= QD_DELETE; bit <<= 1) {
+        if (route->methods & bit)
+            cr_expect_eq(qd_route_find(names[bit], route->path), route, "%s %s is hidden", names[bit], route->path);
+    }
+    for (size_t i = 0; i < binder->count; i++) {
+        if ((route->methods & QD_POST) && qd_field_holds_tensors(binder->bindings[i].field))
+            cr_expect(route->methods & QD_PUT, "%s takes tensors, but not from curl -T", route->path);
+    }
+}
+
+Test(route_table, every_route_can_be_reached)
+{
+    check_every_route(check_reachable);
+}
+
+Test(route_table, paths_match_before_they_are_decoded)
+{
+    const char *target = "/sessions/a%20b/calibrators/%2Fconv%2F1+2?axis=0";
+    const qd_route *route = qd_route_find("GET", target);
+    cr_assert_not_null(route);
+
+    qd_error err;
+    qd_arena *arena = qd_arena_new(NULL, &err);
+    qd_entries entries;
+    cr_assert_eq(qd_route_read_path(arena, route, target, &entries, &err), QD_OK);
+    cr_assert_eq(entries.count, 2);
+    cr_expect_str_eq((const char *)entries.items[0].text.data, "a b");
+    cr_expect_str_eq((const char *)entries.items[1].text.data, "/conv/1+2");
+    qd_arena_free(arena);
+
+    cr_expect_null(qd_route_find("GET", "/sessions//calibrators"));
+    cr_expect_null(qd_route_find("GET", "/inf"));
+    cr_expect_null(qd_route_find("GET", "/infos"));
+}
