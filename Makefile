@@ -10,7 +10,7 @@ CHECKED := -DQUANTD_TESTS=ON -DQUANTD_WERROR=ON
 MAKEFLAGS += --no-print-directory
 
 .NOTPARALLEL:
-.PHONY: run quantd test test-release test-address test-thread test-peers test-deploy lint fuzz clean \
+.PHONY: run quantd test test-release test-address test-thread test-peers test-deploy lint openapi fuzz clean \
 	test-tools checked-build
 
 run: quantd
@@ -39,7 +39,7 @@ checked-build: test-tools
 
 test-release: checked-build
 	ctest --test-dir build --output-on-failure --no-tests=error
-	$(PYTEST) tests/e2e tests/conformance tests/client tests/docs
+	$(PYTEST) tests/e2e tests/conformance tests/client tests/docs tests/openapi tests/page
 
 test-address: test-tools
 	cmake -S . -B build-asan --log-level=WARNING $(CHECKED) -DQUANTD_SANITIZE=address
@@ -63,6 +63,11 @@ test-deploy: test-tools quantd
 lint: checked-build
 	@scripts/packages --install lint
 	scripts/lint
+
+# After a change to a route's declaration, or to tools/openapi.
+openapi: checked-build
+	build/tools/describe_routes | python3 tools/openapi/generate.py > build/openapi.json
+	mv build/openapi.json api/openapi.json
 
 fuzz:
 	@scripts/packages --install build test fuzz

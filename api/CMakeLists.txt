@@ -2,8 +2,14 @@ pkg_check_modules(API_LIBRARIES REQUIRED IMPORTED_TARGET jansson zlib libzip lib
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.c *.cpp)
 
+add_custom_command(
+    OUTPUT openapi.c
+    COMMAND ${CMAKE_COMMAND} -DINPUT=${CMAKE_CURRENT_SOURCE_DIR}/openapi.json -DOUTPUT=openapi.c -DHEADER=api/openapi.h
+            -DNAME=qd_openapi_json -P ${PROJECT_SOURCE_DIR}/cmake/Embed.cmake
+    DEPENDS openapi.json ${PROJECT_SOURCE_DIR}/cmake/Embed.cmake)
+
 # Whoever links this also links a store: the functions of store.h.
-add_library(quantd_api STATIC ${sources})
+add_library(quantd_api STATIC ${sources} openapi.c)
 target_link_libraries(quantd_api PUBLIC quantd_core PkgConfig::API_LIBRARIES)
 target_compile_options(quantd_api PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-fno-exceptions>)
 

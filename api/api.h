@@ -28,6 +28,8 @@ typedef struct qd_service {
     qd_weight_cache *weight_cache;
     qd_limits limits;
     qd_host host;
+    qd_bytes page;           /* The HTML at /. */
+    const char *page_policy; /* Its Content-Security-Policy, or NULL. */
 } qd_service;
 
 /* Borrowed only during qd_call_begin. An absent header is NULL. */

@@ -10,6 +10,7 @@
 #include "api/weights/cache.h"
 #include "core/weights/blas.h"
 #include "server/store/open.h"
+#include "server/web/page.h"
 #include "server/system.h"
 
 enum {
@@ -64,6 +65,8 @@ static qd_status open_service(qd_server *server, qd_error *err)
     qd_service *service = &server->service;
     service->limits = (qd_limits){options->max_body, options->max_stream};
     service->host = qd_server_host(server);
+    service->page = qd_page_html;
+    service->page_policy = qd_page_policy;
     service->kernels = qd_kernels_best();
     if (options->kernels)
         QD_TRY(qd_kernels_find(options->kernels, &service->kernels, err));

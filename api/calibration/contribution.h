@@ -6,7 +6,6 @@
 
 enum {
     QD_UNNAMED_SESSION_TTL = 24 * 60 * 60,
-    QD_MAX_CALL_CHANNELS = 16 * QD_MAX_CHANNELS, /* Empty tensors cost a client nothing, but their channels cost us. */
 };
 
 /* Data that was reduced outside any lock, for one calibrator. */

@@ -9,9 +9,6 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "tensors are used wher
 /* Ends every error about a binary body that is cut short: `curl -d` drops bytes. */
 #define QD_SEND_IT_WHOLE "send the whole file, with curl's --data-binary @FILE or -T FILE and not -d"
 
-/* The most that the other dimensions of an empty tensor may multiply to: no data pays for them. */
-enum { QD_MAX_EMPTY_EXTENT = 1 << 24 };
-
 typedef struct qd_layout {
     qd_entries entries; /* The tensors lie end to end, in this order. They have no data yet. */
     size_t data_size;

@@ -1,4 +1,5 @@
 /* What the daemon says about itself. */
+#include "api/openapi.h"
 #include "api/routes/table.h"
 #include "core/weights/blas.h"
 
@@ -27,6 +28,8 @@ static void put_limits(qd_value *limits, const qd_service *service)
     qd_put_int(limits, "max_nesting", QD_MAX_NESTING);
     qd_put_int(limits, "max_tensors", QD_MAX_TENSORS);
     qd_put_int(limits, "max_channels", QD_MAX_CHANNELS);
+    qd_put_int(limits, "max_call_channels", QD_MAX_CALL_CHANNELS);
+    qd_put_int(limits, "max_empty_extent", QD_MAX_EMPTY_EXTENT);
     qd_put_int(limits, "max_name_bytes", QD_MAX_NAME_BYTES);
     qd_put_int(limits, "max_session_bytes", QD_MAX_SESSION_BYTES);
     qd_put_int(limits, "max_key_bytes", QD_MAX_KEY_BYTES);
@@ -62,7 +65,27 @@ static qd_status handle_metrics(qd_call *call, const void *args, qd_error *err)
     return qd_call_send_bytes(call, "text/plain; version=0.0.4; charset=utf-8", qd_buffer_bytes(&text), err);
 }
 
+static qd_status handle_reference(qd_call *call, const void *args, qd_error *err)
+{
+    (void)args;
+    return qd_call_send_bytes(call, "application/json", qd_openapi_json, err);
+}
+
+static qd_status handle_page(qd_call *call, const void *args, qd_error *err)
+{
+    (void)args;
+    if (call->service->page_policy)
+        QD_TRY(qd_call_add_header(call, "Content-Security-Policy", call->service->page_policy, err));
+    return qd_call_send_bytes(call, "text/html; charset=utf-8", call->service->page, err);
+}
+
 const qd_route qd_status_routes[] = {
+    {.methods = QD_GET,
+     .path = "/",
+     .summary = "The page for people. It holds no data, and asks for the token itself",
+     .flags = QD_ROUTE_OPEN,
+     .handle = handle_page},
+    {.methods = QD_GET, .path = "/openapi.json", .summary = "This reference", .handle = handle_reference},
     {.methods = QD_GET,
      .path = "/healthz",
      .summary = "Whether the process answers",

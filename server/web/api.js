@@ -1,0 +1,60 @@
+// Calls to the daemon, and the curl lines that do the same.
+
+// Kept for this tab alone, and sent only in a header.
+const token = () => sessionStorage.getItem("token") || "";
+
+// Relative, so that the page also works where a proxy serves it under a prefix.
+function address(segments, query = {}) {
+  const parameters = new URLSearchParams(query).toString();
+  return segments.map(encodeURIComponent).join("/") + (parameters && `?${parameters}`);
+}
+
+class Refusal extends Error {
+  constructor(status, detail) {
+    super(detail);
+    this.status = status;
+  }
+}
+
+async function request(path, options = {}) {
+  const headers = token() ? { Authorization: `Bearer ${token()}` } : {};
+  const response = await fetch(path, { ...options, headers }).catch(() => {
+    throw new Refusal(0, "The daemon does not answer. Check that it is running, then reload.");
+  });
+  if (response.ok) return response;
+  const { detail } = await response.json().catch(() => ({}));
+  throw new Refusal(response.status, detail || `The daemon answered ${response.status}.`);
+}
+
+const getJson = async (segments, query) => (await request(address(segments, query))).json();
+
+const shellWord = (text) => (/^[\w./-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`);
+
+function curlLine(path, ...options) {
+  const authorization = token() ? ['-H "Authorization: Bearer $TOKEN"'] : [];
+  return ["curl", ...authorization, ...options, shellWord(new URL(path, location.href).href)].join(" ");
+}
+
+async function download(path, fileName) {
+  const link = html("a", { href: URL.createObjectURL(await (await request(path)).blob()), download: fileName });
+  link.click();
+  setTimeout(() => URL.revokeObjectURL(link.href), 60_000);
+}
+
+// The header of a safetensors reply. The tensors after it are not waited for.
+async function readHeader(response) {
+  const reader = response.body.getReader();
+  let received = new Blob();
+  const readUpTo = async (size) => {
+    while (received.size < size) {
+      const { value, done } = await reader.read();
+      if (done) throw new Refusal(0, "The reply was cut off. Try again.");
+      received = new Blob([received, value]);
+    }
+    return received.slice(0, size);
+  };
+  const length = new DataView(await (await readUpTo(8)).arrayBuffer()).getUint32(0, true);
+  const text = await (await readUpTo(8 + length)).slice(8).text();
+  await reader.cancel();
+  return JSON.parse(text);
+}

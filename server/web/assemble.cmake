@@ -1,0 +1,42 @@
+# Joins this folder into one page, and writes it and its policy as C source:  cmake -DOUTPUT=page.c -P assemble.cmake
+# One response needs no further route without a token, and its policy can name the script and the style by their hashes.
+cmake_minimum_required(VERSION 3.22)
+
+# Content-Security-Policy wants a hash in base64, and CMake gives hexadecimal.
+function(policy_hash text result)
+    set(alphabet "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/")
+    string(SHA256 digest "${text}")
+    set(encoded "")
+    foreach(start RANGE 0 63 3)
+        string(SUBSTRING "${digest}00" ${start} 3 twelve_bits)
+        foreach(shift 6 0)
+            math(EXPR index "(0x${twelve_bits} >> ${shift}) & 63")
+            string(SUBSTRING "${alphabet}" ${index} 1 letter)
+            string(APPEND encoded "${letter}")
+        endforeach()
+    endforeach()
+    string(SUBSTRING "${encoded}" 0 43 encoded)
+    set(${result} "'sha256-${encoded}='" PARENT_SCOPE)
+endfunction()
+
+set(SCRIPT "\"use strict\";\n")
+foreach(part dom api charts calibrator session compare main)
+    file(READ ${CMAKE_CURRENT_LIST_DIR}/${part}.js text)
+    string(APPEND SCRIPT "${text}")
+endforeach()
+file(READ ${CMAKE_CURRENT_LIST_DIR}/style.css STYLE)
+file(READ ${CMAKE_CURRENT_LIST_DIR}/index.html page)
+string(REPLACE "@STYLE@" "${STYLE}" page "${page}")
+string(REPLACE "@SCRIPT@" "${SCRIPT}" page "${page}")
+
+set(INPUT ${OUTPUT}.html)
+set(HEADER server/web/page.h)
+set(NAME qd_page_html)
+file(WRITE ${INPUT} "${page}")
+include(${CMAKE_CURRENT_LIST_DIR}/../../cmake/Embed.cmake)
+
+policy_hash("${SCRIPT}" script_hash)
+policy_hash("${STYLE}" style_hash)
+file(APPEND ${OUTPUT} "const char qd_page_policy[] = \"default-src 'none'; script-src ${script_hash}; \
+style-src ${style_hash}; connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; \
+frame-ancestors 'none'; require-trusted-types-for 'script'\";\n")

@@ -1,0 +1,83 @@
+// One calibrator: its figures, and the chart that suits what it keeps.
+
+const HISTOGRAM_METHODS = ["percentile", "entropy", "mse"];
+
+function schemeText({ dtype, axis, block_size, symmetric }) {
+  const groups = block_size ? `blocks of ${block_size}` : axis === null ? "per tensor" : `axis ${axis}`;
+  return `${dtype}, ${groups}${symmetric ? "" : ", asymmetric"}`;
+}
+
+// The share of values beyond ±amax, taking those in a bucket to be spread evenly over it.
+function clippedShare({ histogram: { low, high, counts }, count, observed_amax }, amax) {
+  const clipped = counts.reduce((sum, inBucket, i) => {
+    const near = Math.min(Math.abs(low[i]), Math.abs(high[i]));
+    const far = Math.min(Math.max(Math.abs(low[i]), Math.abs(high[i])), observed_amax);
+    if (far <= amax) return sum;
+    return sum + inBucket * (near >= amax ? 1 : (far - amax) / (far - near));
+  }, 0);
+  return clipped / count;
+}
+
+async function histogramCard(path) {
+  const calibrator = await getJson(path, { histogram: true });
+  const isInteger = calibrator.dtype.includes("int");
+  const methods = ["max", ...HISTOGRAM_METHODS].filter((method) => isInteger || method !== "entropy");
+  const thresholds = await Promise.all(methods.map((method) => getJson(path, { method })));
+  const rows = thresholds.map(({ method, percentile, amax, scale }) => [
+    html(
+      "span",
+      { class: `key ${method}` },
+      method === "percentile" ? `percentile ${percentile}` : method,
+      method === calibrator.method && " (in use)",
+    ),
+    decimal(amax),
+    decimal(scale),
+    percent(clippedShare(calibrator, amax)),
+  ]);
+  return card(
+    "Values, and where each method cuts them",
+    histogramChart(calibrator, thresholds),
+    table(["Method", "Threshold", "Scale", "Clipped"], rows),
+  );
+}
+
+async function rangeCard(path, calibrator) {
+  if (calibrator.amax === null) return card("No values yet", muted("Send it a batch, then reload."));
+  if (HISTOGRAM_METHODS.includes(calibrator.method)) return histogramCard(path);
+  if (Array.isArray(calibrator.min))
+    return card("Range of each channel", channelChart(flattened(calibrator.min), flattened(calibrator.max)));
+  return card("", muted("It keeps only its range. Calibrate with method=percentile to see a histogram here."));
+}
+
+async function calibratorView(session, name) {
+  const path = ["sessions", session, "calibrators", name];
+  const calibrator = await getJson(path);
+  const extreme = (pick, values) => decimal(values === null ? null : pick(flattened(values)));
+  const settings = [calibrator.method, schemeText(calibrator), calibrator.convention, calibrator.frozen && "frozen"];
+  const amaxs = (calibrator.amaxs || []).map((batch) => largest(flattened(batch)));
+  return [
+    html(
+      "div",
+      {},
+      html("a", { href: `#/${address(["sessions", session])}` }, session),
+      html("h1", {}, name),
+      muted(settings.filter(Boolean).join(" · ")),
+    ),
+    card(
+      "",
+      facts([
+        ["Batches", whole(calibrator.batches)],
+        ["Values", whole(calibrator.count)],
+        ["Least", extreme(least, calibrator.min)],
+        ["Greatest", extreme(largest, calibrator.max)],
+        ["amax", extreme(largest, calibrator.amax)],
+      ]),
+    ),
+    await rangeCard(path, calibrator),
+    amaxs.length > 0 && card("Largest magnitude, batch by batch", historyChart(amaxs)),
+    card(
+      "Quantize with this range",
+      command(curlLine(address(["quantize"], { session, name }), "-T x.npy -o codes.safetensors")),
+    ),
+  ];
+}

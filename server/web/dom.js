@@ -1,0 +1,97 @@
+// Building blocks. Everything is made with the DOM's own calls, so a name can only ever be text.
+
+function fill(node, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) {
+    if (typeof value === "function") node.addEventListener(name, value);
+    else node.setAttribute(name, value);
+  }
+  node.append(...children.flat().filter((child) => child || child === 0));
+  return node;
+}
+
+const html = (tag, attributes = {}, ...children) => fill(document.createElement(tag), attributes, children);
+const svg = (tag, attributes = {}, ...children) =>
+  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+
+const muted = (...children) => html("p", { class: "muted" }, ...children);
+const problem = (text = "") => html("p", { class: "problem", role: "alert" }, text);
+const card = (title, ...children) => html("section", { class: "card" }, title && html("h2", {}, title), ...children);
+
+function decimal(value) {
+  if (value === null || value === undefined) return "–";
+  const size = Math.abs(value);
+  return size !== 0 && (size < 1e-3 || size >= 1e6) ? value.toExponential(2) : String(Number(value.toPrecision(4)));
+}
+
+const whole = (value) => value.toLocaleString("en");
+const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
+const percent = (share) => `${Number((100 * share).toPrecision(2))}%`;
+const decibels = (value) => (value === null ? "exact" : `${value.toFixed(1)} dB`);
+
+function byteSize(size) {
+  const power = Math.min(3, Math.floor(Math.log2(Math.max(size, 1)) / 10));
+  return `${Number((size / 1024 ** power).toPrecision(3))} ${["B", "KiB", "MiB", "GiB"][power]}`;
+}
+
+// Not Math.max(...values), which overflows the stack on a long list.
+const largest = (values) => values.reduce((a, b) => Math.max(a, b), -Infinity);
+const least = (values) => values.reduce((a, b) => Math.min(a, b), Infinity);
+const flattened = (value) => [value].flat(Infinity);
+
+function facts(pairs) {
+  const items = pairs.map(([name, value]) => html("div", {}, html("dt", {}, name), html("dd", {}, value)));
+  return html("dl", { class: "facts" }, items);
+}
+
+function bar(share) {
+  const filled = html("span");
+  filled.style.width = `${100 * Math.min(1, Math.max(0, share || 0))}%`;
+  return html("span", { class: "bar", "aria-hidden": "true" }, filled);
+}
+
+function table(headings, rows) {
+  const head = html("thead", {}, html("tr", {}, headings.map((text) => html("th", { scope: "col" }, text))));
+  const body = html("tbody", {}, rows.map((cells) => html("tr", {}, cells.map((cell) => html("td", {}, cell)))));
+  return html("div", { class: "scrolls" }, html("table", {}, head, body));
+}
+
+// A card with a table of [name, item] pairs that can be filtered by name, and shows only as many as were asked for.
+function longTable(title, headings, pairs, cellsOf) {
+  const step = 100;
+  let shown = step;
+  const holder = html("div");
+  const tally = html("span", { class: "muted", role: "status" });
+  const filter = html("input", { type: "search", placeholder: "Filter by name", "aria-label": `Filter ${title}` });
+  const more = html("button", { click: () => show(shown + 5 * step) }, "Show more");
+  function show(count) {
+    shown = count;
+    const matches = pairs.filter(([name]) => name.toLowerCase().includes(filter.value.toLowerCase()));
+    holder.replaceChildren(table(headings, matches.slice(0, shown).map(cellsOf)));
+    tally.textContent = `${whole(Math.min(shown, matches.length))} of ${whole(matches.length)}`;
+    more.hidden = matches.length <= shown;
+  }
+  filter.addEventListener("input", () => show(step));
+  show(step);
+  return card("", html("div", { class: "row" }, html("h2", {}, title), tally, filter), holder, html("div", {}, more));
+}
+
+// The clipboard interface exists only on https and localhost; a selection can be copied anywhere.
+async function copyText(text) {
+  if (navigator.clipboard) return navigator.clipboard.writeText(text);
+  const field = html("textarea", {}, text);
+  document.body.append(field);
+  field.select();
+  document.execCommand("copy");
+  field.remove();
+}
+
+function copyButton(text, label = "Copy") {
+  const button = html("button", { title: text, "aria-live": "polite" }, label);
+  button.addEventListener("click", async () => {
+    button.textContent = await copyText(text).then(() => "Copied", () => "Not allowed");
+    setTimeout(() => (button.textContent = label), 1500);
+  });
+  return button;
+}
+
+const command = (text) => html("div", { class: "command" }, html("code", {}, text), copyButton(text));

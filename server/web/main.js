@@ -1,0 +1,97 @@
+// The frame: the list of sessions, the token, the theme, and the view that the address's fragment names.
+
+const byId = (id) => document.getElementById(id);
+
+async function homeView() {
+  const { sessions } = await getJson(["sessions"], { limit: 1 });
+  if (sessions.length > 0) return sessionView(sessions[0].session);
+  return [html("h1", {}, "Nothing calibrated yet"), startCard("Start with one of these", "demo")];
+}
+
+async function chooseView() {
+  const [kind, session, , name] = location.hash.slice(2).split("/").map(decodeURIComponent);
+  if (kind === "compare") return compareView();
+  if (kind !== "sessions" || !session) return homeView();
+  return name ? calibratorView(session, name) : sessionView(session);
+}
+
+function refusalView(error) {
+  if (error.status !== 401) return [html("h1", {}, "This cannot be shown"), card("", problem(error.message))];
+  const advice = token() ? "That token was not accepted. Enter another above." : "Enter it in the field above.";
+  return [html("h1", {}, "This daemon needs a token"), card("", muted(advice))];
+}
+
+function markCurrentLink() {
+  for (const link of document.querySelectorAll("nav a")) {
+    if (`${location.hash}/`.startsWith(`${link.getAttribute("href")}/`)) link.setAttribute("aria-current", "page");
+    else link.removeAttribute("aria-current");
+  }
+}
+
+let latestView = 0;
+
+async function showView() {
+  const ticket = ++latestView;
+  markCurrentLink();
+  const parts = await chooseView().catch(refusalView);
+  // A slow reply must not replace the view that was asked for after it.
+  if (ticket === latestView) byId("view").replaceChildren(...parts.filter(Boolean));
+}
+
+function sessionLink({ session, calibrator_count, weight_count }) {
+  const contents = [
+    calibrator_count > 0 && counted(calibrator_count, "calibrator"),
+    weight_count > 0 && counted(weight_count, "weight"),
+  ];
+  const summary = html("small", { class: "muted" }, contents.filter(Boolean).join(", ") || "empty");
+  return html("a", { href: `#/${address(["sessions", session])}` }, session, summary);
+}
+
+async function sessionLinks(after) {
+  const { sessions, next } = await getJson(["sessions"], after ? { after } : {});
+  const more = next && html("button", { click: async () => more.replaceWith(...(await sessionLinks(next))) }, "More");
+  return [...sessions.map(sessionLink), more].filter(Boolean);
+}
+
+async function showFrame() {
+  try {
+    const [{ version, kernels, store }, links] = await Promise.all([getJson(["info"]), sessionLinks()]);
+    byId("about").textContent = `${version} · ${kernels} kernels · ${store}`;
+    byId("sessions").replaceChildren(...(links.length > 0 ? links : [muted("None yet")]));
+    markCurrentLink();
+  } catch {
+    // The view, which met the same refusal, explains it.
+    byId("sessions").replaceChildren(muted("Not available"));
+  }
+}
+
+function setTheme(theme) {
+  document.documentElement.dataset.theme = theme;
+  byId("theme").textContent = theme === "dark" ? "Light" : "Dark";
+}
+
+setTheme(localStorage.getItem("theme") || (matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light"));
+byId("theme").addEventListener("click", () => {
+  setTheme(document.documentElement.dataset.theme === "dark" ? "light" : "dark");
+  localStorage.setItem("theme", document.documentElement.dataset.theme);
+});
+
+byId("token").value = token();
+byId("token-form").addEventListener("submit", (event) => {
+  event.preventDefault();
+  sessionStorage.setItem("token", byId("token").value.trim());
+  showFrame();
+  showView();
+});
+
+for (const kind of ["dragover", "dragleave", "drop"]) {
+  document.addEventListener(kind, (event) => {
+    event.preventDefault();
+    document.body.classList.toggle("dragging", kind === "dragover");
+    if (kind === "drop" && event.dataTransfer.files[0]) compare(event.dataTransfer.files[0]);
+  });
+}
+
+addEventListener("hashchange", () => showView().then(() => byId("view").focus({ preventScroll: true })));
+showFrame();
+showView();

@@ -1,0 +1,2 @@
+add_executable(describe_routes openapi/describe_routes.c)
+target_link_libraries(describe_routes PRIVATE quantd_api quantd_store)
