@@ -135,6 +135,7 @@ qd_status qd_fake_quantize_gradient(const qd_context *context, const qd_tensor *
         if (!sums.second)
             return qd_failure(err);
     }
+    scaling.plan.signed_zeros = scheme->convention == QD_PYTORCH; /* It multiplies by a mask. */
     if (learnable && scheme->convention == QD_PYTORCH) {
         /* PyTorch's learnable kernel adds the zero point first, and rounds the sum. */
         scaling.plan.before = scaling.plan.after;
