@@ -142,7 +142,8 @@ static qd_plan to_scaled(const qd_tf_scheme *scheme, size_t groups, const qd_ter
         const float factor =
             fminf(lowest * low > 0 ? lowest / low : FLT_MAX, highest * high > 0 ? highest / high : FLT_MAX);
         terms->factor[i] = factor;
-        terms->input_low[i] = lowest / factor;
+        /* TensorFlow flushes subnormals, and 1 / FLT_MAX is one: an unsigned narrow range that ends at 0 gives it. */
+        terms->input_low[i] = fabsf(lowest / factor) < FLT_MIN ? 0 : lowest / factor;
         terms->input_high[i] = highest / factor;
     }
     qd_plan plan = plan_for_codes(scheme->type);
@@ -253,6 +254,16 @@ static qd_plan from_codes(const qd_tf_ranged *input, const qd_tf_scheme *scheme,
     return plan;
 }
 
+qd_status qd_tf_decode(const qd_job *job, const void *codes, const char *range_field, float *output, qd_error *err)
+{
+    /* Codes are finite, so only their range can be at fault. */
+    const qd_status status = qd_plan_dequantize(job, codes, output, err);
+    if (status != QD_NOT_FINITE)
+        return status;
+    return qd_fail(err, QD_NOT_FINITE, range_field,
+                   "the range is too wide or too thin for float32 to hold its codes' values; send another");
+}
+
 qd_status qd_tf_dequantize(const qd_context *context, const qd_tf_ranged *input, const qd_tf_scheme *scheme,
                            qd_tensor *output, qd_error *err)
 {
@@ -270,7 +281,7 @@ qd_status qd_tf_dequantize(const qd_context *context, const qd_tf_ranged *input,
     float *y = qd_tensor_new(context->arena, QD_F32, &layout.shape, output, err);
     if (!y)
         return qd_failure(err);
-    QD_TRY(qd_plan_dequantize(&(qd_job){context, &plan, &layout, "input"}, codes.data, y, err));
+    QD_TRY(qd_tf_decode(&(qd_job){context, &plan, &layout, "input"}, codes.data, "max_range", y, err));
     if (!scheme->to_bfloat16)
         return QD_OK;
     qd_round_to_bfloat16(layout.count, y);

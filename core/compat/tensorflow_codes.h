@@ -15,4 +15,7 @@ qd_element qd_tf_element(qd_tf_type type);
 qd_plan qd_tf_to_min_first(qd_tf_type type, qd_tf_interval range, const qd_terms *terms);
 qd_plan qd_tf_from_min_first(qd_tf_type type, qd_tf_interval range, const qd_terms *terms);
 
+/* Runs qd_plan_dequantize, and blames `range_field` for a number that is not finite. */
+qd_status qd_tf_decode(const qd_job *job, const void *codes, const char *range_field, float *output, qd_error *err);
+
 #endif

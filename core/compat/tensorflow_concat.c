@@ -67,7 +67,8 @@ static qd_status requantize(const joining *join, qd_tf_interval range, qd_tensor
 {
     const qd_layout layout = qd_layout_whole(&codes->shape);
     const qd_plan back = qd_tf_from_min_first(join->type, range, &join->terms);
-    QD_TRY(qd_plan_dequantize(&(qd_job){join->context, &back, &layout, "values"}, codes->data, join->numbers, err));
+    QD_TRY(qd_tf_decode(&(qd_job){join->context, &back, &layout, "values"}, codes->data, "input_maxes", join->numbers,
+                        err));
 
     const qd_plan forth = qd_tf_to_min_first(join->type, join->range, &join->terms);
     const qd_tensor numbers = {QD_F32, codes->shape, join->numbers};

@@ -1,9 +1,12 @@
 /* The three fake_quant_with_min_max functions, and their gradients. */
+#include <float.h>
 #include <math.h>
 
 #include "core/compat/support.h"
 #include "core/compat/tensorflow.h"
 #include "core/convert.h"
+
+#define GREATEST_SUBNORMAL (FLT_MIN - FLT_TRUE_MIN)
 
 /* A range, moved so that zero is one of its levels. */
 typedef struct nudged_range {
@@ -127,8 +130,9 @@ qd_status qd_tf_fake_quant_gradient(const qd_context *context, const qd_tensor *
     for (size_t i = 0; i < layout.groups; i++) {
         const nudged_range range = is_unset(min[i], max[i]) ? (nudged_range){.low = -INFINITY, .high = INFINITY}
                                                             : nudge(min[i], max[i], scheme);
-        terms.input_low[i] = range.low;
-        terms.input_high[i] = range.high;
+        /* TensorFlow takes a subnormal input for 0, so it is inside a range that ends there. */
+        terms.input_low[i] = range.low == 0 ? -GREATEST_SUBNORMAL : range.low;
+        terms.input_high[i] = range.high == 0 ? GREATEST_SUBNORMAL : range.high;
     }
     const qd_plan plan = {.pass_low = terms.input_low, .pass_high = terms.input_high, .signed_zeros = true};
 
