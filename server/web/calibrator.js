@@ -37,7 +37,7 @@ async function histogramCard(path) {
   return card(
     "Values, and where each method cuts them",
     histogramChart(calibrator, thresholds),
-    table(["Method", "Threshold", "Scale", "Clipped"], rows),
+    table(["Method", "Threshold", minor("Scale"), "Clipped"], rows),
   );
 }
 

@@ -46,8 +46,8 @@ async function comparisonCard(file) {
   ]);
   return card(
     `${file.name}: ${shape.join(" × ") || "a scalar"}`,
-    table(["Scheme", "Bits a value", "Largest error", "SQNR", "", ""], rows),
-    muted("Bits count the scales too. A higher SQNR is better: 6 dB halves the error."),
+    table(["Scheme", "Bits", minor("Largest error"), "SQNR", minor(""), ""], rows),
+    muted("Bits are per value, scales included. A higher SQNR is better: 6 dB halves the error."),
   );
 }
 

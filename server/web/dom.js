@@ -49,10 +49,14 @@ function bar(share) {
   return html("span", { class: "bar", "aria-hidden": "true" }, filled);
 }
 
+// A heading for a column that a narrow screen does without.
+const minor = (text) => ({ text, class: "minor" });
+
 function table(headings, rows) {
-  const head = html("thead", {}, html("tr", {}, headings.map((text) => html("th", { scope: "col" }, text))));
-  const body = html("tbody", {}, rows.map((cells) => html("tr", {}, cells.map((cell) => html("td", {}, cell)))));
-  return html("div", { class: "scrolls" }, html("table", {}, head, body));
+  const kinds = headings.map((heading) => heading.class || "");
+  const row = (tag, cells) => html("tr", {}, cells.map((cell, i) => html(tag, { class: kinds[i] }, cell)));
+  const head = html("thead", {}, row("th", headings.map((heading) => heading.text ?? heading)));
+  return html("div", { class: "scrolls" }, html("table", {}, head, html("tbody", {}, rows.map((cells) => row("td", cells)))));
 }
 
 // A card with a table of [name, item] pairs that can be filtered by name, and shows only as many as were asked for.
@@ -72,7 +76,7 @@ function longTable(title, headings, pairs, cellsOf) {
   }
   filter.addEventListener("input", () => show(step));
   show(step);
-  return card("", html("div", { class: "row" }, html("h2", {}, title), tally, filter), holder, html("div", {}, more));
+  return card("", html("div", { class: "row" }, html("h2", {}, title), tally, filter), holder, more);
 }
 
 // The clipboard interface exists only on https and localhost; a selection can be copied anywhere.

@@ -30,7 +30,8 @@ function exportCard(session, exports) {
 function calibratorsCard(session, calibrators) {
   const amaxOf = ({ amax }) => (amax === null ? null : largest(flattened(amax)));
   const widest = largest(calibrators.map(([, calibrator]) => amaxOf(calibrator)));
-  return longTable("Calibrators", ["Name", "Method", "Scheme", "Batches", "amax", ""], calibrators, ([name, item]) => [
+  const headings = ["Name", minor("Method"), minor("Scheme"), minor("Batches"), "amax", ""];
+  return longTable("Calibrators", headings, calibrators, ([name, item]) => [
     html("a", { href: `#/${address(["sessions", session, "calibrators", name])}` }, name),
     item.method,
     schemeText(item),
@@ -50,7 +51,7 @@ function weightCards({ weights, original_bytes, stored_bytes, compression_ratio 
     ["Stored", byteSize(stored_bytes)],
     ["Smaller by", `${compression_ratio.toFixed(2)}×`],
   ]);
-  const headings = ["Name", "Shape", "Scheme", "SQNR", "Error", ""];
+  const headings = ["Name", minor("Shape"), minor("Scheme"), minor("SQNR"), "Error", ""];
   const ranking = longTable("Weights, by error", headings, ranked, ([name, weight]) => [
     name,
     weight.shape.join(" × "),
