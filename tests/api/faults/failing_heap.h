@@ -1,0 +1,15 @@
+/* Fails the Nth allocation that quantd's code, or jansson, makes on this thread. */
+#ifndef QD_TESTS_FAILING_HEAP_H
+#define QD_TESTS_FAILING_HEAP_H
+
+#include "core/arena.h"
+
+/* Counts from 1; 0 fails none. With `persists`, all later ones fail too. */
+void fail_allocation(int64_t n, bool persists);
+bool allocation_failed(void);
+
+/* An allocator for arenas that counts its blocks, so that a leak shows without a sanitizer too. */
+extern const qd_allocator counting_allocator;
+long blocks_held(void);
+
+#endif
