@@ -1,9 +1,9 @@
 /* Objects, arrays and strings. Values are only delimited here; whoever reads one checks it. */
 #include "api/formats/json_read.h"
 
-#include <jansson.h>
 #include <string.h>
 
+#include "api/formats/json_document.h"
 #include "api/formats/json_scan.h"
 
 /* A safetensors header has one member beside its tensors. */
@@ -225,22 +225,17 @@ static bool needs_decoding(qd_bytes inside)
 
 static qd_status decode_string(qd_arena *arena, qd_bytes text, const char *field, const char **out, qd_error *err)
 {
-    /* jansson's memory is outside the call's budget. */
     if (text.size > MAX_ESCAPED_STRING_BYTES)
         return qd_fail(err, QD_TOO_LARGE, field, "has a string of %zu bytes; shorten it", text.size);
-    json_error_t error;
-    json_t *string = json_loadb((const char *)text.data, text.size, JSON_DECODE_ANY | JSON_ALLOW_NUL, &error);
+    const json_t *string = NULL;
+    QD_TRY(qd_json_parse(arena, text, JSON_DECODE_ANY | JSON_ALLOW_NUL, &string, err));
     if (!string)
         return qd_fail(err, QD_UNREADABLE, field,
                        "the string %s has a wrong escape or a control character; write a backslash as \\\\ and a line "
                        "break as \\n",
                        qd_excerpt_of(text).text);
-    const size_t length = json_string_length(string);
-    *out = qd_arena_text(arena, json_string_value(string), length, err);
-    json_decref(string);
-    if (!*out)
-        return qd_failure(err);
-    if (strlen(*out) != length)
+    *out = json_string_value(string);
+    if (strlen(*out) != json_string_length(string))
         return qd_fail(err, QD_INVALID, field, "the string %s holds a NUL; remove it", qd_excerpt_of(text).text);
     return QD_OK;
 }

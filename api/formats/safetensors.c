@@ -1,14 +1,14 @@
 #include "api/formats/safetensors.h"
 
 #include <inttypes.h>
-#include <jansson.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "api/formats/json_document.h"
 #include "api/formats/json_read.h"
 #include "api/formats/text.h"
 
-/* jansson's memory is outside the call's budget, and many times its input. So it gets one description at a time. */
+/* jansson takes many times its input in memory, so it gets one description at a time. */
 enum { MAX_DESCRIPTION_BYTES = 65536 };
 
 /* The format's own F4 is packed two to a byte, and ours is not. */
@@ -91,17 +91,22 @@ static qd_status read_description(const json_t *description, placed_tensor *out,
     return QD_OK;
 }
 
-static qd_status read_tensor(const qd_entry *member, size_t place, placed_tensor *out, qd_error *err)
+static qd_status read_tensor(qd_arena *arena, const qd_entry *member, size_t place, placed_tensor *out, qd_error *err)
 {
     *out = (placed_tensor){.entry = {.name = member->name, .kind = QD_ENTRY_TENSOR}, .place_in_header = place};
     if (member->text.size > MAX_DESCRIPTION_BYTES)
         return qd_fail(err, QD_TOO_LARGE, member->name,
                        "its part of the safetensors header has over %d bytes; put notes in " QD_SAFETENSORS_METADATA,
                        MAX_DESCRIPTION_BYTES);
+    qd_arena *scratch = qd_arena_sibling(arena, err);
+    if (!scratch)
+        return qd_failure(err);
     /* What does not parse is NULL, which lacks every member. */
-    json_t *description = json_loadb((const char *)member->text.data, member->text.size, JSON_REJECT_DUPLICATES, NULL);
-    const qd_status status = read_description(description, out, err);
-    json_decref(description);
+    const json_t *description = NULL;
+    qd_status status = qd_json_parse(scratch, member->text, JSON_REJECT_DUPLICATES, &description, err);
+    if (status == QD_OK)
+        status = read_description(description, out, err);
+    qd_arena_free(scratch);
     return status;
 }
 
@@ -166,7 +171,7 @@ qd_status qd_safetensors_read_header(qd_arena *arena, qd_bytes header, qd_layout
     qd_entries metadata = {0};
     for (size_t i = 0; i < members.count; i++) {
         if (strcmp(members.items[i].name, QD_SAFETENSORS_METADATA) != 0)
-            QD_TRY(read_tensor(&members.items[i], i, &tensors[count++], err));
+            QD_TRY(read_tensor(arena, &members.items[i], i, &tensors[count++], err));
         else if (count == i)
             QD_TRY(read_metadata(arena, members.items[i].text, &metadata, err));
         else

@@ -1,7 +1,6 @@
 #include "tests/api/faults/failing_heap.h"
 
 #include <errno.h>
-#include <jansson.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 
@@ -41,7 +40,6 @@ WRAP(int, posix_memalign, ENOMEM, (void **out, size_t alignment, size_t size), (
 
 void fail_allocation(int64_t n, bool persists)
 {
-    json_set_alloc_funcs(malloc, free);
     fault.countdown = n;
     fault.persists = persists;
     fault.failed = false;

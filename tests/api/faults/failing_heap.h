@@ -1,4 +1,4 @@
-/* Fails the Nth allocation that quantd's code, or jansson, makes on this thread. */
+/* Fails the Nth allocation that quantd's code makes on this thread. */
 #ifndef QD_TESTS_FAILING_HEAP_H
 #define QD_TESTS_FAILING_HEAP_H
 
