@@ -103,6 +103,8 @@ class Client:
     def sessions(self) -> Iterator[Session]:
         """Every session, fetched a page at a time."""
         after = None
-        while page := self._transport.read("/sessions", after=after)["sessions"]:
-            yield from (Session(self, entry["session"]) for entry in page)
-            after = page[-1]["session"]
+        while True:
+            page = self._transport.read("/sessions", after=after)
+            yield from (Session(self, entry["session"]) for entry in page["sessions"])
+            if (after := page["next"]) is None:
+                return

@@ -17,7 +17,7 @@ _HISTOGRAM_METHODS = ("percentile", "entropy", "mse")
 _KEY_SHIFT = 15
 _KEYS = 1 << (32 - _KEY_SHIFT)
 _SIGN = 1 << 31
-_CHUNK = 1 << 16  # Elements whose keys stay in the cache between being made and being counted.
+_CHUNK = 1 << 15  # Elements whose keys stay in the cache between being made and being counted.
 
 
 @dataclass(frozen=True)
@@ -36,21 +36,24 @@ def kept_axes(axis: int | Sequence[int] | None, rank: int) -> list[int] | None:
 
 
 def _varints(numbers: NDArray[np.int64]) -> NDArray[np.uint8]:
-    """Unsigned LEB128."""
-    rest = numbers[:, None] >> np.arange(0, max(int(numbers.max(initial=0)).bit_length(), 1), 7)
-    used = rest > 0
-    used[:, 0] = True
-    return np.compress(used.ravel(), (rest.astype(np.uint8) & 127) | ((rest > 127).view(np.uint8) << 7))
+    """Unsigned LEB128: a table with a row for each number, less the cells beyond each number's end."""
+    width = max(1, -(-int(numbers.max(initial=0)).bit_length() // 7))
+    table = np.empty((numbers.size, width), np.uint8)
+    used = np.ones((numbers.size, width), np.bool_)
+    for place in range(width - 1):
+        used[:, place + 1] = more = numbers > 127
+        table[:, place] = numbers.astype(np.uint8) | more * np.uint8(128)
+        numbers = numbers >> 7
+    table[:, -1] = numbers
+    return np.compress(used.ravel(), table)
 
 
 def _histogram(values: Floats) -> tuple[int, int, NDArray[np.uint8]]:
     """For a vector of finite values: how many are zero, how many buckets the others fill, and those buckets."""
     bits = values.view(np.uint32)
     counts = np.zeros(_KEYS, np.int64)
-    keys = np.empty(min(bits.size, _CHUNK), np.intp)
     for start in range(0, bits.size, _CHUNK):
-        chunk = bits[start : start + _CHUNK]
-        np.add.at(counts, np.right_shift(chunk, _KEY_SHIFT, out=keys[: chunk.size]), 1)
+        np.add.at(counts, (bits[start : start + _CHUNK] >> _KEY_SHIFT).astype(np.intp), 1)
 
     zeros = 0
     for zero in (0, _SIGN):  # Each zero was counted with the smallest subnormals of its sign.
@@ -59,7 +62,9 @@ def _histogram(values: Floats) -> tuple[int, int, NDArray[np.uint8]]:
             counts[zero >> _KEY_SHIFT] -= found
             zeros += found
     occupied = np.flatnonzero(counts != 0)
-    pairs = np.column_stack([np.diff(occupied, prepend=0), counts[occupied]])
+    pairs = np.empty((occupied.size, 2), np.int64)
+    pairs[:, 0], pairs[:, 1] = occupied, counts[occupied]
+    pairs[1:, 0] -= occupied[:-1]
     return zeros, occupied.size, _varints(pairs.ravel())
 
 

@@ -62,6 +62,7 @@ class Observed:
 
     batches: int
     count: int
+    skipped: int
     min: Floats | None
     max: Floats | None
     observed_amax: Floats | None
@@ -75,10 +76,9 @@ class Calibration(Observed):
     scale: Floats | None
     zero_point: NDArray[np.int32] | None
     amaxs: Floats | None  # One row for each batch, under `track_amax`.
-    skipped: int
     rank: int
     frozen: bool
-    histogram: Any
+    histogram: dict[str, Any] | None  # If asked for: `zeros`, and the `low`, `high` and `counts` of its buckets.
     settings: dict[str, Any]
 
 
@@ -97,9 +97,8 @@ def read_quantized(reply: Mapping[str, Any]) -> Quantized:
 
 
 def read_observed(reply: Mapping[str, Any]) -> Observed:
-    return Observed(
-        reply["batches"], reply["count"], *(_floats(reply[name]) for name in ("min", "max", "observed_amax"))
-    )
+    ranges = (_floats(reply[name]) for name in ("min", "max", "observed_amax"))
+    return Observed(reply["batches"], reply["count"], reply["skipped"], *ranges)
 
 
 def read_calibration(reply: Mapping[str, Any]) -> Calibration:
@@ -110,7 +109,6 @@ def read_calibration(reply: Mapping[str, Any]) -> Calibration:
         scale=_floats(reply.get("scale")),
         zero_point=None if zero_point is None else np.array(zero_point, np.int32),
         amaxs=_floats(reply.get("amaxs")),
-        skipped=reply.get("skipped", 0),
         rank=reply.get("rank") or 0,
         frozen=reply["frozen"],
         histogram=reply.get("histogram"),

@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import inspect
 import json
+import math
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -33,10 +35,16 @@ __all__ = ["build", "calibrate", "quantize", "tap"]
 File = str | os.PathLike[str]
 Batch = Mapping[str, Tensor] | Tensor  # The model's inputs by name, or its only one.
 
+_LONGEST_OPERAND = 4096  # Inference reads shapes, axes and the like. Anything longer is a weight.
+
 
 def _load_graph(model: File) -> Any:
-    """The model with its tensors' types inferred. External weights stay on disk, so it may be of any size."""
-    return onnx.shape_inference.infer_shapes(onnx.load(os.fspath(model), load_external_data=False))
+    """The model's graph with its tensors' types inferred, which takes none of the weights' values."""
+    proto = onnx.load(os.fspath(model), load_external_data=False)
+    for weight in proto.graph.initializer:
+        if math.prod(weight.dims) > _LONGEST_OPERAND:
+            weight.ClearField("raw_data")
+    return onnx.shape_inference.infer_shapes(proto).graph
 
 
 def _activations(graph: Any, op_types: Sequence[str] | None) -> dict[str, Any]:
@@ -54,7 +62,8 @@ def _activations(graph: Any, op_types: Sequence[str] | None) -> dict[str, Any]:
 
 
 def _to_feed(tensor: Any) -> NDArray[Any]:
-    return np.asarray(tensor.numpy(force=True) if _tensors.is_torch(tensor) else tensor)
+    """A copy, since inputs are activations too, and a loader may refill its buffer before they have been sent."""
+    return np.array(tensor.numpy(force=True) if _tensors.is_torch(tensor) else tensor)
 
 
 def tap(
@@ -69,25 +78,27 @@ def tap(
     `op_types` are the operators that will be quantized: by default, all that ONNX Runtime can. `providers` and
     `threads` are for its inference session.
     """
-    proto = _load_graph(model)
-    activations = _activations(proto.graph, op_types)
+    graph = _load_graph(model)
+    activations = _activations(graph, op_types)
     if not activations:
         raise ValueError(f"{os.fspath(model)} has no float tensor next to an operator that is to be quantized")
     names = list(activations)
-    inputs = {value.name for value in proto.graph.input}
+    inputs = {value.name for value in graph.input}
     computed = [name for name in names if name not in inputs]
-    outputs = {value.name for value in proto.graph.output}
-    proto.graph.output.extend(activations[name] for name in computed if name not in outputs)
+    outputs = {value.name for value in graph.output}
+    added = onnx.GraphProto(output=[activations[name] for name in computed if name not in outputs])
+    # Protocol buffers that are joined are read as one. External weights stay on disk, so the model may be of any size.
+    tapped = Path(model).read_bytes() + onnx.ModelProto(graph=added).SerializeToString()
 
     options = onnxruntime.SessionOptions()
     # Fused operators round differently, and the ranges would no longer be those of ONNX Runtime's own calibration.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = threads or 0
-    # Between runs the batch is reduced, and threads that spin would take its cores.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
+    # Threads that spin would take the cores on which the batch before is being reduced.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     folder = str(Path(model).absolute().parent)
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
-    runner = onnxruntime.InferenceSession(proto.SerializeToString(), options, providers or ["CPUExecutionProvider"])
+    runner = onnxruntime.InferenceSession(tapped, options, providers or ["CPUExecutionProvider"])
     required = [value.name for value in runner.get_inputs()]
 
     def run(batch: Batch) -> dict[str, NDArray[Any]]:
@@ -114,19 +125,32 @@ def calibrate(
     key: str | None = None,
     progress: bool = True,
     **settings: Unpack[Settings],
-) -> None:
+) -> int:
     """Runs `model` on each of `batches`, and feeds its activations to `session`. Any number of workers may at once.
 
     Give each worker a `key` of its own. Restarted with that key and the same batches, it counts none of them twice.
+    Returns the number of batches.
     """
     if isinstance(batches, Mapping):
         raise TypeError("`batches` is one batch; put it in a list")
     run = tap(model, op_types=op_types, providers=providers, threads=threads)
-    for index, batch in enumerate(with_progress(batches) if progress else batches):
+
+    def send(index: int, activations: Mapping[str, NDArray[Any]]) -> None:
         # A tensor that is always empty, as Resize's `roi` is, needs a range all the same. Every range will hold 0.
-        activations = {name: x if x.size else np.zeros(1, x.dtype) for name, x in run(batch).items()}
-        session.calibrate(activations, reduce=reduce, key=key and f"{key}/{index}", **settings)
-        del activations  # Before the next are made.
+        filled = {name: x if x.size else np.zeros(1, x.dtype) for name, x in activations.items()}
+        session.calibrate(filled, reduce=reduce, key=key and f"{key}/{index}", **settings)
+
+    # One batch is reduced and sent while the model runs on the next.
+    count = 0
+    with ThreadPoolExecutor(1, "quantd") as sender:
+        sent = sender.submit(lambda: None)
+        for batch in with_progress(batches) if progress else batches:
+            activations = run(batch)
+            sent.result()
+            sent = sender.submit(send, count, activations)
+            count += 1
+        sent.result()
+    return count
 
 
 def _check_options(options: Mapping[str, Any]) -> None:
@@ -157,7 +181,7 @@ def build(
     """
     _check_options(options)
     ranges = json.loads(session.export("onnxruntime", method=method, percentile=percentile))
-    for name, value in _activations(_load_graph(model).graph, options.get("op_types_to_quantize")).items():
+    for name, value in _activations(_load_graph(model), options.get("op_types_to_quantize")).items():
         if name not in ranges["data"]:
             raise ValueError(f"session {session.id!r} has no range for {name!r}; calibrate it on {os.fspath(model)}")
         if value.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16:  # A scale gets the type of its range.
@@ -190,7 +214,7 @@ def quantize(
     inspect.signature(quantize_static).bind(model, output, **options)  # Find a misspelt option before the long part.
     session = (client or Client()).create_session()
     try:
-        calibrate(
+        count = calibrate(
             session,
             model,
             batches,
@@ -203,6 +227,8 @@ def quantize(
             non_finite=non_finite,
             **_activation_scheme(options),
         )
+        if not count:
+            raise ValueError("there were no batches to calibrate on")
         build(session, model, output, **options)
     finally:
         with contextlib.suppress(Error, Unreachable):  # It expires by itself.
