@@ -1,0 +1,250 @@
+"""Connections, retries and errors, seen from a scripted proxy between the client and the daemon."""
+
+import http.server
+import multiprocessing
+import pickle
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import quantd._http
+import safetensors.numpy
+from quantd import Client, Error, Unreachable
+
+X = np.float32([1, -2, 3])
+
+
+@dataclass
+class Seen:
+    path: str
+    key: str | None
+    body: bytes
+    port: int
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    """Takes a step of the script: "lose" or "cut" the daemon's reply, or (status, headers) of its own. Else relays."""
+
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def relay(self):
+        proxy = self.server
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        proxy.seen.append(Seen(self.path, self.headers["Idempotency-Key"], body, self.client_address[1]))
+        step = proxy.script.pop(0) if proxy.script else None
+        if isinstance(step, tuple):
+            status, headers, content = *step, b"<h1>not now</h1>"
+        else:
+            reply = proxy.daemon.call(self.command, self.path.removeprefix("/prefix"), body or None, self.headers)
+            status, headers, content = reply.status, {}, reply.body
+        self.close_connection = step in ("lose", "cut")
+        if step != "lose":
+            self.send_response(status)
+            for name, value in {**headers, "Content-Length": len(content)}.items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(content[: len(content) // 2] if step == "cut" else content)
+
+    do_GET = do_POST = do_PUT = do_DELETE = relay
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def proxy(quantd):
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.daemon, server.script, server.seen = quantd, [], []
+        server.url = f"http://127.0.0.1:{server.server_port}/prefix/"
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """The client's pauses, which pass at once on a clock of their own."""
+    taken = []
+
+    class Clock:
+        sleep = taken.append
+        monotonic = staticmethod(lambda: 1 + sum(taken))
+        time = staticmethod(lambda: 784111777)  # Sun, 06 Nov 1994 08:49:37 GMT
+
+    monkeypatch.setattr(quantd._http, "time", Clock)
+    return taken
+
+
+def test_calls_share_one_connection(proxy, session):
+    client = Client(proxy.url)
+    client.quantize(X)
+    client.session(session).calibrate(X)
+    with pytest.raises(Error):
+        client.quantize(X, axis=3)
+    client.session(session).delete()
+    client.info()
+    assert len(proxy.seen) == 5
+    assert len({request.port for request in proxy.seen}) == 1
+
+
+def test_a_reduced_batch_is_kilobytes(proxy, session):
+    x = np.random.default_rng(0).standard_normal(1 << 20, np.float32)
+    Client(proxy.url).session(session).calibrate(x, method="entropy")
+    (request,) = proxy.seen
+    assert request.path == f"/prefix/sessions/{session}/merge"
+    assert len(request.body) < 20_000
+
+
+WRITES = {
+    "reduced": lambda s, _: s.calibrate(X),
+    "raw": lambda s, _: s.calibrate(np.ones(300_000, np.float32), reduce=False),
+    "observe": lambda s, _: s.fake_quantize(X, observe=True),
+    "merge": lambda s, state: s.merge(state),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_a_batch_whose_reply_is_lost_counts_once(proxy, pauses, session, write):
+    session = Client(proxy.url).session(session)
+    session.calibrate(X)
+    state = session.export("state")
+    proxy.seen.clear()
+    proxy.script += ["lose", (503, {}), "cut"]
+
+    WRITES[write](session, state)
+
+    assert len(proxy.seen) == 4
+    assert proxy.seen[0].key
+    assert len({(request.path, request.key, request.body) for request in proxy.seen}) == 1
+    assert session.calibrator().batches == 2
+
+
+def test_every_other_write_survives_a_lost_reply(proxy, pauses, session, tmp_path):
+    client = Client(proxy.url)
+    checkpoint = tmp_path / "model.safetensors"
+    safetensors.numpy.save_file({"fc.weight": np.eye(4, dtype=np.float32)}, checkpoint)
+    named = client.session(session)
+    for write in [
+        lambda: client.create_session(session),
+        lambda: named.create_calibrator("x"),
+        lambda: named.reset(),
+        lambda: named.freeze(),
+        lambda: named.freeze(frozen=False),
+        lambda: named.quantize_weights("w", np.eye(4)),
+        lambda: named.quantize_checkpoint(checkpoint),
+        lambda: named.delete_weights("w"),
+        lambda: named.delete_calibrator("x"),
+        lambda: named.delete(),
+    ]:
+        proxy.script.append("lose")
+        write()
+        first, second = proxy.seen[-2:]
+        assert first.key and (first.key, first.body) == (second.key, second.body)
+    assert len({request.key for request in proxy.seen}) == 10
+    with pytest.raises(Error, match="404"):
+        named.delete()
+
+
+def test_an_export_that_is_cut_off_is_fetched_again(proxy, pauses, session, tmp_path):
+    session = Client(proxy.url).session(session)
+    session.calibrate(X)
+    proxy.script.append("cut")
+    session.export_file("state", tmp_path / "state")
+    assert (tmp_path / "state").read_bytes() == session.export("state")
+    assert [path.name for path in tmp_path.iterdir()] == ["state"]
+
+
+def test_pauses_grow_and_honour_retry_after(proxy, pauses):
+    proxy.script += [(502, {})] * 4 + [(429, {"Retry-After": "7"})]
+    proxy.script += [(503, {"Retry-After": "Sun, 06 Nov 1994 08:49:47 GMT"}), (503, {"Retry-After": "soon"})]
+    Client(proxy.url, retry_seconds=60).info()
+    assert pauses[:4] == sorted(pauses[:4]) and pauses[3] >= 4 * pauses[0]
+    assert 7 <= pauses[4] < 9 and 10 <= pauses[5] < 14 and pauses[6] <= 5
+
+
+def test_retries_end_with_the_last_failure(proxy, pauses):
+    proxy.script += [(503, {})] * 50
+    with pytest.raises(Error, match="not now") as failure:
+        Client(proxy.url, retry_seconds=2).info()
+    assert (failure.value.status, failure.value.code) == (503, "http_error")
+    assert sum(pauses) == pytest.approx(2)
+
+    proxy.script[:] = ["lose"] * 50
+    with pytest.raises(Unreachable, match=str(proxy.server_port)):
+        Client(proxy.url, retry_seconds=2).info()
+
+
+@pytest.mark.parametrize("step", [(400, {}), (500, {}), (507, {}), (307, {}), (429, {"Retry-After": "3600"})])
+def test_what_waiting_cannot_cure_is_raised_at_once(proxy, pauses, step):
+    proxy.script.append(step)
+    with pytest.raises(Error) as failure:
+        Client(proxy.url).info()
+    assert (failure.value.status, pauses, len(proxy.seen)) == (step[0], [], 1)
+
+
+def test_a_missing_checkpoint_is_not_retried(proxy, pauses, tmp_path):
+    with pytest.raises(FileNotFoundError):
+        Client(proxy.url).session("s").quantize_checkpoint(tmp_path / "absent")
+    assert (pauses, proxy.seen) == ([], [])
+
+
+def test_an_error_carries_the_daemons_problem_across_processes(quantd):
+    problem = quantd.post("/quantize", X, dtype="int1").refused(400, "dtype")
+    with pytest.raises(Error) as failure:
+        Client(quantd.url).quantize(X, dtype="int1")
+    error = pickle.loads(pickle.dumps(failure.value))
+    assert (error.status, error.code, error.detail) == (400, problem["code"], problem["detail"])
+    assert problem["detail"] in str(error)
+    assert error.request_id
+
+
+def test_a_call_waits_for_the_daemon_to_come_back(start_daemon, caplog):
+    daemon = start_daemon()
+    session = Client(daemon.url).session("s")
+    session.calibrate(X)
+    daemon.kill()
+    with ThreadPoolExecutor() as pool:
+        call = pool.submit(session.calibrate, X * 2)
+        while not call.done() and "trying again" not in caplog.text:
+            time.sleep(0.01)
+        daemon.start()
+        observed = call.result()["input"]
+    assert (observed.batches, observed.observed_amax) == (2, 6)
+
+
+def test_url_and_token_come_from_arguments_or_the_environment(start_daemon, tmp_path, monkeypatch):
+    token = "0123456789abcdef0123456789abcdef"
+    (tmp_path / "token").write_text(token + "\n")
+    daemon = start_daemon("--token-file", str(tmp_path / "token"))
+    with pytest.raises(Error, match="401"):
+        Client(daemon.url, token="wrong").quantize(np.ones(4 << 20, np.float32))
+    assert Client(daemon.url, token=token).quantize(X).values[2] == 127
+    monkeypatch.setenv("QUANTD_URL", daemon.url)
+    monkeypatch.setenv("QUANTD_TOKEN", token)
+    assert Client().quantize(X).values[2] == 127
+    assert token not in repr(Client())
+
+
+def hammer(session, worker):
+    """Each reply must be the answer to this worker's own request."""
+    for step in range(1, 11):
+        assert session.client.quantize(np.float32([worker, step]), scale=1).values.tolist() == [worker, step]
+        session.calibrate(np.float32([worker * step]))
+
+
+def test_threads_and_forked_children_share_a_client(quantd, session):
+    session = Client(quantd.url).session(session)
+    session.calibrate(X)  # Leaves a connection for the children to inherit.
+    children = [multiprocessing.get_context("fork").Process(target=hammer, args=(session, n)) for n in range(4)]
+    for child in children:
+        child.start()
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(hammer, [session] * 3 + [pickle.loads(pickle.dumps(session))], range(4, 8)))
+    for child in children:
+        child.join()
+    assert [child.exitcode for child in children] == [0] * 4
+    assert (session.calibrator().batches, session.calibrator().amax) == (81, 70)
