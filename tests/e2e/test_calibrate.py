@@ -160,6 +160,20 @@ def test_spellings_of_one_setting_agree(quantd, session, first, later):
     assert quantd.get(calibrator_path(session)).json()["batches"] == 3
 
 
+@pytest.mark.parametrize(("settings", "status"), [({"num_bits": 4}, 200), ({"axis": 0}, 429), ({"method": "mse"}, 429)])
+def test_a_calibrator_that_is_made_while_a_batch_arrives(quantd, session, settings, status):
+    # More than a socket buffers, so the daemon has read the settings by the time the first piece is sent.
+    body = npy(np.ones((2, 1 << 22), f32))
+
+    def pieces():
+        yield body[:-4]
+        quantd.put(calibrator_path(session), settings).ok()
+        yield body[-4:]
+
+    assert quantd.post("/calibrate", pieces(), session=session).status == status
+    assert quantd.get(calibrator_path(session)).json()["batches"] == (status == 200)
+
+
 @pytest.mark.parametrize("method", ["max", "moving_average"])
 def test_a_channel_with_no_values(quantd, session, method):
     settings = {"session": session, "axis": 1, "non_finite": "skip", "track_amax": True, "method": method}
@@ -200,7 +214,8 @@ def test_moving_averages_that_overflow_or_cross(quantd, session):
     quantd.post("/calibrate", [-1, 1e9], **settings).ok()
     got = quantd.post("/calibrate", [0.5], **settings).json()["calibrators"]["input"]
     assert (got["min"], got["max"]) == (0.5, 0)
-    assert quantd.post("/quantize", [0.5], session=session).json()["values"] == [127]
+    # As in PyTorch, each end is widened to hold 0, which here leaves nothing.
+    assert quantd.post("/quantize", [0.5], session=session).json()["scale"] == 1
 
 
 def test_a_range_with_no_scale_can_still_be_read(quantd, session):

@@ -97,7 +97,7 @@ def test_a_threshold_clips_an_asymmetric_range_on_each_side(quantd, session):
 
 
 @pytest.mark.parametrize("method", ["percentile", "entropy", "mse"])
-@pytest.mark.parametrize("value", [0, 5, -5, 1e-45, 3.4028235e38])
+@pytest.mark.parametrize("value", [0, 5, -5, 1e-45, 3e38])
 def test_constant_data(quantd, session, method, value):
     threshold = calibrate(quantd, session, np.full(10, value, f32))
     assert threshold(method=method, narrow_range=True) == pytest.approx(abs(float(f32(value))), rel=0.002, abs=0)

@@ -20,9 +20,10 @@ def test_it_reads_the_tensorrt_export_back_exactly(quantd, session, tmp_path):
     assert import_scales_from_calib_cache(str(cache)) == want
 
 
+# No case keeps every dimension: Model Optimizer then reduces them all, unlike pytorch-quantization and quantd.
 @pytest.mark.parametrize(
     ("shape", "axis"),
-    [((4, 3, 3, 3), None), ((4, 3, 3, 3), 0), ((2, 5, 7), -1), ((2, 5, 7), (0, 2)), ((1, 9), 0), ((6,), 0)],
+    [((4, 3, 3, 3), None), ((4, 3, 3, 3), 0), ((2, 5, 7), -1), ((2, 5, 7), (0, 2)), ((1, 9), 0)],
 )
 def test_the_pytorch_quantization_export_is_max_calibrators_amax(quantd, session, shape, axis):
     theirs = MaxCalibrator(8, axis, False)
