@@ -9,25 +9,34 @@
 
 #define NOW_US "CAST(extract(epoch FROM clock_timestamp()) * 1000000 AS bigint)"
 
+/* On a full disk a vacuum fails for lack of a few pages, and now and then so does a deletion. */
+#define FILL_RESERVE                                                                                                   \
+    "INSERT INTO reserve SELECT generate_series(1, 3000) WHERE NOT EXISTS (SELECT FROM "                               \
+    "reserve)"
+#define SPEND_RESERVE "TRUNCATE reserve"
+
 enum {
     ID_BLOCK = 64, /* The step of the sequence `ids`. */
     CONNECTIONS = 8,
     MIGRATION_MS = 3600000,
     VACUUM_BYTES = 1 << 20, /* Less is left to autovacuum. */
     VACUUM_GAP_MS = 2000,
+    TIGHT_MS = 60000, /* How long after the disk was full its space counts as short. */
 };
 
 typedef struct postgres_database {
     qd_database base;
     char *url;
+    _Atomic bool was_full; /* Since the last vacuum. */
     /* The sweeper's. */
     uint64_t unvacuumed_bytes;
-    int64_t next_vacuum_ms;
+    int64_t next_vacuum_ms, tight_until_ms;
 } postgres_database;
 
 typedef struct postgres_connection {
     qd_postgres_link link;
     postgres_database *database;
+    qd_access access;
     int64_t next_id, ids_left;
 } postgres_connection;
 
@@ -78,6 +87,11 @@ static void roll_back(qd_connection *base)
     qd_error ignored;
     if (!base->is_lost && qd_postgres_script(&connection->link, "ROLLBACK", &ignored) != QD_OK)
         base->is_lost = true;
+    if (connection->link.was_full && !base->is_lost) {
+        connection->database->was_full = true;
+        if (connection->access == QD_ACCESS_REMOVE)
+            qd_postgres_script(&connection->link, SPEND_RESERVE, &ignored);
+    }
     qd_postgres_clear(&connection->link);
 }
 
@@ -85,6 +99,8 @@ static void roll_back(qd_connection *base)
 static qd_status begin(qd_connection *base, qd_access access, int64_t *now_ms, qd_error *err)
 {
     postgres_connection *connection = own(base);
+    connection->access = access;
+    connection->link.was_full = false;
     connection->ids_left = 0;
     const char *script = access == QD_ACCESS_READ ? "BEGIN ISOLATION LEVEL REPEATABLE READ, READ ONLY; SELECT " NOW_US
                                                   : "BEGIN ISOLATION LEVEL READ COMMITTED; SELECT " NOW_US;
@@ -125,17 +141,38 @@ static qd_status new_id(qd_connection *base, int64_t *id, qd_error *err)
     return QD_OK;
 }
 
-/* Until a vacuum, the space of deleted chunks is of no use to new ones, and autovacuum may be minutes away. */
+static qd_status vacuum(postgres_connection *connection, bool was_full, qd_error *err)
+{
+    const char *script = was_full ? "VACUUM (SKIP_LOCKED) chunks, records, receipts, blobs, holds, sessions, totals"
+                                  : "VACUUM (SKIP_LOCKED) chunks";
+    qd_status status = qd_postgres_script(&connection->link, script, err);
+    if (status == QD_FULL && qd_postgres_script(&connection->link, SPEND_RESERVE, err) == QD_OK)
+        status = qd_postgres_script(&connection->link, script, err);
+    qd_error ignored;
+    if (status == QD_OK)
+        qd_postgres_script(&connection->link, FILL_RESERVE, &ignored);
+    return status;
+}
+
+/* Until a vacuum, the space of deleted rows is of no use to new ones, and autovacuum may be minutes away. */
 static qd_status reclaim(qd_connection *base, uint64_t swept_bytes, bool *has_more, qd_error *err)
 {
     postgres_database *database = own(base)->database;
     *has_more = false;
     database->unvacuumed_bytes += swept_bytes;
+    const bool was_full = database->was_full;
+    const bool has_swept = database->unvacuumed_bytes >= VACUUM_BYTES;
     const int64_t start_ms = qd_steady_ms();
-    if (database->unvacuumed_bytes < VACUUM_BYTES || start_ms < database->next_vacuum_ms)
+    /* On a full disk someone is waiting for the space. */
+    const bool is_due = start_ms >= database->next_vacuum_ms || (has_swept && start_ms < database->tight_until_ms);
+    if (!is_due || !(has_swept || was_full))
         return QD_OK;
-    database->unvacuumed_bytes = 0;
-    const qd_status status = qd_postgres_script(&own(base)->link, "VACUUM (SKIP_LOCKED) chunks", err);
+    if (was_full)
+        database->tight_until_ms = start_ms + TIGHT_MS;
+    database->was_full = false;
+    const qd_status status = vacuum(own(base), was_full, err);
+    if (status == QD_OK)
+        database->unvacuumed_bytes = 0;
     database->next_vacuum_ms = start_ms + (qd_steady_ms() - start_ms) * 10 + VACUUM_GAP_MS;
     return status;
 }
@@ -222,10 +259,13 @@ static qd_status migrate(postgres_connection *connection, qd_error *err)
     QD_TRY(claim_schema(connection, err));
     int64_t version = 0;
     QD_TRY(read_version(connection, &version, err));
+    const bool is_new = version == 0;
     for (; version < QD_SCHEMA_VERSION; version++) {
         QD_TRY(qd_postgres_script(&connection->link, qd_migrations[version].postgres, err));
         QD_TRY(qd_postgres_script(&connection->link, "UPDATE quantd_schema SET version = version + 1", err));
     }
+    if (is_new)
+        QD_TRY(qd_postgres_script(&connection->link, FILL_RESERVE, err));
     /* Catching up with the clock keeps ids fresh after a backup is restored. The margin is more than running replicas
      * can use up during the statement. */
     return qd_postgres_script(

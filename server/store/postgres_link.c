@@ -43,8 +43,10 @@ static qd_status failure(qd_postgres_link *link, qd_error *err)
         return qd_fail(err, QD_UNAVAILABLE, NULL, "the connection to PostgreSQL was lost (%.*s); try again shortly",
                        length, cause);
     }
-    if (starts_with(code, "53100"))
+    if (starts_with(code, "53100")) {
+        link->was_full = true;
         return qd_store_disk_full(err);
+    }
     if (starts_with(code, "22021"))
         return qd_fail(err, QD_INVALID, NULL, "a name is not valid UTF-8; percent-encode its UTF-8 bytes");
     if (starts_with(code, "55P03") || starts_with(code, "40"))

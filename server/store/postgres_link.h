@@ -16,6 +16,7 @@ typedef struct qd_postgres_link {
     PGconn *handle;
     PGresult *result; /* Of the last statement. */
     int row;
+    bool was_full;   /* A statement has found the disk full. */
     int patience_ms; /* The server counts as lost once it has been silent for this long. */
 } qd_postgres_link;
 

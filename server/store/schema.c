@@ -69,6 +69,12 @@ const qd_migration qd_migrations[QD_SCHEMA_VERSION] = {
         .postgres = FIRST_TABLES("bigint", "text COLLATE \"C\"", "bytea")
                     HOLDS_TABLE("TABLE", "bigint")
                     "CREATE SEQUENCE ids INCREMENT BY 64;"
+                    /* With an index, or a column that could need one, even TRUNCATE would want space. */
+                    "CREATE TABLE reserve (filler bigint NOT NULL) WITH (fillfactor = 10);"
+                    /* These rows change often, and a new version that fits in its page needs no new space. */
+                    "ALTER TABLE sessions SET (fillfactor = 70);"
+                    "ALTER TABLE records SET (fillfactor = 70);"
+                    "ALTER TABLE blobs SET (fillfactor = 70);"
                     /* Codes hardly compress, and trying is several times slower. */
                     "ALTER TABLE chunks ALTER bytes SET STORAGE EXTERNAL;",
     },

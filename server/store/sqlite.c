@@ -233,8 +233,10 @@ static qd_status reclaim(qd_connection *base, uint64_t swept_bytes, bool *has_mo
     if (*has_more) {
         qd_sqlite_prepare_log(&connection->space);
         connection->has_shrunk = true;
-        /* Each page that moves is written to the log, with the page that points to it. The step fits in the reserve. */
-        return run_script(connection, "PRAGMA incremental_vacuum(48)", err);
+        /* Each page that moves is written to the log, with the one that points to it. 48 fit in the reserve. */
+        const bool is_short = qd_sqlite_is_short_of_space(&connection->space);
+        return run_script(connection, is_short ? "PRAGMA incremental_vacuum(48)" : "PRAGMA incremental_vacuum(256)",
+                          err);
     }
     if (qd_sqlite_trim(&connection->space, connection->has_shrunk))
         connection->has_shrunk = false;

@@ -3,14 +3,17 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <malloc.h>
 #include <stdio.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
 
 enum {
     FRAME_BYTES = QD_SQLITE_PAGE_BYTES + 24, /* A page in the log. */
     LOG_RESERVE = 2 << 20,
-    SPARE_PAGES = 16, /* Even a deletion can split a page. */
+    LITTLE_SPACE = 32 << 20, /* With less free, the log must not take what the main file needs. */
+    SPARE_PAGES = 16,        /* Even a deletion can split a page. */
     CHECKPOINT_FRAMES = 512,
     CHECKPOINT_WAIT_MS = 200, /* For readers to finish. */
 };
@@ -72,6 +75,13 @@ static bool empty_log(qd_sqlite_space *space, int mode)
     return is_empty;
 }
 
+bool qd_sqlite_is_short_of_space(const qd_sqlite_space *space)
+{
+    struct statvfs disk;
+    return space->file && fstatvfs(space->file->descriptor, &disk) == 0 && disk.f_blocks > 0 &&
+           disk.f_bavail * disk.f_frsize < LITTLE_SPACE;
+}
+
 void qd_sqlite_prepare_log(qd_sqlite_space *space)
 {
     if (!space->file)
@@ -79,6 +89,9 @@ void qd_sqlite_prepare_log(qd_sqlite_space *space)
     /* True at the first call, when a crash may have left any number of frames. */
     if (space->log_frames >= space->next_checkpoint)
         empty_log(space, SQLITE_CHECKPOINT_RESTART);
+    else if (space->log_frames >= LOG_RESERVE / FRAME_BYTES && qd_sqlite_is_short_of_space(space))
+        empty_log(space, size_of(space->file->log_descriptor) > INT64_C(2) * LOG_RESERVE ? SQLITE_CHECKPOINT_TRUNCATE
+                                                                                         : SQLITE_CHECKPOINT_RESTART);
     /* In whole reserves, so that the file system is seldom asked. */
     const size_t reserves = qd_divide_up((size_t)space->log_frames * FRAME_BYTES, LOG_RESERVE) + 1;
     if (grow_log(space->file, (int64_t)reserves * LOG_RESERVE))
@@ -98,8 +111,14 @@ bool qd_sqlite_make_room(qd_sqlite_space *space, int64_t pages)
 
 bool qd_sqlite_trim(qd_sqlite_space *space, bool has_shrunk)
 {
-    if (!space->file)
+    if (!space->file) {
+#ifdef __GLIBC__
+        /* Pages in memory are too small for free() to return them to the system. */
+        if (has_shrunk)
+            malloc_trim(0);
+#endif
         return true;
+    }
     /* A transaction that failed for lack of space leaves the log as long as it could get. */
     const bool is_bloated = space->was_full && size_of(space->file->log_descriptor) > LOG_RESERVE;
     space->was_full = false;

@@ -16,7 +16,7 @@ enum { QD_SQLITE_BUSY_MS = 10000 };
 
 typedef struct qd_sqlite_space {
     sqlite3 *handle;
-    qd_sqlite_file *file; /* NULL for a reader and in memory, where there is nothing to do. */
+    qd_sqlite_file *file; /* NULL for a reader and in memory. */
     int log_frames;       /* Since the log last began again. */
     int next_checkpoint;  /* In frames. */
     bool was_full;        /* Since the files were last trimmed. */
@@ -24,6 +24,8 @@ typedef struct qd_sqlite_space {
 
 /* Takes over from SQLite's own checkpoints, which never catch up while readers overlap. */
 void qd_sqlite_watch_log(qd_sqlite_space *space);
+
+bool qd_sqlite_is_short_of_space(const qd_sqlite_space *space);
 
 /* Before a transaction: empties the log if it is long or the disk is full, and sets its reserve aside. */
 void qd_sqlite_prepare_log(qd_sqlite_space *space);
