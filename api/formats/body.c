@@ -7,6 +7,7 @@
 
 #include "api/formats/gzip.h"
 #include "api/formats/json_read.h"
+#include "api/formats/json_scan.h"
 #include "api/formats/npy.h"
 #include "api/formats/number_text.h"
 #include "api/formats/safetensors.h"
@@ -223,11 +224,19 @@ static bool is_one_json_number(qd_bytes text)
 {
     const char *const first = (const char *)text.data;
     const char *const last = first + text.size;
-    const char *const digits = first + (*first == '-');
-    const char *const point = memchr(first, '.', qd_min_size(text.size, QD_NUMBER_TEXT_SIZE));
     float value = 0;
-    return qd_parse_float(first, last, &value) == last && *digits != '+' && *digits != '.' &&
-           (!point || (point + 1 < last && qd_is_digit(point[1])));
+    return qd_parse_float(first, last, &value) == last && qd_is_json_number(first, last);
+}
+
+/* A table's header may start with a unit in brackets, such as [mV]. No tensor has a letter there but NaN's or
+ * Infinity's, and one that is spelt wrongly still ends in a bracket. */
+static bool is_json_array(qd_bytes text)
+{
+    if (text.data[0] != '[')
+        return false;
+    const int letter = text.size > 1 ? text.data[1] | 0x20 : 0;
+    return letter < 'a' || letter > 'z' || text.data[text.size - 1] == ']' || !memchr(text.data, '\n', text.size) ||
+           qd_bytes_start_with(text, "[NaN") || qd_bytes_start_with(text, "[Infinity");
 }
 
 static qd_status read_text(qd_arena *arena, qd_bytes encoded, qd_body *out, qd_error *err)
@@ -242,7 +251,7 @@ static qd_status read_text(qd_arena *arena, qd_bytes encoded, qd_body *out, qd_e
         return qd_json_read_members(arena, text, "body", &out->entries, err);
 
     qd_entry entry = {.kind = QD_ENTRY_JSON, .text = trimmed};
-    if (trimmed.data[0] != '[' && !is_one_json_number(trimmed)) {
+    if (!is_json_array(trimmed) && !is_one_json_number(trimmed)) {
         out->format = QD_FORMAT_TABLE;
         entry = (qd_entry){.kind = QD_ENTRY_TENSOR};
         QD_TRY(qd_check_may_be_table(trimmed, err));

@@ -11,6 +11,18 @@ static inline const char *qd_json_skip_space(const char *at, const char *end)
     return at;
 }
 
+/* Whether the number in [at, end) is spelt as JSON allows. Words, which are NaN and the infinities, pass. */
+static inline bool qd_is_json_number(const char *at, const char *end)
+{
+    at += *at == '-';
+    if (!qd_is_digit(*at))
+        return *at > '9';
+    if (*at++ != '0')
+        while (at < end && qd_is_digit(*at))
+            at++;
+    return at == end || (*at == '.' ? at + 1 < end && qd_is_digit(at[1]) : !qd_is_digit(*at));
+}
+
 /* The word or the one mark at `at`, to quote in an error. */
 qd_excerpt qd_json_token(const char *at, const char *end);
 

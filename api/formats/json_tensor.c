@@ -63,23 +63,11 @@ static qd_status fail_on_item(const array_reader *r, size_t depth)
     return fail_at(r, depth, wants_number ? "a number" : "an array", advice);
 }
 
-/* Whether the number in [at, end) is spelt as JSON allows. Words, which are NaN and the infinities, pass. */
-static inline bool is_json_number(const char *at, const char *end)
-{
-    at += *at == '-';
-    if (!qd_is_digit(*at))
-        return *at > '9';
-    if (*at++ != '0')
-        while (at < end && qd_is_digit(*at))
-            at++;
-    return at == end || (*at == '.' ? at + 1 < end && qd_is_digit(at[1]) : !qd_is_digit(*at));
-}
-
 static inline bool read_number(array_reader *r)
 {
     const char *const end = r->element == QD_F32 ? qd_parse_float(r->at, r->end, (float *)r->numbers + r->count)
                                                  : qd_parse_double(r->at, r->end, (double *)r->numbers + r->count);
-    if (!end || !is_json_number(r->at, end))
+    if (!end || !qd_is_json_number(r->at, end))
         return false;
     r->at = end;
     r->count++;

@@ -43,18 +43,6 @@ typedef struct table {
     bool has_long_integer;
 } table;
 
-/* A line that starts with # is a comment, unless that is a spreadsheet's error value: the row would be lost. */
-static bool is_comment(qd_bytes line)
-{
-    static const char *const errors[] = {"#N/A", "#DIV/0!", "#VALUE!", "#NUM!", "#REF!", "#NAME?", "#NULL!"};
-    if (line.data[0] != '#')
-        return false;
-    for (size_t i = 0; i < QD_COUNT(errors); i++)
-        if (qd_bytes_start_with(line, errors[i]))
-            return false;
-    return true;
-}
-
 static bool is_skipped(qd_bytes line)
 {
     enum { DOS_END_OF_FILE = 0x1A };
@@ -62,7 +50,7 @@ static bool is_skipped(qd_bytes line)
     for (size_t i = 0; i < line.size; i++) {
         const uint8_t c = line.data[i];
         if (!qd_is_space((char)c) && c != ',' && c != ';' && c != '"' && c != DOS_END_OF_FILE)
-            return is_comment(line);
+            return line.data[0] == '#' && !qd_starts_with_spreadsheet_error(line);
     }
     return true;
 }
@@ -128,8 +116,7 @@ static row_summary summarize(qd_bytes line, qd_separator separator)
         row.first_is_empty |= cells.taken == 1 && cell.size == 0;
         row.filled += cell.size > 0;
         row.last_filled = cell.size > 0 ? cells.taken : row.last_filled;
-        row.has_value = row.has_value || is_number(cell, separator) || qd_cell_is_meant_as_value(cell) ||
-                        (cells.taken == 1 && qd_bytes_start_with(cell, "#") && cells.ended);
+        row.has_value = row.has_value || is_number(cell, separator) || qd_cell_is_meant_as_value(cell);
     }
     row.cells = cells.taken;
     return row;
@@ -143,15 +130,21 @@ static qd_status fail_on_empty(size_t line, size_t column, qd_error *err)
                    line, column);
 }
 
+/* What to do about text that is one line, which is seldom meant as a table. */
+static const char *advice_on_one_line(qd_bytes line)
+{
+    return memchr(line.data, '=', line.size)
+               ? "put parameters in the URL after a ?, or send them as a JSON object"
+               : "to send a file, use curl's --data-binary @FILE, with the @, and not -d, which joins its lines";
+}
+
 static qd_status fail_without_numbers(qd_bytes text, qd_error *err)
 {
     text = qd_bytes_trim(text);
-    const bool one_line = !memchr(text.data, '\n', text.size);
     return qd_fail(err, QD_UNREADABLE, "body", "'%s' is not JSON, and as a table it has no row of numbers; %s",
                    qd_excerpt_of(text).text,
-                   one_line && memchr(text.data, '=', text.size)
-                       ? "put parameters in the URL after a ?, or send them as a JSON object"
-                       : "to send a file, use curl's --data-binary @FILE, with the @, and not -d");
+                   memchr(text.data, '\n', text.size) ? "write plain numbers, such as -1.5, with commas between them"
+                                                      : advice_on_one_line(text));
 }
 
 /* Passes over titles and headers, and finds the first row of data and the table's width. */
@@ -190,7 +183,7 @@ static qd_status fail_on_cell(const table *t, place at, qd_error *err)
 {
     const char *advice = "write a plain number there, such as -1.5 or 2e-3";
     if (t->rows == 0 && at.line == 1 && t->first_row.rest.size == 0)
-        advice = "if the file had several lines, curl's -d has joined them: use --data-binary @FILE";
+        advice = advice_on_one_line(t->first_row.line);
     else if (t->rows == 0)
         advice = "a row with a value in it is data, so start a title or a header with #, remove a column of labels "
                  "or empty its header cell, and write plain numbers such as -1.5";

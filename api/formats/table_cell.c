@@ -221,6 +221,15 @@ static size_t ornament_length(qd_bytes text)
     return 0;
 }
 
+bool qd_starts_with_spreadsheet_error(qd_bytes text)
+{
+    static const char *const errors[] = {"#N/A", "#DIV/0!", "#VALUE!", "#NUM!", "#REF!", "#NAME?", "#NULL!"};
+    for (size_t i = 0; i < QD_COUNT(errors); i++)
+        if (qd_bytes_start_with(text, errors[i]))
+            return true;
+    return false;
+}
+
 bool qd_cell_is_meant_as_value(qd_bytes cell)
 {
     static const char *const missing[] = {"NA",   "N/A",  "n/a",   "<NA>", "null", "NULL",
@@ -228,6 +237,8 @@ bool qd_cell_is_meant_as_value(qd_bytes cell)
     for (size_t i = 0; i < QD_COUNT(missing); i++)
         if (qd_bytes_spell(cell, missing[i]))
             return true;
+    if (qd_starts_with_spreadsheet_error(cell))
+        return true;
     bool any_digit = false;
     bool after_digit = false;
     while (cell.size > 0) {

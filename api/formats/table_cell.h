@@ -41,6 +41,9 @@ typedef enum qd_mark {
  * Bytes up to `readable_end`, which is past the cell's end or at it, may be looked at: that is faster. */
 bool qd_cell_read(qd_bytes cell, qd_separator separator, const uint8_t *readable_end, float *out, qd_mark *mark);
 
+/* #N/A and its like stand where a value should, and so start no comment. */
+bool qd_starts_with_spreadsheet_error(qd_bytes text);
+
 /* Whether a cell that is no number was still meant as a value, such as 12%, $5 or NA, and so is no title. */
 bool qd_cell_is_meant_as_value(qd_bytes cell);
 

@@ -1,0 +1,3 @@
+add_executable(float_text_sweep float_text_sweep.c)
+target_link_libraries(float_text_sweep PRIVATE quantd_api)
+add_test(NAME float_text_sample COMMAND float_text_sweep 4099)
