@@ -1,6 +1,7 @@
 option(QUANTD_DAEMON "Build the daemon. Without it, libquantd needs no other library but OpenBLAS" ON)
 option(QUANTD_TESTS "Build the tests, which need Criterion" OFF)
 option(QUANTD_BENCH "Build the benchmarks" OFF)
+option(QUANTD_FUZZ "Build the targets of tests/fuzz for libFuzzer, which needs clang" OFF)
 option(QUANTD_WERROR "Make warnings errors" OFF)
 set(QUANTD_SANITIZE "" CACHE STRING "address (with undefined behaviour), thread, or nothing")
 
@@ -33,6 +34,9 @@ endif()
 if(QUANTD_SANITIZE)
     add_compile_options(${sanitizer_flags} -O1 -g -fno-omit-frame-pointer -UNDEBUG)
     add_link_options(${sanitizer_flags})
+endif()
+if(QUANTD_FUZZ)
+    add_compile_options(-fsanitize=fuzzer-no-link)
 endif()
 
 find_package(PkgConfig REQUIRED)
