@@ -54,6 +54,7 @@ static const known_start text_starts[] = {
     {"tensor(", PRINTED},
     {"tf.Tensor(", PRINTED},
     {"<tf.Tensor", PRINTED},
+    {"```", "is inside a Markdown fence; remove the lines of backticks"},
     {"b'", "is Python's str() of bytes; send the bytes themselves"},
     {"'{", QUOTED},
     {"'[", QUOTED},

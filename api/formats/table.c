@@ -20,6 +20,7 @@ typedef struct row_summary {
     size_t last_filled;
     bool first_is_empty;
     bool has_value;
+    bool has_measurement;
 } row_summary;
 
 typedef struct place {
@@ -32,6 +33,7 @@ typedef struct table {
     qd_separator separator;
     row_summary header; /* The last, if there is any. */
     size_t labels;      /* 1 if the first column holds row labels, else 0. */
+    size_t numeric_header_line;
     lines first_row;
     row_summary first_summary;
     size_t width; /* With the labels, and without empty columns at the end. */
@@ -79,6 +81,14 @@ static bool is_number(qd_bytes cell, qd_separator separator)
     return qd_cell_read(cell, separator, cell.data + cell.size, &value, &mark);
 }
 
+/* A number that hardly names a row or a column: it is negative, or has a fraction. */
+static bool is_measurement(qd_bytes cell, qd_separator separator)
+{
+    float value = 0;
+    qd_mark mark = QD_MARK_NONE;
+    return qd_cell_read(cell, separator, cell.data + cell.size, &value, &mark) && value != floorf(fabsf(value));
+}
+
 /* Whether the line would be data under `separator`. Titles have spaces and numbers too, but seldom start with one. */
 static bool could_be_data(qd_bytes line, qd_separator separator)
 {
@@ -116,6 +126,7 @@ static row_summary summarize(qd_bytes line, qd_separator separator)
         row.first_is_empty |= cells.taken == 1 && cell.size == 0;
         row.filled += cell.size > 0;
         row.last_filled = cell.size > 0 ? cells.taken : row.last_filled;
+        row.has_measurement = row.has_measurement || is_measurement(cell, separator);
         row.has_value = row.has_value || is_number(cell, separator) || qd_cell_is_meant_as_value(cell);
     }
     row.cells = cells.taken;
@@ -151,7 +162,6 @@ static qd_status fail_without_numbers(qd_bytes text, qd_error *err)
 static qd_status find_first_row(table *t, qd_bytes text, qd_error *err)
 {
     lines l = {.rest = text};
-    size_t numeric_header_line = 0;
     row_summary row;
     for (;;) {
         if (!next_line(&l))
@@ -160,17 +170,18 @@ static qd_status find_first_row(table *t, qd_bytes text, qd_error *err)
         /* Below a header, an empty first cell is a missing value, or a missing label. */
         if (row.has_value && (!row.first_is_empty || t->labels || t->header.filled > 1))
             break;
-        numeric_header_line = row.has_value ? l.number : numeric_header_line;
+        if (row.has_value)
+            t->numeric_header_line = l.number;
         /* pandas puts the name of the index on a row of its own, below the header. */
         if (!t->labels || row.filled > 1) {
             t->header = row;
             t->labels = row.first_is_empty;
         }
     }
-    if (numeric_header_line > 0 && row.first_is_empty)
+    if (t->numeric_header_line > 0 && row.first_is_empty)
         return qd_fail(err, QD_UNREADABLE, "body",
                        "the first column is empty, so line %zu could be a header or data; remove that column",
-                       numeric_header_line);
+                       t->numeric_header_line);
     t->first_row = l;
     t->first_summary = row;
     t->width = qd_max_size(row.last_filled, t->labels + 1);
@@ -237,6 +248,11 @@ static qd_status read_row(table *t, const lines *l, qd_error *err)
     for (qd_bytes cell; qd_cells_next(&cells, &cell);) {
         if (cells.taken > t->width && cell.size > 0)
             return fail_on_width(t, l, summarize(l->line, t->separator).last_filled, err);
+        if (cells.taken == t->labels && t->header.has_measurement && is_measurement(cell, t->separator))
+            return qd_fail(err, QD_UNREADABLE, "body",
+                           "the first cell of line %zu is empty, as a header's is, but its row and column look like "
+                           "data; fill it in, or remove the header and the labels",
+                           t->numeric_header_line);
         if (cells.taken > t->labels && cells.taken <= t->width)
             QD_TRY(read_cell(t, (place){l->number, cells.taken, cell}, err));
     }
