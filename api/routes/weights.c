@@ -128,6 +128,7 @@ static qd_status handle_list(qd_call *call, const void *arguments, qd_error *err
     QD_TRY(qd_store_read(call->service->store, list_records, &list, err));
     qd_weight *weights;
     QD_TRY(qd_weight_decode_all(list.arena, list.records, list.count, &weights, err));
+    qd_put_text(call->reply, "session", list.session);
     qd_put_weight_sizes(call->reply, weights, list.count);
     qd_value *members = qd_put_object(call->reply, "weights");
     for (size_t i = 0; i < list.count; i++)

@@ -1,0 +1,1 @@
+quantd_add_suite(test_weight_store quantd_api)
