@@ -10,7 +10,7 @@ CHECKED := -DQUANTD_TESTS=ON -DQUANTD_WERROR=ON
 MAKEFLAGS += --no-print-directory
 
 .NOTPARALLEL:
-.PHONY: run quantd test test-release test-address test-thread test-peers test-deploy lint openapi fuzz clean \
+.PHONY: run quantd test test-release test-address test-thread test-peers test-deploy lint openapi package test-install fuzz clean \
 	test-tools checked-build
 
 run: quantd
@@ -68,6 +68,17 @@ lint: checked-build
 openapi: checked-build
 	build/tools/describe_routes | python3 tools/openapi/generate.py > build/openapi.json
 	mv build/openapi.json api/openapi.json
+
+# A .deb and the client's wheel, in build/packages.
+package: test-tools quantd
+	@scripts/packages --install package
+	rm -rf build/packages
+	cmake --build build -j $(JOBS)
+	cpack --config build/CPackConfig.cmake -B build/packages
+	$(VENV)/bin/pip wheel --quiet --no-deps --wheel-dir build/packages ./clients/python
+
+test-install: package
+	$(PYTEST) tests/install
 
 fuzz:
 	@scripts/packages --install build test fuzz

@@ -118,8 +118,16 @@ class Client:
 class Daemon(Client):
     """A quantd on a free loopback port, which it keeps across restarts. Its log and default store are in `directory`."""
 
-    def __init__(self, directory: Path, *flags: str, store: str = "quantd.db", env: Mapping[str, str] | None = None):
+    def __init__(
+        self,
+        directory: Path,
+        *flags: str,
+        store: str = "quantd.db",
+        env: Mapping[str, str] | None = None,
+        binary: Path = BINARY,
+    ):
         super().__init__(port=0)
+        self.binary = binary
         directory.mkdir(parents=True, exist_ok=True)
         self.directory = directory
         self.flags = ["--store", store, *flags]
@@ -130,7 +138,7 @@ class Daemon(Client):
     def start(self) -> None:
         with self.log_path.open("ab") as log:
             earlier = log.tell()
-            command = [str(BINARY), "--listen", f"127.0.0.1:{self.port}", *self.flags]
+            command = [str(self.binary), "--listen", f"127.0.0.1:{self.port}", *self.flags]
             self.process = subprocess.Popen(command, cwd=self.directory, env=self.env, stdout=log, stderr=log)
         deadline = time.monotonic() + 60
         while self.process.poll() is None and time.monotonic() < deadline:

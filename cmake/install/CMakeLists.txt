@@ -1,0 +1,55 @@
+# What `cmake --install` and the .deb hold.
+include(GNUInstallDirs)
+include(CMakePackageConfigHelpers)
+
+# The daemon links the same objects statically, hidden ones too. Here only what is marked QD_API can be seen, and
+# the rest that it does not need is dropped, OpenBLAS with it.
+add_library(libquantd SHARED $<TARGET_OBJECTS:quantd_core>)
+set_target_properties(libquantd PROPERTIES OUTPUT_NAME quantd EXPORT_NAME quantd LINKER_LANGUAGE C
+                      VERSION ${PROJECT_VERSION} SOVERSION 0 LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+target_include_directories(libquantd INTERFACE $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_link_libraries(libquantd PRIVATE m)
+target_link_options(libquantd PRIVATE LINKER:--gc-sections)
+
+set(cmake_files ${CMAKE_INSTALL_LIBDIR}/cmake/quantd)
+write_basic_package_version_file(quantdConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+file(RELATIVE_PATH prefix_from_pkgconfig ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig ${CMAKE_INSTALL_PREFIX})
+configure_file(quantd.pc.in quantd.pc @ONLY)
+
+install(TARGETS libquantd EXPORT quantd)
+install(EXPORT quantd NAMESPACE quantd:: FILE quantdConfig.cmake DESTINATION ${cmake_files})
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/quantdConfigVersion.cmake DESTINATION ${cmake_files})
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/quantd.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+install(DIRECTORY ${PROJECT_SOURCE_DIR}/core/include/quantd TYPE INCLUDE)
+install(FILES ${PROJECT_SOURCE_DIR}/LICENSE TYPE DOC RENAME copyright)
+
+if(NOT QUANTD_DAEMON)
+    return()
+endif()
+
+install(TARGETS quantd)
+install(FILES quantd.service DESTINATION lib/systemd/system)
+install(FILES ${PROJECT_SOURCE_DIR}/README.md TYPE DOC)
+install(DIRECTORY ${PROJECT_SOURCE_DIR}/docs TYPE DOC)
+
+if(NOT CMAKE_CROSSCOMPILING)
+    add_custom_command(
+        OUTPUT quantd.1
+        COMMAND ${CMAKE_COMMAND} -DDAEMON=$<TARGET_FILE:quantd> -DVERSION=${PROJECT_VERSION}
+                -P ${CMAKE_CURRENT_SOURCE_DIR}/man_page.cmake
+        DEPENDS quantd quantd.1.in man_page.cmake)
+    add_custom_target(man_page ALL DEPENDS quantd.1)
+    install(FILES ${CMAKE_CURRENT_BINARY_DIR}/quantd.1 DESTINATION ${CMAKE_INSTALL_MANDIR}/man1)
+endif()
+
+set(CPACK_GENERATOR DEB)
+set(CPACK_PACKAGE_CONTACT "The quantd maintainers")
+set(CPACK_PACKAGE_DESCRIPTION "A daemon that calibrates ranges, quantizes tensors and stores quantized weights,\n\
+with the same bits as ONNX Runtime, PyTorch or TensorFlow; and its C library.")
+set(CPACK_STRIP_FILES ON)
+set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
+set(CPACK_DEBIAN_PACKAGE_SECTION science)
+set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
+# The serial build of OpenBLAS would satisfy the linker, and gives wrong products when threads share it.
+set(CPACK_DEBIAN_PACKAGE_DEPENDS libopenblas0-pthread)
+include(CPack)

@@ -1,0 +1,11 @@
+# Writes quantd.1 with the options that DAEMON's --help lists, so that they are described once.
+cmake_minimum_required(VERSION 3.22)
+execute_process(COMMAND ${DAEMON} --help OUTPUT_VARIABLE help COMMAND_ERROR_IS_FATAL ANY)
+string(FIND "${help}" "\n\n" end_of_usage)
+string(SUBSTRING "${help}" ${end_of_usage} -1 OPTIONS)
+string(REGEX REPLACE "\n\n([^\n]+):\n" "\n.SS \\1\n" OPTIONS "${OPTIONS}")
+string(REGEX REPLACE "\n  (--[^ ]+( [^ ]+)?)  +" "\n.TP\n.B \\1\n" OPTIONS "${OPTIONS}")
+string(REPLACE "\n\n" "\n.PP\n" OPTIONS "${OPTIONS}")
+string(REPLACE "-" "\\-" OPTIONS "${OPTIONS}")
+string(STRIP "${OPTIONS}" OPTIONS)
+configure_file(${CMAKE_CURRENT_LIST_DIR}/quantd.1.in quantd.1 @ONLY)

@@ -1,0 +1,6 @@
+cmake_minimum_required(VERSION 3.22)
+project(calibrate C)
+
+find_package(quantd REQUIRED)
+add_executable(calibrate calibrate.c)
+target_link_libraries(calibrate PRIVATE quantd::quantd)
