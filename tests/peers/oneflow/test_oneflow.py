@@ -122,3 +122,16 @@ def test_moving_average_observer(quantd, formula, scheme):
                 settings |= {name: answer[name] for name in ("moving_max", "moving_min")}
                 answered += 1
     assert answered > 100
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments", "field"),
+    [
+        ("quantization", {"scale": 1, "zero_point": 0, "quantization_bit": 1}, "quantization_bit"),
+        ("quantization", {"scale": 1, "zero_point": 0, "quantization_scheme": "other"}, "quantization_scheme"),
+        (AVERAGE, {"current_train_step": 0, "stop_update_after_iters": 0}, "stop_update_after_iters"),
+    ],
+)
+def test_settings_that_eager_oneflow_leaves_unchecked_are_refused(quantd, function, arguments, field):
+    assert all(np.isfinite(value).all() for value in real(function, [1, 2], **arguments).values())
+    quantd.post(f"/oneflow/{function}", {"input": [1, 2], **arguments}).refused(400, field)
