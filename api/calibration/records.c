@@ -1,12 +1,5 @@
 #include "api/calibration/records.h"
 
-qd_status qd_about_calibrator(const char *name, qd_status status, qd_error *err)
-{
-    if (status != QD_OK)
-        qd_prefix_error(err, "calibrator '%s'", name);
-    return status;
-}
-
 qd_status qd_check_not_frozen(const qd_stored_calibrator *stored, qd_error *err)
 {
     if (stored->frozen)

@@ -46,7 +46,12 @@ qd_status qd_read_calibrators(qd_call *call, const char *session, const char *na
                               qd_calibrator_list *out, qd_error *err);
 
 /* Returns `status`, having said in `err` which calibrator a refusal is about. */
-qd_status qd_about_calibrator(const char *name, qd_status status, qd_error *err);
+static inline qd_status qd_about_calibrator(const char *name, qd_status status, qd_error *err)
+{
+    if (status != QD_OK)
+        qd_prefix_error(err, "calibrator '%s'", name);
+    return status;
+}
 
 qd_status qd_check_not_frozen(const qd_stored_calibrator *stored, qd_error *err);
 qd_status qd_check_not_empty(const qd_stored_calibrator *stored, const char *way_out, qd_error *err);

@@ -74,23 +74,21 @@ static qd_status find_part(const qd_entry *entry, state_reader *reader, qd_error
                    entry->name);
 }
 
-/* A copy of the part's next `rows * groups` numbers, with -0 as +0. */
-static qd_status take_floats(state_reader *reader, qd_state_part part, uint64_t rows, size_t groups, const float **out,
-                             qd_error *err)
+/* A copy of the part's next `rows * groups` numbers, with -0 as +0; or NULL. */
+static const float *take_floats(state_reader *reader, qd_state_part part, uint64_t rows, size_t groups, qd_error *err)
 {
     qd_bytes *rest = &reader->parts[part];
-    if (rows > rest->size / sizeof(float) / groups)
-        return qd_fail(err, QD_INVALID, qd_state_part_name(part),
-                       "is too short for the manifest; write a number for every group of every calibrator");
+    if (rows > rest->size / sizeof(float) / groups) {
+        qd_set_error(err, QD_INVALID, qd_state_part_name(part),
+                     "is too short for the manifest; write a number for every group of every calibrator");
+        return NULL;
+    }
     const size_t count = (size_t)rows * groups;
     float *values = qd_arena_copy(reader->context->arena, rest->data, count, sizeof *values, err);
-    if (!values)
-        return qd_failure(err);
-    for (size_t i = 0; i < count; i++)
+    for (size_t i = 0; values && i < count; i++)
         values[i] += 0.0F;
     *rest = (qd_bytes){rest->data + count * sizeof *values, rest->size - count * sizeof *values};
-    *out = values;
-    return QD_OK;
+    return values;
 }
 
 static qd_status read_channels(state_reader *reader, const entry_args *entry, const qd_scheme *scheme,
@@ -163,13 +161,20 @@ static qd_status read_arrays(state_reader *reader, const entry_args *entry, qd_c
     qd_summary *summary = &out->summary;
     QD_TRY(read_channels(reader, entry, &out->reduced_with.scheme, summary, err));
     const size_t groups = qd_summary_groups(summary);
-    QD_TRY(take_floats(reader, QD_STATE_MIN, 1, groups, &summary->min, err));
-    QD_TRY(take_floats(reader, QD_STATE_MAX, 1, groups, &summary->max, err));
-    if (out->asked->method.method.value == QD_CALIBRATE_MOVING_AVERAGE)
-        QD_TRY(take_floats(reader, QD_STATE_OBSERVED_AMAX, 1, groups, &summary->peak, err));
+    summary->min = take_floats(reader, QD_STATE_MIN, 1, groups, err);
+    summary->max = summary->min ? take_floats(reader, QD_STATE_MAX, 1, groups, err) : NULL;
+    if (!summary->max)
+        return qd_failure(err);
+    if (out->asked->method.method.value == QD_CALIBRATE_MOVING_AVERAGE) {
+        summary->peak = take_floats(reader, QD_STATE_OBSERVED_AMAX, 1, groups, err);
+        if (!summary->peak)
+            return qd_failure(err);
+    }
     QD_TRY(check_extremes(summary, err));
     if (entry->amaxs.value) {
-        QD_TRY(take_floats(reader, QD_STATE_AMAXS, summary->batches, groups, &out->amaxs, err));
+        out->amaxs = take_floats(reader, QD_STATE_AMAXS, summary->batches, groups, err);
+        if (!out->amaxs)
+            return qd_failure(err);
         QD_TRY(check_amaxs(summary, out->amaxs, err));
     }
     if (!entry->buckets.given)

@@ -33,7 +33,7 @@ Test(tally, one_serves_tensors_of_any_size_in_pieces_of_any_size)
     static qd_tally tally;
     test_random random = {2};
     for (int round = 0; round < 60; round++) {
-        const size_t n = random_below(&random, round % 2 ? QD_COUNT(x) : 2 * QD_TALLY_FEW);
+        const size_t n = random_below(&random, round % 2 ? QD_COUNT(x) : (size_t)2 * QD_TALLY_FEW);
         for (size_t i = 0; i < n; i++) {
             const float choices[] = {0, -0.0F, 1, INFINITY, qd_float_from_bits((uint32_t)random_bits(&random))};
             x[i] = choices[qd_min_size(random_below(&random, 12), 4)];
