@@ -31,6 +31,11 @@ def _programs() -> Path:
     return Path(initdb).resolve().parent
 
 
+def _memory_directory() -> str | None:
+    """Each database is hundreds of files, which on a disk can take longer to remove than its test took."""
+    return "/dev/shm" if os.access("/dev/shm", os.W_OK) and shutil.disk_usage("/dev/shm").free > 2 << 30 else None
+
+
 def _free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -42,7 +47,7 @@ class Postgres:
 
     def __init__(self) -> None:
         self.programs = _programs()
-        self.directory = Path(tempfile.mkdtemp(prefix="quantd-postgres-"))
+        self.directory = Path(tempfile.mkdtemp(prefix="quantd-postgres-", dir=_memory_directory()))
         self.port = _free_port()
         self._numbers = itertools.count()
         self._process: subprocess.Popen[bytes] | None = None
@@ -52,8 +57,10 @@ class Postgres:
             self._as_owner.update(user=owner.pw_uid, group=owner.pw_gid, extra_groups=[])
         try:
             self.grant(self.directory)
-            initdb = [self.programs / "initdb", "-D", "data", "-A", "trust", "-U", USER, "-E", "UTF8", "--locale=C"]
-            subprocess.run([*initdb, "--no-sync"], check=True, stdout=subprocess.DEVNULL, **self._as_owner)
+            initdb = [str(self.programs / "initdb"), "-D", "data", "-A", "trust", "-U", USER, "-E", "UTF8"]
+            subprocess.run(
+                [*initdb, "--locale=C", "--no-sync"], check=True, stdout=subprocess.DEVNULL, **self._as_owner
+            )
             self.start()
         except BaseException:
             self.close()
