@@ -20,7 +20,6 @@ typedef enum option_type {
 
 typedef struct option {
     const char *member; /* Its flag has hyphens for the underscores, and its variable is in capitals. */
-    option_type type;
     size_t offset;
     const char *placeholder;
     const char *help;
@@ -28,7 +27,8 @@ typedef struct option {
     const char *machine_fallback; /* In words, for a default that set_machine_defaults works out. */
     const char *heading;          /* Begins a part of the help. */
     uint64_t min, max;            /* A `max` of 0 leaves only the type's own bound. */
-    bool is_command;              /* Done in place of serving, so no variable can set it. */
+    option_type type;
+    bool is_command; /* Done in place of serving, so no variable can set it. */
 } option;
 
 #define OPTION(name, kind, value, sentence)                                                                            \
