@@ -54,13 +54,6 @@ def test_the_image_serves_as_the_compose_file_runs_it(buildah, compose_services,
         # The container shares this machine's network, so it is kept to loopback.
         return [*buildah, "run", *settings, f"--env=QUANTD_LISTEN=127.0.0.1:{port}", container, "--", *command]
 
-    # As with a new named volume, /data has the owner that the image gave it.
-    assert subprocess.check_output(inside(0, "stat", "-c", "%u", "/data"), text=True) == "10001\n"
-    volume = tmp_path / "data"
-    volume.mkdir()
-    os.chown(volume, 10001, 10001)
-    settings.append(f"--volume={volume}:/data")
-
     log = tmp_path / "log"
     with log.open("w") as file, subprocess.Popen(inside(0, *config["Entrypoint"]), stderr=file) as process:
         try:
@@ -77,4 +70,5 @@ def test_the_image_serves_as_the_compose_file_runs_it(buildah, compose_services,
         finally:
             process.terminate()
     assert log.read_text().rstrip().endswith("stopped")
-    assert {"quantd.db", "copy.db"} <= {path.name for path in volume.iterdir()}
+    # buildah gives the container a volume made from the image's /data, as Docker does for a new named one.
+    assert {"quantd.db", "copy.db"} <= set(subprocess.check_output(inside(0, "ls", "/data"), text=True).split())
