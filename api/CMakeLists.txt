@@ -12,6 +12,8 @@ add_custom_command(
 add_library(quantd_api STATIC ${sources} openapi.c)
 target_link_libraries(quantd_api PUBLIC quantd_core PkgConfig::API_LIBRARIES)
 target_compile_options(quantd_api PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-fno-exceptions>)
+# This puts -std=c++17 on the command line even where it is the default, as clang-tidy needs.
+set_target_properties(quantd_api PROPERTIES CXX_EXTENSIONS OFF)
 
 # Dragonbox finds a float's digits several times as fast as the standard library, which gives the same ones where
 # there is no package for it (Ubuntu 22.04). Only its header is used.

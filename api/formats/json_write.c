@@ -186,7 +186,7 @@ static qd_status append_children(qd_buffer *out, const qd_kernels *kernels, cons
 qd_status qd_json_append_value(qd_buffer *out, const qd_kernels *kernels, const qd_value *value, qd_error *err)
 {
     char text[NUMBER_ROOM];
-    const char *end = text;
+    const char *end = NULL;
     switch (value->kind) {
     case QD_VALUE_NULL:
         return qd_json_append_raw(out, "null", err);
