@@ -21,6 +21,6 @@ typedef struct qd_intake_args {
 
 extern const qd_route_sink qd_intake_sink;
 
-qd_status qd_handle_intake(qd_call *call, const void *args, qd_error *err);
+qd_status qd_handle_intake(qd_call *call, const void *arguments, qd_error *err);
 
 #endif

@@ -5,6 +5,7 @@
 #include "api/weights/staging.h"
 #include "core/convert.h"
 #include "core/kernels/kernels.h"
+#include "core/scheme.h"
 
 /* A weight up to this size is read whole in the snapshot that finds it, which is cheaper than a hold. */
 enum { SNAPSHOT_BYTES = 4 << 20 };
@@ -131,16 +132,8 @@ struct qd_cursor {
     qd_weight_view view;
     size_t next;    /* The slab, or for scales and zero points the family, that comes after `ready`. */
     qd_bytes ready; /* What is left of the one before. */
-    qd_buffer stored_codes, codes, scales, zeros, gathered;
-    qd_arena *floats; /* Holds one slab's. */
+    qd_buffer stored_codes, codes, scales, zeros, floats, gathered;
 };
-
-static void free_floats(void *state)
-{
-    qd_cursor *cursor = state;
-    qd_arena_free(cursor->floats);
-    cursor->floats = NULL;
-}
 
 qd_status qd_cursor_new(const qd_context *context, qd_cursor **out, qd_error *err)
 {
@@ -148,10 +141,10 @@ qd_status qd_cursor_new(const qd_context *context, qd_cursor **out, qd_error *er
     if (!cursor)
         return qd_failure(err);
     cursor->context = context;
-    cursor->stored_codes = cursor->codes = cursor->scales = cursor->zeros = cursor->gathered =
+    cursor->stored_codes = cursor->codes = cursor->scales = cursor->zeros = cursor->floats = cursor->gathered =
         (qd_buffer){.arena = context->arena};
     *out = cursor;
-    return qd_arena_defer(context->arena, free_floats, cursor, err);
+    return QD_OK;
 }
 
 qd_status qd_cursor_start(qd_cursor *cursor, const qd_weight_source *source, qd_weight_view view, qd_error *err)
@@ -214,19 +207,39 @@ static qd_status read_zero_points(qd_cursor *cursor, size_t family, qd_tensor *o
     return QD_OK;
 }
 
+/* Runs the plan itself: qd_dequantize would spend longer checking codes that are known to be sound. */
+static qd_status dequantize(qd_cursor *cursor, size_t family, const qd_tensor *codes, float *out, qd_error *err)
+{
+    const qd_scheme *scheme = &cursor->source.weight.scheme;
+    qd_tensor scale, zero_point;
+    qd_layout layout;
+    QD_TRY(read_scales(cursor, family, &scale, &zero_point, err));
+    QD_TRY(qd_scheme_layout(scheme, &codes->shape, &layout, err));
+    qd_plan plan = qd_scheme_codes(scheme);
+    plan.step = scale.data;
+    if (zero_point.data) {
+        QD_TRY(qd_buffer_reserve(&cursor->zeros, layout.groups * sizeof(float), err));
+        float *zeros = (float *)cursor->zeros.data;
+        qd_widen(cursor->context->kernels, zero_point.element, layout.groups, zero_point.data, zeros);
+        plan.zero = zeros;
+    }
+    /* No workers: the floats should stay in this core's cache. */
+    const qd_context alone = {cursor->context->kernels, cursor->context->arena, NULL};
+    return qd_plan_dequantize(&(qd_job){&alone, &plan, &layout, "weights"}, codes->data, out, err);
+}
+
 static qd_status read_floats(qd_cursor *cursor, size_t index, qd_tensor *out, qd_error *err)
 {
-    qd_quantized slab = {.scheme = cursor->source.weight.scheme};
-    QD_TRY(read_codes(cursor, index, &slab.values, err));
-    free_floats(cursor);
-    cursor->floats = qd_arena_sibling(cursor->context->arena, err);
-    if (!cursor->floats)
-        return qd_failure(err);
-    const qd_context context = {.kernels = cursor->context->kernels, .arena = cursor->floats};
-    if (cursor->source.weight.kept)
-        return qd_tensor_to_floats(&context, &slab.values, out, err);
-    QD_TRY(read_scales(cursor, qd_tiling_slab(&cursor->tiling, index).family, &slab.scale, &slab.zero_point, err));
-    return qd_dequantize(&context, &slab, out, err);
+    const qd_slab slab = qd_tiling_slab(&cursor->tiling, index);
+    qd_tensor codes;
+    QD_TRY(read_codes(cursor, index, &codes, err));
+    QD_TRY(qd_buffer_reserve(&cursor->floats, slab.count * sizeof(float), err));
+    float *floats = (float *)cursor->floats.data;
+    *out = (qd_tensor){QD_F32, slab.shape, floats};
+    if (!cursor->source.weight.kept)
+        return dequantize(cursor, slab.family, &codes, floats, err);
+    qd_widen(cursor->context->kernels, codes.element, slab.count, codes.data, floats);
+    return QD_OK;
 }
 
 static qd_status refill(qd_cursor *cursor, qd_error *err)

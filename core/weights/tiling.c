@@ -22,7 +22,7 @@ static size_t group_length(const qd_scheme *scheme, const qd_shape *shape, size_
 static void cut_ranges(qd_tiling *tiling, size_t room, size_t group)
 {
     const size_t level = tiling->levels - 1, length = tiling->shape.dims[level];
-    tiling->step = room >= group ? room / group * group : room;
+    tiling->step = qd_max_size(1, room >= group ? room / group * group : room);
     tiling->span = qd_max_size(tiling->step, group);
     tiling->sharing[level] = qd_divide_up(tiling->span, tiling->step);
     tiling->cuts[level] =
