@@ -39,7 +39,7 @@ checked-build: test-tools
 
 test-release: checked-build
 	ctest --test-dir build --output-on-failure --no-tests=error
-	$(PYTEST) tests/e2e tests/conformance tests/client tests/docs tests/openapi tests/page
+	$(PYTEST) tests/e2e tests/conformance tests/compatibility tests/client tests/docs tests/openapi tests/page
 
 test-address: test-tools
 	cmake -S . -B build-asan --log-level=WARNING $(CHECKED) -DQUANTD_SANITIZE=address
