@@ -79,8 +79,8 @@ typedef struct qd_field qd_field;
 /* A list of fields ends with `{0}`. */
 struct qd_field {
     const char *name;
-    qd_field_type type;
     size_t offset;
+    qd_field_type type;
     bool required;
     bool main;            /* Takes a body's lone or unnamed tensor. */
     bool exact_case;      /* For a choice. Otherwise letter case is ignored. */

@@ -31,9 +31,9 @@ typedef struct qd_route_sink {
 /* A list of routes ends with `{0}`. */
 struct qd_route {
     unsigned methods; /* qd_method bits. A POST that takes tensors has QD_PUT too, which `curl -T` sends. */
+    unsigned flags;   /* qd_route_flag bits. */
     const char *path; /* A `{field}` stands for one segment. */
     const char *summary;
-    unsigned flags;
     const qd_field *fields;
     size_t args_size;
     const qd_route_sink *sink;

@@ -116,7 +116,7 @@ class Client:
 
 
 class Daemon(Client):
-    """A quantd on a free loopback port, which it keeps across restarts. Its log and default store are in `directory`."""
+    """A quantd on a free loopback port, kept across restarts. Its log and default store are in `directory`."""
 
     def __init__(
         self,
