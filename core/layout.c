@@ -2,9 +2,6 @@
 
 #include <assert.h>
 
-/* An empty tensor costs its sender nothing, yet each of its groups needs a scale. */
-enum { MOST_EMPTY_GROUPS = 1 << 20 };
-
 static bool is_kept(const qd_level *level)
 {
     return level->block == 1;
@@ -88,10 +85,10 @@ qd_status qd_layout_init(const qd_shape *shape, size_t axis_count, const int *ax
             out->group_shape.dims[out->group_shape.rank++] = qd_divide_up(shape->dims[i], blocks[i]);
     }
     out->groups = qd_shape_count(&out->group_shape);
-    if (out->count == 0 && out->groups > MOST_EMPTY_GROUPS)
+    if (out->count == 0 && out->groups > QD_MAX_EMPTY_GROUPS)
         return qd_fail(err, QD_TOO_LARGE, "axis",
                        "a tensor of shape %s is empty, yet would have %zu scales, and %d is the most; check the shape",
-                       qd_shape_text(shape).text, out->groups, MOST_EMPTY_GROUPS);
+                       qd_shape_text(shape).text, out->groups, QD_MAX_EMPTY_GROUPS);
     make_levels(out, blocks);
     return QD_OK;
 }

@@ -4,6 +4,9 @@
 
 #include "core/tensor.h"
 
+/* An empty tensor costs its sender nothing, yet each of its groups needs a scale. */
+enum { QD_MAX_EMPTY_GROUPS = 1 << 20 };
+
 /* One dimension, or several neighbours merged. Index i along it is in group i / block: a kept dimension has a block
  * of 1, and a reduced one a block as long as itself. */
 typedef struct qd_level {
@@ -25,7 +28,7 @@ typedef struct qd_layout {
 
 /* Keeps `axes`; or, if `block_size` is not 0, makes blocks along the one axis, or the last if there is none.
  * QD_INVALID, naming `axis`, if one is out of range or repeated. QD_TOO_LARGE if the shape fails qd_shape_check, or is
- * empty and yet has over 2^20 groups. */
+ * empty and yet has too many groups. */
 qd_status qd_layout_init(const qd_shape *shape, size_t axis_count, const int *axes, size_t block_size, qd_layout *out,
                          qd_error *err);
 

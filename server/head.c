@@ -47,14 +47,14 @@ static enum MHD_Result note_header(void *state, enum MHD_ValueKind kind, const c
  * be carried out and never answered. */
 static qd_status check_room(struct MHD_Connection *connection, qd_error *err)
 {
-    enum { LONGEST_HEAD = QD_CONNECTION_MEMORY - (16 << 10), BYTES_PER_FIELD = 64 };
+    enum { BYTES_PER_FIELD = 64 };
     const union MHD_ConnectionInfo *info = MHD_get_connection_info(connection, MHD_CONNECTION_INFO_REQUEST_HEADER_SIZE);
     const size_t fields = (size_t)MHD_get_connection_values(connection, MHD_HEADER_KIND, NULL, NULL) +
                           (size_t)MHD_get_connection_values(connection, MHD_GET_ARGUMENT_KIND, NULL, NULL);
-    if (info && info->header_size + fields * BYTES_PER_FIELD > LONGEST_HEAD)
+    if (info && info->header_size + fields * BYTES_PER_FIELD > QD_MAX_HEAD_BYTES)
         return qd_fail(err, QD_TOO_LARGE, NULL,
                        "the URL and the headers take more than %d KiB; send long parameters in the body",
-                       LONGEST_HEAD >> 10);
+                       QD_MAX_HEAD_BYTES >> 10);
     return QD_OK;
 }
 

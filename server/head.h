@@ -8,7 +8,7 @@
 #include "server/site_guard.h"
 
 /* Each connection's buffer. It holds the first line and the headers, and pieces of a body are up to half of it. */
-enum { QD_CONNECTION_MEMORY = 128 << 10 };
+enum { QD_CONNECTION_MEMORY = 128 << 10, QD_MAX_HEAD_BYTES = QD_CONNECTION_MEMORY - (16 << 10) };
 
 /* Texts belong to the connection, and are NULL when absent. */
 typedef struct qd_head {

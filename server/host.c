@@ -1,4 +1,5 @@
 /* What the routes ask of the process: a turn at heavy work, and its state for /readyz, /info and /metrics. */
+#include "server/head.h"
 #include "server/server.h"
 #include "server/store/open.h"
 
@@ -64,6 +65,7 @@ static void put_quota(qd_value *limits, const char *name, uint64_t quota)
 static void put_limits(void *state, qd_value *limits)
 {
     const qd_options *options = &((qd_server *)state)->options;
+    qd_put_int(limits, "max_http_head_bytes", QD_MAX_HEAD_BYTES);
     qd_put_int(limits, "max_memory", (int64_t)options->max_memory);
     qd_put_int(limits, "weight_cache", (int64_t)options->weight_cache);
     qd_put_int(limits, "max_connections", (int64_t)options->max_connections);

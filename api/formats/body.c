@@ -15,9 +15,6 @@
 #include "api/formats/table.h"
 #include "api/formats/text.h"
 
-/* Text states no size, so a bomb would be inflated all the way to --max-body. Its ratio gives it away sooner. */
-enum { BOMB_SIZE = 32 << 20, BOMB_RATIO = 200 };
-
 typedef enum stage { STAGE_SNIFF, STAGE_HEADER, STAGE_HOLD, STAGE_STREAM } stage;
 
 struct qd_body_reader {
@@ -135,11 +132,12 @@ static qd_status take_sniffed(qd_body_reader *reader, qd_bytes bytes, qd_error *
 {
     if (reader->header_size == 0) {
         QD_TRY(check_limit(reader, false, reader->size + bytes.size, err));
-        if (reader->gzip && reader->size > BOMB_SIZE && reader->size / BOMB_RATIO > reader->compressed_size)
+        if (reader->gzip && reader->size > QD_GZIP_RATIO_FROM_BYTES &&
+            reader->size / QD_MAX_GZIP_RATIO > reader->compressed_size)
             return qd_fail(err, QD_TOO_LARGE, "body",
                            "inflates to over %d bytes at more than %d to 1, as a gzip bomb does; send it as .npy, or "
                            "uncompressed and within --max-body",
-                           BOMB_SIZE, BOMB_RATIO);
+                           QD_GZIP_RATIO_FROM_BYTES, QD_MAX_GZIP_RATIO);
         return hold(reader, bytes, err);
     }
     if (reader->stage == STAGE_HEADER) {

@@ -6,12 +6,12 @@
 #include "api/formats/json_string.h"
 #include "api/formats/number_text.h"
 #include "api/formats/write.h"
+#include "api/limits.h"
 #include "core/convert.h"
 
 enum {
     TILE = 128,                            /* Elements printed between two checks for room. */
     NUMBER_ROOM = QD_NUMBER_TEXT_SIZE + 1, /* With its comma. */
-    MAX_EMPTY_ARRAYS = 1 << 20,
 };
 
 qd_status qd_json_append_raw(qd_buffer *out, const char *text, qd_error *err)
@@ -153,7 +153,7 @@ static qd_status append_tensor(qd_buffer *out, const qd_kernels *kernels, const 
     size_t arrays = 1;
     for (size_t i = 0; count == 0 && tensor->shape.dims[i] > 0; i++)
         arrays *= tensor->shape.dims[i];
-    if (arrays > MAX_EMPTY_ARRAYS)
+    if (arrays > QD_MAX_EMPTY_ARRAYS)
         return qd_fail(err, QD_TOO_LARGE, name, "the shape %s is %zu empty arrays in JSON; ask for format=npy",
                        qd_shape_text(&tensor->shape).text, arrays);
 

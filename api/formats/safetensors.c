@@ -8,9 +8,6 @@
 #include "api/formats/json_read.h"
 #include "api/formats/text.h"
 
-/* jansson takes many times its input in memory, so it gets one description at a time. */
-enum { MAX_DESCRIPTION_BYTES = 65536 };
-
 /* The format's own F4 is packed two to a byte, and ours is not. */
 static const char *const dtypes[] = {
     [QD_F32] = "F32",   [QD_F16] = "F16",         [QD_BF16] = "BF16",       [QD_F64] = "F64",
@@ -94,10 +91,10 @@ static qd_status read_description(const json_t *description, placed_tensor *out,
 static qd_status read_tensor(qd_arena *arena, const qd_entry *member, size_t place, placed_tensor *out, qd_error *err)
 {
     *out = (placed_tensor){.entry = {.name = member->name, .kind = QD_ENTRY_TENSOR}, .place_in_header = place};
-    if (member->text.size > MAX_DESCRIPTION_BYTES)
+    if (member->text.size > QD_MAX_DESCRIPTION_BYTES)
         return qd_fail(err, QD_TOO_LARGE, member->name,
                        "its part of the safetensors header has over %d bytes; put notes in " QD_SAFETENSORS_METADATA,
-                       MAX_DESCRIPTION_BYTES);
+                       QD_MAX_DESCRIPTION_BYTES);
     qd_arena *scratch = qd_arena_sibling(arena, err);
     if (!scratch)
         return qd_failure(err);

@@ -4,8 +4,6 @@
 
 #include "api/formats/text.h"
 
-enum { MAX_QUERY_PARAMETERS = 1024 };
-
 static int hex_value(uint8_t c)
 {
     const int lower = c | 0x20;
@@ -62,9 +60,9 @@ qd_status qd_url_read_query(qd_arena *arena, qd_bytes query, qd_entries *out, qd
     size_t count = 0;
     for (qd_bytes rest = query; rest.size > 0;)
         count += take_until(&rest, '&').size > 0;
-    if (count > MAX_QUERY_PARAMETERS)
+    if (count > QD_MAX_QUERY_PARAMETERS)
         return qd_fail(err, QD_TOO_LARGE, "query", "has %zu parameters, and the limit is %d; send lists in the body",
-                       count, MAX_QUERY_PARAMETERS);
+                       count, QD_MAX_QUERY_PARAMETERS);
     *out = (qd_entries){qd_arena_alloc(arena, count, sizeof *out->items, err), 0};
     if (!out->items)
         return qd_failure(err);

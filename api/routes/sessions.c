@@ -12,11 +12,9 @@ typedef struct session_args {
     qd_text_arg after;
 } session_args;
 
-#define LONGEST_TTL (INT64_C(100) * 366 * 24 * 60 * 60)
-
 static const qd_field create_fields[] = {
     {QD_FIELD(session_args, session, SESSION), .help = "The session's id; a random one if absent."},
-    {QD_FIELD(session_args, ttl_seconds, INT), .max = LONGEST_TTL,
+    {QD_FIELD(session_args, ttl_seconds, INT), .max = QD_MAX_TTL_SECONDS,
      .help = "It expires this long after its last use; 0 for never. By default never, or a day if it has a random id."},
     {0},
 };

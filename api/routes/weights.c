@@ -93,8 +93,7 @@ static qd_status handle_get(qd_call *call, const void *arguments, qd_error *err)
         return qd_stream_weights(call, header.content_type, header.bytes, reply->parts,
                                  header.main_only ? 1 : reply->count, err);
     }
-    /* As text a number takes some 12 bytes, and all of it is held. */
-    const size_t most = call->service->limits.max_body / 16;
+    const size_t most = qd_max_json_weight(&call->service->limits);
     const qd_shape *shape = &reply->source.weight.shape;
     if (!qd_call_wants_binary(call) && qd_shape_count(shape) > most)
         return qd_fail(err, QD_TOO_LARGE, "format",

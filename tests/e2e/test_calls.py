@@ -1,9 +1,11 @@
 """The rules that every call shares: parameters, reply formats, and errors."""
 
+import re
+
 import numpy as np
 import pytest
 import safetensors.numpy
-from support.daemon import npy
+from support.daemon import ROOT, npy
 
 X = np.float32([[1, -2], [3, 4]])
 
@@ -121,6 +123,16 @@ def test_wrong_routes_are_explained(quantd):
 def test_unread_encodings_are_explained(quantd):
     quantd.post("/quantize", b"--x", headers={"Content-Type": "multipart/form-data; boundary=x"}).refused(415, "-T")
     quantd.post("/quantize", [1], headers={"Content-Encoding": "br"}).refused(415, "gzip")
+
+
+def test_the_manual_states_every_limit_of_info(quantd):
+    limits = quantd.get("/info").json()["limits"]
+    section = (ROOT / "docs/api.md").read_text().split("## Limits")[1].split("##")[0]
+    table = dict(re.findall(r"^\| `(\w+)` \| (.+?) \|", section, re.MULTILINE))
+    flags = re.findall(r"^\| `--([\w-]+)", (ROOT / "docs/operating.md").read_text(), re.MULTILINE)
+    assert set(table) <= set(limits) <= set(table) | {flag.replace("-", "_") for flag in flags}
+    fixed = {name: value for name, value in table.items() if "--" not in value}
+    assert fixed == {name: f"{limits[name]:,}" for name in fixed}
 
 
 def test_info_shows_the_kernels_and_limits(quantd, start_daemon):
