@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "api/formats/text.h"
 #include "api/parameter.h"
 #include "api/suggest.h"
 
@@ -53,6 +54,11 @@ static const qd_binding *find_named_tensors(const qd_binder *binder)
     return NULL;
 }
 
+static qd_status refuse_any_tensor(qd_error *err)
+{
+    return qd_fail(err, QD_INVALID, "body", "this route takes no tensor; send its parameters as a JSON object");
+}
+
 static qd_status refuse_unknown(const qd_binder *binder, const qd_entry *entry, qd_error *err)
 {
     const bool is_tensor = entry->kind == QD_ENTRY_TENSOR;
@@ -63,7 +69,7 @@ static qd_status refuse_unknown(const qd_binder *binder, const qd_entry *entry, 
             qd_suggestion_offer(&suggestion, field->name);
     }
     if (!suggestion.nearest)
-        return qd_fail(err, QD_INVALID, "body", "this route takes no tensor; send its parameters as a JSON object");
+        return refuse_any_tensor(err);
     return qd_fail(err, QD_UNKNOWN_PARAMETER, NULL, "unknown %s '%.100s'; did you mean '%s'? This route takes %s",
                    is_tensor ? "tensor" : "parameter", entry->name, suggestion.nearest, suggestion.list);
 }
@@ -101,7 +107,7 @@ static qd_status bind_main(const qd_binder *binder, const qd_entry *entry, qd_er
         return bind_entry(binder, main, entry, err);
     if (find_named_tensors(binder))
         return qd_fail(err, QD_INVALID, "body", "holds a tensor with no name; send a safetensors file");
-    return qd_fail(err, QD_INVALID, "body", "this route takes no tensor; send its parameters as a JSON object");
+    return refuse_any_tensor(err);
 }
 
 static qd_status bind_by_name(const qd_binder *binder, const qd_entry *entry, qd_error *err)
@@ -119,7 +125,8 @@ qd_status qd_bind_entries(qd_binder *binder, const qd_entries *entries, qd_error
     return QD_OK;
 }
 
-/* A reply of quantd's carries its parameters with it. Those that this route has no use for are passed over. */
+/* A reply of quantd's carries its parameters with it. Those that this route has no use for are passed over, and
+ * so is an object, such as `report`, which is a result. */
 static qd_status bind_metadata(const qd_binder *binder, const qd_entries *entries, qd_error *err)
 {
     bool is_ours = false;
@@ -127,8 +134,8 @@ static qd_status bind_metadata(const qd_binder *binder, const qd_entries *entrie
         is_ours |= entries->items[i].kind == QD_ENTRY_METADATA && strcmp(entries->items[i].name, QD_METADATA_MARK) == 0;
     for (size_t i = 0; is_ours && i < entries->count; i++) {
         const qd_entry *entry = &entries->items[i];
-        const qd_binding *binding =
-            entry->kind == QD_ENTRY_METADATA ? find_by_name(binder, entry->name, strlen(entry->name)) : NULL;
+        const bool is_parameter = entry->kind == QD_ENTRY_METADATA && !qd_bytes_start_with(entry->text, "{");
+        const qd_binding *binding = is_parameter ? find_by_name(binder, entry->name, strlen(entry->name)) : NULL;
         if (binding)
             QD_TRY(bind_entry(binder, binding, entry, err));
     }
@@ -229,6 +236,12 @@ static qd_status refuse_missing(const qd_field *field, qd_error *err)
     if (field->main)
         return qd_fail(err, QD_INVALID, field->name,
                        "is missing; send {\"%s\": [...]}, or a file as the body (curl -T x.npy)", field->name);
+    if (field->choices) {
+        qd_suggestion all = {.word = ""};
+        for (size_t i = 0; field->choices[i]; i++)
+            qd_suggestion_offer(&all, field->choices[i]);
+        return qd_fail(err, QD_INVALID, field->name, "is missing; give one of %s", all.list);
+    }
     return qd_fail(err, QD_INVALID, field->name, "is missing; give it in the body or the query string. %s",
                    field->help ? field->help : "");
 }

@@ -84,6 +84,7 @@ struct qd_field {
     bool required;
     bool main;            /* Takes a body's lone or unnamed tensor. */
     bool exact_case;      /* For a choice. Otherwise letter case is ignored. */
+    bool verbatim;        /* For a text. Otherwise `null` and `None` in a URL mean absent. */
     const char *fallback; /* The default, as a query string would spell it. */
     int64_t min, max;
     const char *const *choices; /* Ends with NULL. */

@@ -7,30 +7,14 @@
 
 #include "api/formats/json_read.h"
 #include "api/formats/number_text.h"
+#include "api/formats/text.h"
 #include "api/suggest.h"
 
-enum { LONGEST_QUOTED = 60, LONGEST_NUMBER = 400 };
+enum { LONGEST_NUMBER = 400 };
 
-/* The arguments of a "%.*s" that quotes the start of what a client sent. */
-#define QUOTED(bytes) (int)qd_min_size((bytes).size, LONGEST_QUOTED), (const char *)(bytes).data
-
-static qd_bytes trimmed(qd_bytes text)
-{
-    while (text.size > 0 && isspace(text.data[0]))
-        text = (qd_bytes){text.data + 1, text.size - 1};
-    while (text.size > 0 && isspace(text.data[text.size - 1]))
-        text.size--;
-    return text;
-}
-
-static bool spells(qd_bytes text, const char *word)
+static bool spells_in_any_case(qd_bytes text, const char *word)
 {
     return text.size == strlen(word) && strncasecmp((const char *)text.data, word, text.size) == 0;
-}
-
-static bool begins_with(qd_bytes text, char first)
-{
-    return text.size > 0 && text.data[0] == (uint8_t)first;
 }
 
 bool qd_entry_is_null(const qd_field *field, const qd_entry *entry)
@@ -38,15 +22,15 @@ bool qd_entry_is_null(const qd_field *field, const qd_entry *entry)
     if (entry->kind == QD_ENTRY_TENSOR)
         return false;
     if (entry->kind == QD_ENTRY_JSON)
-        return entry->text.size == 4 && memcmp(entry->text.data, "null", 4) == 0;
+        return qd_bytes_spell(entry->text, "null");
     const bool is_free_text = field->type == QD_FIELD_SESSION || field->type == QD_FIELD_NAME ||
-                              field->type == QD_FIELD_TEXT || field->type == QD_FIELD_TEXTS;
-    return !is_free_text && (spells(entry->text, "null") || spells(entry->text, "None"));
+                              field->type == QD_FIELD_TEXTS || field->verbatim;
+    return !is_free_text && (spells_in_any_case(entry->text, "null") || spells_in_any_case(entry->text, "None"));
 }
 
 qd_status qd_read_number(qd_bytes text, qd_element precision, const char *field, double *out, qd_error *err)
 {
-    text = trimmed(text);
+    text = qd_bytes_trim(text);
     if (text.size == 0)
         return qd_fail(err, QD_INVALID, field, "is empty; give a number, or leave it out");
     if (text.size <= LONGEST_NUMBER) {
@@ -63,19 +47,23 @@ qd_status qd_read_number(qd_bytes text, qd_element precision, const char *field,
             return QD_OK;
         }
     }
-    return qd_fail(err, QD_INVALID, field, "'%.*s' is not a number; write one such as 0.5 or 1e-3", QUOTED(text));
+    return qd_fail(err, QD_INVALID, field, "'%s' is not a number; write one such as 0.5 or 1e-3",
+                   qd_excerpt_of(text).text);
 }
 
 qd_status qd_read_list(qd_arena *arena, const qd_entry *entry, const char *field, qd_entries *out, qd_error *err)
 {
     const qd_bytes text = entry->text;
-    if (begins_with(text, '[') && entry->kind == QD_ENTRY_JSON)
+    if (qd_bytes_start_with(text, "[") && entry->kind == QD_ENTRY_JSON)
         return qd_json_read_items(arena, text, field, out, err);
 
     const bool splits = entry->kind != QD_ENTRY_JSON;
     size_t count = 1;
     for (size_t i = 0; splits && i < text.size; i++)
         count += text.data[i] == ',';
+    if (count > QD_MAX_TENSORS)
+        return qd_fail(err, QD_TOO_LARGE, field, "lists %zu items, and text may list %d; send it as a tensor", count,
+                       QD_MAX_TENSORS);
     *out = (qd_entries){qd_arena_alloc(arena, count, sizeof *out->items, err), count};
     if (!out->items)
         return qd_failure(err);
@@ -84,7 +72,8 @@ qd_status qd_read_list(qd_arena *arena, const qd_entry *entry, const char *field
     for (size_t i = 0; i < count; i++) {
         const uint8_t *comma = i + 1 < count ? memchr(text.data + start, ',', text.size - start) : NULL;
         const size_t end = comma ? (size_t)(comma - text.data) : text.size;
-        out->items[i] = (qd_entry){.kind = entry->kind, .text = {text.data + start, end - start}};
+        out->items[i] =
+            (qd_entry){.kind = entry->kind, .text = qd_bytes_trim((qd_bytes){text.data + start, end - start})};
         start = end + 1;
     }
     return QD_OK;
@@ -94,7 +83,7 @@ qd_status qd_read_list(qd_arena *arena, const qd_entry *entry, const char *field
 static qd_status read_word(qd_arena *arena, const qd_entry *entry, const char *field, qd_bytes *out, qd_error *err)
 {
     *out = entry->text;
-    if (entry->kind != QD_ENTRY_JSON || !begins_with(entry->text, '"'))
+    if (entry->kind != QD_ENTRY_JSON || !qd_bytes_start_with(entry->text, "\""))
         return QD_OK;
     const char *text = NULL;
     QD_TRY(qd_json_read_string(arena, entry->text, field, &text, err));
@@ -104,11 +93,10 @@ static qd_status read_word(qd_arena *arena, const qd_entry *entry, const char *f
 
 static qd_status read_bool(const qd_field *field, qd_bytes word, bool *out, qd_error *err)
 {
-    /* A bare `?report` has no text, and means yes. */
-    *out = word.size == 0 || spells(word, "true") || spells(word, "1") || spells(word, "yes");
-    if (*out || spells(word, "false") || spells(word, "0") || spells(word, "no"))
+    *out = spells_in_any_case(word, "true") || spells_in_any_case(word, "1") || spells_in_any_case(word, "yes");
+    if (*out || spells_in_any_case(word, "false") || spells_in_any_case(word, "0") || spells_in_any_case(word, "no"))
         return QD_OK;
-    return qd_fail(err, QD_INVALID, field->name, "is '%.*s'; write true or false", QUOTED(word));
+    return qd_fail(err, QD_INVALID, field->name, "is '%s'; write true or false", qd_excerpt_of(word).text);
 }
 
 static qd_status read_int(const qd_field *field, qd_bytes word, int64_t *out, qd_error *err)
@@ -117,15 +105,15 @@ static qd_status read_int(const qd_field *field, qd_bytes word, int64_t *out, qd
     const double largest = 0x1p53;
     double number = 0;
     if (qd_read_number(word, QD_F64, field->name, &number, err) != QD_OK || number != floor(number))
-        return qd_fail(err, QD_INVALID, field->name, "is '%.*s'; write a whole number", QUOTED(word));
+        return qd_fail(err, QD_INVALID, field->name, "is '%s'; write a whole number", qd_excerpt_of(word).text);
 
     const bool bounded = field->min != 0 || field->max != 0;
     const double min = bounded ? fmax((double)field->min, -largest) : -largest;
     const double max = bounded ? fmin((double)field->max, largest) : largest;
     if (number < min)
-        return qd_fail(err, QD_INVALID, field->name, "is %.*s; it must be at least %.0f", QUOTED(word), min);
+        return qd_fail(err, QD_INVALID, field->name, "is %s; it must be at least %.0f", qd_excerpt_of(word).text, min);
     if (number > max)
-        return qd_fail(err, QD_INVALID, field->name, "is %.*s; it must be at most %.0f", QUOTED(word), max);
+        return qd_fail(err, QD_INVALID, field->name, "is %s; it must be at most %.0f", qd_excerpt_of(word).text, max);
     *out = (int64_t)number;
     return QD_OK;
 }
@@ -143,7 +131,7 @@ static qd_status read_choice(qd_arena *arena, const qd_field *field, qd_bytes wo
 {
     for (int64_t i = 0; field->choices[i]; i++) {
         const char *choice = field->choices[i];
-        if (spells(word, choice) && (!field->exact_case || memcmp(word.data, choice, word.size) == 0)) {
+        if (spells_in_any_case(word, choice) && (!field->exact_case || memcmp(word.data, choice, word.size) == 0)) {
             *out = i;
             return QD_OK;
         }
@@ -153,8 +141,8 @@ static qd_status read_choice(qd_arena *arena, const qd_field *field, qd_bytes wo
         return qd_failure(err);
     for (size_t i = 0; field->choices[i]; i++)
         qd_suggestion_offer(&suggestion, field->choices[i]);
-    return qd_fail(err, QD_INVALID, field->name, "'%.*s' is unknown; did you mean %s? The choices are %s", QUOTED(word),
-                   suggestion.nearest, suggestion.list);
+    return qd_fail(err, QD_INVALID, field->name, "'%s' is unknown; did you mean %s? The choices are %s",
+                   qd_excerpt_of(word).text, suggestion.nearest, suggestion.list);
 }
 
 static qd_status check_length(const char *text, size_t most, const char *field, qd_error *err)
@@ -180,22 +168,42 @@ static qd_status read_text(qd_arena *arena, const qd_field *field, const qd_entr
         *out = qd_arena_text(arena, entry->text.data, entry->text.size, err);
         if (!*out)
             return qd_failure(err);
-    } else if (begins_with(entry->text, '"')) {
+    } else if (qd_bytes_start_with(entry->text, "\"")) {
         QD_TRY(qd_json_read_string(arena, entry->text, field->name, out, err));
     } else {
-        return qd_fail(err, QD_INVALID, field->name, "is %.*s; write a string, in double quotes", QUOTED(entry->text));
+        return qd_fail(err, QD_INVALID, field->name, "is %s; write a string, in double quotes",
+                       qd_excerpt_of(entry->text).text);
     }
     if (field->type == QD_FIELD_SESSION)
         return check_length(*out, QD_MAX_SESSION_BYTES, field->name, err);
     return field->type == QD_FIELD_NAME ? qd_check_name(*out, field->name, err) : QD_OK;
 }
 
+/* What is inside a Python tuple, such as (0, 2) or (0,). Any other text is as it was. */
+static qd_bytes untupled(qd_bytes text)
+{
+    if (text.size < 2 || text.data[0] != '(' || text.data[text.size - 1] != ')')
+        return text;
+    return (qd_bytes){text.data + 1, text.size - 2 - (text.data[text.size - 2] == ',')};
+}
+
+/* A JSON string that holds a list is read as a query string's text is. */
+static qd_status unquote_list(qd_arena *arena, const qd_entry *entry, const char *field, qd_entry *out, qd_error *err)
+{
+    *out = (qd_entry){.kind = qd_bytes_start_with(entry->text, "\"") ? QD_ENTRY_TEXT : entry->kind};
+    QD_TRY(read_word(arena, entry, field, &out->text, err));
+    out->text = qd_bytes_trim(out->text);
+    return QD_OK;
+}
+
 static qd_status read_ints(qd_arena *arena, const qd_field *field, const qd_entry *entry, qd_ints_arg *out,
                            qd_error *err)
 {
-    qd_entry list = {.kind = entry->kind, .text = trimmed(entry->text)};
-    if (begins_with(list.text, '['))
+    qd_entry list;
+    QD_TRY(unquote_list(arena, entry, field->name, &list, err));
+    if (qd_bytes_start_with(list.text, "["))
         list.kind = QD_ENTRY_JSON;
+    list.text = untupled(list.text);
     qd_entries items;
     QD_TRY(qd_read_list(arena, &list, field->name, &items, err));
     if (items.count > QD_MAX_RANK)
@@ -213,11 +221,12 @@ static qd_status read_ints(qd_arena *arena, const qd_field *field, const qd_entr
 static qd_status read_texts(qd_arena *arena, const qd_field *field, const qd_entry *entry, qd_texts_arg *out,
                             qd_error *err)
 {
-    qd_entry list = *entry;
-    if (begins_with(list.text, '"') && list.kind == QD_ENTRY_JSON) {
-        QD_TRY(read_word(arena, entry, field->name, &list.text, err));
-        list.kind = QD_ENTRY_TEXT;
-    }
+    qd_entry list;
+    QD_TRY(unquote_list(arena, entry, field->name, &list, err));
+    /* A glob may start with a bracket too, but hardly with a quote after it. Python's quotes get JSON's error. */
+    if (qd_bytes_start_with(list.text, "[\"") || qd_bytes_start_with(list.text, "['") ||
+        qd_bytes_spell(list.text, "[]"))
+        list.kind = QD_ENTRY_JSON;
     qd_entries items = {0};
     if (list.text.size > 0)
         QD_TRY(qd_read_list(arena, &list, field->name, &items, err));
@@ -252,7 +261,9 @@ qd_status qd_read_arg(const qd_context *context, const qd_field *field, const qd
     QD_TRY(read_word(arena, entry, field->name, &word, err));
     switch (field->type) {
     case QD_FIELD_BOOL:
-        return read_bool(field, word, &out->flag.value, err);
+        /* `?report` means yes. `?report=` is what an unset variable leaves, and means nothing. */
+        out->flag.value = true;
+        return entry->is_bare ? QD_OK : read_bool(field, word, &out->flag.value, err);
     case QD_FIELD_INT:
         return read_int(field, word, &out->integer.value, err);
     case QD_FIELD_CHOICE:

@@ -34,7 +34,7 @@ qd_status qd_read_tensor_arg(const qd_context *context, const qd_field *field, c
 qd_status qd_read_tensor(const qd_context *context, const qd_field *field, const qd_entry *entry, const char *label,
                          qd_tensor *out, qd_error *err);
 
-/* A comma-separated list, or a JSON array, as entries. Anything else is a list of one. */
+/* A comma-separated list, its items trimmed, or a JSON array, as entries. Anything else is a list of one. */
 qd_status qd_read_list(qd_arena *arena, const qd_entry *entry, const char *field, qd_entries *out, qd_error *err);
 
 /* A whole text as a number, in float32 or double. It may be NaN or infinite. */

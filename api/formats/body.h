@@ -27,6 +27,7 @@ typedef enum qd_entry_kind {
 typedef struct qd_entry {
     const char *name; /* UTF-8. NULL for the one tensor of a JSON array, a table or an .npy file. */
     qd_entry_kind kind;
+    bool is_bare; /* A name in a query string with no `=` after it. */
     qd_bytes text;
     qd_tensor tensor; /* Its shape has passed qd_shape_check. `data` is not NULL, but for a streamed body. */
 } qd_entry;

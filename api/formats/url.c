@@ -71,10 +71,11 @@ qd_status qd_url_read_query(qd_arena *arena, qd_bytes query, qd_entries *out, qd
         qd_bytes pair = take_until(&query, '&');
         if (pair.size == 0)
             continue;
+        const bool is_bare = !memchr(pair.data, '=', pair.size);
         qd_bytes name;
         QD_TRY(decode(arena, take_until(&pair, '='), ' ', "query", &name, err));
         qd_entry *entry = &out->items[out->count++];
-        *entry = (qd_entry){.name = (const char *)name.data, .kind = QD_ENTRY_TEXT};
+        *entry = (qd_entry){.name = (const char *)name.data, .kind = QD_ENTRY_TEXT, .is_bare = is_bare};
         QD_TRY(decode(arena, pair, ' ', entry->name, &entry->text, err));
     }
     return QD_OK;

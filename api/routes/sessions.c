@@ -22,7 +22,7 @@ static const qd_field create_fields[] = {
 static const qd_field list_fields[] = {
     {QD_FIELD(session_args, limit, INT), .min = 1, .max = QD_MAX_PAGE, .fallback = "100",
      .help = "The most sessions in this page."},
-    {QD_FIELD(session_args, after, TEXT), .help = "Start after this id: the previous page's next."},
+    {QD_FIELD(session_args, after, TEXT), .verbatim = true, .help = "Start after this id: the previous page's next."},
     {0},
 };
 

@@ -21,6 +21,9 @@ X = np.float32([[1, -2], [3, 4]])
         ("narrow_range", "narrow_range", True),
         ("convention=PyTorch", "convention", "pytorch"),
         ("axis=None", "axis", None),
+        ("dtype=None", "dtype", "int8"),
+        ("axis=(1,+0)", "axis", [1, 0]),
+        ("axis=(1,)", "axis", 1),
         ("axis=1,0", "axis", [1, 0]),
         ("axis=[0,+1]", "axis", [0, 1]),
         ("num_bits=4.0", "dtype", "int4"),
@@ -32,6 +35,10 @@ X = np.float32([[1, -2], [3, 4]])
 )
 def test_parameters_mean_what_they_say(quantd, query, field, value):
     assert quantd.post(f"/quantize?{query}", X.tolist()).json()[field] == value
+
+
+def test_a_json_string_may_hold_a_list(quantd):
+    assert quantd.post("/quantize", {"input": X, "axis": "1,0"}).json()["axis"] == [1, 0]
 
 
 def test_null_is_absent(quantd):
@@ -58,6 +65,10 @@ def test_a_json_number_is_rounded_to_float32_once(quantd):
         ("axis=1e30", [1], "invalid_parameter", ["axis", "at most"]),
         ("scale=", [1], "invalid_parameter", ["scale", "empty"]),
         ("scale=big", [1], "invalid_parameter", ["scale", "not a number"]),
+        ("narrow_range=", [1], "invalid_parameter", ["narrow_range", "true or false"]),
+        ("", {"input": [1], "unsigned": ""}, "invalid_parameter", ["unsigned", "true or false"]),
+        ("axis=()", [1], "invalid_parameter", ["axis", "whole number"]),
+        ("scale=1%0A2", [1], "invalid_parameter", [r"'1\x0a2' is not a number"]),
         ("report=maybe", [1], "invalid_parameter", ["true or false"]),
         ("convention=torch", [1], "invalid_parameter", ["did you mean pytorch"]),
         ("block_size=0", [1], "invalid_parameter", ["at least 1"]),
@@ -108,6 +119,23 @@ def test_only_our_own_metadata_holds_parameters(quantd):
     assert quantd.post("/quantize", body).tensors()["values"].dtype == np.int8
 
 
+def test_a_report_in_a_reply_is_not_a_parameter_of_the_next_call(quantd):
+    rounded = quantd.post("/fake-quantize", X, scale=2, report=True).ok().body
+    assert quantd.post("/quantize", rounded, scale=1).tensors()["values"].tolist() == [[0, -2], [4, 4]]
+
+
+def test_a_list_in_metadata_is_bounded(quantd):
+    body = safetensors.numpy.save({"input": X}, metadata={"quantd": "1", "scale": "1," * 65536 + "1"})
+    quantd.post("/quantize", body).refused(413, "scale", "65536")
+
+
+def test_a_session_called_null_is_a_place_in_the_list(start_daemon):
+    daemon = start_daemon()
+    for name in ["null", "other"]:
+        daemon.post("/sessions", session=name).ok()
+    assert [item["session"] for item in daemon.get("/sessions", after="null").json()["sessions"]] == ["other"]
+
+
 def test_a_cut_off_file_is_refused(quantd):
     quantd.post("/quantize", npy(X)[:-3]).refused(400, "truncated")
 
@@ -115,6 +143,7 @@ def test_a_cut_off_file_is_refused(quantd):
 def test_wrong_routes_are_explained(quantd):
     quantd.post("/quantise", [1]).refused(404, "nearest is /quantize")
     quantd.get("/sessions/s/calibrators/conv/out").refused(404, "%2F")
+    quantd.get("/sessions/s/export").refused(400, "to: is missing", "tensorrt, pytorch_quantization, state")
     reply = quantd.get("/quantize")
     reply.refused(405, "POST")
     assert reply.headers["Allow"] == "POST, PUT"

@@ -115,6 +115,9 @@ def test_globs(quantd, session, to):
     quantd.post("/calibrate", {"tensors": dict.fromkeys(["/a/1", "/a/2", "/b/1", "c[0]"], 127)}, session=session).ok()
     assert list(amaxs(quantd, session, to, include="/a*,c[0]")) == ["/a/1", "/a/2", "c[0]"]
     assert list(amaxs(quantd, session, to, include="*/?", exclude="*2")) == ["/a/1", "/b/1"]
+    for globs in ["/a*, c*", '["/a*", "c*"]', "[/]a*,c*"]:
+        assert list(amaxs(quantd, session, to, exclude=globs)) == ["/b/1"]
+    export(quantd, session, to, exclude=str(["/a*", "c*"])).refused(400, "exclude", "double quotes")
     export(quantd, session, to, include="d*").refused(409, "include")
     export(quantd, session, to, exclude="*").refused(409, "exclude")
 
