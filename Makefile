@@ -11,7 +11,7 @@ MAKEFLAGS += --no-print-directory
 
 .NOTPARALLEL:
 .PHONY: run quantd test test-release test-address test-thread test-peers test-deploy lint openapi package test-install fuzz clean \
-	test-tools checked-build
+	bench test-tools checked-build
 
 run: quantd
 	exec build/quantd $(FLAGS)
@@ -59,6 +59,13 @@ test-peers: test-tools quantd
 test-deploy: test-tools quantd
 	@scripts/packages --install deploy
 	scripts/test-deploy
+
+# Sections and options for scripts/bench: make bench BENCH="requests --write"
+bench: test-tools quantd
+	@scripts/packages --install bench
+	cmake -S . -B build --log-level=WARNING -DQUANTD_BENCH=ON
+	cmake --build build --target bench_kernels bench_sink -j $(JOBS)
+	UV=$(VENV)/bin/uv scripts/bench $(BENCH)
 
 lint: checked-build
 	@scripts/packages --install lint

@@ -1,16 +1,13 @@
-"""Times the histogram methods' answers over HTTP, beside the 50 ms that each is allowed.
+"""The histogram methods' answers over HTTP, beside the 50 ms that each is allowed."""
 
-Run: PYTHONPATH=tests python3 bench/thresholds.py
-"""
-
-import sys
-import tempfile
 import time
-from pathlib import Path
 
 import numpy as np
+from measure import Goal, Table
 from support.calibration import Floats, calibrator_path, sample
 from support.daemon import Daemon
+
+import clients
 
 LIMIT_MS = 50
 ROUNDS = 9
@@ -38,28 +35,21 @@ def data_sets() -> dict[str, Floats]:
     }
 
 
-def best_ms(daemon: Daemon, name: str, method: str, dtype: str) -> float:
+def best_ms(daemon: Daemon, name: str, values: Floats, method: str, dtype: str) -> float:
+    """Each time after a new batch, so that no earlier answer can be reused."""
     times = []
     for _ in range(ROUNDS):
+        daemon.post("/calibrate", values, session="bench", name=name, method="percentile").ok()
         start = time.perf_counter()
         daemon.get(calibrator_path("bench", name), method=method, dtype=dtype).ok()
         times.append(time.perf_counter() - start)
     return min(times) * 1000
 
 
-def main() -> int:
-    worst = 0.0
-    with tempfile.TemporaryDirectory() as directory, Daemon(Path(directory)) as daemon:
-        print(f"| ms, best of {ROUNDS} | " + " | ".join(f"{method}, {dtype}" for method, dtype in QUESTIONS) + " |")
-        print("| --- " * (len(QUESTIONS) + 1) + "|")
+def run() -> list[Table]:
+    table = Table("In ms.", ["Data", *(f"{method}, {dtype}" for method, dtype in QUESTIONS), "The slowest"])
+    with clients.quantd(store="memory") as daemon:
         for name, values in data_sets().items():
-            daemon.post("/calibrate", values, session="bench", name=name, method="percentile").ok()
-            times = [best_ms(daemon, name, method, dtype) for method, dtype in QUESTIONS]
-            print(f"| {name} | " + " | ".join(f"{each:.1f}" for each in times) + " |")
-            worst = max(worst, *times)
-    print(f"\nThe slowest took {worst / LIMIT_MS:.2f} of the {LIMIT_MS} ms allowed.")
-    return int(worst > LIMIT_MS)
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+            times = [best_ms(daemon, name, values, method, dtype) for method, dtype in QUESTIONS]
+            table.add(name, *map(Goal, times), Goal(max(times), most=LIMIT_MS))
+    return [table]

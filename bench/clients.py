@@ -1,0 +1,94 @@
+"""Clients that cost as little as they can, and the servers that quantd is compared with."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from library import BUILT
+from measure import require
+from support.daemon import Daemon
+
+CLIENTS = 16
+
+
+class Connection:
+    """Is kept alive, and reads every reply into the same buffer."""
+
+    def __init__(self, port: int):
+        self.socket = socket.create_connection(("127.0.0.1", port))
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.room = bytearray(1 << 16)
+
+    def call(self, method: str, target: str, body: bytes = b"") -> memoryview:
+        """The body of the reply, until the next call."""
+        head = f"{method} {target} HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Length: {len(body)}\r\n\r\n"
+        self.socket.sendall(head.encode(), socket.MSG_MORE if body else 0)
+        self.socket.sendall(body)
+        have = 0
+        while (end := self.room.find(b"\r\n\r\n", 0, have)) < 0:
+            have += self._receive(have)
+        require(self.room.startswith(b"HTTP/1.1 2"), f"{target} answered {bytes(self.room[: min(have, 800)])!r}")
+        length = re.search(rb"(?i)content-length: (\d+)", self.room[:end])
+        size = end + 4 + (int(length[1]) if length else 0)
+        if size > len(self.room):
+            self.room = self.room + bytes(size)
+        while have < size:
+            have += self._receive(have)
+        return memoryview(self.room)[end + 4 : size]
+
+    def _receive(self, start: int) -> int:
+        count = self.socket.recv_into(memoryview(self.room)[start:])
+        require(count, "a server closed its connection")
+        return count
+
+
+def calls_a_second(port: int, target: str, body: bytes, seconds: int = 1) -> tuple[float, int]:
+    """The rate that wrk's clients get, and how many replies they got."""
+    with tempfile.NamedTemporaryFile(suffix=".lua") as script:
+        script.write(b'wrk.method = "POST"\nwrk.body = [==[' + body + b"]==]\n")
+        script.flush()
+        command = ["wrk", "-t1", f"-c{CLIENTS}", f"-d{seconds}s", "-s", script.name, f"http://127.0.0.1:{port}{target}"]
+        report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    require("Non-2xx" not in report and "Socket errors" not in report, report)
+    return float(report.split("Requests/sec:")[1].split()[0]), int(report.split(" requests in")[0].split()[-1])
+
+
+@contextlib.contextmanager
+def serving(*command: str | Path, **environment: str) -> Iterator[int]:
+    """Runs a server on a free loopback port."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        port = listener.getsockname()[1]
+        process = subprocess.Popen(command, stdin=listener.fileno(), env=os.environ | environment)
+    try:
+        yield port
+    finally:
+        process.kill()
+        process.wait()
+
+
+def sink() -> contextlib.AbstractContextManager[int]:
+    return serving(BUILT / "bench_sink")
+
+
+def script() -> contextlib.AbstractContextManager[int]:
+    """glibc is told to keep freed memory, or a large call would take up to three times as long."""
+    keep = str(1 << 30)
+    path = Path(__file__).with_name("script.py")
+    return serving(sys.executable, path, MALLOC_TRIM_THRESHOLD_=keep, MALLOC_MMAP_THRESHOLD_=keep)
+
+
+@contextlib.contextmanager
+def quantd(**options: Any) -> Iterator[Daemon]:
+    """On one thread for each call, like its peers. It writes its log, and keeps any store on the build's disk."""
+    with tempfile.TemporaryDirectory(dir=BUILT) as folder, Daemon(Path(folder), "--threads", "1", **options) as daemon:
+        yield daemon

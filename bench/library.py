@@ -1,0 +1,65 @@
+"""The functions of kernels.h, and arrays for them."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+import os
+from ctypes import c_bool, c_char_p, c_int, c_size_t, c_uint64, c_void_p
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+from support.daemon import BINARY
+
+Array = NDArray[Any]
+BUILT = BINARY.parent / "bench"
+SCRATCH_BYTES = 96 << 20
+SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
+    "start": (c_bool, c_char_p, c_void_p, c_size_t),
+    "error": (c_char_p,),
+    "table_name": (c_char_p,),
+    "blas_name": (c_char_p,),
+    "read": (c_uint64, c_void_p, c_size_t),
+    "case_new": (c_void_p, c_void_p, c_size_t, c_char_p, c_int, c_size_t, c_void_p),
+    "weights_new": (c_void_p, c_void_p, c_size_t, c_void_p),
+    "linear": (c_void_p, c_void_p, c_void_p, c_size_t),
+    **dict.fromkeys(["range", "quantize", "dequantize", "fake_quantize", "histogram"], (c_void_p, c_void_p)),
+}
+
+
+def mapped(shape: tuple[int, ...], dtype: DTypeLike, values: Any = 0) -> Array:
+    """An array that starts on a cache line, and whose pages have been touched."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    room = np.empty(size + 64, np.uint8)
+    array = room[-room.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
+    array[...] = values
+    return array
+
+
+@functools.cache
+def scratch() -> Array:
+    return mapped((SCRATCH_BYTES,), np.uint8)
+
+
+@functools.cache
+def load() -> ctypes.CDLL:
+    library = ctypes.CDLL(str(BUILT / "libbench_kernels.so"))
+    for name, (result, *arguments) in SIGNATURES.items():
+        function = getattr(library, f"bench_{name}")
+        function.restype, function.argtypes = result, arguments
+    if not library.bench_start(os.environb.get(b"QUANTD_KERNELS"), scratch().ctypes.data, SCRATCH_BYTES):
+        raise RuntimeError(library.bench_error().decode())
+    return library
+
+
+def checked(address: int | None) -> int:
+    if not address:
+        raise RuntimeError(load().bench_error().decode())
+    return address
+
+
+def array_at(address: int | None, count: int, dtype: DTypeLike) -> Array:
+    """A copy of a result."""
+    return np.frombuffer(ctypes.string_at(checked(address), count * np.dtype(dtype).itemsize), dtype)

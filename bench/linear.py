@@ -1,0 +1,56 @@
+"""/linear's kernel on one thread, from floats to floats, beside ONNX Runtime's and numpy's float32 product."""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+
+import library
+import numpy as np
+import peers
+from library import Array, array_at, checked, mapped
+from measure import Call, Goal, Table, best_times, ms, require
+from onnx.helper import make_node
+
+SIDE = 4096
+ROUNDS = 15
+
+
+def exact_product(x: Array, codes: Array, scales: Array) -> Array:
+    """DynamicQuantizeLinear, then sums in double, which holds them exactly."""
+    low, high = min(x.min(), np.float32(0)), max(x.max(), np.float32(0))
+    scale = (high - low) / np.float32(255)
+    zero = np.rint(-low / scale)
+    sums = (np.clip(np.rint(x / scale) + zero, 0, 255) - zero).astype(np.float64) @ codes.T.astype(np.float64)
+    product: Array = sums.astype(np.float32) * (scale * scales)
+    return product
+
+
+def run() -> list[Table]:
+    random = np.random.default_rng(0)
+    floats = random.standard_normal((SIDE, SIDE), np.float32)
+    scales = np.abs(floats).max(1) / np.float32(127)
+    codes = np.rint(floats / scales[:, None]).astype(np.int8)
+    weights = checked(library.load().bench_weights_new(codes.ctypes.data, SIDE, scales.ctypes.data))
+    nodes = [make_node("DynamicQuantizeMatMul", ["x", "w", "s"], ["y"], domain="com.microsoft")]
+    constants = {"w": codes.T.copy(), "s": scales}
+    has_vnni = "vnni" in Path("/proc/cpuinfo").read_text()
+    table = Table(
+        f"{SIDE} x {SIDE} int8 weights, on a CPU {'with' if has_vnni else 'without'} VNNI.",
+        ["Rows", "ms", "ORT, ms", "Its time over ours", "Its error", "numpy's float32 product, ms"],
+    )
+    for rows in (1, 16, 256):
+        x = mapped((rows, SIDE), np.float32, random.standard_normal((rows, SIDE), np.float32))
+        output, expected = mapped(x.shape, np.float32), exact_product(x, codes, scales)
+        ours = functools.partial(library.load().bench_linear, weights, x.ctypes.data, rows)
+        theirs = peers.onnx_call(nodes, x, constants, output)
+        require(np.array_equal(array_at(ours(), x.size, np.float32), expected.ravel()), f"quantd's {rows} rows")
+        error = np.linalg.norm(theirs() - expected) / np.linalg.norm(expected)
+        require(error < 0.2, f"ONNX Runtime's {rows} rows")  # Without VNNI its sums saturate.
+        calls: dict[str, Call] = {"quantd": ours, "ort": theirs}
+        times = best_times(calls, ROUNDS)
+        plain = best_times({"numpy": functools.partial(np.matmul, x, floats.T, out=output)}, 3)["numpy"]
+        lead = Goal(times["ort"] / times["quantd"], least=1 if has_vnni else 0.7)
+        table.add(str(rows), ms(times["quantd"]), ms(times["ort"]), lead, f"{error:.2%}", ms(plain))
+        table.compare(f"{rows} x {SIDE} inputs", times["quantd"], "ORT", times["ort"])
+    return [table]
