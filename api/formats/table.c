@@ -1,5 +1,6 @@
 #include "api/formats/table.h"
 
+#include <ctype.h>
 #include <math.h>
 #include <string.h>
 
@@ -18,9 +19,8 @@ typedef struct row_summary {
     size_t cells;
     size_t filled;
     size_t last_filled;
-    bool first_is_empty;
+    size_t leading_empty;
     bool has_value;
-    bool has_measurement;
 } row_summary;
 
 typedef struct place {
@@ -32,8 +32,8 @@ typedef struct table {
     const uint8_t *end;
     qd_separator separator;
     row_summary header; /* The last, if there is any. */
-    size_t labels;      /* 1 if the first column holds row labels, else 0. */
-    size_t numeric_header_line;
+    lines header_row;
+    size_t labels; /* How many columns, at the left, hold row labels. */
     lines first_row;
     row_summary first_summary;
     size_t width; /* With the labels, and without empty columns at the end. */
@@ -81,12 +81,25 @@ static bool is_number(qd_bytes cell, qd_separator separator)
     return qd_cell_read(cell, separator, cell.data + cell.size, &value, &mark);
 }
 
-/* A number that hardly names a row or a column: it is negative, or has a fraction. */
-static bool is_measurement(qd_bytes cell, qd_separator separator)
+static row_summary summarize(qd_bytes line, qd_separator separator)
 {
-    float value = 0;
-    qd_mark mark = QD_MARK_NONE;
-    return qd_cell_read(cell, separator, cell.data + cell.size, &value, &mark) && value != floorf(fabsf(value));
+    row_summary row = {0};
+    qd_cells cells = {.rest = line, .separator = separator};
+    for (qd_bytes cell; qd_cells_next(&cells, &cell);) {
+        row.filled += cell.size > 0;
+        row.leading_empty += row.filled == 0;
+        row.last_filled = cell.size > 0 ? cells.taken : row.last_filled;
+        row.has_value = row.has_value || is_number(cell, separator) || qd_cell_is_meant_as_value(cell);
+    }
+    row.cells = cells.taken;
+    return row;
+}
+
+static qd_bytes first_cell(qd_bytes line, qd_separator separator)
+{
+    qd_bytes cell;
+    qd_cells_next(&(qd_cells){.rest = line, .separator = separator}, &cell);
+    return cell;
 }
 
 /* Whether the line would be data under `separator`. Titles have spaces and numbers too, but seldom start with one. */
@@ -112,25 +125,12 @@ static qd_separator find_separator(qd_bytes text, size_t *line_count)
     }
     if (highest != QD_SEPARATOR_NONE)
         return highest;
-    /* No row shows one, as when numbers are spelt wrongly. Splitting at the last row's gives the clearer error. */
+    /* No row shows one, as when rows start with names, or numbers are spelt wrongly. The last is no title. */
+    qd_bytes last = {text.data, 0};
     for (lines l = {.rest = text}; next_line(&l);)
-        highest = qd_line_separator(l.line);
-    return highest == QD_SEPARATOR_SPACES ? QD_SEPARATOR_NONE : highest;
-}
-
-static row_summary summarize(qd_bytes line, qd_separator separator)
-{
-    row_summary row = {0};
-    qd_cells cells = {.rest = line, .separator = separator};
-    for (qd_bytes cell; qd_cells_next(&cells, &cell);) {
-        row.first_is_empty |= cells.taken == 1 && cell.size == 0;
-        row.filled += cell.size > 0;
-        row.last_filled = cell.size > 0 ? cells.taken : row.last_filled;
-        row.has_measurement = row.has_measurement || is_measurement(cell, separator);
-        row.has_value = row.has_value || is_number(cell, separator) || qd_cell_is_meant_as_value(cell);
-    }
-    row.cells = cells.taken;
-    return row;
+        last = l.line;
+    highest = qd_line_separator(last);
+    return highest == QD_SEPARATOR_SPACES && !summarize(last, highest).has_value ? QD_SEPARATOR_NONE : highest;
 }
 
 static qd_status fail_on_empty(size_t line, size_t column, qd_error *err)
@@ -158,6 +158,38 @@ static qd_status fail_without_numbers(qd_bytes text, qd_error *err)
                                                       : advice_on_one_line(text));
 }
 
+/* pandas leaves one header cell empty for each level of its index, and fills all the others. */
+static size_t label_columns(const row_summary *header)
+{
+    if (header->filled == 0)
+        return 0;
+    const size_t end = header->filled > 1 ? header->last_filled : header->cells;
+    return header->leading_empty + header->filled == end ? header->leading_empty : header->leading_empty > 0;
+}
+
+/* R quotes names and never numbers. A decimal comma is the other reason to quote only some cells. */
+static bool starts_with_quoted_name(const table *t, qd_bytes line)
+{
+    const qd_bytes cell = first_cell(line, t->separator);
+    return t->header_row.line.data[0] == '"' && line.data[0] == '"' && isalnum(line.data[line.size - 1]) &&
+           !memchr(cell.data, ',', cell.size);
+}
+
+/* R's write.table gives row names no header cell. They are told from data by their quotes, or by being words. */
+static bool has_unheaded_names(const table *t)
+{
+    if (t->header.filled == 0 || t->header.cells != t->header.filled || t->header.cells + 1 != t->first_summary.cells)
+        return false;
+    lines l = t->first_row;
+    do {
+        const qd_bytes cell = first_cell(l.line, t->separator);
+        const bool is_word = cell.size > 0 && !is_number(cell, t->separator) && !qd_cell_is_meant_as_value(cell);
+        if (!(is_word && t->header.filled > 1) && !starts_with_quoted_name(t, l.line))
+            return false;
+    } while (next_line(&l));
+    return true;
+}
+
 /* Passes over titles and headers, and finds the first row of data and the table's width. */
 static qd_status find_first_row(table *t, qd_bytes text, qd_error *err)
 {
@@ -168,22 +200,22 @@ static qd_status find_first_row(table *t, qd_bytes text, qd_error *err)
             return fail_without_numbers(text, err);
         row = summarize(l.line, t->separator);
         /* Below a header, an empty first cell is a missing value, or a missing label. */
-        if (row.has_value && (!row.first_is_empty || t->labels || t->header.filled > 1))
+        if (row.has_value && (row.leading_empty == 0 || t->labels || t->header.filled > 1))
             break;
-        if (row.has_value)
-            t->numeric_header_line = l.number;
-        /* pandas puts the name of the index on a row of its own, below the header. */
-        if (!t->labels || row.filled > 1) {
+        /* pandas puts the names of the index on a row of their own, below the header. */
+        if (!t->labels || (row.filled > 1 && row.last_filled > t->labels)) {
             t->header = row;
-            t->labels = row.first_is_empty;
+            t->header_row = l;
+            t->labels = label_columns(&row);
         }
     }
-    if (t->numeric_header_line > 0 && row.first_is_empty)
+    if (t->header.has_value && row.leading_empty > 0)
         return qd_fail(err, QD_UNREADABLE, "body",
                        "the first column is empty, so line %zu could be a header or data; remove that column",
-                       t->numeric_header_line);
+                       t->header_row.number);
     t->first_row = l;
     t->first_summary = row;
+    t->labels += has_unheaded_names(t);
     t->width = qd_max_size(row.last_filled, t->labels + 1);
     if (t->header.filled > 1 && t->header.last_filled <= row.cells)
         t->width = qd_max_size(t->width, t->header.last_filled);
@@ -248,11 +280,11 @@ static qd_status read_row(table *t, const lines *l, qd_error *err)
     for (qd_bytes cell; qd_cells_next(&cells, &cell);) {
         if (cells.taken > t->width && cell.size > 0)
             return fail_on_width(t, l, summarize(l->line, t->separator).last_filled, err);
-        if (cells.taken == t->labels && t->header.has_measurement && is_measurement(cell, t->separator))
+        if (cells.taken == 1 && cell.size > 0 && t->first_summary.leading_empty > 0)
             return qd_fail(err, QD_UNREADABLE, "body",
-                           "the first cell of line %zu is empty, as a header's is, but its row and column look like "
-                           "data; fill it in, or remove the header and the labels",
-                           t->numeric_header_line);
+                           "line %zu has no row label and line %zu has one, so the former could be a second header or "
+                           "data; save the table with one header row, or with none and no labels",
+                           t->first_row.number, l->number);
         if (cells.taken > t->labels && cells.taken <= t->width)
             QD_TRY(read_cell(t, (place){l->number, cells.taken, cell}, err));
     }
@@ -281,12 +313,64 @@ static qd_status check_decimal_marks(const table *t, qd_error *err)
                    qd_excerpt_of(doubtful->cell).text, doubtful->line, doubtful->column);
 }
 
-/* R's write.table and a printed data frame give the row numbers no header cell. */
+/* Cells that would be labels, in one row or column. */
+typedef struct label_run {
+    size_t count, rises, falls;
+    float last;
+    bool has_word;
+    bool has_measurement; /* A number that is negative, or has a fraction. */
+} label_run;
+
+static void extend_run(label_run *run, qd_bytes cell, qd_separator separator)
+{
+    float value = 0;
+    qd_mark mark = QD_MARK_NONE;
+    if (!qd_cell_read(cell, separator, cell.data + cell.size, &value, &mark)) {
+        run->has_word |= cell.size > 0 && !qd_cell_is_meant_as_value(cell);
+        return;
+    }
+    run->rises += run->count > 0 && value > run->last;
+    run->falls += run->count > 0 && value < run->last;
+    run->has_measurement |= value != floorf(fabsf(value));
+    run->last = value;
+    run->count++;
+}
+
+/* Any two numbers rise or fall, so a fall takes three. */
+static bool is_in_order(const label_run *run)
+{
+    return run->rises + 1 == run->count || (run->falls + 1 == run->count && run->count > 2);
+}
+
+/* A header of numbers is also what a missing first value looks like. Labels with fractions, such as times and
+ * wavelengths, come in order, and data seldom does both across and down. */
+static qd_status check_header_is_not_data(const table *t, qd_error *err)
+{
+    if (!t->header.has_value || starts_with_quoted_name(t, t->first_row.line))
+        return QD_OK;
+    label_run across = {0}, down = {0};
+    qd_cells cells = {.rest = t->header_row.line, .separator = t->separator};
+    for (qd_bytes cell; qd_cells_next(&cells, &cell);)
+        extend_run(&across, cell, t->separator);
+    if (across.has_word || !across.has_measurement)
+        return QD_OK;
+    lines l = t->first_row;
+    do
+        extend_run(&down, first_cell(l.line, t->separator), t->separator);
+    while (next_line(&l));
+    if (down.has_word || !down.has_measurement || (is_in_order(&across) && is_in_order(&down)))
+        return QD_OK;
+    return qd_fail(err, QD_UNREADABLE, "body",
+                   "the first cell of line %zu is empty, as a header's is, but its row and column look like data; fill "
+                   "it in, or remove the header and the labels",
+                   t->header_row.number);
+}
+
+/* A printed data frame, and R's write.table without quotes, give the row numbers no header cell. */
 static qd_status check_no_row_numbers(const table *t, qd_error *err)
 {
-    const bool quoted = t->first_row.line.data[0] == '"' && t->first_row.line.data[t->first_row.line.size - 1] != '"';
-    if (t->labels || t->header.filled + 1 != t->width || t->header.cells != t->header.filled ||
-        (!quoted && (t->header.filled < 2 || t->rows < 2)))
+    if (t->labels || t->header.filled + 1 != t->width || t->header.cells != t->header.filled || t->header.filled < 2 ||
+        t->rows < 2)
         return QD_OK;
     const float start = t->numbers[0] == 0 ? 0 : 1;
     for (size_t row = 0; row < t->rows; row++)
@@ -329,6 +413,7 @@ qd_status qd_table_read(qd_arena *arena, qd_bytes text, qd_tensor *out, qd_error
     size_t line_count = 0;
     table t = {.end = text.data + text.size, .separator = find_separator(text, &line_count)};
     QD_TRY(find_first_row(&t, text, err));
+    QD_TRY(check_header_is_not_data(&t, err));
 
     /* A number takes two bytes with what ends it, which bounds a table whose first row alone is wide. */
     const size_t columns = t.width - t.labels;

@@ -22,6 +22,7 @@ Test(table, one_table_in_many_forms)
         "+1.50,\xE2\x88\x92\x32\n3.,.4E1",
         "0.15D+01 -0.2D+01\n3 4",
         "1.5\xC2\xA0,-2\n\xC2\xA0\x33,4",
+        "\xC2\xA0\n1.5,-2\n3,4",
         "sep=;\na;b\n1,5;-2\n3;4",
         "Layer 3; weights\nsaved 2024-01-05\n\na,b\n1.5,-2\n3,4",
         "Weights,\n2024-01-05,\n1.5,-2\n  # note, 5\n3,4",
@@ -33,6 +34,16 @@ Test(table, one_table_in_many_forms)
         "Title\n,0,1\n0,1.5,-2\n1,3,4",
         ",a,b\nindex,,\n0,1.5,-2\n1,3,4",
         ",a,b\n,1.5,-2\n,3,4",
+        ",-0.5,0.5\n0.1,1.5,-2\n0.2,3,4",
+        ",0.5,mean\n0.2,1.5,-2\n0.1,3,4",
+        "\"\",\"0.5\",\"0.1\"\n\"0.2\",1.5,-2\n\"-1\",3,4",
+        ",,0,1\n0,0,1.5,-2\n0,1,3,4",
+        ",,a,a\n,,x,y\nlayer,step,,\n0,0,1.5,-2\n0,1,3,4",
+        "\"V1\" \"V2\"\n\"2\" 1.5 -2\n\"7\" 3 4",
+        "\"V1\" \"V2\"\n\"row a\" 1.5 -2\n\"row b\" 3 4",
+        "\"a\";\"b\"\n\"1.5\";\"-2\";\n\"3\";\"4\";",
+        "V1\tV2\ngene1\t1.5\t-2\ngene2\t3\t4",
+        "\"Weights, first layer\"\n\"1,5\",-2\n\"3,0\",4",
     };
     for (size_t i = 0; i < QD_COUNT(forms); i++)
         expect_table(forms[i], "[[1.5,-2.0],[3.0,4.0]]");
@@ -40,9 +51,15 @@ Test(table, one_table_in_many_forms)
 
 Test(table, a_lone_row_or_column_is_a_vector)
 {
-    const char *const forms[] = {"1,2", "1\n2\n", "layer 1\n1\n\n2", ",0\n0,1\n1,2", "a b\n1 2", "1;\n2;"};
+    const char *const forms[] = {"1,2",      "1\n2\n", "layer 1\n1\n\n2",   ",0\n0,1\n1,2",
+                                 "a b\n1 2", "1;\n2;", ",,0\n5,5,1\n5,6,2", "\"x\"\n\"1\" 1\n\"2\" 2"};
     for (size_t i = 0; i < QD_COUNT(forms); i++)
         expect_table(forms[i], "[1.0,2.0]");
+}
+
+Test(table, labels_may_count_down)
+{
+    expect_table(",0.5\n0.3,1\n0.2,2\n0.1,3", "[1.0,2.0,3.0]");
 }
 
 Test(table, a_first_row_of_numbers_is_data)
@@ -79,7 +96,8 @@ Test(table, what_could_be_misread_is_refused)
         {"1,2,3\n3,4,", "line 2, column 3 is empty"},
         {"a,b,c\n1,2,\n3,4,", "line 2, column 3 is empty"},
         {"a,b\n,2\n3,4", "line 2, column 1 is empty"},
-        {",-1.5,0\n0.5,1,3", "first cell of line 1 is empty"},
+        {",-1.5,0\n0.5,1,3\n-4,2,6", "first cell of line 1 is empty"},
+        {",0,-1.5\n0.5,1,3", "first cell of line 1 is empty"},
         {",1,2\n,3,4", "header or data"},
         {"a,2\n3,4", "'a' at line 1, column 1"},
         {"1,2\ntotal,4", "'total' at line 2"},
@@ -95,7 +113,9 @@ Test(table, what_could_be_misread_is_refused)
         {"1.234;2,5", "ambiguous"},
         {"\"1,23,456\",1", "not a number"},
         {"1,500\n2,050", "one number or two"},
-        {"\"V1\" \"V2\"\n\"1\" 0.5 2\n\"2\" 1 3", "row names"},
+        {"V1 V2\n1 0.5 2\n2 1 3", "row names"},
+        {"a,b\nx,1,2\n3,4,5", "'x' at line 2"},
+        {",a,a\n,0,1\n0,1.5,-2", "second header"},
         {"   a  b\n0  5  6\n1  7  8", "row names"},
         {"a,b\n", "no row of numbers"},
         {"input=1&dtype=int8", "in the URL"},
