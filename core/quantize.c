@@ -63,10 +63,9 @@ static qd_status binarize(const qd_context *context, const qd_tensor *input, qd_
     return QD_OK;
 }
 
-qd_status qd_quantize(const qd_context *context, const qd_tensor *input, const qd_scheme *scheme, const qd_range *range,
-                      const qd_quantize_options *options, qd_quantized *out, qd_error *err)
+static qd_status quantize(const qd_context *context, const qd_tensor *input, const qd_scheme *scheme,
+                          const qd_range *range, qd_quantize_options asked, qd_quantized *out, qd_error *err)
 {
-    const qd_quantize_options asked = options ? *options : (qd_quantize_options){0};
     QD_TRY(qd_scheme_check(scheme, err));
     *out = (qd_quantized){.scheme = *scheme, .shape = input->shape};
     if (scheme->dtype.kind == QD_DTYPE_BINARY) {
@@ -91,6 +90,15 @@ qd_status qd_quantize(const qd_context *context, const qd_tensor *input, const q
     if (!codes)
         return qd_failure(err);
     return qd_plan_quantize(&(qd_job){context, &scaling.plan, &layout, "input"}, input, codes, asked.report, err);
+}
+
+qd_status qd_quantize(const qd_context *context, const qd_tensor *input, const qd_scheme *scheme, const qd_range *range,
+                      const qd_quantize_options *options, qd_quantized *out, qd_error *err)
+{
+    qd_quantized result; /* The arguments may point into `out`. */
+    QD_TRY(quantize(context, input, scheme, range, options ? *options : (qd_quantize_options){0}, &result, err));
+    *out = result;
+    return QD_OK;
 }
 
 qd_status qd_fake_quantize(const qd_context *context, const qd_tensor *input, const qd_scheme *scheme,
@@ -123,15 +131,15 @@ qd_status qd_fake_quantize_gradient(const qd_context *context, const qd_tensor *
         return qd_fail(err, QD_INVALID, "gradients", "has shape %s, but input has %s; send one for each element",
                        qd_shape_text(&output_gradient->shape).text, qd_shape_text(&input->shape).text);
 
-    *out = (qd_gradients){0};
-    float *passed = qd_tensor_new(context->arena, QD_F32, &input->shape, &out->input, err);
+    qd_gradients result = {0}; /* The arguments may point into `out`. */
+    float *passed = qd_tensor_new(context->arena, QD_F32, &input->shape, &result.input, err);
     if (!passed)
         return qd_failure(err);
     qd_sums sums = {.kind = learnable ? QD_SUM_LEARNABLE : QD_SUM_NOTHING};
     if (learnable) {
-        sums.first = qd_tensor_new(context->arena, QD_F32, &layout.group_shape, &out->scale, err);
+        sums.first = qd_tensor_new(context->arena, QD_F32, &layout.group_shape, &result.scale, err);
         sums.second =
-            sums.first ? qd_tensor_new(context->arena, QD_F32, &layout.group_shape, &out->zero_point, err) : NULL;
+            sums.first ? qd_tensor_new(context->arena, QD_F32, &layout.group_shape, &result.zero_point, err) : NULL;
         if (!sums.second)
             return qd_failure(err);
     }
@@ -142,7 +150,9 @@ qd_status qd_fake_quantize_gradient(const qd_context *context, const qd_tensor *
         scaling.plan.after = NULL;
     }
     const qd_job job = {context, &scaling.plan, &layout, "input"};
-    return qd_plan_gradient(&job, input, output_gradient, passed, &sums, err);
+    QD_TRY(qd_plan_gradient(&job, input, output_gradient, passed, &sums, err));
+    *out = result;
+    return QD_OK;
 }
 
 qd_status qd_derive_scale(const qd_context *context, const qd_scheme *scheme, const qd_range *range, qd_tensor *scale,

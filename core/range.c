@@ -42,8 +42,9 @@ static qd_status read_floats(const qd_context *context, const qd_tensor *tensor,
 {
     static const float none = 0;
     QD_TRY(qd_shape_check(&tensor->shape, field, err));
-    const bool single = qd_shape_count(shape) == 1 && qd_tensor_count(tensor) == 1;
-    if (!single && !qd_shape_equal(&tensor->shape, shape)) {
+    /* One value, or none, cannot be matched with the wrong group, whatever its shape. */
+    const bool is_plain = qd_shape_count(shape) <= 1 && qd_tensor_count(tensor) == qd_shape_count(shape);
+    if (!is_plain && !qd_shape_equal(&tensor->shape, shape)) {
         if (shape->rank == 0)
             return qd_fail(err, QD_INVALID, field,
                            "has shape %s, but one scale covers the whole tensor; send one number, or give axis",

@@ -243,3 +243,28 @@ Test(quantize, packed_bytes_must_match_their_shape)
     packed.scheme = onnx("int3");
     REFUSES(qd_dequantize(&context, &packed, &output, &err), QD_INVALID, "packed: only 2- and 4-bit");
 }
+
+Test(quantize, arguments_may_point_into_the_result)
+{
+    SUCCEEDS(quantize(onnx("int8"), FLOATS(254, -4), (qd_range){0}));
+    const qd_range reused = {.scale = &result.scale, .zero_point = &result.zero_point};
+    SUCCEEDS(qd_quantize(&context, &result.values, &result.scheme, &reused, NULL, &result, &err));
+    SAME(&result.values, VECTOR(QD_I8, int8_t, 64, -1));
+
+    qd_gradients gradients = {.input = *FLOATS(3, 5)};
+    SUCCEEDS(qd_fake_quantize_gradient(&context, FLOATS(1, 1000), &gradients.input, &result.scheme, &reused, false,
+                                       &gradients, &err));
+    SAME(&gradients.input, FLOATS(3, 0));
+}
+
+Test(quantize, an_empty_tensor_needs_no_data_and_no_range)
+{
+    const qd_tensor empty = {QD_F16, SHAPE(0, 4), NULL};
+    qd_scheme scheme = onnx("int4");
+    scheme.block_size = 2;
+    SUCCEEDS(qd_quantize(&context, &empty, &scheme, NULL, &(qd_quantize_options){.packed = true}, &result, &err));
+    cr_assert(qd_shape_equal(&result.scale.shape, &SHAPE(0, 2)));
+    result.scale = (qd_tensor){QD_F32, SHAPE(0), NULL}; /* As JSON gives it back. */
+    SUCCEEDS(qd_dequantize(&context, &result, &output, &err));
+    cr_assert(qd_shape_equal(&output.shape, &empty.shape));
+}

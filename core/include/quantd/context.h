@@ -26,7 +26,7 @@ typedef struct qd_workers {
 } qd_workers;
 
 typedef struct qd_context {
-    const qd_kernels *kernels;
+    const qd_kernels *kernels; /* Never NULL: use qd_kernels_best(). */
     qd_arena *arena;           /* Owns every result. */
     const qd_workers *workers; /* NULL for the calling thread alone. */
 } qd_context;

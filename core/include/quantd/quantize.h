@@ -1,7 +1,11 @@
 /* Quantization under the `onnx`, `pytorch` and `pytorch_quantization` conventions.
  *
  * Inputs are borrowed, and may have any element; the arithmetic is float32. Results live in the context's arena.
- * A NaN or an infinity, given or arising, is QD_NOT_FINITE. After a failure the result is unspecified. */
+ * An argument may point into the result's own struct, as when a call reuses the scale that the last one left there.
+ * A NaN or an infinity, given or arising, is QD_NOT_FINITE. After a failure the result is unspecified.
+ *
+ * The bits are exact in C's default floating-point environment: rounding to nearest, with subnormals kept. Linking a
+ * program with -ffast-math leaves it. */
 #ifndef QUANTD_QUANTIZE_H
 #define QUANTD_QUANTIZE_H
 
@@ -10,7 +14,8 @@
 #include "quantd/scheme.h"
 
 /* Where the scale comes from: `scale` and perhaps `zero_point`; or `amax`; or `min` and `max`; or, if all are NULL,
- * the tensor itself. Each has the shape that qd_scheme_scale_shape gives; for one group, any one element will do. */
+ * the tensor itself. Each has the shape that qd_scheme_scale_shape gives; for one group, any one element will do.
+ * A NULL range is the same as one whose members are all NULL. */
 typedef struct qd_range {
     const qd_tensor *scale;
     const qd_tensor *zero_point;
@@ -49,7 +54,8 @@ QD_API qd_status qd_quantize(const qd_context *context, const qd_tensor *input, 
 
 /* Takes what qd_quantize gave, or the same fields from elsewhere: `values`, `scale` and `zero_point` may have any
  * element, `zero_point.data` may be NULL, and `shape` is read only if `packed`. For a float dtype, uint8 `values` are
- * bit patterns and wider ones are the numbers themselves. QD_UNUSABLE for a value that is no code of the dtype. */
+ * bit patterns and wider ones are the numbers themselves. QD_UNUSABLE for a value that is no code of the dtype.
+ * `output` is float32, as are the results of the next two. */
 QD_API qd_status qd_dequantize(const qd_context *context, const qd_quantized *quantized, qd_tensor *output,
                                qd_error *err);
 

@@ -36,7 +36,7 @@ typedef struct qd_scheme {
  * QD_INVALID, with the choices, for any other. */
 QD_API qd_status qd_dtype_parse(const char *name, qd_dtype *out, qd_error *err);
 
-/* The name that qd_dtype_parse reads, in static storage. */
+/* The name that qd_dtype_parse reads, in static storage; "unknown" if there is no such dtype. */
 QD_API const char *qd_dtype_name(qd_dtype dtype);
 
 /* The per-tensor scheme that `dtype` and `convention` have by default. */

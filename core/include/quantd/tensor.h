@@ -35,7 +35,7 @@ typedef struct qd_shape {
     size_t dims[QD_MAX_RANK];
 } qd_shape;
 
-/* A view: it does not own `data`. */
+/* A view: it does not own `data`, which may be NULL if there are no elements. */
 typedef struct qd_tensor {
     qd_element element;
     qd_shape shape;
