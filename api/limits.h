@@ -17,14 +17,15 @@ enum {
     QD_MAX_CALL_CHANNELS = 1 << 24,   /* Of all the calibrators that one call feeds. */
     QD_MAX_EMPTY_EXTENT = 1 << 24,    /* The product of an empty tensor's other dimensions, which no data pays for. */
     QD_MAX_EMPTY_ARRAYS = 1 << 20,    /* The `[]` that an empty tensor is written as in JSON. */
-    QD_MAX_HEADER_BYTES = 16 << 20,   /* Of a safetensors or .npy file. */
+    QD_MAX_HEADER_BYTES = 16 << 20,   /* Of a safetensors or .npy file, or an .npz's directory. */
     QD_MAX_DESCRIPTION_BYTES = 65536, /* One tensor's part of a safetensors header, which jansson reads at once. */
     QD_MAX_RECEIPT_BYTES = 64 << 20,  /* A reply that is kept for a retry. */
     QD_MAX_PAGE = 10000,              /* Sessions in one page of the list. */
 
-    /* Text states no size, so a gzip bomb would be inflated all the way to --max-body. Its ratio gives it away. */
+    /* A gzip bomb would be inflated all the way to --max-body or --max-stream. Its ratio gives it away. */
     QD_MAX_GZIP_RATIO = 200,
     QD_GZIP_RATIO_FROM_BYTES = 32 << 20,
+    QD_BINARY_RATIO_FROM_BYTES = 128 << 20, /* Later for a binary file, which is cheap to read and may be all zeros. */
 };
 
 #define QD_MAX_TTL_SECONDS (INT64_C(100) * 366 * 24 * 60 * 60)

@@ -132,12 +132,6 @@ static qd_status take_sniffed(qd_body_reader *reader, qd_bytes bytes, qd_error *
 {
     if (reader->header_size == 0) {
         QD_TRY(check_limit(reader, false, reader->size + bytes.size, err));
-        if (reader->gzip && reader->size > QD_GZIP_RATIO_FROM_BYTES &&
-            reader->size / QD_MAX_GZIP_RATIO > reader->compressed_size)
-            return qd_fail(err, QD_TOO_LARGE, "body",
-                           "inflates to over %d bytes at more than %d to 1, as a gzip bomb does; send it as .npy, or "
-                           "uncompressed and within --max-body",
-                           QD_GZIP_RATIO_FROM_BYTES, QD_MAX_GZIP_RATIO);
         return hold(reader, bytes, err);
     }
     if (reader->stage == STAGE_HEADER) {
@@ -206,6 +200,8 @@ static qd_status take_compressed(qd_body_reader *reader, qd_bytes bytes, qd_erro
         QD_TRY(sniff(reader, &piece, err));
         if (piece.size > 0)
             QD_TRY(take_sniffed(reader, piece, err));
+        const uint64_t allowance = reader->header_size > 0 ? QD_BINARY_RATIO_FROM_BYTES : QD_GZIP_RATIO_FROM_BYTES;
+        QD_TRY(qd_check_inflation(reader->compressed_size, reader->size, allowance, err));
     }
 }
 

@@ -1,5 +1,6 @@
 #include "api/formats/gzip.h"
 
+#include <inttypes.h>
 #include <limits.h>
 
 #define ZLIB_CONST
@@ -81,4 +82,14 @@ qd_status qd_gzip_finish(const qd_gzip *gzip, qd_error *err)
 {
     return gzip->member_ended ? QD_OK
                               : qd_fail(err, QD_UNREADABLE, "body", "the gzip data is truncated; " QD_SEND_IT_WHOLE);
+}
+
+qd_status qd_check_inflation(uint64_t compressed, uint64_t inflated, uint64_t allowance, qd_error *err)
+{
+    if (inflated <= allowance || inflated / QD_MAX_GZIP_RATIO <= compressed)
+        return QD_OK;
+    return qd_fail(err, QD_TOO_LARGE, "body",
+                   "inflates to over %" PRIu64 " bytes at more than %d to 1, as a gzip bomb does; send it "
+                   "uncompressed, within --max-body or --max-stream",
+                   allowance, QD_MAX_GZIP_RATIO);
 }

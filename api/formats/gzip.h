@@ -15,4 +15,8 @@ qd_status qd_gzip_inflate(qd_gzip *gzip, qd_bytes *input, qd_bytes *out, qd_erro
 /* Fails unless the last member has ended. */
 qd_status qd_gzip_finish(const qd_gzip *gzip, qd_error *err);
 
+/* Fails if `inflated` is past `allowance`, and more than QD_MAX_GZIP_RATIO times `compressed`: no real tensor is so
+ * regular, and a small request would buy much work. */
+qd_status qd_check_inflation(uint64_t compressed, uint64_t inflated, uint64_t allowance, qd_error *err);
+
 #endif

@@ -2,13 +2,18 @@
 #include <string.h>
 #include <zip.h>
 
+#include "api/formats/gzip.h"
 #include "api/formats/npy.h"
 #include "api/formats/text.h"
 
 enum {
     BEST_DEFLATE_RATIO = 1032,
-    END_RECORD_REACH = 65535 + 22, /* A comment may follow the record that ends a zip archive. */
+    END_RECORD_SIZE = 22,
+    END_RECORD_REACH = 65535 + END_RECORD_SIZE, /* A comment may follow the record that ends a zip archive. */
     MAX_END_RECORDS = 8,
+    ZIP64_LOCATOR_SIZE = 20,
+    ZIP64_END_RECORD_SIZE = 56,
+    LIBZIP_BYTES_PER_DIRECTORY_BYTE = 10, /* At worst, a field of 4 bytes is a block of malloc's. */
 };
 
 static qd_status fail_in_libzip(zip_error_t *error, const char *field, qd_error *err)
@@ -19,19 +24,45 @@ static qd_status fail_in_libzip(zip_error_t *error, const char *field, qd_error 
                    zip_error_strerror(error));
 }
 
-/* libzip reads the whole directory once for each thing near the end that looks like its last record. */
-static size_t count_end_records(qd_bytes archive)
+/* The size of the directory that the end record at `at` claims; 0 if that cannot be, as when it is only data. */
+static uint64_t claimed_directory_size(qd_bytes archive, size_t at)
 {
-    size_t count = 0;
-    for (size_t i = archive.size - qd_min_size(archive.size, END_RECORD_REACH); i < archive.size; i++)
-        count += archive.data[i] == 'P' && qd_bytes_start_with(qd_bytes_after(archive, i), "PK\5\6");
-    return count;
+    const uint8_t *record = archive.data + at;
+    uint64_t size = qd_read_little_endian(record + 12, 4);
+    if (at >= ZIP64_LOCATOR_SIZE && memcmp(record - ZIP64_LOCATOR_SIZE, "PK\6\7", 4) == 0) {
+        const uint64_t zip64_at = qd_read_little_endian(record - ZIP64_LOCATOR_SIZE + 8, 8);
+        const bool fits = zip64_at < archive.size && archive.size - zip64_at >= ZIP64_END_RECORD_SIZE;
+        size = fits ? qd_read_little_endian(archive.data + zip64_at + 40, 8) : 0;
+    }
+    return size <= archive.size ? size : 0;
+}
+
+/* libzip reads a whole directory for each thing near the end that looks like an end record, and keeps it in memory
+ * from malloc. So their size is bounded first, and the call's budget is charged as much, by a block that is not used.
+ */
+static qd_status pay_for_directories(qd_arena *arena, qd_bytes archive, qd_error *err)
+{
+    size_t records = 0;
+    uint64_t size = 0;
+    for (size_t at = archive.size - qd_min_size(archive.size, END_RECORD_REACH); at + END_RECORD_SIZE <= archive.size;
+         at++) {
+        if (memcmp(archive.data + at, "PK\5\6", 4) == 0) {
+            records++;
+            size += claimed_directory_size(archive, at);
+        }
+    }
+    if (records > MAX_END_RECORDS)
+        return qd_fail(err, QD_UNREADABLE, "body", "the .npz archive has many directories; save it with numpy.savez");
+    if (size > QD_MAX_HEADER_BYTES)
+        return qd_fail(err, QD_TOO_LARGE, "body",
+                       "the .npz archive's directory has %" PRIu64
+                       " bytes, and the limit is %d; send fewer tensors in a call",
+                       size, QD_MAX_HEADER_BYTES);
+    return qd_arena_alloc(arena, size, LIBZIP_BYTES_PER_DIRECTORY_BYTE, err) ? QD_OK : qd_failure(err);
 }
 
 static qd_status open_archive(qd_bytes archive, zip_t **out, qd_error *err)
 {
-    if (count_end_records(archive) > MAX_END_RECORDS)
-        return qd_fail(err, QD_UNREADABLE, "body", "the .npz archive has many directories; save it with numpy.savez");
     zip_error_t error;
     zip_error_init(&error);
     zip_source_t *source = zip_source_buffer_create(archive.data, archive.size, 0, &error);
@@ -82,7 +113,7 @@ static qd_status check_sizes(zip_t *zip, size_t archive_size, size_t max_body, q
         stored += member.comp_size;
         inflated += member.size;
     }
-    return QD_OK;
+    return qd_check_inflation(archive_size, inflated, QD_BINARY_RATIO_FROM_BYTES, err);
 }
 
 static qd_status extract(zip_t *zip, const zip_stat_t *member, uint8_t *out, qd_error *err)
@@ -151,6 +182,7 @@ static qd_status read_members(qd_arena *arena, zip_t *zip, size_t archive_size, 
 qd_status qd_npz_read(qd_arena *arena, qd_bytes archive, size_t max_body, qd_entries *out, qd_error *err)
 {
     zip_t *zip = NULL;
+    QD_TRY(pay_for_directories(arena, archive, err));
     QD_TRY(open_archive(archive, &zip, err));
     const qd_status status = read_members(arena, zip, archive.size, max_body, out, err);
     zip_discard(zip);

@@ -34,6 +34,8 @@ static const known_start binary_starts[] = {
     {"PAR1", CONVERT("a Parquet file")},
     {"ARROW1", CONVERT("an Arrow file")},
     {"MATLAB", CONVERT("a MATLAB file")},
+    {"RDX", CONVERT("an R workspace")},
+    {"X\n", CONVERT("an R object from saveRDS")},
     {"\x89PNG", CONVERT("a PNG image")},
     {"\xFF\xD8\xFF", CONVERT("a JPEG image")},
     {"\xD0\xCF\x11\xE0", "is an Excel workbook or another office file; save the sheet as CSV"},

@@ -39,6 +39,24 @@ def npz_that_claims(size):
     return file.getvalue()
 
 
+def npz_of_zeros(size):
+    """Only its directory is honest, and no more is read."""
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr("x.npy", bytes(size // 1000))
+        archive.filelist[0].file_size, archive.filelist[0].compress_type = size, zipfile.ZIP_DEFLATED
+    return file.getvalue()
+
+
+def npz_with_a_long_directory():
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
+        for index in range(300):
+            archive.writestr(f"{index}.npy", b"")
+            archive.filelist[-1].comment = b"x" * 60_000
+    return file.getvalue()
+
+
 HOSTILE = {
     "open brackets": (b"[" * 200_000, 413, "nested"),
     "open brackets in a field": (b'{"input":' + b"[" * 200_000, 413, "nested"),
@@ -59,6 +77,8 @@ HOSTILE = {
     "gzip of a huge npy": (bomb(npy_header((2**20, 2**20)), b"\0"), 413, "--max-"),
     "gzip after a small npy": (bomb(npy_header((4,)), b"\0"), 400, "goes on after"),
     "npz of a huge member": (npz_that_claims(2**40), 413, "--max-body"),
+    "npz of zeros": (npz_of_zeros(2**29), 413, "200 to 1"),
+    "npz with a long directory": (npz_with_a_long_directory(), 413, "directory"),
     "npz without its data": (npz_that_claims(2**29), 400, "claims"),
 }
 ROUTES = ["/quantize?axis=0", "/calibrate?axis=0"]
@@ -69,6 +89,16 @@ ROUTES = ["/quantize?axis=0", "/calibrate?axis=0"]
 def test_hostile_bodies_are_refused(quantd, route, name):
     body, status, word = HOSTILE[name]
     quantd.post(route, body).refused(status, word)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_bomb_with_an_honest_header_is_refused(quantd, route):
+    quantd.post(route, bomb(npy_header((1024, 2**18 - 1)), b"\0")).refused(413, "200 to 1", "uncompressed")
+
+
+def test_a_tensor_of_zeros_may_be_compressed(quantd):
+    reply = quantd.post("/calibrate", gzip.compress(npy_header((10 * MIB,)) + bytes(40 * MIB)))
+    assert reply.json()["calibrators"]["input"]["count"] == 10 * MIB
 
 
 def processor_seconds(pid):

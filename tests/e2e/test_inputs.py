@@ -115,6 +115,7 @@ def test_wrong_archives_are_explained(quantd):
         (b"'{input:[1]}'", ["single quotes"]),
         (json.dumps(TABLE.tolist()).encode("utf-16-le"), ["UTF-16"]),
         (b"\x89HDF\r\n\x1a\n" + bytes(40), ["HDF5"]),
+        (gzip.compress(b"X\n\0\0\0\3" + bytes(40)), ["saveRDS"]),
         (b"GGUF\3" + bytes(40), ["GGUF"]),
         (b"<!DOCTYPE html>\n<title>404</title>", ["web page"]),
     ],
