@@ -24,6 +24,8 @@ static const known_header known_headers[] = {
     {"Origin", offsetof(qd_head, site.origin), false},
     {"Sec-Fetch-Site", offsetof(qd_head, site.fetch_site), false},
     {"Sec-Fetch-Mode", offsetof(qd_head, site.fetch_mode), false},
+    {"Sec-Fetch-Dest", offsetof(qd_head, site.fetch_dest), false},
+    {"Referer", offsetof(qd_head, site.referer), true},
 };
 
 static enum MHD_Result note_header(void *state, enum MHD_ValueKind kind, const char *name, const char *value)
@@ -62,6 +64,7 @@ qd_status qd_head_read(struct MHD_Connection *connection, qd_head *out, qd_error
 {
     *out = (qd_head){0};
     MHD_get_connection_values(connection, MHD_HEADER_KIND, note_header, out);
+    out->site.accept = out->request.accept;
     QD_TRY(check_room(connection, err));
     if (out->contradicted)
         return qd_fail(err, QD_UNREADABLE, out->contradicted, "came twice, with different values; send it once");

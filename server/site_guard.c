@@ -43,18 +43,30 @@ static bool is_listed(const char *name, const char *list)
 }
 
 /* The scheme is not compared, since a proxy in front may have ended TLS. */
-static bool is_own_origin(const char *origin, const char *host)
+static bool is_own_url(const char *url, const char *host)
 {
-    const char *separator = strstr(origin, "://");
-    return host && separator && strcasecmp(separator + 3, host) == 0;
+    const char *separator = strstr(url, "://");
+    if (!host || !separator)
+        return false;
+    const char *authority = separator + 3;
+    return strcspn(authority, "/") == strlen(host) && strncasecmp(authority, host, strlen(host)) == 0;
 }
 
-/* An image or a script tag sends no Origin. Following a link is harmless: the other site sees nothing of the reply. */
-static bool is_embedded_elsewhere(const qd_site_headers *headers)
+/* An image or a script tag sends no Origin, and Sec-Fetch-Site only to loopback or over TLS. */
+static bool comes_from_elsewhere(const qd_site_headers *headers)
 {
-    if (!headers->fetch_site || (headers->fetch_mode && strcmp(headers->fetch_mode, "navigate") == 0))
-        return false;
-    return strcmp(headers->fetch_site, "same-origin") != 0 && strcmp(headers->fetch_site, "none") != 0;
+    if (headers->fetch_site)
+        return strcmp(headers->fetch_site, "same-origin") != 0 && strcmp(headers->fetch_site, "none") != 0;
+    return headers->referer && !is_own_url(headers->referer, headers->host);
+}
+
+/* That is harmless: it takes a click, and the other site sees nothing of the reply. A frame navigates too. */
+static bool follows_link(const qd_site_headers *headers)
+{
+    if (!headers->fetch_site)
+        return headers->accept && strstr(headers->accept, "text/html");
+    return headers->fetch_mode && strcmp(headers->fetch_mode, "navigate") == 0 &&
+           (!headers->fetch_dest || strcmp(headers->fetch_dest, "document") == 0);
 }
 
 qd_status qd_check_site(const qd_site_headers *headers, const char *own_host, const char *allowed_hosts, qd_error *err)
@@ -67,12 +79,12 @@ qd_status qd_check_site(const qd_site_headers *headers, const char *own_host, co
                            "--allow-hosts naming it, or with --token-file",
                            name.text);
     }
-    if (headers->origin && !is_own_origin(headers->origin, headers->host))
+    if (headers->origin && !is_own_url(headers->origin, headers->host))
         return qd_fail(err, QD_FORBIDDEN, "Origin",
                        "a page of '%.200s' may not call this daemon; call it from a program, or from its own page",
                        headers->origin);
-    if (is_embedded_elsewhere(headers))
-        return qd_fail(err, QD_FORBIDDEN, "Sec-Fetch-Site",
+    if (comes_from_elsewhere(headers) && !follows_link(headers))
+        return qd_fail(err, QD_FORBIDDEN, headers->fetch_site ? "Sec-Fetch-Site" : "Referer",
                        "another site's page may not call this daemon; call it from a program, or from its own page");
     return QD_OK;
 }

@@ -11,6 +11,9 @@ typedef struct qd_site_headers {
     const char *origin;
     const char *fetch_site; /* Sec-Fetch-Site */
     const char *fetch_mode; /* Sec-Fetch-Mode */
+    const char *fetch_dest; /* Sec-Fetch-Dest */
+    const char *referer;
+    const char *accept;
 } qd_site_headers;
 
 /* QD_FORBIDDEN unless the request is for an IP address, localhost, `own_host` or one of `allowed_hosts` (separated by

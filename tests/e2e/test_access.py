@@ -82,12 +82,16 @@ def test_another_sites_page_cannot_use_a_daemon_with_no_token(start_daemon):
         ({"Origin": "null"}, "Origin"),
         ({"Host": "other.test", "Origin": "http://other.test"}, "--allow-hosts"),
         ({"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Mode": "no-cors"}, "another site"),
+        ({"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Mode": "navigate", "Sec-Fetch-Dest": "iframe"}, "another site"),
+        ({"Referer": "http://other.test/", "Accept": "image/webp,*/*"}, "Referer"),
     ]:
         daemon.post("/calibrate?session=s", [1], headers=headers).refused(403, words)
+        daemon.get("/sessions", headers=headers).refused(403, words)
     daemon.get("/sessions/s").refused(404)
 
     for headers in [{"Origin": daemon.url}, {"Host": "quantd:8080"}, {"Host": "192.0.2.7:8080"}]:
         daemon.post("/quantize", [1], headers=headers).ok()
+    daemon.get("/", headers={"Referer": "http://other.test/", "Accept": "text/html"}).ok()
 
 
 def make_certificate(folder, name):

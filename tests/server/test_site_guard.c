@@ -37,7 +37,8 @@ Test(site_guard, refuses_names_that_only_look_so)
 
 Test(site_guard, passes_only_its_own_origin)
 {
-    cr_assert_eq(check((qd_site_headers){"localhost:8080", "http://localhost:8080", "same-origin", "cors"}), QD_OK);
+    cr_assert_eq(check((qd_site_headers){"localhost:8080", "http://localhost:8080", .fetch_site = "same-origin"}),
+                 QD_OK);
     cr_assert_eq(check((qd_site_headers){.host = "models.test", .origin = "https://models.test"}), QD_OK);
     static const char *const origins[] = {"null", "", "http://localhost:3000", "http://localhost", "http://other.test"};
     for (size_t i = 0; i < QD_COUNT(origins); i++)
@@ -45,9 +46,29 @@ Test(site_guard, passes_only_its_own_origin)
     cr_assert_eq(check((qd_site_headers){.origin = "http://localhost"}), QD_FORBIDDEN);
 }
 
+static qd_status check_cross_site(const char *origin, const char *mode, const char *destination)
+{
+    return check((qd_site_headers){"localhost", origin, "cross-site", mode, .fetch_dest = destination});
+}
+
 Test(site_guard, another_site_may_link_but_not_embed)
 {
-    cr_assert_eq(check((qd_site_headers){"localhost", NULL, "cross-site", "navigate"}), QD_OK);
-    cr_assert_eq(check((qd_site_headers){"localhost", NULL, "cross-site", "no-cors"}), QD_FORBIDDEN);
-    cr_assert_eq(check((qd_site_headers){"localhost", "http://other.test", "cross-site", "navigate"}), QD_FORBIDDEN);
+    cr_assert_eq(check_cross_site(NULL, "navigate", "document"), QD_OK);
+    cr_assert_eq(check_cross_site(NULL, "no-cors", "image"), QD_FORBIDDEN);
+    cr_assert_eq(check_cross_site(NULL, "navigate", "iframe"), QD_FORBIDDEN);
+    cr_assert_eq(check_cross_site(NULL, "navigate", "object"), QD_FORBIDDEN);
+    cr_assert_eq(check_cross_site("http://other.test", "navigate", "document"), QD_FORBIDDEN);
+}
+
+static qd_status check_referer(const char *referer, const char *accept)
+{
+    return check((qd_site_headers){.host = "192.0.2.7:8080", .referer = referer, .accept = accept});
+}
+
+Test(site_guard, beyond_loopback_the_referer_tells)
+{
+    cr_assert_eq(check_referer("http://192.0.2.7:8080/", "*/*"), QD_OK);
+    cr_assert_eq(check_referer("http://other.test/", "text/html,*/*;q=0.8"), QD_OK);
+    cr_assert_eq(check_referer("http://other.test/", "image/webp,*/*"), QD_FORBIDDEN);
+    cr_assert_eq(check_referer("http://192.0.2.7:80801/", NULL), QD_FORBIDDEN);
 }
