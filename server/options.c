@@ -263,8 +263,9 @@ static qd_status read_arguments(int argc, char *const *argv, bool *given, qd_opt
 
 static void set_machine_defaults(qd_options *out)
 {
-    out->threads = qd_usable_cpus();
-    out->max_memory = qd_usable_memory() / 2;
+    const qd_resources usable = qd_usable_resources();
+    out->threads = usable.cpus;
+    out->max_memory = usable.memory / 2;
     out->weight_cache = out->max_memory / 4;
 }
 

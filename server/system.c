@@ -1,6 +1,7 @@
 #include "server/system.h"
 
 #include <errno.h>
+#include <limits.h>
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -19,8 +20,10 @@ double qd_seconds(void)
 }
 
 /* The number at `index` on the first line of a control group's file, or 0: "max" and -1 both mean no limit. */
-static uint64_t read_limit(const char *path, size_t index)
+static uint64_t read_limit(const char *folder, const char *name, size_t index)
 {
+    char path[PATH_MAX + 32];
+    snprintf(path, sizeof path, "%s/%s", folder, name);
     FILE *file = fopen(path, "re");
     if (!file)
         return 0;
@@ -33,32 +36,54 @@ static uint64_t read_limit(const char *path, size_t index)
     return number > 0 ? (uint64_t)number : 0;
 }
 
-static size_t within_quota(size_t cpus, uint64_t quota, uint64_t period)
+static void lower(uint64_t *amount, uint64_t limit, uint64_t unit)
 {
-    return quota && period ? qd_min_size(cpus, qd_divide_up(quota, period)) : cpus;
+    if (limit && unit)
+        *amount = qd_min_size(*amount, qd_divide_up(limit, unit));
 }
 
-size_t qd_usable_cpus(void)
+/* Each limit has one name in version 2 of control groups, and another in version 1. */
+static void fit_group(const char *folder, qd_resources *resources)
+{
+    lower(&resources->cpus, read_limit(folder, "cpu.max", 0), read_limit(folder, "cpu.max", 1));
+    lower(&resources->cpus, read_limit(folder, "cpu.cfs_quota_us", 0), read_limit(folder, "cpu.cfs_period_us", 0));
+    lower(&resources->memory, read_limit(folder, "memory.max", 0), 1);
+    lower(&resources->memory, read_limit(folder, "memory.limit_in_bytes", 0), 1);
+}
+
+void qd_fit_control_groups(FILE *memberships, const char *mount, qd_resources *resources)
+{
+    char line[PATH_MAX], folder[PATH_MAX];
+    while (fgets(line, sizeof line, memberships)) {
+        char *rest = line;
+        strsep(&rest, ":");
+        const char *controllers = strsep(&rest, ":");
+        const char *group = strsep(&rest, "\n");
+        if (!group || snprintf(folder, sizeof folder, "%s/%s%s", mount, controllers, group) >= PATH_MAX)
+            continue;
+        /* The groups above bind it too. A container may see its own as the topmost, and none of the path. */
+        for (char *end = folder + strlen(folder); end > folder + strlen(mount); end = strrchr(folder, '/')) {
+            *end = '\0';
+            fit_group(folder, resources);
+        }
+    }
+}
+
+qd_resources qd_usable_resources(void)
 {
     cpu_set_t allowed;
-    const long count =
+    const long cpus =
         sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : sysconf(_SC_NPROCESSORS_ONLN);
-    size_t cpus = count > 0 ? (size_t)count : 1;
-    cpus = within_quota(cpus, read_limit("/sys/fs/cgroup/cpu.max", 0), read_limit("/sys/fs/cgroup/cpu.max", 1));
-    return within_quota(cpus, read_limit("/sys/fs/cgroup/cpu/cpu.cfs_quota_us", 0),
-                        read_limit("/sys/fs/cgroup/cpu/cpu.cfs_period_us", 0));
-}
-
-uint64_t qd_usable_memory(void)
-{
-    static const char *const limits[] = {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"};
-    uint64_t bytes = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
-    for (size_t i = 0; i < QD_COUNT(limits); i++) {
-        const uint64_t limit = read_limit(limits[i], 0);
-        if (limit && limit < bytes)
-            bytes = limit;
+    qd_resources resources = {
+        .cpus = cpus > 0 ? (uint64_t)cpus : 1,
+        .memory = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE),
+    };
+    FILE *memberships = fopen("/proc/self/cgroup", "re");
+    if (memberships) {
+        qd_fit_control_groups(memberships, "/sys/fs/cgroup", &resources);
+        fclose(memberships);
     }
-    return bytes;
+    return resources;
 }
 
 uint64_t qd_raise_file_limit(uint64_t wanted)
