@@ -20,7 +20,7 @@ qd_status qd_store_read(qd_store *store, qd_store_work work, void *state, qd_err
  * Other writers wait, so do slow things before. */
 qd_status qd_store_write(qd_store *store, qd_store_work work, void *state, qd_error *err);
 
-/* The same for work that only deletes, which must succeed on a full disk too. */
+/* The same for work that only deletes, which must succeed on a full disk too: at the second try, if not the first. */
 qd_status qd_store_remove(qd_store *store, qd_store_work work, void *state, qd_error *err);
 
 qd_status qd_store_ping(qd_store *store, qd_error *err);

@@ -143,11 +143,23 @@ static qd_status run_write(qd_txn *txn, void *state, qd_error *err)
     return keep_receipt(exchange, txn, write->session, err);
 }
 
+/* On a full disk the store may give up the space that it has kept back only once a removal has failed. */
+static qd_status run_removal(pending_write *pending, qd_error *err)
+{
+    qd_call *call = &pending->exchange->call;
+    const qd_response untouched = pending->exchange->response;
+    const qd_status status = qd_store_remove(call->service->store, run_write, pending, err);
+    if (status != QD_FULL)
+        return status;
+    pending->exchange->response = untouched;
+    call->reply = qd_value_new_root(call->context.arena, err);
+    return call->reply ? qd_store_remove(call->service->store, run_write, pending, err) : qd_failure(err);
+}
+
 qd_status qd_call_write(qd_call *call, const qd_write *write, qd_error *err)
 {
     pending_write pending = {qd_exchange_of(call), write};
-    qd_store *store = call->service->store;
     if (write->kind == QD_WRITE_REMOVING)
-        return qd_store_remove(store, run_write, &pending, err);
-    return qd_store_write(store, run_write, &pending, err);
+        return run_removal(&pending, err);
+    return qd_store_write(call->service->store, run_write, &pending, err);
 }

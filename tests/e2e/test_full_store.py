@@ -152,3 +152,19 @@ def test_postgres_fills_its_disk(postgres, start_daemon):
         finally:
             postgres.sql(f"DROP DATABASE {url.rpartition('/')[2]} (FORCE)")
             postgres.sql("DROP TABLESPACE small")
+
+
+def test_a_delete_that_needs_the_reserve_of_postgres_succeeds_at_once(postgres, start_daemon):
+    url = postgres.new_database()
+    daemon = start_daemon(store=url)
+    daemon.post("/calibrate", [1], session="s").ok()
+    # The last statement of the delete finds no room until the reserve is gone.
+    postgres.sql(
+        "CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS "
+        "'BEGIN IF EXISTS (SELECT FROM quantd.reserve) THEN RAISE disk_full; END IF; RETURN NEW; END';"
+        "CREATE TRIGGER no_room BEFORE INSERT ON quantd.totals FOR EACH ROW EXECUTE FUNCTION refuse()",
+        url,
+    )
+    reply = daemon.delete("/sessions/s").ok()
+    assert reply.body.count(b'"deleted"') == 1
+    daemon.get("/sessions/s").refused(404)
