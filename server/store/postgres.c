@@ -10,9 +10,7 @@
 #define NOW_US "CAST(extract(epoch FROM clock_timestamp()) * 1000000 AS bigint)"
 
 /* On a full disk a vacuum fails for lack of a few pages, and now and then so does a deletion. */
-#define FILL_RESERVE                                                                                                   \
-    "INSERT INTO reserve SELECT generate_series(1, 3000) WHERE NOT EXISTS (SELECT FROM "                               \
-    "reserve)"
+#define FILL_RESERVE "INSERT INTO reserve SELECT generate_series(1, 3000) WHERE NOT EXISTS (TABLE reserve)"
 #define SPEND_RESERVE "TRUNCATE reserve"
 
 enum {

@@ -9,9 +9,6 @@
 #include "server/store/schema.h"
 #include "server/store/sqlite_space.h"
 
-#define QUOTED(value) #value
-#define QUOTED_VALUE(macro) QUOTED(macro)
-
 enum {
     SPARE_PAGES = 64, /* Free pages that are not worth giving back. */
     READERS = 16,
@@ -187,7 +184,7 @@ static qd_status prepare_commit(sqlite_connection *connection, int64_t *id_ceili
 {
     if (!connection->space.file)
         return QD_OK;
-    /* Only holds take ids in a removal, and they are not stored. */
+    /* A removal must need no space, and the ids that it takes, for holds and receipts, are never shown. */
     if (connection->last_id > *id_ceiling && connection->access == QD_ACCESS_WRITE) {
         *id_ceiling = connection->last_id + IDS_AHEAD;
         const qd_sql_argument ceiling = {.type = QD_SQL_INTEGER, .integer = *id_ceiling};
@@ -246,18 +243,17 @@ static qd_status reclaim(qd_connection *base, uint64_t swept_bytes, bool *has_mo
 /* One transaction, so that a crash leaves the file as it was, or empty if it was new. */
 static qd_status migrate(sqlite_connection *connection, int64_t version, qd_error *err)
 {
+    char script[128];
+    snprintf(script, sizeof script,
+             "PRAGMA page_size = %d; PRAGMA auto_vacuum = INCREMENTAL; PRAGMA application_id = %d",
+             QD_SQLITE_PAGE_BYTES, QD_APPLICATION_ID);
     QD_TRY(run_script(connection, "BEGIN", err));
     if (version == 0)
-        QD_TRY(run_script(connection,
-                          "PRAGMA page_size = " QUOTED_VALUE(
-                              QD_SQLITE_PAGE_BYTES) "; PRAGMA auto_vacuum = INCREMENTAL;"
-                                                    "PRAGMA application_id = " QUOTED_VALUE(QD_APPLICATION_ID),
-                          err));
+        QD_TRY(run_script(connection, script, err));
     for (; version < QD_SCHEMA_VERSION; version++)
         QD_TRY(run_script(connection, qd_migrations[version].sqlite, err));
-    char ending[96];
-    snprintf(ending, sizeof ending, "PRAGMA user_version = %d; COMMIT; PRAGMA wal_checkpoint", QD_SCHEMA_VERSION);
-    return run_script(connection, ending, err);
+    snprintf(script, sizeof script, "PRAGMA user_version = %d; COMMIT; PRAGMA wal_checkpoint", QD_SCHEMA_VERSION);
+    return run_script(connection, script, err);
 }
 
 static qd_status set_up_writer(sqlite_connection *connection, qd_error *err)
