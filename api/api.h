@@ -75,7 +75,8 @@ typedef struct qd_route qd_route;
 /* The route for a request, or NULL. Allocates nothing, so access can be decided before a call begins. */
 const qd_route *qd_route_find(const char *method, const char *target);
 const char *qd_route_path(const qd_route *route); /* Its pattern: "/sessions/{session}". */
-bool qd_route_is_open(const qd_route *route);     /* Needs no token, and is answered under any load. */
+bool qd_route_is_open(const qd_route *route);     /* Needs no token. */
+bool qd_route_is_vital(const qd_route *route);    /* Takes no body, and is answered under any load. */
 
 typedef struct qd_call qd_call; /* Use from one thread at a time. */
 

@@ -18,6 +18,8 @@ typedef enum qd_route_flag {
     QD_ROUTE_READS_FILE = 8,
     /* Its work grows with what is stored, so it waits for enter_work however small the request is. */
     QD_ROUTE_ALWAYS_HEAVY = 16,
+    /* See qd_route_is_vital. An open route is vital without it. */
+    QD_ROUTE_VITAL = 32,
 } qd_route_flag;
 
 /* For a route that takes tensors too large to hold. Every body comes this way, in any format, so there is one path:
@@ -75,7 +77,7 @@ qd_status qd_call_binary_header(qd_call *call, qd_binary_header *out, qd_error *
 typedef enum qd_write_kind {
     QD_WRITE_EXISTING, /* QD_NOT_FOUND unless the session exists. */
     QD_WRITE_CREATING, /* Makes the session if need be. */
-    QD_WRITE_REMOVING, /* The session exists, and the work only deletes, so a full disk is no obstacle. */
+    QD_WRITE_REMOVING, /* The session exists, and the work only deletes. On a full disk it is tried twice. */
 } qd_write_kind;
 
 typedef struct qd_write {

@@ -72,6 +72,11 @@ bool qd_route_is_open(const qd_route *route)
     return (route->flags & QD_ROUTE_OPEN) != 0;
 }
 
+bool qd_route_is_vital(const qd_route *route)
+{
+    return (route->flags & (QD_ROUTE_OPEN | QD_ROUTE_VITAL)) != 0;
+}
+
 static qd_status explain_unknown_path(const char *path, qd_error *err)
 {
     const char *name = strstr(path, "/calibrators/");

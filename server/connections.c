@@ -1,6 +1,7 @@
 #include "server/connections.h"
 
 #include <math.h>
+#include <poll.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <sys/socket.h>
@@ -75,6 +76,12 @@ void qd_connections_cut_late(qd_connections *all, double now)
             cut(each);
     }
     pthread_mutex_unlock(&all->lock);
+}
+
+bool qd_connection_has_hung_up(const qd_connection *connection)
+{
+    struct pollfd watched = {.fd = connection->descriptor, .events = POLLRDHUP};
+    return poll(&watched, 1, 0) > 0;
 }
 
 void qd_connection_expect(qd_connection *connection, uint64_t bytes)

@@ -37,6 +37,9 @@ void qd_connections_remove(qd_connection *connection); /* Accepts NULL. */
 /* Shuts down the sockets whose deadline is before `now`, which wakes their threads. */
 void qd_connections_cut_late(qd_connections *all, double now);
 
+/* Whether the client has closed the connection, or its sending side. */
+bool qd_connection_has_hung_up(const qd_connection *connection);
+
 /* Gives the client the full time, and beyond it what `bytes` take at the slowest rate. */
 void qd_connection_expect(qd_connection *connection, uint64_t bytes);
 

@@ -43,10 +43,11 @@ static bool wait_for_place(qd_gate *gate)
     return waiter.has_place;
 }
 
-qd_status qd_gate_enter(qd_gate *gate, qd_error *err)
+qd_status qd_gate_enter(qd_gate *gate, bool *has_waited, qd_error *err)
 {
     pthread_mutex_lock(&gate->lock);
     bool has_place = gate->running < gate->places;
+    *has_waited = !has_place;
     if (has_place)
         gate->running++;
     else

@@ -21,7 +21,7 @@ typedef struct qd_gate {
 void qd_gate_init(qd_gate *gate, size_t places, double patience);
 
 /* QD_BUSY if no place came free in time, and QD_UNAVAILABLE once the gate is closed. */
-qd_status qd_gate_enter(qd_gate *gate, qd_error *err);
+qd_status qd_gate_enter(qd_gate *gate, bool *has_waited, qd_error *err);
 void qd_gate_leave(qd_gate *gate);
 
 void qd_gate_close(qd_gate *gate); /* Sends the waiters away. */

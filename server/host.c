@@ -3,27 +3,40 @@
 #include "server/server.h"
 #include "server/store/open.h"
 
+static qd_server *server_of(void *caller)
+{
+    return ((qd_caller *)caller)->server;
+}
+
+/* Under overload clients time out and call again, and work for those who have gone would keep the queue long. A client
+ * that has only closed its sending side looks the same, so it is asked about only after a wait, and is answered. */
 static qd_status enter_work(void *state, qd_error *err)
 {
-    qd_server *server = state;
-    return qd_gate_enter(&server->gate, err);
+    const qd_caller *caller = state;
+    bool has_waited = false;
+    QD_TRY(qd_gate_enter(&caller->server->gate, &has_waited, err));
+    if (!has_waited || !qd_connection_has_hung_up(caller->connection))
+        return QD_OK;
+    qd_gate_leave(&caller->server->gate);
+    return qd_fail(err, QD_BUSY, NULL,
+                   "the client hung up while the call waited for its turn; retry, and keep the connection open until "
+                   "the reply has come");
 }
 
 static void leave_work(void *state)
 {
-    qd_server *server = state;
-    qd_gate_leave(&server->gate);
+    qd_gate_leave(&server_of(state)->gate);
 }
 
 static qd_status check_ready(void *state, qd_error *err)
 {
-    qd_server *server = state;
+    qd_server *server = server_of(state);
     return server->phase == QD_SERVING ? QD_OK : qd_fail(err, QD_UNAVAILABLE, NULL, "the daemon is stopping");
 }
 
 static qd_status write_metrics(void *state, qd_buffer *out, qd_error *err)
 {
-    qd_server *server = state;
+    qd_server *server = server_of(state);
     const qd_memory_stats memory = qd_memory_get_stats(server->memory);
     const qd_store_stats store = qd_store_get_stats(server->service.store);
     char build[128];
@@ -64,7 +77,7 @@ static void put_quota(qd_value *limits, const char *name, uint64_t quota)
 
 static void put_limits(void *state, qd_value *limits)
 {
-    const qd_options *options = &((qd_server *)state)->options;
+    const qd_options *options = &server_of(state)->options;
     qd_put_int(limits, "max_http_head_bytes", QD_MAX_HEAD_BYTES);
     qd_put_int(limits, "max_memory", (int64_t)options->max_memory);
     qd_put_int(limits, "weight_cache", (int64_t)options->weight_cache);
@@ -78,7 +91,7 @@ static void put_limits(void *state, qd_value *limits)
     put_quota(limits, "max_stored", options->max_stored);
 }
 
-qd_host qd_server_host(qd_server *server)
+qd_host qd_caller_host(qd_caller *caller)
 {
-    return (qd_host){enter_work, leave_work, check_ready, write_metrics, put_limits, server};
+    return (qd_host){enter_work, leave_work, check_ready, write_metrics, put_limits, caller};
 }

@@ -2,9 +2,11 @@
 
 #include <inttypes.h>
 #include <netdb.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
+#include <unistd.h>
 
 #include "server/head.h"
 #include "server/reply.h"
@@ -27,6 +29,7 @@ struct qd_http_request {
 
     qd_account account;
     qd_allocator allocator;
+    qd_caller caller;
     qd_service service;
     qd_call *call;
 
@@ -79,33 +82,45 @@ static void adopt_id(qd_http_request *request, const char *id)
         memcpy(request->id, id, length + 1);
 }
 
+static bool take_place(qd_server *server)
+{
+    size_t calls = server->calls;
+    while (calls < server->options.max_connections)
+        if (atomic_compare_exchange_weak(&server->calls, &calls, calls + 1))
+            return true;
+    return false;
+}
+
+/* A call keeps its place for a moment after its reply, by when its client may be back on another connection. */
 static qd_status count_call(qd_http_request *request, qd_error *err)
 {
+    enum { NAPS = 20, NAP_MICROSECONDS = 5000 };
     qd_server *server = request->server;
-    if (++server->calls > server->options.max_connections) {
-        server->calls--;
-        return qd_fail(err, QD_BUSY, NULL,
-                       "%" PRIu64 " other calls are in progress; retry shortly, or raise --max-connections",
-                       server->options.max_connections);
+    for (int naps = 0; !take_place(server); naps++) {
+        if (naps == NAPS)
+            return qd_fail(err, QD_BUSY, NULL,
+                           "%" PRIu64 " other calls are in progress; retry shortly, or raise --max-connections",
+                           server->options.max_connections);
+        usleep(NAP_MICROSECONDS);
     }
     request->is_counted = true;
     request->connection->has_call = true;
     return QD_OK;
 }
 
-static qd_status admit(qd_http_request *request, const qd_head *head, bool is_open, qd_error *err)
+static qd_status admit(qd_http_request *request, const qd_head *head, bool is_vital, qd_error *err)
 {
     qd_server *server = request->server;
     if (!server->tokens)
         QD_TRY(qd_check_site(&head->site, server->address.host, server->options.allow_hosts, err));
-    if (is_open) {
-        /* Or anyone, with no token, could fill the memory. */
+    else if (!request->route || !qd_route_is_open(request->route))
+        QD_TRY(qd_tokens_check(server->tokens, head->authorization, err));
+    if (is_vital) {
+        /* No bound holds these calls back, so bodies could fill the memory. */
         if (head->request.content_length != 0)
             return qd_fail(err, QD_INVALID, NULL, "%s takes no body; send none", qd_route_path(request->route));
         return QD_OK;
     }
-    if (server->tokens)
-        QD_TRY(qd_tokens_check(server->tokens, head->authorization, err));
     if (server->phase == QD_CLOSED)
         return qd_fail(err, QD_UNAVAILABLE, NULL, "the daemon is stopping; retry shortly");
     return count_call(request, err);
@@ -113,13 +128,15 @@ static qd_status admit(qd_http_request *request, const qd_head *head, bool is_op
 
 static qd_status begin_call(qd_http_request *request, const qd_head *head, qd_error *err)
 {
-    const bool is_open = request->route && qd_route_is_open(request->route);
-    QD_TRY(admit(request, head, is_open, err));
+    const bool is_vital = request->route && qd_route_is_vital(request->route);
+    QD_TRY(admit(request, head, is_vital, err));
     request->account.memory = request->server->memory;
-    request->account.is_exempt = is_open;
+    request->account.is_exempt = is_vital;
     request->allocator = qd_account_allocator(&request->account);
     request->service = request->server->service;
     request->service.allocator = &request->allocator;
+    request->caller = (qd_caller){request->server, request->connection};
+    request->service.host = qd_caller_host(&request->caller);
     request->call = qd_call_begin(&request->service, &head->request, err);
     return request->call ? QD_OK : qd_failure(err);
 }
@@ -285,7 +302,10 @@ static void log_request(qd_http_request *request, const qd_request_record *recor
 void qd_http_request_end(qd_http_request *request, enum MHD_RequestTerminationCode how)
 {
     qd_server *server = request->server;
-    /* First, since the client has its reply and may already be calling again. */
+    qd_connection_pause(request->connection);
+    qd_reply_end(&request->reply);
+    /* Before the log, since the client has its reply and may already be calling again. */
+    qd_call_free(request->call);
     if (request->is_counted)
         server->calls--;
     const qd_request_record record = {
@@ -299,9 +319,6 @@ void qd_http_request_end(qd_http_request *request, enum MHD_RequestTerminationCo
     qd_metrics_count(&server->metrics, &record);
     log_request(request, &record, interruption(request, how));
 
-    qd_connection_pause(request->connection);
-    qd_reply_end(&request->reply);
-    qd_call_free(request->call);
     request->connection->has_call = false;
     qd_connection_expect(request->connection, 0);
     free(request);

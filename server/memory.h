@@ -17,7 +17,7 @@ enum {
 /* What one call holds. Start from `{.memory = memory}`. */
 typedef struct qd_account {
     qd_memory *memory;
-    bool is_exempt; /* While it is small, it is served even past the budget: a health check. */
+    bool is_exempt; /* While it is small, it is served even past the budget: a health check, or /metrics. */
     _Atomic bool has_been_large;
     _Atomic size_t held;
 } qd_account;

@@ -10,8 +10,8 @@
 #include "api/weights/cache.h"
 #include "core/weights/blas.h"
 #include "server/store/open.h"
-#include "server/web/page.h"
 #include "server/system.h"
+#include "server/web/page.h"
 
 enum {
     WAITING_SOCKETS = 128, /* Beyond twice the calls: idle connections, health checks, and calls being refused. */
@@ -64,7 +64,6 @@ static qd_status open_service(qd_server *server, qd_error *err)
     const qd_options *options = &server->options;
     qd_service *service = &server->service;
     service->limits = (qd_limits){options->max_body, options->max_stream};
-    service->host = qd_server_host(server);
     service->page = qd_page_html;
     service->page_policy = qd_page_policy;
     service->kernels = qd_kernels_best();

@@ -23,7 +23,7 @@ typedef struct qd_server {
     qd_options options;
     qd_log log;
     qd_address address;
-    qd_service service; /* With no allocator: each call gets a copy that has its own account. */
+    qd_service service; /* With no allocator and no host: each call gets a copy that has its own. */
     qd_tokens *tokens;  /* NULL if none is needed. */
     qd_memory *memory;
     qd_pool *pool;
@@ -47,7 +47,12 @@ void qd_server_close(qd_server *server);
 /* The most sockets that may be open, with those that only wait or are being refused. */
 size_t qd_server_socket_limit(const qd_server *server);
 
-/* What the status routes ask of `server`. */
-qd_host qd_server_host(qd_server *server);
+typedef struct qd_caller {
+    qd_server *server;
+    const qd_connection *connection;
+} qd_caller;
+
+/* What the routes ask of the process during one call, which `caller` must outlast. */
+qd_host qd_caller_host(qd_caller *caller);
 
 #endif

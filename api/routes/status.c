@@ -115,6 +115,10 @@ const qd_route qd_status_routes[] = {
      .flags = QD_ROUTE_OPEN,
      .handle = handle_readiness},
     {.methods = QD_GET, .path = "/info", .summary = "The version, kernels and limits", .handle = handle_info},
-    {.methods = QD_GET, .path = "/metrics", .summary = "Metrics for Prometheus", .handle = handle_metrics},
+    {.methods = QD_GET,
+     .path = "/metrics",
+     .summary = "Metrics for Prometheus",
+     .flags = QD_ROUTE_VITAL,
+     .handle = handle_metrics},
     {0},
 };

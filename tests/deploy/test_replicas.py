@@ -147,10 +147,10 @@ def test_a_large_body_streams_through(layout):
 
 
 def busy_replica(layout):
-    """The replica that has a call in progress, besides the one that asks it."""
+    """The replica that has a call in progress."""
     for host in HOSTS:
         url = f"http://{host}:{layout.replica_port}/metrics"
-        if "\nquantd_calls 2\n" in subprocess.check_output(["curl", "-sS", "-H", layout.authorization, url], text=True):
+        if "\nquantd_calls 1\n" in subprocess.check_output(["curl", "-sS", "-H", layout.authorization, url], text=True):
             return host
     return None
 
@@ -158,12 +158,8 @@ def busy_replica(layout):
 def test_a_write_whose_replica_dies_is_not_sent_again(layout):
     layout.post("/calibrate", [1], session="s").ok()
     # The whole request reaches a replica, and waits there for the database, which this lock holds up.
-    lock = "BEGIN; LOCK TABLE sessions; SELECT 'locked';\n"
-    psql = [layout.database.programs / "psql", "-XAtq", layout.settings["QUANTD_STORE"]]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(psql, env={"PGPASSWORD": layout.password}, **pipes) as holder, ThreadPoolExecutor(1) as pool:
-        print(lock, file=holder.stdin, flush=True)
-        assert holder.stdout.readline() == "locked\n"
+    url = f"{layout.settings['QUANTD_STORE']}?password={layout.password}"
+    with layout.database.locked(url), ThreadPoolExecutor(1) as pool:
         write = pool.submit(layout.post, "/calibrate", [2], session="s")
         layout.replicas[wait_for(lambda: busy_replica(layout))].kill()
         assert write.result().refused(502, "Idempotency-Key")["code"] == "outcome_unknown"

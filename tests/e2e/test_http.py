@@ -106,7 +106,7 @@ def test_a_client_that_leaves_changes_and_holds_nothing(start_daemon):
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", resets, 0))
         assert re.search(r"status=499 .* cut_short=(disconnected|broken)", log_line(daemon, f"path={path} "))
     daemon.get("/sessions/s").refused(404)
-    wait_for(lambda: metrics(daemon)["quantd_calls"] == 1)
+    wait_for(lambda: metrics(daemon)["quantd_calls"] == 0)
     assert metrics(daemon)["quantd_memory_held_bytes"] < 100_000
 
 

@@ -35,7 +35,7 @@ def assert_busy(reply, *words):
     assert int(reply.headers["Retry-After"]) > 0
 
 
-def test_calls_past_the_bound_get_429_and_health_checks_do_not(start_daemon):
+def test_calls_past_the_bound_get_429_and_health_checks_and_metrics_do_not(start_daemon):
     daemon = start_daemon("--max-connections", "2")
     with contextlib.ExitStack() as stack:
         for _ in range(2):
@@ -46,14 +46,20 @@ def test_calls_past_the_bound_get_429_and_health_checks_do_not(start_daemon):
         assert_busy(daemon.post("/quantize", batch_of(8)), "--max-connections")
         daemon.get("/healthz").ok()
         daemon.get("/readyz").ok()
+        assert metrics(daemon)["quantd_calls"] == 2
     wait_for(lambda: daemon.post("/quantize", [1]).status == 200)
+
+
+def test_a_client_does_not_meet_its_own_last_call(start_daemon):
+    daemon = start_daemon("--max-connections", "1")
+    assert Counter(daemon.post("/quantize", [1]).status for _ in range(1000)) == {200: 1000}
 
 
 def test_idle_connections_cannot_lock_others_out(start_daemon):
     daemon = start_daemon("--max-connections", "4")
     with contextlib.ExitStack() as stack:
         upload = stack.enter_context(stall(daemon, b"[1]"))
-        wait_for(lambda: metrics(daemon)["quantd_calls"] == 2)
+        wait_for(lambda: metrics(daemon)["quantd_calls"] == 1)
         for _ in range(8):
             for _ in range(50):
                 stack.enter_context(connect(daemon))
@@ -84,6 +90,29 @@ def test_heavy_calls_wait_their_turn_or_get_429(start_daemon):
     assert crowd(start_daemon("--max-work", "1")) == {200: 12}
     impatient = start_daemon("--max-work", "1", "--queue-timeout", "0")
     wait_for(lambda: crowd(impatient).keys() == {200, 429})
+
+
+def test_a_call_whose_client_left_the_queue_is_not_run(start_daemon, postgres):
+    url = postgres.new_database()
+    daemon = start_daemon("--max-work", "1", store=url)
+    body = batch_of(0.125)
+
+    def observe(name):
+        first_line = f"POST /fake-quantize?observe=true&session=s&name={name}"
+        connection = send_head(daemon, first_line, f"Content-Length: {len(body)}", f"X-Request-Id: {name}")
+        connection.sendall(body)
+        return connection
+
+    with postgres.locked(url):
+        running = observe("running")
+        wait_for(lambda: metrics(daemon)["quantd_work_running"] == 1)
+        with observe("left"):
+            stayed = observe("stayed")
+            wait_for(lambda: metrics(daemon)["quantd_work_waiting"] == 2)
+    with running, stayed:
+        assert read_reply(running).status == read_reply(stayed).status == 200
+    assert "hung up" in log_line(daemon, "id=left ")
+    assert list(daemon.get("/sessions/s/calibrators").json()["calibrators"]) == ["running", "stayed"]
 
 
 def trickle(connection, data):
@@ -166,7 +195,7 @@ def serve_500_clients(daemon):
     assert {status for _, status in outcomes} <= {200, 429}, outcomes
     assert outcomes["large", 200] > 0 and outcomes["large", 429] > 0, outcomes
     assert daemon.get("/sessions/crowd/calibrators/input").json()["batches"] == outcomes["small", 200] > 0
-    wait_for(lambda: metrics(daemon)["quantd_calls"] == 1)
+    wait_for(lambda: metrics(daemon)["quantd_calls"] == 0)
     assert metrics(daemon)["quantd_memory_held_bytes"] < MIB
     return outcomes
 

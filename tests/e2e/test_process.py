@@ -71,7 +71,7 @@ def begin_upload(daemon, path, body):
     """Sends all but the last byte, and waits until the daemon has begun the call."""
     upload = send_head(daemon, f"POST {path}", f"Content-Length: {len(body)}")
     upload.sendall(body[:-1])
-    wait_for(lambda: metrics(daemon)["quantd_calls"] == 2)
+    wait_for(lambda: metrics(daemon)["quantd_calls"] == 1)
     return upload
 
 

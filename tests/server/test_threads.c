@@ -64,18 +64,20 @@ Test(pool, runs_as_many_tasks_at_once_as_it_says)
 
 static qd_gate gate;
 static size_t entered;
+static bool has_waited;
 
 typedef struct visitor {
     pthread_t thread;
     qd_status status;
     size_t turn;
+    bool has_waited;
 } visitor;
 
 static void *visit(void *state)
 {
     visitor *own = state;
     qd_error own_err;
-    own->status = qd_gate_enter(&gate, &own_err);
+    own->status = qd_gate_enter(&gate, &own->has_waited, &own_err);
     if (own->status == QD_OK) {
         own->turn = entered++;
         qd_gate_leave(&gate);
@@ -86,7 +88,7 @@ static void *visit(void *state)
 static void queue_behind_one(visitor *visitors, size_t count)
 {
     qd_gate_init(&gate, 1, 1000);
-    cr_assert_eq(qd_gate_enter(&gate, &err), QD_OK);
+    cr_assert_eq(qd_gate_enter(&gate, &has_waited, &err), QD_OK);
     for (size_t i = 0; i < count; i++) {
         pthread_create(&visitors[i].thread, NULL, visit, &visitors[i]);
         while (gate.waiting <= i)
@@ -101,9 +103,9 @@ Test(gate, serves_in_order)
     qd_gate_leave(&gate);
     for (size_t i = 0; i < QD_COUNT(visitors); i++) {
         pthread_join(visitors[i].thread, NULL);
-        cr_assert(visitors[i].status == QD_OK && visitors[i].turn == i);
+        cr_assert(visitors[i].status == QD_OK && visitors[i].turn == i && visitors[i].has_waited);
     }
-    cr_assert_eq(gate.running, 0);
+    cr_assert(gate.running == 0 && !has_waited);
 }
 
 Test(gate, closing_sends_waiters_away)
@@ -118,10 +120,10 @@ Test(gate, closing_sends_waiters_away)
 Test(gate, a_waiter_that_gives_up_takes_no_place)
 {
     qd_gate_init(&gate, 2, 0.01);
-    cr_assert_eq(qd_gate_enter(&gate, &err), QD_OK);
-    cr_assert_eq(qd_gate_enter(&gate, &err), QD_OK);
-    cr_assert_eq(qd_gate_enter(&gate, &err), QD_BUSY);
+    cr_assert_eq(qd_gate_enter(&gate, &has_waited, &err), QD_OK);
+    cr_assert_eq(qd_gate_enter(&gate, &has_waited, &err), QD_OK);
+    cr_assert_eq(qd_gate_enter(&gate, &has_waited, &err), QD_BUSY);
     qd_gate_leave(&gate);
-    cr_assert_eq(qd_gate_enter(&gate, &err), QD_OK);
+    cr_assert_eq(qd_gate_enter(&gate, &has_waited, &err), QD_OK);
     cr_assert(gate.running == 2 && gate.waiting == 0);
 }

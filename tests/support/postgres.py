@@ -108,6 +108,15 @@ class Postgres:
             for process in reversed(processes):
                 os.kill(process, signal.SIGCONT)
 
+    @contextlib.contextmanager
+    def locked(self, url: str) -> Iterator[None]:
+        """Meanwhile every call that needs a session of the store at `url` waits."""
+        psql = [str(self.programs / "psql"), "-XAtq", "-d", url]
+        with subprocess.Popen(psql, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as holder:
+            print("BEGIN; LOCK TABLE quantd.sessions; SELECT 'locked';", file=holder.stdin, flush=True)
+            assert holder.stdout and holder.stdout.readline() == "locked\n"
+            yield
+
     def close(self) -> None:
         self.stop()
         shutil.rmtree(self.directory)
