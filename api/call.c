@@ -176,7 +176,7 @@ static qd_status answer(qd_exchange *exchange, qd_error *err)
             QD_TRY(pour_held_body(exchange, err));
     }
     QD_TRY(call->route->handle(call, exchange->args, err));
-    return qd_encode_reply(exchange, err);
+    return qd_call_encode_reply(call, err);
 }
 
 static qd_status finish(qd_exchange *exchange, qd_error *err)

@@ -43,9 +43,6 @@ static inline qd_exchange *qd_exchange_of(const qd_call *call)
 /* The reply format that an Accept header prefers, if it names one. `accept` may be NULL. */
 qd_int_arg qd_read_accept(const char *accept);
 
-/* Makes the response from `call.reply`, unless it has a body already. */
-qd_status qd_encode_reply(qd_exchange *exchange, qd_error *err);
-
 /* write.c */
 
 qd_status qd_retry_key_new(qd_arena *arena, const qd_request *request, qd_retry_key **out, qd_error *err);

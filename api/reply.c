@@ -81,9 +81,16 @@ static qd_reply_format choose_format(const qd_exchange *exchange)
     return results == 1 ? QD_REPLY_NPY : QD_REPLY_SAFETENSORS;
 }
 
-qd_status qd_encode_reply(qd_exchange *exchange, qd_error *err)
+qd_status qd_call_restart_reply(qd_call *call, qd_error *err)
 {
-    qd_call *call = &exchange->call;
+    qd_exchange_of(call)->response.content_type = NULL;
+    call->reply = qd_value_new_root(call->context.arena, err);
+    return call->reply ? QD_OK : qd_failure(err);
+}
+
+qd_status qd_call_encode_reply(qd_call *call, qd_error *err)
+{
+    qd_exchange *exchange = qd_exchange_of(call);
     exchange->response.status = call->success_status;
     if (exchange->response.content_type)
         return QD_OK;

@@ -62,6 +62,13 @@ void qd_call_send(qd_call *call, const char *content_type, qd_pieces pieces);
 qd_status qd_call_send_bytes(qd_call *call, const char *content_type, qd_bytes bytes, qd_error *err);
 void qd_call_stream(qd_call *call, const char *content_type, qd_stream stream);
 
+/* Makes the response from `call->reply`, unless it has a body already. A handler need not call it, but one with a large
+ * reply does so before its write, for which other writers wait. */
+qd_status qd_call_encode_reply(qd_call *call, qd_error *err);
+
+/* Starts over with an empty `call->reply`, even if it was encoded. */
+qd_status qd_call_restart_reply(qd_call *call, qd_error *err);
+
 /* Whether the reply will be binary, if it has tensors. */
 bool qd_call_wants_binary(const qd_call *call);
 

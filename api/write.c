@@ -131,7 +131,7 @@ static qd_status run_write(qd_txn *txn, void *state, qd_error *err)
     }
 
     QD_TRY(write->work(&exchange->call, txn, &session, write->state, err));
-    QD_TRY(qd_encode_reply(exchange, err));
+    QD_TRY(qd_call_encode_reply(&exchange->call, err));
     if (!key)
         return QD_OK;
     if (write->kind == QD_WRITE_REMOVING) {

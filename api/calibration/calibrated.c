@@ -88,8 +88,8 @@ static qd_status catch_up(qd_call *call, observation *seen, qd_error *err)
     QD_TRY(add_batch(call, seen, &range, err));
     if (is_same_range(&range, &seen->range, seen->batch.summary.rank))
         return QD_OK;
-    call->reply = qd_value_new_root(call->context.arena, err);
-    return call->reply ? use_range(call, seen->request, &range, err) : qd_failure(err);
+    QD_TRY(qd_call_restart_reply(call, err));
+    return use_range(call, seen->request, &range, err);
 }
 
 static qd_status commit(qd_call *call, qd_txn *txn, const qd_session *session, void *state, qd_error *err)
@@ -115,7 +115,8 @@ static qd_status answer_from_snapshot(qd_call *call, const qd_settings_args *ask
     QD_TRY(qd_about_calibrator(request->name, status, err));
     QD_TRY(qd_reduce(&call->context, &batch->reduced_with, request->input, "input", &batch->summary, err));
     QD_TRY(add_batch(call, seen, &seen->range, err));
-    return use_range(call, request, &seen->range, err);
+    QD_TRY(use_range(call, request, &seen->range, err));
+    return qd_call_encode_reply(call, err);
 }
 
 qd_status qd_with_observed_range(qd_call *call, const qd_calibrated *request, const qd_method_args *settings,

@@ -2,8 +2,20 @@
 #ifndef QD_API_CALIBRATION_SETTINGS_ARGS_H
 #define QD_API_CALIBRATION_SETTINGS_ARGS_H
 
-#include "api/calibration/calibrated.h"
+#include "api/route.h"
+#include "api/scheme_args.h"
 #include "core/calibrate/stored.h"
+
+/* The calibrator settings beyond the scheme. */
+typedef struct qd_method_args {
+    qd_int_arg method;
+    qd_number_arg percentile;
+    qd_number_arg averaging_constant;
+    qd_bool_arg track_amax;
+    qd_int_arg non_finite;
+} qd_method_args;
+
+extern const qd_field qd_method_fields[]; /* For a QD_FIELD_GROUP. */
 
 typedef struct qd_settings_args {
     qd_method_args method;

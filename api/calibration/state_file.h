@@ -32,6 +32,9 @@ static inline qd_element qd_state_part_element(qd_state_part part)
 /* `list` was read with its amaxs. */
 qd_status qd_write_state_file(const qd_context *context, const qd_calibrator_list *list, qd_pieces *out, qd_error *err);
 
+/* NULL unless the body is a state file. */
+const char *qd_state_file_version(const qd_body *body);
+
 /* QD_INVALID for anything that no batches could have made. */
 qd_status qd_read_state_file(const qd_context *context, const qd_body *body, qd_contribution **out, size_t *count,
                              qd_error *err);

@@ -38,21 +38,28 @@ typedef struct state_reader {
     size_t channels;
 } state_reader;
 
+const char *qd_state_file_version(const qd_body *body)
+{
+    for (size_t i = 0; i < body->entries.count; i++) {
+        const qd_entry *entry = &body->entries.items[i];
+        if (entry->kind == QD_ENTRY_METADATA && strcmp(entry->name, QD_STATE_MARK) == 0)
+            return (const char *)entry->text.data;
+    }
+    return NULL;
+}
+
 static qd_status check_version(const qd_body *body, qd_error *err)
 {
-    for (size_t i = 0; body->format == QD_FORMAT_SAFETENSORS && i < body->entries.count; i++) {
-        const qd_entry *entry = &body->entries.items[i];
-        if (entry->kind != QD_ENTRY_METADATA || strcmp(entry->name, QD_STATE_MARK) != 0)
-            continue;
-        if (strcmp((const char *)entry->text.data, QD_STATE_VERSION) == 0)
-            return QD_OK;
+    const char *version = qd_state_file_version(body);
+    if (!version)
+        return qd_fail(err, QD_INVALID, "body",
+                       "is not a state file, which is safetensors with " QD_STATE_MARK
+                       " in its metadata; get one from export?to=state, and send tensors to /calibrate");
+    if (strcmp(version, QD_STATE_VERSION) != 0)
         return qd_fail(err, QD_INVALID, QD_STATE_MARK,
                        "version '%.20s' is unknown, and this quantd reads version " QD_STATE_VERSION "; upgrade it",
-                       (const char *)entry->text.data);
-    }
-    return qd_fail(err, QD_INVALID, "body",
-                   "is not a state file, which is safetensors with " QD_STATE_MARK
-                   " in its metadata; get one from export?to=state, and send tensors to /calibrate");
+                       version);
+    return QD_OK;
 }
 
 static qd_status find_part(const qd_entry *entry, state_reader *reader, qd_error *err)

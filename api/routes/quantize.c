@@ -2,6 +2,7 @@
 #include "api/calibration/calibrated.h"
 #include "api/routes/table.h"
 #include "api/scheme_args.h"
+#include "core/scheme.h"
 
 typedef struct range_args {
     qd_tensor_arg scale;
@@ -152,12 +153,24 @@ static qd_status handle_input(qd_call *call, const void *raw_args, qd_error *err
     return with_range(call, args, &args->input.value, *(const qd_range_user *)call->route->variant, err);
 }
 
+/* JSON writes a tensor of shape [0, 3] as [], so empty values, and empty scales, no longer fit their axis. */
+static bool has_lost_its_channels(const qd_call *call, const quantize_args *args, const qd_scheme *scheme)
+{
+    return call->body.format == QD_FORMAT_JSON && (scheme->axis_count > 0 || scheme->block_size > 0) &&
+           qd_tensor_count(&args->values.value) == 0 && qd_tensor_count(&args->input.value) == 0;
+}
+
 static qd_status dequantize(qd_call *call, const void *raw_args, const qd_scheme *scheme, const qd_range *range,
                             qd_error *err)
 {
     const quantize_args *args = raw_args;
+    QD_TRY(qd_scheme_check_scaled(scheme, err));
     if (!is_stated(range))
         return qd_fail(err, QD_INVALID, "scale", "is missing; send the one that /quantize gave with these values");
+    if (has_lost_its_channels(call, args, scheme)) {
+        qd_put_tensor(call->reply, "output", &(qd_tensor){QD_F32, args->input.value.shape, args->values.value.data});
+        return QD_OK;
+    }
 
     qd_quantized quantized = {*scheme, args->input.value.shape, args->packed.value, args->values.value, {0}, {0}};
     if (range->scale && !range->amax && !range->min && !range->max) {

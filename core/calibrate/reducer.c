@@ -40,7 +40,11 @@ qd_status qd_reducer_add(qd_reducer *reducer, qd_element element, const void *el
     if (count == 0)
         return QD_OK;
     const qd_piece piece = {element, elements, reducer->taken, count};
-    QD_TRY(qd_extremes_add(reducer->context, &reducer->layout, piece, reducer->field, &reducer->extremes, err));
+    const qd_status status =
+        qd_extremes_add(reducer->context, &reducer->layout, piece, reducer->field, &reducer->extremes, err);
+    if (status == QD_NOT_FINITE)
+        return qd_fail(err, QD_NOT_FINITE, NULL, "%s, or use a calibrator with non_finite=skip", err->detail);
+    QD_TRY(status);
     reducer->taken += count;
     return qd_keeps_histogram(reducer->settings) ? qd_tally_add(reducer->context, &reducer->tally, piece, err) : QD_OK;
 }

@@ -76,7 +76,7 @@ def test_thousands_of_histograms_in_one_call(quantd, session):
 
 GOOD = np.arange(6, dtype=f32).reshape(2, 3)
 REFUSALS = {
-    "nan": ({"input": [[1, 2, 3], [4, float("nan"), 6]]}, 422, ["input", "NaN", "[1, 1]"]),
+    "nan": ({"input": [[1, 2, 3], [4, float("nan"), 6]]}, 422, ["input", "NaN", "[1, 1]", "non_finite=skip"]),
     "infinity": (np.array([[1, 2, -np.inf]], f32), 422, ["input", "infini"]),
     "float64 beyond float32": (np.array([[1, 2, 1e300]]), 422, ["input"]),
     "nan in the last of many": ({"tensors": {"input": GOOD, "new": GOOD, "z": [float("nan")]}}, 422, ["z", "NaN"]),

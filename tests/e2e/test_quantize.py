@@ -69,6 +69,14 @@ def test_dequantize_takes_any_reply_of_quantize(quantd, scheme, reply_format):
     assert np.array_equal(quantd.post("/dequantize", reply.body, format="npy").array(), expected)
 
 
+@pytest.mark.parametrize(
+    "scheme", [{"axis": 1}, {"axis": -1}, {"block_size": 2, "dtype": "int4", "packed": True}], ids=str
+)
+def test_dequantize_takes_the_json_reply_for_an_empty_batch(quantd, scheme):
+    reply = quantd.post("/quantize", np.zeros((0, 3), np.float32), format="json", **scheme).ok()
+    assert quantd.post("/dequantize", reply.body).json() == {"output": []}
+
+
 def test_binary_codes_name_their_own_dtype(quantd):
     codes = np.array([0, 128, 255], np.uint8)
     assert quantd.post("/dequantize", codes, scale=0.5, zero_point=128).array().tolist() == [-64, 0, 63.5]
@@ -102,6 +110,7 @@ def test_gradient_takes_its_tensors_by_name(quantd):
         ("/quantize", {"input": [1], "dtype": "int8", "num_bits": 4}, 400, ["num_bits", "int8"]),
         ("/quantize", {"input": [1], "dtype": "int8", "unsigned": True}, 400, ["unsigned"]),
         ("/quantize", {"dtype": "int8"}, 400, ["input", "missing"]),
+        ("/dequantize", {"values": [1], "dtype": "binary"}, 400, ["binary", "no way back"]),
         ("/dequantize", {"values": [1]}, 400, ["scale", "missing"]),
         ("/dequantize", {"values": [1], "scale": 1, "dtype": "int4", "packed": True}, 400, ["shape"]),
         ("/dequantize", {"values": [1], "scale": 1, "dtype": "int4", "shape": [2]}, 400, ["packed=true"]),

@@ -239,3 +239,10 @@ def test_a_damaged_file_is_refused_or_leaves_a_sound_session(quantd, session):
             quantd.get(f"/sessions/{copy}/calibrators").json()
             quantd.post(f"/sessions/{copy}-again/merge", export(quantd, copy)).ok()
     assert {200, 400} <= statuses <= {200, 400, 409, 413, 422}
+
+
+def test_a_state_file_is_not_taken_for_a_batch(quantd, session):
+    quantd.post("/calibrate", [1, 2], session=session).ok()
+    state = quantd.get(f"/sessions/{session}/export", to="state").ok().body
+    quantd.post("/calibrate", state, session=session).refused(400, "state file", "/merge")
+    assert quantd.get(f"/sessions/{session}").json()["calibrator_count"] == 1
