@@ -169,7 +169,7 @@ SCHEMAS: dict[str, Schema] = {
             "blas": about(STRING, "The kernels that OpenBLAS chose."),
             "threads": INTEGER,
             "store": STRING,
-            "limits": by_name(NUMBER),
+            "limits": about(by_name(nullable(NUMBER)), "A quota that is not set is null."),
         }
     ),
 }
