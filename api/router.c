@@ -79,6 +79,10 @@ bool qd_route_is_vital(const qd_route *route)
 
 static qd_status explain_unknown_path(const char *path, qd_error *err)
 {
+    const size_t length = strlen(path);
+    if (length > 1 && path[length - 1] == '/')
+        return qd_fail(err, QD_NOT_FOUND, NULL,
+                       "there is no route %s; leave out the last /, or write it as %%2F if it ends a name", path);
     const char *name = strstr(path, "/calibrators/");
     name = name ? name : strstr(path, "/weights/");
     if (name && strchr(strchr(name + 1, '/') + 1, '/'))

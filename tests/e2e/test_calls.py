@@ -143,6 +143,7 @@ def test_a_cut_off_file_is_refused(quantd):
 def test_wrong_routes_are_explained(quantd):
     quantd.post("/quantise", [1]).refused(404, "nearest is /quantize")
     quantd.get("/sessions/s/calibrators/conv/out").refused(404, "%2F")
+    quantd.get("/sessions/s/").refused(404, "leave out the last /")
     quantd.get("/sessions/s/export").refused(400, "to: is missing", "tensorrt, pytorch_quantization, state")
     reply = quantd.get("/quantize")
     reply.refused(405, "POST")
