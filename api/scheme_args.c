@@ -147,8 +147,9 @@ void qd_put_quantized(qd_value *object, const qd_quantized *quantized)
         qd_put_tensor(object, "zero_point", &quantized->zero_point);
     }
     qd_put_scheme(object, &quantized->scheme);
-    if (quantized->packed) {
+    if (quantized->packed)
         qd_put_bool(object, "packed", true);
+    /* Nested arrays lose the dimensions after an empty one. */
+    if (quantized->packed || (quantized->shape.rank > 1 && qd_shape_count(&quantized->shape) == 0))
         qd_put_shape(object, "shape", &quantized->shape);
-    }
 }

@@ -196,10 +196,12 @@ static qd_status read_unpacked_shape(const quantize_args *args, qd_shape *out, q
     out->rank = args->shape.count;
     for (size_t i = 0; i < out->rank; i++)
         out->dims[i] = (size_t)args->shape.values[i];
-    if (!args->packed.value && !qd_shape_equal(out, &args->values.value.shape))
+    QD_TRY(qd_shape_check(out, "shape", err));
+    const bool both_empty = qd_shape_count(out) == 0 && qd_tensor_count(&args->values.value) == 0;
+    if (!args->packed.value && !both_empty && !qd_shape_equal(out, &args->values.value.shape))
         return qd_fail(err, QD_INVALID, "shape", "is %s, but values has shape %s; if they are packed, add packed=true",
                        qd_shape_text(out).text, qd_shape_text(&args->values.value.shape).text);
-    return qd_shape_check(out, "shape", err);
+    return QD_OK;
 }
 
 static bool names_its_dtype(qd_element element)
@@ -212,6 +214,8 @@ static qd_status handle_dequantize(qd_call *call, const void *raw_args, qd_error
     /* `input` stands for the tensor that the codes were made from. Only its shape is read. */
     quantize_args args = *(const quantize_args *)raw_args;
     QD_TRY(read_unpacked_shape(&args, &args.input.value.shape, err));
+    if (!args.packed.value)
+        args.values.value.shape = args.input.value.shape; /* They differ only if JSON lost an empty one's. */
 
     const qd_element element = args.values.value.element;
     const bool has_dtype = args.scheme.dtype.given || args.scheme.num_bits.given || args.scheme.is_unsigned.given ||

@@ -120,3 +120,11 @@ def test_gradient_takes_its_tensors_by_name(quantd):
 )
 def test_refusals_name_the_cause(quantd, route, body, status, words):
     quantd.post(route, body).refused(status, *words)
+
+
+@pytest.mark.parametrize("shape", [(0, 4), (2, 0, 3)])
+@pytest.mark.parametrize("scheme", ["axis=-1", "block_size=2", "dtype=int4&packed=true&block_size=2"])
+@pytest.mark.parametrize("form", ["json", "safetensors"])
+def test_the_reply_for_an_empty_tensor_can_be_sent_back(quantd, shape, scheme, form):
+    reply = quantd.post(f"/quantize?{scheme}&format={form}", np.zeros(shape, np.float32)).ok()
+    assert quantd.post("/dequantize?format=npy", reply.body).array().shape == shape
