@@ -33,6 +33,7 @@ static void put_limits(qd_value *limits, const qd_service *service)
         {"max_json_weight", (int64_t)qd_max_json_weight(&service->limits)},
         {"max_gzip_ratio", QD_MAX_GZIP_RATIO},
         {"gzip_ratio_from_bytes", QD_GZIP_RATIO_FROM_BYTES},
+        {"binary_ratio_from_bytes", QD_BINARY_RATIO_FROM_BYTES},
         {"max_query_parameters", QD_MAX_QUERY_PARAMETERS},
         {"max_parameter_bytes", QD_MAX_PARAMETER_BYTES},
         {"max_file_header_bytes", QD_MAX_HEADER_BYTES},
