@@ -161,7 +161,8 @@ static const qd_field checkpoint_fields[] = {
     {QD_FIELD(qd_intake_args, method, CHOICE), .choices = qd_clip_method_names, .fallback = "max",
      .help = "max spans each group's whole range; mse clips it to where the squared error is least."},
     {QD_FIELD(qd_intake_args, include, TEXTS),
-     .help = "Globs for a checkpoint: a tensor whose name matches none is kept as it came."},
+     .help = "Globs for a checkpoint: a tensor whose name matches none is kept as it came. One that spells "
+             "out embed, lm_head, wte, wpe or shared overrides the default of exclude."},
     {QD_FIELD(qd_intake_args, exclude, TEXTS), .fallback = QD_DEFAULT_EXCLUDE,
      .help = "Globs for a checkpoint, in place of the default: a tensor whose name matches one is kept as it came."},
     {0},

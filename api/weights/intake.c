@@ -1,9 +1,14 @@
 #include "api/weights/intake.h"
 
+#include <string.h>
+
 #include "api/globs.h"
 #include "api/weights/upload.h"
 
 enum { WORST_SHOWN = 5 };
+
+/* So few are quantized sooner than a wait for a turn would be over. */
+enum { SMALL_UPLOAD_ELEMENTS = 16384 };
 
 typedef struct intake {
     bool is_checkpoint;
@@ -20,17 +25,35 @@ static bool is_checkpoint(const qd_call *call, const qd_intake_args *args)
            (call->body.format == QD_FORMAT_SAFETENSORS && fnmatch("*.safetensors", args->name.value, 0) == 0);
 }
 
-static qd_status read_settings(const qd_intake_args *args, qd_weight *out, qd_error *err)
+static qd_status read_settings(const qd_intake_args *args, bool has_rows, qd_weight *out, qd_error *err)
 {
     out->method = (qd_clip_method)args->method.value;
     QD_TRY(qd_scheme_from_args(&args->scheme, NULL, &out->scheme, err));
     if (out->scheme.dtype.kind == QD_DTYPE_BINARY)
         return qd_fail(err, QD_INVALID, "dtype", "binary has no scale, so it cannot be stored; int2 is the narrowest");
-    if (!args->scheme.axis.given && !args->scheme.block_size.given) {
+    if (has_rows && !args->scheme.axis.given && !args->scheme.block_size.given) {
         out->scheme.axis_count = 1;
         out->scheme.axes[0] = 0;
     }
     return QD_OK;
+}
+
+/* Whether a glob of `include` asks for what QD_DEFAULT_EXCLUDE spares, as `*embed*` does and `model.*` does not. */
+static bool is_asked_for(const qd_texts_arg *include, const char *name)
+{
+    static const char *const words[] = {"embed", "lm_head", "wte", "wpe", "shared"};
+    for (size_t i = 0; i < include->count; i++)
+        for (size_t word = 0; word < QD_COUNT(words); word++)
+            if (strstr(include->values[i], words[word]) && qd_glob_matches(include->values[i], name))
+                return true;
+    return false;
+}
+
+static bool is_chosen(const qd_intake_args *args, const char *name)
+{
+    if (args->include.given && !qd_globs_match(&args->include, name))
+        return false;
+    return !qd_globs_match(&args->exclude, name) || (!args->exclude.given && is_asked_for(&args->include, name));
 }
 
 static bool is_kept(const qd_intake_args *args, const qd_named_tensor *named)
@@ -39,8 +62,7 @@ static bool is_kept(const qd_intake_args *args, const qd_named_tensor *named)
     const qd_tensor *tensor = &named->tensor;
     if (!qd_element_is_float(tensor->element) || qd_element_size(tensor->element) == 1)
         return true;
-    return tensor->shape.rank < 2 || qd_tensor_count(tensor) == 0 || qd_globs_match(&args->exclude, named->name) ||
-           (args->include.given && !qd_globs_match(&args->include, named->name));
+    return tensor->shape.rank < 2 || qd_tensor_count(tensor) == 0 || !is_chosen(args, named->name);
 }
 
 static qd_status check_lone_tensor(const qd_intake_args *args, const qd_tensors_arg *tensors, qd_error *err)
@@ -65,18 +87,28 @@ static qd_status blame(const intake *state, const qd_weight *weight, qd_status s
     return status;
 }
 
+/* A held body is quantized within the call's own turn. A streamed one, whose tensors have no data, has none. */
+static const qd_host *host_to_wait_for(const qd_call *call, const qd_tensors_arg *tensors)
+{
+    const qd_host *host = &call->service->host;
+    size_t elements = 0;
+    for (size_t i = 0; i < tensors->count; i++)
+        elements += qd_tensor_count(&tensors->items[i].tensor);
+    return host->enter_work && !tensors->items[0].tensor.data && elements >= SMALL_UPLOAD_ELEMENTS ? host : NULL;
+}
+
 static qd_status begin(qd_call *call, const void *arguments, const qd_tensors_arg *tensors, qd_error *err)
 {
     const qd_intake_args *args = arguments;
     intake *state = call->state = qd_arena_zeroed(call->context.arena, 1, sizeof(*state), err);
     if (!state)
         return qd_failure(err);
-    QD_TRY(read_settings(args, &state->settings, err));
     state->is_checkpoint = is_checkpoint(call, args);
     if (!state->is_checkpoint)
         QD_TRY(check_lone_tensor(args, tensors, err));
     else if (tensors->count == 0)
         return qd_fail(err, QD_INVALID, "body", "holds no tensors; send a checkpoint (curl -T model.safetensors)");
+    QD_TRY(read_settings(args, state->is_checkpoint || tensors->items[0].tensor.shape.rank > 0, &state->settings, err));
 
     state->count = tensors->count;
     state->weights = qd_arena_alloc(call->context.arena, state->count, sizeof(*state->weights), err);
@@ -93,7 +125,7 @@ static qd_status begin(qd_call *call, const void *arguments, const qd_tensors_ar
         qd_tiling tiling; /* So that a scheme that does not fit is refused before the data comes. */
         QD_TRY(blame(state, weight, qd_weight_tiling(weight, &tiling, err), err));
     }
-    return qd_upload_new(&call->context, call->service->store, &state->upload, err);
+    return qd_upload_new(&call->context, call->service->store, host_to_wait_for(call, tensors), &state->upload, err);
 }
 
 static qd_status take_elements(qd_call *call, size_t tensor, const void *elements, size_t count, qd_error *err)

@@ -30,6 +30,7 @@ typedef struct arrival {
 struct qd_upload {
     const qd_context *context;
     qd_store *store;
+    const qd_host *host;
     qd_staging *staging;
     qd_buffer elements; /* One slab, or with INTAKE_HELD all so far. */
     arrival tensor;
@@ -44,12 +45,12 @@ static void end_arrival(void *state)
     upload->elements.size = 0;
 }
 
-qd_status qd_upload_new(const qd_context *context, qd_store *store, qd_upload **out, qd_error *err)
+qd_status qd_upload_new(const qd_context *context, qd_store *store, const qd_host *host, qd_upload **out, qd_error *err)
 {
     qd_upload *upload = qd_arena_alloc(context->arena, 1, sizeof(*upload), err);
     if (!upload)
         return qd_failure(err);
-    *upload = (qd_upload){.context = context, .store = store, .elements = {.arena = context->arena}};
+    *upload = (qd_upload){.context = context, .store = store, .host = host, .elements = {.arena = context->arena}};
     *out = upload;
     QD_TRY(qd_staging_new(context->arena, store, &upload->staging, err));
     return qd_arena_defer(context->arena, end_arrival, upload, err);
@@ -127,7 +128,13 @@ static qd_status quantize_family(qd_upload *upload, size_t family, qd_error *err
     qd_weight *weight = upload->tensor.weight;
     const qd_slab_job job = {
         &weight->scheme, &upload->tensor.tiling, weight->element, weight->method, read_slab, write_slab, upload};
-    return qd_quantize_family(upload->context, &job, family, &weight->report, err);
+    const qd_host *host = upload->host;
+    if (host)
+        QD_TRY(host->enter_work(host->state, err));
+    const qd_status status = qd_quantize_family(upload->context, &job, family, &weight->report, err);
+    if (host)
+        host->leave_work(host->state);
+    return status;
 }
 
 static qd_status stage_elements(const qd_upload *upload, qd_staging *staging, int64_t *blob, int64_t index,

@@ -2,11 +2,15 @@
 #ifndef QD_API_WEIGHTS_UPLOAD_H
 #define QD_API_WEIGHTS_UPLOAD_H
 
+#include "api/api.h"
 #include "api/weights/form.h"
 
 typedef struct qd_upload qd_upload; /* Lives in the context's arena. After a failure it must not be used again. */
 
-qd_status qd_upload_new(const qd_context *context, qd_store *store, qd_upload **out, qd_error *err);
+/* With a `host`, each part that is quantized waits for a turn at heavy work, so that no turn is held while a client is
+ * waited for. Give NULL if the call has a turn already. */
+qd_status qd_upload_new(const qd_context *context, qd_store *store, const qd_host *host, qd_upload **out,
+                        qd_error *err);
 
 /* Takes the next `count` elements of `weight`, and fills in its `blob` and `report`, the former perhaps only when
  * publishing. All of one weight's elements come before any of the next. */

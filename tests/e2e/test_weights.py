@@ -3,12 +3,15 @@
 import json
 import struct
 import subprocess
+import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
 from support.checkpoints import gaussian, read_checkpoint, read_header, wait_until
+from support.wire import metrics, read_reply, send_head
 
 # Shapes of several slabs, with groups inside one slab and across many.
 SCHEMES = [
@@ -26,6 +29,7 @@ SCHEMES = [
     ((2200, 2001), {"axis": 1, "dtype": "int4"}),  # Too large to wait in memory.
     ((5,), {"axis": 0}),
     ((), {"axis": "[]"}),
+    ((), {}),
 ]
 
 
@@ -182,7 +186,10 @@ def test_the_five_that_lost_most_are_named(quantd, session):
 @pytest.mark.parametrize(
     ("globs", "names"),
     [
-        ({"include": "*.up.*,*embed*"}, {"model.layers.0.up.weight"}),
+        ({"include": "*.up.*,*embed*"}, {"model.layers.0.up.weight", "model.embed_tokens.weight"}),
+        ({"include": "model.*"}, {"model.layers.0.up.weight", "model.layers.0.down.weight"}),
+        ({"include": "*n*.weight,lm_head.weight"}, {"model.layers.0.down.weight", "lm_head.weight"}),
+        ({"include": "*embed*,lm_head.*", "exclude": "model.*"}, {"lm_head.weight"}),
         ({"exclude": "model.layers.*,*embed*"}, {"lm_head.weight"}),
         ({"include": "*embed*", "exclude": ""}, {"model.embed_tokens.weight"}),
     ],
@@ -190,6 +197,38 @@ def test_the_five_that_lost_most_are_named(quantd, session):
 def test_include_and_exclude(quantd, session, globs, names):
     quantd.post(f"/sessions/{session}/weights", safetensors.numpy.save(small_model()), **globs).ok()
     assert quantized_names(quantd, session) == names
+
+
+@pytest.mark.concurrent
+def test_streamed_uploads_wait_their_turn_or_get_429(start_daemon):
+    x = gaussian((512, 512))
+
+    def crowd(daemon):
+        def put(_):
+            session = uuid.uuid4().hex
+            status = daemon.put(f"/sessions/{session}/weights/w", x, method="mse").status
+            assert daemon.get(f"/sessions/{session}").status == {200: 200, 429: 404}[status]
+            return status
+
+        with ThreadPoolExecutor(4) as pool:
+            return set(pool.map(put, range(4)))
+
+    patient = start_daemon("--max-work", "1")
+    assert crowd(patient) == {200}
+    patient.post("/sessions/s/weights", {"tensors": {"empty": [], "held": x[:64].tolist()}}).ok()
+    impatient = start_daemon("--max-work", "1", "--queue-timeout", "0")
+    wait_until(lambda: 429 in crowd(impatient))
+    assert metrics(impatient)["quantd_work_running"] == 0
+
+
+def test_a_stalled_upload_holds_no_turn(start_daemon):
+    daemon = start_daemon("--max-work", "1")
+    body = safetensors.numpy.save({"w": gaussian((512, 512))})
+    with send_head(daemon, "PUT /sessions/s/weights", f"Content-Length: {len(body)}") as stalled:
+        stalled.sendall(body[:-1])
+        daemon.put("/sessions/s/weights/other", gaussian((512, 512))).ok()
+        stalled.sendall(body[-1:])
+        assert read_reply(stalled).json()["quantized"] == 1
 
 
 def test_curl_sends_shard_after_shard_with_or_without_the_last_slash(quantd, session, tmp_path):
