@@ -95,7 +95,7 @@ SCHEMAS: dict[str, Schema] = {
         scale=about(NUMBERS, "Absent for the binary dtype, as is zero_point."),
         zero_point=NUMBERS,
         packed=BOOLEAN,
-        shape=about(SHAPE, "What packed values unpack to."),
+        shape=about(SHAPE, "Of the tensor, where values does not show it: packed, or empty in JSON."),
         report=ref("Report"),
     ),
     "Output": record({"output": NUMBERS}, report=ref("Report")),
