@@ -1,6 +1,8 @@
 #include "server/connections.h"
 
+#include <linux/tcp.h>
 #include <math.h>
+#include <netinet/in.h>
 #include <poll.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -67,12 +69,31 @@ void qd_connections_remove(qd_connection *connection)
     free(connection);
 }
 
+/* The bytes that the client has acknowledged, or 0 where the kernel does not count them. */
+static uint64_t count_delivered(const qd_connection *connection)
+{
+    struct tcp_info info = {0};
+    socklen_t size = sizeof info;
+    return getsockopt(connection->descriptor, IPPROTO_TCP, TCP_INFO, &info, &size) == 0 ? info.tcpi_bytes_acked : 0;
+}
+
+/* libmicrohttpd does not say how far a reply has got, and from 1.0 it ignores the timeout of a single connection. */
+static bool is_stuck(qd_connection *connection, bool is_clients_turn, double now)
+{
+    const uint64_t delivered = is_clients_turn && connection->is_replying ? count_delivered(connection) : 0;
+    if (delivered == 0 || delivered != connection->delivered)
+        connection->delivered_at = now;
+    connection->delivered = delivered;
+    return now - connection->delivered_at > connection->all->patience;
+}
+
 void qd_connections_cut_late(qd_connections *all, double now)
 {
     pthread_mutex_lock(&all->lock);
     for (qd_connection *each = TAILQ_FIRST(&all->list); each; each = TAILQ_NEXT(each, link)) {
         const double deadline = each->deadline;
-        if (!each->was_cut && deadline > 0 && deadline < now)
+        const bool is_late = deadline > 0 && deadline < now;
+        if (!each->was_cut && (is_late || is_stuck(each, deadline > 0, now)))
             cut(each);
     }
     pthread_mutex_unlock(&all->lock);

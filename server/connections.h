@@ -15,6 +15,10 @@ typedef struct qd_connection {
     _Atomic double deadline; /* 0 while it is the client that waits. */
     _Atomic bool has_call;   /* Without one, it may be closed to make room. */
     _Atomic bool was_cut;    /* We have shut its socket down. */
+    /* A reply's deadline allows for all of it at the slowest rate, so a client that stops reading is cut sooner. */
+    _Atomic bool is_replying;
+    uint64_t delivered; /* Bytes, and when they were last seen to grow. Both are under the list's lock. */
+    double delivered_at;
 } qd_connection;
 
 typedef struct qd_connections {
@@ -34,7 +38,7 @@ void qd_connections_init(qd_connections *all, size_t room, double patience, doub
 qd_connection *qd_connections_add(qd_connections *all, int descriptor);
 void qd_connections_remove(qd_connection *connection); /* Accepts NULL. */
 
-/* Shuts down the sockets whose deadline is before `now`, which wakes their threads. */
+/* Shuts down the sockets whose deadline is before `now` or whose reply is stuck, which wakes their threads. */
 void qd_connections_cut_late(qd_connections *all, double now);
 
 /* Whether the client has closed the connection, or its sending side. */

@@ -230,17 +230,12 @@ enum MHD_Result qd_http_request_advance(qd_http_request *request, const char *me
 
 /* The end. */
 
-static bool client_stalled(const qd_http_request *request, enum MHD_RequestTerminationCode how)
-{
-    return request->connection->was_cut || how == MHD_REQUEST_TERMINATED_TIMEOUT_REACHED;
-}
-
 /* For the log and the metrics alone, where we sent no reply. */
 static int unanswered_status(qd_http_request *request, enum MHD_RequestTerminationCode how)
 {
     if (request->has_failed)
         return qd_problem_response(&request->error, &request->problem)->status;
-    if (client_stalled(request, how))
+    if (request->connection->was_cut)
         return MHD_HTTP_REQUEST_TIMEOUT;
     if (how == MHD_REQUEST_TERMINATED_DAEMON_SHUTDOWN || request->server->phase == QD_CLOSED)
         return MHD_HTTP_SERVICE_UNAVAILABLE;
@@ -252,7 +247,7 @@ static const char *interruption(const qd_http_request *request, enum MHD_Request
 {
     if (how == MHD_REQUEST_TERMINATED_COMPLETED_OK)
         return NULL;
-    if (client_stalled(request, how))
+    if (request->connection->was_cut)
         return "stalled";
     if (request->server->phase == QD_CLOSED)
         return "stopped";
@@ -303,7 +298,7 @@ void qd_http_request_end(qd_http_request *request, enum MHD_RequestTerminationCo
 {
     qd_server *server = request->server;
     qd_connection_pause(request->connection);
-    qd_reply_end(&request->reply);
+    request->connection->is_replying = false;
     /* Before the log, since the client has its reply and may already be calling again. */
     qd_call_free(request->call);
     if (request->is_counted)

@@ -1,25 +1,11 @@
 #include "server/reply.h"
 
-#include <math.h>
 #include <string.h>
 
 enum {
     MAX_PIECES_IN_PLACE = 256, /* The library copies their list into the connection's small buffer. */
     BLOCK_SIZE = 256 << 10,
 };
-
-/* We do not see how far a reply has got, so its deadline allows for all of it at the slowest rate. The library's idle
- * timeout ends a client that stops reading sooner than that. It would count our own waits, so it is off otherwise. */
-static void watch_for_stall(const qd_reply *reply, bool watch)
-{
-    const unsigned seconds = watch ? (unsigned)ceil(reply->connection->all->patience) : 0;
-    MHD_set_connection_option(reply->http, MHD_CONNECTION_OPTION_TIMEOUT, seconds);
-}
-
-static bool can_stall(const qd_reply *reply)
-{
-    return reply->size > 16384;
-}
 
 static ssize_t read_stream(void *state, uint64_t position, char *out, size_t capacity)
 {
@@ -31,10 +17,8 @@ static ssize_t read_stream(void *state, uint64_t position, char *out, size_t cap
     size_t written = 0;
     qd_error err;
     const double seconds_left = qd_connection_pause(reply->connection);
-    watch_for_stall(reply, false);
     const qd_status status =
         stream->read(stream->state, (uint8_t *)out, qd_min_size(capacity, reply->size - position), &written, &err);
-    watch_for_stall(reply, can_stall(reply));
     qd_connection_resume(reply->connection, seconds_left);
     if (status != QD_OK)
         *reply->err = err;
@@ -111,13 +95,6 @@ enum MHD_Result qd_reply_queue(qd_reply *reply)
         qd_set_error(reply->err, QD_INTERNAL, NULL, "libmicrohttpd did not take the reply");
 
     qd_connection_expect(reply->connection, reply->size);
-    if (can_stall(reply))
-        watch_for_stall(reply, true);
+    reply->connection->is_replying = true;
     return result;
-}
-
-void qd_reply_end(qd_reply *reply)
-{
-    if (can_stall(reply))
-        watch_for_stall(reply, false);
 }

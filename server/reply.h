@@ -23,7 +23,4 @@ typedef struct qd_reply {
 
 enum MHD_Result qd_reply_queue(qd_reply *reply);
 
-/* Once the request has ended, whether or not it had a reply. */
-void qd_reply_end(qd_reply *reply);
-
 #endif

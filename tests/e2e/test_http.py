@@ -20,7 +20,8 @@ def test_a_connection_serves_many_requests_and_refusals(quantd):
     with send_head(quantd, "GET /healthz") as connection:
         read_reply(connection).ok()
         for path, body, status in [("/quantize", "[1]", 200), ("/nope", "[1]", 404), ("/quantize", "[1,", 400)] * 2:
-            connection.sendall(f"POST {path} HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+            head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
+            connection.sendall((head + body).encode())
             reply = read_reply(connection)
             assert reply.status == status
             ids.add(reply.headers["X-Request-Id"])
@@ -62,7 +63,11 @@ def test_a_long_query_is_read(quantd):
 )
 def test_a_body_of_unclear_length_is_refused_and_the_connection_closed(quantd, headers, words):
     with send_head(quantd, "POST /quantize", *headers) as connection:
-        read_reply(connection).refused(400, words)
+        reply = read_reply(connection)
+        if "X-Request-Id" in reply.headers:
+            reply.refused(400, words)
+        else:  # From version 1.0, libmicrohttpd refuses some of these by itself.
+            assert reply.status in (400, 501)
         assert read_to_end(connection) == b""
 
 
@@ -102,6 +107,7 @@ def test_a_client_that_leaves_changes_and_holds_nothing(start_daemon):
     for path, resets in [("/calibrate", False), ("/fake-quantize", True)]:
         with send_head(daemon, f"POST {path}?session=s", f"Content-Length: {len(body)}") as connection:
             connection.sendall(body[:-4])
+            wait_for(lambda: metrics(daemon)["quantd_calls"] == 1)  # A reset would discard a head that is still unread.
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", resets, 0))
         assert re.search(r"status=499 .* cut_short=(disconnected|broken)", log_line(daemon, f"path={path} "))
     daemon.get("/sessions/s").refused(404)

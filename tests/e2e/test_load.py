@@ -1,6 +1,7 @@
 """Bounds and deadlines, with many clients or slow ones."""
 
 import contextlib
+import http.client
 import resource
 import select
 import socket
@@ -144,6 +145,18 @@ def test_stalled_and_trickling_clients_are_cut_and_a_steady_one_is_not(start_dae
             wait_for(lambda: [x for x in daemon.log().splitlines() if "status=200" in x and "=stalled" in x])
         return True
 
+    def read_steadily():
+        with stall(daemon, body) as connection:
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 65536)
+            connection.sendall(body[-1:])
+            with http.client.HTTPResponse(connection) as response:
+                response.begin()
+                received = 0
+                while piece := response.read(MIB // 4):
+                    received += len(piece)
+                    time.sleep(0.06)
+        return received > 16 * MIB
+
     def upload_steadily():
         with send_head(daemon, "POST /calibrate", f"Content-Length: {len(body)}") as connection:
             for start in range(0, len(body), MIB // 4):
@@ -155,6 +168,7 @@ def test_stalled_and_trickling_clients_are_cut_and_a_steady_one_is_not(start_dae
         send_nothing,
         stall_after_a_burst,
         never_read,
+        read_steadily,
         upload_steadily,
         lambda: trickle(connect(daemon), b"GET /" + b"a" * 200),
         lambda: trickle(connect(daemon), b"GET / HTTP/1.1\r\n" + b"A: b\r\n" * 40),

@@ -85,7 +85,7 @@ def test_a_stop_lets_calls_in_progress_end(start_daemon, stop_signal):
         daemon.process.send_signal(stop_signal)
         log_line(daemon, "stopping;")
         assert refuses_connections(daemon)
-        kept_alive.sendall(b"GET /readyz HTTP/1.1\r\n\r\n")
+        kept_alive.sendall(b"GET /readyz HTTP/1.1\r\nHost: localhost\r\n\r\n")
         read_reply(kept_alive).refused(503, "stopping")
 
         upload.sendall(body[-1:])
