@@ -38,6 +38,11 @@ static size_t first_non_code(const given_codes *given, size_t n, const float *va
     qd_plan identity = qd_scheme_codes(&given->quantized->scheme);
     identity.factor = identity.step = &one;
     const qd_patch all = qd_single_run(n), single = qd_single_run(1);
+    if (!qd_element_is_float(given->plan.codes) && identity.rounding != QD_ROUND_TO_FORMAT) {
+        float min = identity.low, max = identity.high; /* Integers need only be in range. */
+        if (given->kernels->range(&all, values, &min, &max) && min == identity.low && max == identity.high)
+            return n;
+    }
     float rounded[QD_TILE];
     if (given->kernels->fake_quantize(&identity, &all, values, rounded, NULL)) {
         int changed = 0;

@@ -73,13 +73,19 @@ INLINE size_t step_start(size_t at, size_t step, size_t length)
     return qd_min_size(at, length - step);
 }
 
-/* Asks for the block that a loop will read a little later. The hardware alone stops at the edge of each page. */
-INLINE void prefetch_block(const float *block)
+/* Asks for the block, of elements of `size` bytes, that a loop will read a little later. The hardware alone stops at
+ * the edge of each page. */
+INLINE void prefetch_elements(const void *block, size_t size)
 {
     enum { DISTANCE = 2048, LINE = 64 };
     /* Through an integer, since the address may lie beyond the array. */
-    for (uintptr_t line = 0; line < BLOCK * sizeof(float); line += LINE)
+    for (uintptr_t line = 0; line < BLOCK * size; line += LINE)
         __builtin_prefetch((const void *)((uintptr_t)block + DISTANCE + line)); // NOLINT(performance-no-int-to-ptr)
+}
+
+INLINE void prefetch_block(const float *block)
+{
+    prefetch_elements(block, sizeof *block);
 }
 
 #endif

@@ -21,6 +21,7 @@ INLINE bool has_vector_load(qd_element element)
 }
 
 #define LOAD(type, expression)                                                                                         \
+    prefetch_elements((const type *)source + at, sizeof(type));                                                        \
     EACH (i) {                                                                                                         \
         const type *from = (const type *)source + at + i * LANES;                                                      \
         v[i] = (expression);                                                                                           \
