@@ -245,6 +245,14 @@ static qd_plan without_way_to_codes(qd_plan plan)
     return plan;
 }
 
+/* An ordinary store first reads the line that it will overwrite, which is wasted on an output that no cache holds. Only
+ * rows of whole blocks qualify, so that no line is written in both ways. */
+static bool should_bypass_cache(const qd_layout *layout)
+{
+    enum { LEAST_BYTES = 32 << 20 };
+    return layout->count * sizeof(float) >= LEAST_BYTES && qd_layout_row_length(layout) % QD_SHORT_ROW == 0;
+}
+
 qd_status qd_plan_quantize(const qd_job *job, const qd_tensor *input, void *codes, qd_report *report, qd_error *err)
 {
     pass self = {.job = job,
@@ -264,6 +272,7 @@ qd_status qd_plan_dequantize(const qd_job *job, const void *codes, float *output
                  .needs_tiles = job->plan->packed_bits > 0,
                  .codes_in = codes,
                  .output = output};
+    self.plan.bypass_cache = should_bypass_cache(job->layout);
     return run(&self, QD_MOST_PARTS, NULL, err);
 }
 
@@ -275,6 +284,7 @@ qd_status qd_plan_fake_quantize(const qd_job *job, const qd_tensor *input, float
                  .run_tile = fake_quantize_tile,
                  .input = input,
                  .output = output};
+    self.plan.bypass_cache = !report && should_bypass_cache(job->layout); /* A report reads `y` back. */
     return run(&self, QD_MOST_PARTS, report, err);
 }
 

@@ -68,6 +68,8 @@ typedef struct qd_plan {
     /* How codes lie in memory. Written: QD_I8, QD_U8, QD_I16, QD_U16, QD_I32 and the three small floats. Read: any. */
     qd_element codes;
     unsigned packed_bits; /* 2 or 4 if one-byte codes are packed, else 0. */
+
+    bool bypass_cache; /* A hint to the kernels, set by the functions below: `y` is too large to stay in a cache. */
 } qd_plan;
 
 /* A plan, and what it runs on. */

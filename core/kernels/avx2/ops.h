@@ -66,10 +66,10 @@ INLINE floats round_toward_zero(floats v)
     return _mm256_round_ps(v, _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC);
 }
 
-/* For whole numbers. Beyond int32 the result may be anything. */
+/* To the nearest, ties to even. Beyond int32 the result may be anything. */
 INLINE ints to_ints(floats v)
 {
-    return (ints)_mm256_cvttps_epi32(v);
+    return (ints)_mm256_cvtps_epi32(v);
 }
 
 INLINE ints load_i8(const void *source)
@@ -106,6 +106,17 @@ INLINE floats load_f64(const double *source)
 INLINE doubles load_as_doubles(const float *source)
 {
     return _mm256_cvtps_pd(_mm_loadu_ps(source));
+}
+
+/* A store that goes past the caches, to an address aligned to a vector, and the fence that must follow the last. */
+INLINE void stream(float *out, floats v)
+{
+    _mm256_stream_ps(out, v);
+}
+
+INLINE void end_streaming(void)
+{
+    _mm_sfence();
 }
 
 /* The low byte of each lane of a block. The values are in -128..255. */

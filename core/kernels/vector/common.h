@@ -77,9 +77,9 @@ INLINE size_t step_start(size_t at, size_t step, size_t length)
  * the edge of each page. */
 INLINE void prefetch_elements(const void *block, size_t size)
 {
-    enum { DISTANCE = 2048, LINE = 64 };
+    enum { DISTANCE = 2048 };
     /* Through an integer, since the address may lie beyond the array. */
-    for (uintptr_t line = 0; line < BLOCK * size; line += LINE)
+    for (uintptr_t line = 0; line < BLOCK * size; line += CACHE_LINE)
         __builtin_prefetch((const void *)((uintptr_t)block + DISTANCE + line)); // NOLINT(performance-no-int-to-ptr)
 }
 

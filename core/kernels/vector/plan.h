@@ -201,12 +201,44 @@ INLINE bool quantize_loop(place here, const qd_plan plan, const qd_patch patch, 
     return is_silent(alarm);
 }
 
+/* The commonest plans of all, with every choice made at compile time. */
+INLINE bool quantize_to_bytes(qd_plan plan, bool divide, const qd_patch *patch, const float *x, void *codes)
+{
+    plan.codes = QD_U8; /* Signed codes are stored the same way. */
+    plan.divide_by_factor = divide;
+    if (plan.after) {
+        plan.rounding = QD_ROUND_EVEN;
+        return FOR_PATCH(quantize_loop, true, &plan, patch, x, codes);
+    }
+    plan.rounding = QD_ROUND_TO_FORMAT; /* The bounds are integers, so the conversion after them can do the rounding. */
+    return FOR_PATCH(quantize_loop, true, &plan, patch, x, codes);
+}
+
+static bool quantize_plainly(const qd_plan *plan, const qd_patch *patch, const float *x, void *codes)
+{
+    if (plan->codes != QD_I8 && plan->codes != QD_U8)
+        return FOR_PATCH(quantize_loop, true, plan, patch, x, codes);
+    if (plan->divide_by_factor)
+        return quantize_to_bytes(*plan, true, patch, x, codes);
+    return quantize_to_bytes(*plan, false, patch, x, codes);
+}
+
 static bool quantize(const qd_plan *plan, const qd_patch *patch, const float *x, void *codes)
 {
     if (patch->length < BLOCK)
         return qd_scalar_quantize(plan, patch, x, codes);
-    return (is_plain(plan) && FOR_PATCH(quantize_loop, true, plan, patch, x, codes)) ||
+    return (is_plain(plan) && quantize_plainly(plan, patch, x, codes)) ||
            FOR_PATCH(quantize_loop, false, plan, patch, x, codes);
+}
+
+INLINE void store_values(const qd_plan *plan, float *out, const floats v[VECTORS])
+{
+    if (plan->bypass_cache && (uintptr_t)out % CACHE_LINE == 0) {
+        EACH (i)
+            stream(out + i * LANES, v[i]);
+    } else {
+        store_block(out, v);
+    }
 }
 
 INLINE bool dequantize_loop(place here, const qd_plan plan, const qd_patch patch, qd_element element, const void *codes,
@@ -218,8 +250,10 @@ INLINE bool dequantize_loop(place here, const qd_plan plan, const qd_patch patch
         load_elements(element, codes, here.at, v);
         to_values(&plan, here, v);
         watch(&alarm, v);
-        store_block(y + here.at, v);
+        store_values(&plan, y + here.at, v);
     }
+    if (plan.bypass_cache)
+        end_streaming();
     return is_silent(alarm);
 }
 
@@ -258,8 +292,10 @@ INLINE bool fake_quantize_loop(place here, const qd_plan plan, const qd_patch pa
         to_codes(&plan, format, v);
         to_values(&plan, here, v);
         watch(&alarm, v);
-        store_block(y + here.at, v);
+        store_values(&plan, y + here.at, v);
     }
+    if (plan.bypass_cache)
+        end_streaming();
     return is_silent(alarm);
 }
 

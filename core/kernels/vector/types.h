@@ -17,6 +17,8 @@ typedef uint8_t bytes __attribute__((vector_size(LANES * 4)));
 /* Loops take a block of vectors at a time, so that a branch on the plan is paid once for them all. */
 enum { BLOCK = QD_SHORT_ROW, VECTORS = BLOCK / LANES };
 
+enum { CACHE_LINE = 64 };
+
 #define INLINE static inline __attribute__((always_inline))
 #define EACH(index) _Pragma("GCC unroll 8") for (size_t index = 0; (index) < VECTORS; (index)++)
 
