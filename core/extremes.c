@@ -132,7 +132,7 @@ qd_status qd_extremes_add(const qd_context *context, const qd_layout *layout, qd
     if (piece.count == 0)
         return QD_OK;
     const size_t threads = context->workers ? context->workers->threads : 1;
-    const size_t worthwhile = piece.count / layout->groups / LEAST_PER_GROUP;
+    const size_t worthwhile = piece.count / qd_max_size(layout->groups, 1) / LEAST_PER_GROUP;
     const qd_split split = qd_split_into(piece.count, qd_min_size(threads, worthwhile));
 
     bool finite = true;

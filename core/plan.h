@@ -20,11 +20,12 @@
  *                           back: step s, base (base - L * s)
  *     TF SCALED             input lo2..hi2, * s, AWAY or EVEN
  *                           back: step s
- *     TF fake_quant         input nlo..nhi, origin nlo, * inv or / step, before -z, HALF_UP, low and high infinite;
- * step. Where min == max == 0: factor 1, and 0 for the rest TF's gradients        pass nlo..nhi (infinite where min ==
- * max == 0), signed_zeros, QD_SUM_OUTSIDE OneFlow symmetric     / scale; step scale. Cambricon likewise, with the power
- * of two OneFlow affine        / scale, before z; zero z, step scale OneFlow's codes       are floats:
- * qd_plan_fake_quantize with step 1 and no zero
+ *     TF fake_quant         input nlo..nhi, origin nlo, * inv or / step, before -z, HALF_UP, infinite low and high
+ *                           back: step. Where min == max == 0: factor 1, and 0 for the rest
+ *     TF's gradients        pass nlo..nhi (infinite where min == max == 0), signed_zeros, QD_SUM_OUTSIDE
+ *     OneFlow symmetric     / scale; step scale. Cambricon likewise, with the power of two
+ *     OneFlow affine        / scale, before z; zero z, step scale
+ *     OneFlow's codes       are floats: qd_plan_fake_quantize with step 1 and no zero
  */
 #ifndef QD_CORE_PLAN_H
 #define QD_CORE_PLAN_H
@@ -62,14 +63,13 @@ typedef struct qd_plan {
     bool divide_by_factor;
     bool divide_by_step;
     bool signed_zeros; /* A gradient that does not pass is g * 0, not +0. */
+    bool bypass_cache; /* A hint to the kernels, set by the functions below: `y` is too large to stay in a cache. */
     qd_rounding rounding;
     float low, high; /* Integers that `codes` can hold, if codes are stored. 2^31 is stored as 2^31 - 1. */
 
     /* How codes lie in memory. Written: QD_I8, QD_U8, QD_I16, QD_U16, QD_I32 and the three small floats. Read: any. */
     qd_element codes;
     unsigned packed_bits; /* 2 or 4 if one-byte codes are packed, else 0. */
-
-    bool bypass_cache; /* A hint to the kernels, set by the functions below: `y` is too large to stay in a cache. */
 } qd_plan;
 
 /* A plan, and what it runs on. */

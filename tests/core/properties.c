@@ -33,7 +33,7 @@ static double highest_code(const qd_scheme *scheme)
 static double unclamped_code(const qd_scheme *scheme, double x, double scale, double zero)
 {
     const float v = scheme->convention == QD_ONNX ? (float)(x / scale) : (float)(x * (float)(1 / scale));
-    return nearbyint(v) + zero;
+    return nearbyintf(v) + zero;
 }
 
 static void check_against_formulas(const qd_scheme *scheme, const qd_tensor *input, const qd_range *range)

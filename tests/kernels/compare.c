@@ -6,7 +6,7 @@
 
 #include "tests/kernels/cases.h"
 
-enum { POISON = 0xa5, GUARD = 160, SHORT_LENGTHS = 131, CASES_PER_LENGTH = 24, LONG_CASES = 150, LONGEST = 3000 };
+enum { POISON = 0xa5, GUARD = 192, SHORT_LENGTHS = 131, CASES_PER_LENGTH = 24, LONG_CASES = 150, LONGEST = 3000 };
 
 /* A kernel's results go in `out`, which has room for this, and is poisoned. Its first bytes may be unaligned. */
 static size_t room_for(const test_case *c)

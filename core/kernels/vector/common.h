@@ -73,19 +73,21 @@ INLINE size_t step_start(size_t at, size_t step, size_t length)
     return qd_min_size(at, length - step);
 }
 
-/* Asks for the block, of elements of `size` bytes, that a loop will read a little later. The hardware alone stops at
- * the edge of each page. */
-INLINE void prefetch_elements(const void *block, size_t size)
+/* Memory serves several pages at once faster than one after another. So while a loop reads one group of pages in order,
+ * this asks for the next group across: a block from each page in turn. Blocks of less than a line are left alone. */
+INLINE void prefetch_ahead(const void *block, size_t block_bytes)
 {
-    enum { DISTANCE = 2048 };
-    /* Through an integer, since the address may lie beyond the array. */
-    for (uintptr_t line = 0; line < BLOCK * size; line += CACHE_LINE)
-        __builtin_prefetch((const void *)((uintptr_t)block + DISTANCE + line)); // NOLINT(performance-no-int-to-ptr)
+    enum { PAGE = 4096, PAGES = 4, GROUP = PAGES * PAGE };
+    const uintptr_t address = (uintptr_t)block; /* An integer, since the pages may lie beyond the array. */
+    const uintptr_t turn = address % GROUP / block_bytes;
+    const uintptr_t target = address - address % GROUP + GROUP + turn % PAGES * PAGE + turn / PAGES * block_bytes;
+    for (uintptr_t line = 0; line + CACHE_LINE <= block_bytes; line += CACHE_LINE)
+        __builtin_prefetch((const void *)(target + line)); // NOLINT(performance-no-int-to-ptr)
 }
 
-INLINE void prefetch_block(const float *block)
+INLINE void prefetch_after(const float *block)
 {
-    prefetch_elements(block, sizeof *block);
+    prefetch_ahead(block, BLOCK * sizeof *block);
 }
 
 #endif

@@ -7,10 +7,11 @@
 INLINE floats decode(qd_small_float format, ints code)
 {
     const int shift = QD_F32_MANTISSA_BITS - format.mantissa_bits;
-    const ints magnitude = code & ((1 << (format.bits - 1)) - 1);
+    const int32_t magnitude_bits = (1 << (format.bits - 1)) - 1, least_normal = 1 << format.mantissa_bits;
+    const ints magnitude = code & magnitude_bits;
     const ints normal = (magnitude << shift) + ((QD_F32_BIAS - format.bias) << QD_F32_MANTISSA_BITS);
     const floats subnormal = to_floats(magnitude) * qd_power_of_two(1 - format.bias - format.mantissa_bits);
-    const floats value = choose(magnitude < (1 << format.mantissa_bits), subnormal, (floats)normal);
+    const floats value = choose(magnitude < least_normal, subnormal, (floats)normal);
     const ints not_finite = (magnitude > format.largest_code) & QD_F32_EXPONENT;
     return with_sign_of((floats)((ints)value | not_finite), (floats)((uints)code << (32 - format.bits)));
 }
@@ -21,7 +22,7 @@ INLINE bool has_vector_load(qd_element element)
 }
 
 #define LOAD(type, expression)                                                                                         \
-    prefetch_elements((const type *)source + at, sizeof(type));                                                        \
+    prefetch_ahead((const type *)source + at, BLOCK * sizeof(type));                                                   \
     EACH (i) {                                                                                                         \
         const type *from = (const type *)source + at + i * LANES;                                                      \
         v[i] = (expression);                                                                                           \
@@ -116,6 +117,7 @@ static bool binarize(size_t n, const float *x, uint8_t *bits)
     size_t at = 0;
     for (; at + BLOCK <= n; at += BLOCK) {
         floats v[VECTORS];
+        prefetch_after(x + at);
         load_block(x + at, v);
         watch(&alarm, v);
         uint32_t word = 0;

@@ -143,12 +143,13 @@ INLINE void to_values(const qd_plan *plan, place here, floats v[VECTORS])
 INLINE void encode(qd_small_float format, const floats v[VECTORS], ints codes[VECTORS])
 {
     const int shift = QD_F32_MANTISSA_BITS - format.mantissa_bits;
+    const int sign_bit = 1 << (format.bits - 1);
     const int least_field = (QD_F32_BIAS + 1 - format.bias + shift) << format.mantissa_bits;
     EACH (i) {
         /* The sum's low bits count spacings, a normal value's leading 1 among them, which carries into the field. */
         const floats magnitude = magnitude_of(v[i]), large = rounder(format, magnitude);
         const ints field = ((ints)large >> shift) - least_field;
-        const ints sign = ((ints)v[i] >> 31) & (1 << (format.bits - 1));
+        const ints sign = ((ints)v[i] >> 31) & sign_bit;
         codes[i] = (((ints)(magnitude + large) & 0xff) + field) | sign;
     }
 }
@@ -186,7 +187,7 @@ INLINE bool quantize_loop(place here, const qd_plan plan, const qd_patch patch, 
     ints alarm = {0};
     EACH_BLOCK (here, patch) {
         floats v[VECTORS];
-        prefetch_block(x + here.at);
+        prefetch_after(x + here.at);
         load_block(x + here.at, v);
         if (!here.plain)
             watch(&alarm, v);
@@ -283,7 +284,7 @@ INLINE bool fake_quantize_loop(place here, const qd_plan plan, const qd_patch pa
     ints alarm = {0};
     EACH_BLOCK (here, patch) {
         floats v[VECTORS];
-        prefetch_block(x + here.at);
+        prefetch_after(x + here.at);
         load_block(x + here.at, v);
         watch(&alarm, v);
         to_unclamped_codes(&plan, here, v);

@@ -61,7 +61,7 @@ static bool range_of_rows(size_t rows, size_t length, const float *x, float *min
         size_t at = 0;
         for (; at + BLOCK <= length; at += BLOCK) {
             floats v[VECTORS];
-            prefetch_block(x + at);
+            prefetch_after(x + at);
             load_block(x + at, v);
             watch(&alarm, v);
             extend_by_block(&range, v);
@@ -185,7 +185,7 @@ static size_t count_buckets(size_t n, const float *x, uint32_t *counts)
     size_t zeros = 0, at = 0;
     for (; at + BLOCK <= n; at += BLOCK) {
         uint32_t slots[BLOCK];
-        prefetch_block(x + at);
+        prefetch_after(x + at);
         EACH (i) {
             const uints bits = (uints)load(x + at + i * LANES);
             const ints is_zero = bits << 1 == 0;
