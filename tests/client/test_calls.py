@@ -206,8 +206,10 @@ def test_the_package_imports_only_what_it_depends_on():
     assert not packages & {"torch", "onnx", "onnxruntime", "ml_dtypes", "typing_extensions"}
 
 
-def test_the_readmes_example_prints_what_it_says(quantd):
-    code = re.search(r"```python\n(.*?)```", (ROOT / "clients/python/README.md").read_text(), re.S)[1]
+@pytest.mark.parametrize("page", ["clients/python/README.md", "docs/python.md"])
+def test_the_example_with_numpy_prints_what_it_says(start_daemon, page):
+    quantd = start_daemon()
+    code = re.search(r"```python\n(import numpy.*?)```", (ROOT / page).read_text(), re.S)[1]
     env = {**os.environ, "QUANTD_URL": quantd.url, "PYTHONPATH": str(ROOT / "clients/python/src")}
     printed = subprocess.run([sys.executable, "-c", code], env=env, check=True, capture_output=True, text=True).stdout
     assert code.endswith(f"# {printed}")

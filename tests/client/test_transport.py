@@ -3,6 +3,7 @@
 import http.server
 import multiprocessing
 import pickle
+import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -227,6 +228,18 @@ def test_url_and_token_come_from_arguments_or_the_environment(start_daemon, tmp_
     monkeypatch.setenv("QUANTD_TOKEN", token)
     assert Client().quantize(X).values[2] == 127
     assert token not in repr(Client())
+
+
+def test_https_trusts_only_the_given_certificate(start_daemon, tmp_path, pauses):
+    cert, key = str(tmp_path / "cert.pem"), str(tmp_path / "key.pem")
+    request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=quantd"
+    names = ["-addext", "subjectAltName=IP:127.0.0.1", "-out", cert, "-keyout", key]
+    subprocess.run(["openssl", *request.split(), *names], check=True, capture_output=True)
+    url = f"https://127.0.0.1:{start_daemon('--tls-cert', cert, '--tls-key', key).port}"
+    assert Client(url, ca_file=cert).quantize(X).values[2] == 127
+    with pytest.raises(Unreachable, match="certificate"):
+        Client(url).info()
+    assert pauses == []
 
 
 def hammer(session, worker):

@@ -81,7 +81,7 @@ class Session:
             try:
                 return self.merge(_state.encode(summaries), key=key)
             except Error as error:
-                if error.status != 409:
+                if error.status != 409 or error.code == "frozen":
                     raise
             # A calibrator may have stored settings, such as an axis, that this call left out and the summary so
             # lacks. A raw batch inherits them. It needs a key of its own, or a replay's summary would clash with it.
