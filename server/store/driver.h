@@ -38,36 +38,36 @@ typedef struct qd_database {
 } qd_database;
 
 /* Used by one thread at a time. It has one open statement, which the next one closes. */
-typedef struct qd_connection {
+typedef struct qd_sql_connection {
     bool has_row;
     int64_t changed_rows; /* By an INSERT, UPDATE or DELETE that returns nothing. */
     bool is_lost;         /* Fit only to be disconnected. */
-    struct qd_connection *next_idle;
+    struct qd_sql_connection *next_idle;
     const char *prepared[QD_SQL_MAX_STATEMENTS];
-} qd_connection;
+} qd_sql_connection;
 
 struct qd_driver {
     void (*close)(qd_database *database);
 
-    qd_status (*connect)(qd_database *database, bool writes, qd_connection **out, qd_error *err);
-    void (*disconnect)(qd_connection *connection);
+    qd_status (*connect)(qd_database *database, bool writes, qd_sql_connection **out, qd_error *err);
+    void (*disconnect)(qd_sql_connection *connection);
 
     /* `now_ms` comes from a clock that all users of the database share. */
-    qd_status (*begin)(qd_connection *connection, qd_access access, int64_t *now_ms, qd_error *err);
-    qd_status (*commit)(qd_connection *connection, qd_error *err); /* Ends the transaction, also by failing. */
-    void (*roll_back)(qd_connection *connection);
+    qd_status (*begin)(qd_sql_connection *connection, qd_access access, int64_t *now_ms, qd_error *err);
+    qd_status (*commit)(qd_sql_connection *connection, qd_error *err); /* Ends the transaction, also by failing. */
+    void (*roll_back)(qd_sql_connection *connection);
 
     /* `run` stops at the first row. A cell lasts until the next call of either. */
-    qd_status (*run)(qd_connection *connection, const qd_statement *statement, qd_error *err);
-    qd_status (*next_row)(qd_connection *connection, qd_error *err);
-    int64_t (*integer)(qd_connection *connection, int column);
-    qd_status (*bytes)(qd_connection *connection, int column, qd_bytes *out, qd_error *err);
+    qd_status (*run)(qd_sql_connection *connection, const qd_statement *statement, qd_error *err);
+    qd_status (*next_row)(qd_sql_connection *connection, qd_error *err);
+    int64_t (*integer)(qd_sql_connection *connection, int column);
+    qd_status (*bytes)(qd_sql_connection *connection, int column, qd_bytes *out, qd_error *err);
 
     /* A positive number that was never given before. */
-    qd_status (*new_id)(qd_connection *connection, int64_t *id, qd_error *err);
+    qd_status (*new_id)(qd_sql_connection *connection, int64_t *id, qd_error *err);
 
     /* Outside a transaction, gives some of the space of deleted rows back to the file system. */
-    qd_status (*reclaim)(qd_connection *connection, uint64_t swept_bytes, bool *has_more, qd_error *err);
+    qd_status (*reclaim)(qd_sql_connection *connection, uint64_t swept_bytes, bool *has_more, qd_error *err);
 };
 
 /* Each opens or creates the database, and migrates it. */
@@ -76,7 +76,7 @@ qd_status qd_sqlite_open_memory(qd_database **out, qd_error *err);
 qd_status qd_postgres_open(const char *url, qd_database **out, qd_error *err);
 
 /* Finds the place of `text` in `connection->prepared`, or else the first empty one, for the driver to fill. */
-qd_status qd_find_statement(const qd_connection *connection, const char *text, size_t *slot, qd_error *err);
+qd_status qd_find_statement(const qd_sql_connection *connection, const char *text, size_t *slot, qd_error *err);
 
 static inline qd_status qd_store_out_of_memory(qd_error *err)
 {

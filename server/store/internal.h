@@ -13,16 +13,16 @@
 typedef struct qd_job qd_job;
 typedef struct qd_use qd_use;
 
-typedef struct qd_pool {
+typedef struct qd_sql_pool {
     pthread_mutex_t mutex;
     pthread_cond_t has_room;
-    qd_connection *idle;
+    qd_sql_connection *idle;
     size_t taken, limit;
-} qd_pool;
+} qd_sql_pool;
 
 /* The one connection that writes, and the jobs that wait for it. */
 typedef struct qd_writer {
-    qd_connection *connection; /* NULL on a shared database. */
+    qd_sql_connection *connection; /* NULL on a shared database. */
     pthread_mutex_t mutex;
     qd_job *first, *last;
     bool has_leader;
@@ -52,7 +52,7 @@ typedef struct qd_holds {
 struct qd_store {
     qd_store_options options; /* Without `location`. */
     qd_database *database;
-    qd_pool pool;
+    qd_sql_pool pool;
     qd_writer writer;
     qd_sweeper sweeper;
     qd_uses uses;
@@ -79,7 +79,7 @@ typedef struct qd_session_row {
 
 struct qd_txn {
     qd_store *store;
-    qd_connection *connection;
+    qd_sql_connection *connection;
     qd_access access;
     bool is_background; /* The store's own work. */
     int64_t now_ms;
@@ -164,8 +164,8 @@ qd_status qd_injected_fault(const qd_txn *txn, qd_error *err);
 
 /* pool.c and writer.c: the two ways to get a job onto a connection. */
 
-void qd_pool_run(qd_store *store, qd_job *job);
-void qd_pool_drain(qd_store *store); /* Closes the idle connections. */
+void qd_sql_pool_run(qd_store *store, qd_job *job);
+void qd_sql_pool_drain(qd_store *store); /* Closes the idle connections. */
 void qd_writer_run(qd_store *store, qd_job *job);
 
 /* sessions.c */

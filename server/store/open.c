@@ -73,7 +73,7 @@ void qd_store_close(qd_store *store)
     free(store->uses.items);
     if (store->database) {
         /* The writer goes last, since the last connection to close folds SQLite's log into the file. */
-        qd_pool_drain(store);
+        qd_sql_pool_drain(store);
         if (store->writer.connection)
             store->database->driver->disconnect(store->writer.connection);
         store->database->driver->close(store->database);

@@ -5,7 +5,7 @@
 enum { WAIT_MS = 20000 };
 
 /* Takes a place in the pool, with an idle connection if there is one. */
-static qd_status take_place(qd_pool *pool, qd_connection **idle, qd_error *err)
+static qd_status take_place(qd_sql_pool *pool, qd_sql_connection **idle, qd_error *err)
 {
     const struct timespec deadline = qd_deadline_after(WAIT_MS);
     pthread_mutex_lock(&pool->mutex);
@@ -27,9 +27,9 @@ static qd_status take_place(qd_pool *pool, qd_connection **idle, qd_error *err)
     return QD_OK;
 }
 
-static void leave_place(qd_store *store, qd_connection *connection)
+static void leave_place(qd_store *store, qd_sql_connection *connection)
 {
-    qd_pool *pool = &store->pool;
+    qd_sql_pool *pool = &store->pool;
     if (connection && connection->is_lost) {
         store->database->driver->disconnect(connection);
         connection = NULL;
@@ -63,7 +63,7 @@ static qd_status connect_and_begin(qd_txn *txn, const qd_job *job)
     return begin(txn, job, job->err);
 }
 
-void qd_pool_run(qd_store *store, qd_job *job)
+void qd_sql_pool_run(qd_store *store, qd_job *job)
 {
     qd_txn txn = {.store = store};
     job->status = take_place(&store->pool, &txn.connection, job->err);
@@ -75,10 +75,10 @@ void qd_pool_run(qd_store *store, qd_job *job)
     leave_place(store, txn.connection);
 }
 
-void qd_pool_drain(qd_store *store)
+void qd_sql_pool_drain(qd_store *store)
 {
     while (store->pool.idle) {
-        qd_connection *connection = store->pool.idle;
+        qd_sql_connection *connection = store->pool.idle;
         store->pool.idle = connection->next_idle;
         store->database->driver->disconnect(connection);
     }

@@ -38,17 +38,17 @@ typedef struct postgres_connection {
     int64_t next_id, ids_left;
 } postgres_connection;
 
-static postgres_connection *own(qd_connection *connection)
+static postgres_connection *own(qd_sql_connection *connection)
 {
     return (postgres_connection *)connection;
 }
 
-static qd_status run(qd_connection *base, const qd_statement *statement, qd_error *err)
+static qd_status run(qd_sql_connection *base, const qd_statement *statement, qd_error *err)
 {
     return qd_postgres_run(&own(base)->link, statement, err);
 }
 
-static qd_status next_row(qd_connection *base, qd_error *err)
+static qd_status next_row(qd_sql_connection *base, qd_error *err)
 {
     (void)err;
     postgres_connection *connection = own(base);
@@ -63,7 +63,7 @@ static qd_bytes cell(const postgres_connection *connection, int column)
 }
 
 /* Big-endian. Those narrower than 64 bits are lengths, which have no sign to extend. */
-static int64_t integer(qd_connection *base, int column)
+static int64_t integer(qd_sql_connection *base, int column)
 {
     const qd_bytes digits = cell(own(base), column);
     uint64_t value = 0;
@@ -72,14 +72,14 @@ static int64_t integer(qd_connection *base, int column)
     return (int64_t)value;
 }
 
-static qd_status bytes(qd_connection *base, int column, qd_bytes *out, qd_error *err)
+static qd_status bytes(qd_sql_connection *base, int column, qd_bytes *out, qd_error *err)
 {
     (void)err;
     *out = cell(own(base), column);
     return QD_OK;
 }
 
-static void roll_back(qd_connection *base)
+static void roll_back(qd_sql_connection *base)
 {
     postgres_connection *connection = own(base);
     qd_error ignored;
@@ -94,7 +94,7 @@ static void roll_back(qd_connection *base)
 }
 
 /* A writer needs READ COMMITTED: once it has a session's lock, it must see what the last holder wrote. */
-static qd_status begin(qd_connection *base, qd_access access, int64_t *now_ms, qd_error *err)
+static qd_status begin(qd_sql_connection *base, qd_access access, int64_t *now_ms, qd_error *err)
 {
     postgres_connection *connection = own(base);
     connection->access = access;
@@ -112,7 +112,7 @@ static qd_status begin(qd_connection *base, qd_access access, int64_t *now_ms, q
     return status;
 }
 
-static qd_status commit(qd_connection *base, qd_error *err)
+static qd_status commit(qd_sql_connection *base, qd_error *err)
 {
     postgres_connection *connection = own(base);
     const qd_status status = qd_postgres_script(&connection->link, "COMMIT", err);
@@ -126,7 +126,7 @@ static qd_status commit(qd_connection *base, qd_error *err)
     return status;
 }
 
-static qd_status new_id(qd_connection *base, int64_t *id, qd_error *err)
+static qd_status new_id(qd_sql_connection *base, int64_t *id, qd_error *err)
 {
     postgres_connection *connection = own(base);
     if (connection->ids_left == 0) {
@@ -153,7 +153,7 @@ static qd_status vacuum(postgres_connection *connection, bool was_full, qd_error
 }
 
 /* Until a vacuum, the space of deleted rows is of no use to new ones, and autovacuum may be minutes away. */
-static qd_status reclaim(qd_connection *base, uint64_t swept_bytes, bool *has_more, qd_error *err)
+static qd_status reclaim(qd_sql_connection *base, uint64_t swept_bytes, bool *has_more, qd_error *err)
 {
     postgres_database *database = own(base)->database;
     *has_more = false;
@@ -175,7 +175,7 @@ static qd_status reclaim(qd_connection *base, uint64_t swept_bytes, bool *has_mo
     return status;
 }
 
-static void disconnect(qd_connection *base)
+static void disconnect(qd_sql_connection *base)
 {
     postgres_connection *connection = own(base);
     PQclear(connection->link.result);
@@ -206,7 +206,7 @@ static qd_status read_version(postgres_connection *connection, int64_t *version,
     return QD_OK;
 }
 
-static qd_status connect_to(qd_database *base, bool writes, qd_connection **out, qd_error *err)
+static qd_status connect_to(qd_database *base, bool writes, qd_sql_connection **out, qd_error *err)
 {
     (void)writes;
     postgres_connection *connection = NULL;

@@ -12,7 +12,7 @@ enum {
 };
 
 typedef struct qd_postgres_link {
-    qd_connection base;
+    qd_sql_connection base;
     PGconn *handle;
     PGresult *result; /* Of the last statement. */
     int row;

@@ -23,7 +23,7 @@ static qd_status check_unbroken(const qd_txn *txn, qd_error *err)
     return qd_failure(err);
 }
 
-qd_status qd_find_statement(const qd_connection *connection, const char *text, size_t *slot, qd_error *err)
+qd_status qd_find_statement(const qd_sql_connection *connection, const char *text, size_t *slot, qd_error *err)
 {
     for (*slot = 0; *slot < QD_SQL_MAX_STATEMENTS; ++*slot)
         if (connection->prepared[*slot] == text || !connection->prepared[*slot])

@@ -21,7 +21,7 @@ typedef struct sqlite_database {
 } sqlite_database;
 
 typedef struct sqlite_connection {
-    qd_connection base;
+    qd_sql_connection base;
     sqlite3 *handle;
     sqlite3_stmt *statements[QD_SQL_MAX_STATEMENTS];
     sqlite3_stmt *open;
@@ -33,7 +33,7 @@ typedef struct sqlite_connection {
     int64_t id_ceiling; /* The stored bound on the ids given out. */
 } sqlite_connection;
 
-static sqlite_connection *own(qd_connection *connection)
+static sqlite_connection *own(qd_sql_connection *connection)
 {
     return (sqlite_connection *)connection;
 }
@@ -99,7 +99,7 @@ static int bind_argument(sqlite3_stmt *statement, int position, const qd_sql_arg
     return sqlite3_bind_text64(statement, position, (const char *)bytes.data, bytes.size, SQLITE_STATIC, SQLITE_UTF8);
 }
 
-static qd_status next_row(qd_connection *base, qd_error *err)
+static qd_status next_row(qd_sql_connection *base, qd_error *err)
 {
     sqlite_connection *connection = own(base);
     const int code = sqlite3_step(connection->open);
@@ -108,7 +108,7 @@ static qd_status next_row(qd_connection *base, qd_error *err)
     return code == SQLITE_ROW || code == SQLITE_DONE ? QD_OK : failure(connection, err);
 }
 
-static qd_status run(qd_connection *base, const qd_statement *statement, qd_error *err)
+static qd_status run(qd_sql_connection *base, const qd_statement *statement, qd_error *err)
 {
     sqlite_connection *connection = own(base);
     close_statement(connection);
@@ -128,12 +128,12 @@ static qd_status run(qd_connection *base, const qd_statement *statement, qd_erro
     return next_row(base, err);
 }
 
-static int64_t integer(qd_connection *base, int column)
+static int64_t integer(qd_sql_connection *base, int column)
 {
     return sqlite3_column_int64(own(base)->open, column);
 }
 
-static qd_status bytes(qd_connection *base, int column, qd_bytes *out, qd_error *err)
+static qd_status bytes(qd_sql_connection *base, int column, qd_bytes *out, qd_error *err)
 {
     sqlite_connection *connection = own(base);
     const uint8_t *data = sqlite3_column_blob(connection->open, column);
@@ -162,7 +162,7 @@ static qd_status run_script(sqlite_connection *connection, const char *script, q
     return sqlite3_exec(connection->handle, script, NULL, NULL, NULL) == SQLITE_OK ? QD_OK : failure(connection, err);
 }
 
-static qd_status begin(qd_connection *base, qd_access access, int64_t *now_ms, qd_error *err)
+static qd_status begin(qd_sql_connection *base, qd_access access, int64_t *now_ms, qd_error *err)
 {
     sqlite_connection *connection = own(base);
     connection->access = access;
@@ -171,7 +171,7 @@ static qd_status begin(qd_connection *base, qd_access access, int64_t *now_ms, q
     return run_plain(connection, access == QD_ACCESS_READ ? "BEGIN" : "BEGIN IMMEDIATE", err);
 }
 
-static void roll_back(qd_connection *base)
+static void roll_back(qd_sql_connection *base)
 {
     sqlite_connection *connection = own(base);
     qd_error ignored;
@@ -196,7 +196,7 @@ static qd_status prepare_commit(sqlite_connection *connection, int64_t *id_ceili
     return has_room || connection->access == QD_ACCESS_REMOVE ? QD_OK : qd_store_disk_full(err);
 }
 
-static qd_status commit(qd_connection *base, qd_error *err)
+static qd_status commit(qd_sql_connection *base, qd_error *err)
 {
     sqlite_connection *connection = own(base);
     int64_t id_ceiling = connection->id_ceiling;
@@ -213,14 +213,14 @@ static qd_status commit(qd_connection *base, qd_error *err)
     return qd_failure(err);
 }
 
-static qd_status new_id(qd_connection *base, int64_t *id, qd_error *err)
+static qd_status new_id(qd_sql_connection *base, int64_t *id, qd_error *err)
 {
     (void)err;
     *id = ++own(base)->last_id;
     return QD_OK;
 }
 
-static qd_status reclaim(qd_connection *base, uint64_t swept_bytes, bool *has_more, qd_error *err)
+static qd_status reclaim(qd_sql_connection *base, uint64_t swept_bytes, bool *has_more, qd_error *err)
 {
     (void)swept_bytes;
     sqlite_connection *connection = own(base);
@@ -280,7 +280,7 @@ static qd_status set_up_writer(sqlite_connection *connection, qd_error *err)
     return QD_OK;
 }
 
-static void disconnect(qd_connection *base)
+static void disconnect(qd_sql_connection *base)
 {
     sqlite_connection *connection = own(base);
     for (size_t i = 0; i < QD_SQL_MAX_STATEMENTS; i++)
@@ -302,7 +302,7 @@ static qd_status set_up(sqlite_connection *connection, qd_sqlite_file *file, boo
     return set_up_writer(connection, err);
 }
 
-static qd_status connect_to(qd_database *base, bool writes, qd_connection **out, qd_error *err)
+static qd_status connect_to(qd_database *base, bool writes, qd_sql_connection **out, qd_error *err)
 {
     sqlite_database *database = (sqlite_database *)base;
     sqlite_connection *connection = calloc(1, sizeof *connection);

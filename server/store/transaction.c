@@ -74,7 +74,7 @@ static qd_status dispatch(qd_store *store, qd_job *job)
     if (store->writer.connection && (job->access != QD_ACCESS_READ || !has_readers))
         qd_writer_run(store, job);
     else
-        qd_pool_run(store, job);
+        qd_sql_pool_run(store, job);
     return job->status;
 }
 
