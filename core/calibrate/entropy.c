@@ -14,6 +14,10 @@ typedef struct bins {
     double mass[BINS + 1];
     double mass_log[BINS + 1]; /* Of count * ln(count). */
     uint16_t occupied[BINS + 1];
+    /* Neighbouring candidates share most of their levels, whose widths differ by at most 1. So losses are kept, by the
+     * parity of the width and by the first bin, with the end that each is for. */
+    double known_loss[2][BINS];
+    uint16_t known_end[2][BINS];
 } bins;
 
 /* Spreads each bucket evenly over the equal bins of 0..largest that it overlaps. */
@@ -56,9 +60,20 @@ static double level_loss(const bins *b, size_t first, size_t end)
     return occupied > 1 && mass > 0 ? b->mass_log[end] - b->mass_log[first] - mass * log(mass / occupied) : 0;
 }
 
-/* The divergence when `kept` bins, the last of them occupied, are shared among `levels`, and the rest clipped. */
-static double divergence(const bins *b, size_t kept, size_t levels)
+static double known_level_loss(bins *b, size_t first, size_t end)
 {
+    const size_t parity = (end - first) % 2;
+    if (b->known_end[parity][first] != end) {
+        b->known_end[parity][first] = (uint16_t)end;
+        b->known_loss[parity][first] = level_loss(b, first, end);
+    }
+    return b->known_loss[parity][first];
+}
+
+/* The divergence when `kept` bins, the last of them occupied, are shared among 2^bits levels, and the rest clipped. */
+static double divergence(bins *b, size_t kept, int bits)
+{
+    const size_t levels = (size_t)1 << bits;
     const double total = b->mass[BINS], last = b->count[kept - 1], tail = total - b->mass[kept];
     double loss = 0, last_mean = last;
     /* With a level for every bin, rounding loses nothing. */
@@ -66,8 +81,8 @@ static double divergence(const bins *b, size_t kept, size_t levels)
         size_t first = 0, end = 0;
         for (size_t level = 1; level <= levels; level++) {
             first = end;
-            end = (level * kept + levels - 1) / levels;
-            loss += level_loss(b, first, end);
+            end = (level * kept + levels - 1) >> bits;
+            loss += known_level_loss(b, first, end);
         }
         last_mean = fmax(b->mass[end] - b->mass[first], last) / (b->occupied[end] - b->occupied[first]);
     }
@@ -88,12 +103,12 @@ qd_status qd_entropy_threshold(qd_arena *arena, const qd_summary *summary, const
 
     const bool one_sided = scheme->is_unsigned || (!scheme->symmetric && summary->min[0] >= 0) ||
                            (scheme->convention == QD_PYTORCH_QUANTIZATION && scheme->dtype.kind == QD_DTYPE_UINT);
-    const size_t levels = (size_t)1 << (scheme->dtype.bits - !one_sided);
+    const int bits = scheme->dtype.bits - !one_sided;
     size_t best = BINS;
     double least = INFINITY;
     /* Clipping more than half is never right, though for data far from zero it would cost the least. */
     for (size_t kept = BINS; kept >= FEWEST_KEPT && b->mass[BINS] - b->mass[kept] <= b->mass[BINS] / 2; kept--) {
-        const double cost = b->count[kept - 1] > 0 ? divergence(b, kept, levels) : INFINITY;
+        const double cost = b->count[kept - 1] > 0 ? divergence(b, kept, bits) : INFINITY;
         if (cost < least - SAME_COST) {
             least = cost;
             best = kept;

@@ -2,9 +2,12 @@
 
 #include <math.h>
 
-static qd_status histogram_threshold(const qd_context *context, const qd_calibrator_settings *settings,
-                                     const qd_summary *summary, float *out, qd_error *err)
+qd_status qd_find_threshold(const qd_context *context, const qd_calibrator_settings *settings,
+                            const qd_summary *summary, float *out, qd_error *err)
 {
+    *out = INFINITY;
+    if (!qd_keeps_histogram(settings) || qd_observed_amax(summary, 0) == 0)
+        return QD_OK;
     qd_context scratch = *context;
     scratch.arena = qd_arena_sibling(context->arena, err);
     if (!scratch.arena)
@@ -24,12 +27,16 @@ static qd_status histogram_threshold(const qd_context *context, const qd_calibra
 qd_status qd_choose_range(const qd_context *context, const qd_calibrator_settings *settings, const qd_summary *summary,
                           qd_chosen_range *out, qd_error *err)
 {
-    float threshold = INFINITY;
-    if (qd_keeps_histogram(settings) && qd_observed_amax(summary, 0) > 0)
-        QD_TRY(histogram_threshold(context, settings, summary, &threshold, err));
+    float threshold = 0;
+    QD_TRY(qd_find_threshold(context, settings, summary, &threshold, err));
+    return qd_range_within(context->arena, summary, threshold, out, err);
+}
 
+qd_status qd_range_within(qd_arena *arena, const qd_summary *summary, float threshold, qd_chosen_range *out,
+                          qd_error *err)
+{
     const size_t groups = qd_summary_groups(summary);
-    float *amax = qd_arena_zeroed(context->arena, groups, 3 * sizeof *amax, err);
+    float *amax = qd_arena_zeroed(arena, groups, 3 * sizeof *amax, err);
     if (!amax)
         return qd_failure(err);
     float *min = amax + groups, *max = min + groups;

@@ -15,6 +15,12 @@ typedef struct qd_chosen_range {
 qd_status qd_choose_range(const qd_context *context, const qd_calibrator_settings *settings, const qd_summary *summary,
                           qd_chosen_range *out, qd_error *err);
 
+/* Its two steps. The threshold is infinite for a method that clips nothing. */
+qd_status qd_find_threshold(const qd_context *context, const qd_calibrator_settings *settings,
+                            const qd_summary *summary, float *out, qd_error *err);
+qd_status qd_range_within(qd_arena *arena, const qd_summary *summary, float threshold, qd_chosen_range *out,
+                          qd_error *err);
+
 static inline qd_range qd_range_of(const qd_chosen_range *chosen)
 {
     return (qd_range){.min = &chosen->min, .max = &chosen->max};
