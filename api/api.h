@@ -7,6 +7,7 @@
 #include "api/store.h"
 
 typedef struct qd_weight_cache qd_weight_cache;
+typedef struct qd_threshold_cache qd_threshold_cache;
 
 /* What the process lends to the routes. A function that is NULL is left out. */
 typedef struct qd_host {
@@ -26,6 +27,7 @@ typedef struct qd_service {
     const qd_allocator *allocator; /* May be NULL. Behind every call's arena. */
     qd_store *store;
     qd_weight_cache *weight_cache;
+    qd_threshold_cache *threshold_cache; /* May be NULL. */
     qd_limits limits;
     qd_host host;
     qd_bytes page;           /* The HTML at /. */

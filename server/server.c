@@ -7,6 +7,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "api/calibration/thresholds.h"
 #include "api/weights/cache.h"
 #include "core/weights/blas.h"
 #include "server/store/open.h"
@@ -73,6 +74,7 @@ static qd_status open_service(qd_server *server, qd_error *err)
 
     if (!(server->memory = qd_memory_new(options->max_memory, err)) ||
         !(server->pool = qd_pool_new(options->threads, err)) ||
+        !(service->threshold_cache = qd_threshold_cache_new(err)) ||
         !(service->weight_cache = qd_weight_cache_new(options->weight_cache, err)))
         return qd_failure(err);
     service->workers = qd_pool_workers(server->pool);
@@ -135,6 +137,7 @@ qd_status qd_server_open_store(qd_server *server, qd_error *err)
 void qd_server_close(qd_server *server)
 {
     qd_store_close(server->service.store);
+    qd_threshold_cache_free(server->service.threshold_cache);
     qd_weight_cache_free(server->service.weight_cache);
     qd_pool_free(server->pool);
     qd_memory_free(server->memory);

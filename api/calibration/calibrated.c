@@ -1,8 +1,8 @@
 #include "api/calibration/calibrated.h"
 
 #include "api/calibration/contribution.h"
+#include "api/calibration/thresholds.h"
 #include "core/calibrate/reducer.h"
-#include "core/calibrate/threshold.h"
 
 /* A scheme, and the range that a calibrator gives it. */
 typedef struct calibrated_range {
@@ -11,9 +11,8 @@ typedef struct calibrated_range {
 } calibrated_range;
 
 /* `scheme` may be NULL. It may name another axis than the calibrator's, for a tensor that is laid out otherwise. */
-static qd_status range_for_input(const qd_context *context, const qd_stored_calibrator *stored,
-                                 const qd_scheme_args *scheme, const qd_tensor *input, calibrated_range *out,
-                                 qd_error *err)
+static qd_status range_for_input(const qd_call *call, const qd_stored_calibrator *stored, const qd_scheme_args *scheme,
+                                 const qd_tensor *input, calibrated_range *out, qd_error *err)
 {
     QD_TRY(qd_settings_for_reading(stored, NULL, scheme, &out->settings, err));
     QD_TRY(qd_check_not_empty(stored, "send it a batch first", err));
@@ -25,7 +24,7 @@ static qd_status range_for_input(const qd_context *context, const qd_stored_cali
                        "same channels",
                        qd_shape_text(&channels).text, qd_axes_text(&out->settings.scheme).text,
                        qd_shape_text(&stored->summary.channels).text);
-    return qd_choose_range(context, &out->settings, &stored->summary, &out->chosen, err);
+    return qd_recall_range(call, &out->settings, &stored->summary, &out->chosen, err);
 }
 
 static qd_status use_range(qd_call *call, const qd_calibrated *request, const calibrated_range *range, qd_error *err)
@@ -39,8 +38,7 @@ qd_status qd_with_calibrated_range(qd_call *call, const qd_calibrated *request, 
     qd_calibrator_list list;
     QD_TRY(qd_read_calibrators(call, request->session, request->name, QD_READ_SUMMARY, &list, err));
     calibrated_range range;
-    const qd_status status =
-        range_for_input(&call->context, &list.items[0].stored, request->scheme, request->input, &range, err);
+    const qd_status status = range_for_input(call, &list.items[0].stored, request->scheme, request->input, &range, err);
     QD_TRY(qd_about_calibrator(request->name, status, err));
     return use_range(call, request, &range, err);
 }
@@ -70,7 +68,7 @@ static qd_status add_batch(qd_call *call, observation *seen, calibrated_range *r
     qd_status status =
         qd_apply_contribution(call->context.arena, &seen->batch, seen->found ? stored : NULL, stored, err);
     if (status == QD_OK)
-        status = range_for_input(&call->context, stored, NULL, seen->request->input, range, err);
+        status = range_for_input(call, stored, NULL, seen->request->input, range, err);
     return qd_about_calibrator(seen->request->name, status, err);
 }
 

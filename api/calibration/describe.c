@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-#include "core/calibrate/threshold.h"
+#include "api/calibration/thresholds.h"
 
 float *qd_observed_amaxs(qd_arena *arena, const qd_summary *summary, qd_error *err)
 {
@@ -66,7 +66,7 @@ static qd_status put_scale(const qd_context *context, qd_value *object, const qd
     return QD_OK;
 }
 
-qd_status qd_put_description(const qd_context *context, qd_value *object, const qd_stored_calibrator *stored,
+qd_status qd_put_description(const qd_call *call, qd_value *object, const qd_stored_calibrator *stored,
                              const qd_calibrator_settings *settings, qd_error *err)
 {
     const qd_summary *summary = &stored->summary;
@@ -77,10 +77,10 @@ qd_status qd_put_description(const qd_context *context, qd_value *object, const 
 
     qd_chosen_range range, *chosen = summary->count > 0 ? &range : NULL;
     if (chosen)
-        QD_TRY(qd_choose_range(context, settings, summary, chosen, err));
+        QD_TRY(qd_recall_range(call, settings, summary, chosen, err));
     qd_put_tensor(object, "amax", chosen ? &chosen->amax : NULL);
-    QD_TRY(put_scale(context, object, &settings->scheme, chosen, err));
-    QD_TRY(qd_put_progress(context->arena, object, summary, err));
+    QD_TRY(put_scale(&call->context, object, &settings->scheme, chosen, err));
+    QD_TRY(qd_put_progress(call->context.arena, object, summary, err));
     if (summary->batches > 0)
         qd_put_int(object, "rank", (int64_t)summary->rank);
     else

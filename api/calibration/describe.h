@@ -13,7 +13,7 @@ float *qd_observed_amaxs(qd_arena *arena, const qd_summary *summary, qd_error *e
 qd_status qd_put_progress(qd_arena *arena, qd_value *object, const qd_summary *summary, qd_error *err);
 
 /* Those, `settings`, and the `amax`, `scale` and `zero_point` that `settings` choose. */
-qd_status qd_put_description(const qd_context *context, qd_value *object, const qd_stored_calibrator *stored,
+qd_status qd_put_description(const qd_call *call, qd_value *object, const qd_stored_calibrator *stored,
                              const qd_calibrator_settings *settings, qd_error *err);
 
 void qd_put_amaxs(qd_value *object, const qd_calibrator_record *record); /* If it keeps them. */

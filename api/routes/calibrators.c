@@ -62,7 +62,7 @@ static qd_status answer_with(qd_call *call, const char *session, const qd_calibr
 {
     qd_put_text(call->reply, "session", session);
     qd_put_text(call->reply, "name", record->name);
-    QD_TRY(qd_put_description(&call->context, call->reply, &record->stored, settings, err));
+    QD_TRY(qd_put_description(call, call->reply, &record->stored, settings, err));
     qd_put_amaxs(call->reply, record);
     char tag[24];
     snprintf(tag, sizeof tag, "\"%" PRId64 "\"", record->version);
@@ -98,7 +98,7 @@ static qd_status handle_list(qd_call *call, const void *untyped, qd_error *err)
     for (size_t i = 0; i < list.count; i++) {
         const qd_calibrator_record *record = &list.items[i];
         qd_value *object = qd_put_object(calibrators, record->name);
-        const qd_status status = qd_put_description(&call->context, object, &record->stored, &settings[i], err);
+        const qd_status status = qd_put_description(call, object, &record->stored, &settings[i], err);
         QD_TRY(qd_about_calibrator(record->name, status, err));
     }
     return QD_OK;

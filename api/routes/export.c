@@ -1,6 +1,7 @@
 /* A session as a file for another tool. */
 #include "api/calibration/describe.h"
 #include "api/calibration/state_file.h"
+#include "api/calibration/thresholds.h"
 #include "api/exports/compressed_tensors.h"
 #include "api/exports/ranges.h"
 #include "api/globs.h"
@@ -98,7 +99,7 @@ static qd_status choose_ranges(qd_call *call, const qd_calibrator_list *list, co
             qd_check_not_empty(&record->stored, "send it a batch, or leave it out with exclude", err);
         QD_TRY(qd_about_calibrator(record->name, status, err));
         out->items[i].record = record;
-        QD_TRY(qd_choose_range(&call->context, &settings[i], &record->stored.summary, &out->items[i].range, err));
+        QD_TRY(qd_recall_range(call, &settings[i], &record->stored.summary, &out->items[i].range, err));
     }
     return QD_OK;
 }
