@@ -1,6 +1,7 @@
 #include "server/log.h"
 
 #include <errno.h>
+#include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
@@ -21,6 +22,14 @@ static void append(qd_log_line *line, const char *format, ...)
     va_start(arguments, format);
     line->size += qd_min_size((size_t)vsnprintf(line->text + line->size, room, format, arguments), room - 1);
     va_end(arguments);
+}
+
+/* For what every line has: printf would be a tenth of a small call's time. */
+static void append_plain(qd_log_line *line, const char *text)
+{
+    const size_t length = qd_min_size(strlen(text), sizeof line->text - line->size - 1);
+    memcpy(line->text + line->size, text, length);
+    line->size += length;
 }
 
 /* The length of the UTF-8 character at `text` if it is safe to show, else 0. */
@@ -88,7 +97,10 @@ static bool begin_field(qd_log_line *line, const char *name)
 {
     if (line->size + FIELD_ROOM > sizeof line->text)
         return false;
-    append(line, line->log->format == QD_LOG_JSON ? ",\"%s\":" : " %s=", name);
+    const bool is_json = line->log->format == QD_LOG_JSON;
+    append_plain(line, is_json ? ",\"" : " ");
+    append_plain(line, name);
+    append_plain(line, is_json ? "\":" : "=");
     return true;
 }
 
@@ -108,13 +120,23 @@ void qd_log_text(qd_log_line *line, const char *name, const char *text)
 
 void qd_log_number(qd_log_line *line, const char *name, double number, int decimals)
 {
-    if (begin_field(line, name))
-        append(line, "%.*f", decimals, number);
+    if (!begin_field(line, name))
+        return;
+    char text[24];
+    char *first = text + sizeof text;
+    *--first = '\0';
+    uint64_t rest = (uint64_t)llround(number * pow(10, decimals));
+    for (int place = 0; place <= decimals || rest > 0; place++, rest /= 10) {
+        if (place == decimals && place > 0)
+            *--first = '.';
+        *--first = (char)('0' + rest % 10);
+    }
+    append_plain(line, first);
 }
 
 void qd_log_end(qd_log_line *line)
 {
-    append(line, line->log->format == QD_LOG_JSON ? "}\n" : "\n");
+    append_plain(line, line->log->format == QD_LOG_JSON ? "}\n" : "\n");
     /* A log that cannot be written is no reason to stop serving. */
     while (write(line->log->descriptor, line->text, line->size) < 0 && errno == EINTR)
         continue;

@@ -24,8 +24,8 @@ typedef struct qd_log_line {
 
 /* Begin, add fields, end. These ignore the log's level. */
 void qd_log_begin(qd_log_line *line, const qd_log *log, qd_log_level level, const char *message);
-void qd_log_text(qd_log_line *line, const char *name, const char *text); /* Leaves out NULL. */
-void qd_log_number(qd_log_line *line, const char *name, double number, int decimals);
+void qd_log_text(qd_log_line *line, const char *name, const char *text);              /* Leaves out NULL. */
+void qd_log_number(qd_log_line *line, const char *name, double number, int decimals); /* Not negative. */
 void qd_log_end(qd_log_line *line);
 
 /* A line with no fields, if `level` is logged. */

@@ -5,6 +5,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "api/formats/copy.h"
 #include "api/formats/gzip.h"
 #include "api/formats/json_read.h"
 #include "api/formats/json_scan.h"
@@ -110,13 +111,25 @@ static qd_status end_header(qd_body_reader *reader, qd_error *err)
     return body ? sink->begin(sink->state, body, err) : qd_failure(err);
 }
 
+static qd_status hold_data(qd_body_reader *reader, qd_bytes data, qd_error *err)
+{
+    enum { FITS_IN_CACHE = 8 << 20 };
+    qd_buffer *held = &reader->held;
+    if (reader->layout.data_size <= FITS_IN_CACHE)
+        return qd_buffer_append(held, data.data, data.size, err);
+    QD_TRY(qd_buffer_reserve(held, data.size, err));
+    qd_copy_past_caches(held->data + held->size, data.data, data.size);
+    held->size += data.size;
+    return QD_OK;
+}
+
 static qd_status take_data(qd_body_reader *reader, qd_bytes bytes, qd_error *err)
 {
     const uint64_t room = reader->header_size + reader->layout.data_size - reader->size;
     const qd_bytes data = {bytes.data, qd_min_size(bytes.size, room)};
     reader->size += bytes.size;
     QD_TRY(reader->stage == STAGE_STREAM ? qd_element_stream_feed(&reader->stream, data, err)
-                                         : qd_buffer_append(&reader->held, data.data, data.size, err));
+                                         : hold_data(reader, data, err));
     return bytes.size <= room ? QD_OK
                               : qd_layout_check_size(&reader->layout, reader->size - reader->header_size, "body", err);
 }

@@ -17,6 +17,9 @@ static inline bool qd_is_json_number(const char *at, const char *end)
     at += *at == '-';
     if (!qd_is_digit(*at))
         return *at > '9';
+    /* The usual form comes first, since whether its one digit is 0 is unpredictable. */
+    if (end - at > 2 && at[1] == '.')
+        return qd_is_digit(at[2]);
     if (*at++ != '0')
         while (at < end && qd_is_digit(*at))
             at++;

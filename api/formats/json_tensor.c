@@ -85,6 +85,24 @@ static inline bool take(array_reader *r, char mark)
     return true;
 }
 
+/* Reads all the floats that come next and are each followed at once by a comma, and returns how many. Each comma is
+ * found apart from its number, so the processor can start on the next number before it has finished with this one. */
+static size_t read_plain_floats(array_reader *r)
+{
+    enum { LOOK_AHEAD = 32 };
+    float *const first = (float *)r->numbers + r->count, *out = first;
+    const char *at = r->at;
+    for (const char *const end = r->end; end - at > LOOK_AHEAD; out++) {
+        const char *const comma = memchr(at, ',', LOOK_AHEAD);
+        if (!comma || qd_parse_float(at, end, out) != comma || !qd_is_json_number(at, comma))
+            break;
+        at = qd_json_skip_space(comma + 1, end);
+    }
+    r->at = at;
+    r->count += (size_t)(out - first);
+    return (size_t)(out - first);
+}
+
 static qd_status read_array(array_reader *r, size_t depth)
 {
     if (!take(r, '['))
@@ -93,6 +111,8 @@ static qd_status read_array(array_reader *r, size_t depth)
     size_t length = 0;
     if (!take(r, ']')) {
         do {
+            if (holds_numbers && r->element == QD_F32)
+                length += read_plain_floats(r);
             r->index.dims[depth] = length++;
             if (!holds_numbers)
                 QD_TRY(read_array(r, depth + 1));

@@ -53,6 +53,27 @@ static inline char *print_integer(int64_t value, char *out)
     return out + 3 - zeros;
 }
 
+/* The text of each number from -128 to 255, first character lowest, with its length in the highest byte. */
+#define DIGIT(number, place) ((uint64_t)((number) / (place) % 10 + '0'))
+#define LENGTH(number) (1 + ((number) >= 10) + ((number) >= 100))
+#define DIGITS(number)                                                                                                 \
+    ((DIGIT(number, 100) | DIGIT(number, 10) << 8 | DIGIT(number, 1) << 16) >> 8 * (3 - LENGTH(number)))
+#define TEXT(number)                                                                                                   \
+    ((number) < 0 ? '-' | DIGITS(-(number)) << 8 | (uint64_t)(LENGTH(-(number)) + 1) << 56                             \
+                  : DIGITS(number) | (uint64_t)LENGTH(number) << 56)
+#define TEXTS_4(first) TEXT(first), TEXT((first) + 1), TEXT((first) + 2), TEXT((first) + 3)
+#define TEXTS_16(first) TEXTS_4(first), TEXTS_4((first) + 4), TEXTS_4((first) + 8), TEXTS_4((first) + 12)
+#define TEXTS_64(first) TEXTS_16(first), TEXTS_16((first) + 16), TEXTS_16((first) + 32), TEXTS_16((first) + 48)
+static const uint64_t byte_texts[] = {TEXTS_64(-128), TEXTS_64(-64), TEXTS_64(0),
+                                      TEXTS_64(64),   TEXTS_64(128), TEXTS_64(192)};
+
+static inline char *print_byte(int value, char *out)
+{
+    const uint64_t text = byte_texts[value + 128];
+    memcpy(out, &text, sizeof text);
+    return out + (text >> 56);
+}
+
 static char *print_float(float value, char *out)
 {
     return isfinite(value) ? qd_print_float(value, out) : stpcpy(out, "null");
@@ -81,9 +102,9 @@ static char *print_elements(const qd_kernels *kernels, qd_element element, size_
     float widened[TILE];
     switch (element) {
     case QD_I8:
-        PRINT_EACH(int8_t, print_integer);
+        PRINT_EACH(int8_t, print_byte);
     case QD_U8:
-        PRINT_EACH(uint8_t, print_integer);
+        PRINT_EACH(uint8_t, print_byte);
     case QD_I16:
         PRINT_EACH(int16_t, print_integer);
     case QD_U16:

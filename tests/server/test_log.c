@@ -1,5 +1,6 @@
 #include <criterion/criterion.h>
 #include <jansson.h>
+#include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -69,5 +70,18 @@ Test(log, long_values_are_cut_between_characters)
             value[j] = fillers[i][j % strlen(fillers[i])];
         expect_json(value, 6, false);
         cr_assert(strstr(written, "...\""));
+    }
+}
+
+Test(log, numbers_are_printed_as_printf_prints_them)
+{
+    static const double numbers[] = {0, 0.0004, 0.007, 0.9996, 12.3, 200, 1e15};
+    const qd_log log = {-1, QD_LOG_TEXT, QD_LOG_INFO};
+    for (size_t i = 0; i < 2 * QD_COUNT(numbers); i++) {
+        const int decimals = i % 2 ? 3 : 0;
+        qd_log_line line = {.log = &log};
+        qd_log_number(&line, "n", numbers[i / 2], decimals);
+        snprintf(written, sizeof written, " n=%.*f", decimals, numbers[i / 2]);
+        cr_assert_str_eq(line.text, written);
     }
 }
