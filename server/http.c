@@ -38,8 +38,7 @@ static enum MHD_Result on_request(void *state, struct MHD_Connection *http, cons
 {
     (void)state, (void)http, (void)decoded_path, (void)version;
     const qd_bytes piece = {(const uint8_t *)data, *size};
-    *size = 0;
-    return *request ? qd_http_request_advance(*request, method, piece) : MHD_NO;
+    return *request ? qd_http_request_advance(*request, method, piece, size) : MHD_NO;
 }
 
 static void on_end(void *state, struct MHD_Connection *http, void **request, enum MHD_RequestTerminationCode how)

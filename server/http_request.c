@@ -33,6 +33,7 @@ struct qd_http_request {
     qd_service service;
     qd_call *call;
 
+    uint64_t length; /* Of the body, or 0 if it is not known. */
     uint64_t received;
     uint64_t discardable; /* How much more is read once the request has failed. */
     bool has_failed;
@@ -191,6 +192,7 @@ static enum MHD_Result take_head(qd_http_request *request, const char *method)
     if (request->has_failed && (head.expect || length > MOST_DISCARDED))
         return answer(request);
 
+    request->length = length;
     /* A length that was accepted is read to its end, so that a NaN early in a huge batch is still explained. */
     request->discardable = length > MOST_DISCARDED ? length : MOST_DISCARDED;
     qd_connection_expect(request->connection, 0);
@@ -219,8 +221,20 @@ static enum MHD_Result take_piece(qd_http_request *request, qd_bytes piece)
     return MHD_YES;
 }
 
-enum MHD_Result qd_http_request_advance(qd_http_request *request, const char *method, qd_bytes piece)
+/* The library's buffer starts wherever the headers ended, so elements would be out of line in it, and need copying.
+ * What we leave of a piece is moved to that start. So we leave the few bytes that put all later pieces in line, but
+ * only if more are sure to come, since the library waits for them before it calls again. */
+static size_t bytes_to_leave(const qd_http_request *request, qd_bytes piece)
 {
+    enum { LINE = 64, LARGE_PIECE = 4096 };
+    const uint64_t end = request->received + piece.size;
+    return piece.size >= LARGE_PIECE && end < request->length ? (end - (uintptr_t)piece.data) % LINE : 0;
+}
+
+enum MHD_Result qd_http_request_advance(qd_http_request *request, const char *method, qd_bytes piece, size_t *left)
+{
+    *left = bytes_to_leave(request, piece);
+    piece.size -= *left;
     if (request->status)
         return MHD_NO; /* The library is stopping, and has dropped the reply. */
     if (!request->method[0])
