@@ -133,6 +133,17 @@ def test_the_layout_answers_as_one_daemon_does(layout, quantd, session, run_exam
         assert layout.token not in layout.log(name) and layout.password not in layout.log(name)
 
 
+def test_with_no_token_pages_are_told_apart_through_the_proxy(tmp_path, compose_services):
+    services = compose_services("docker/compose.yaml")
+    del services["quantd"]["environment"]["QUANTD_TOKEN_FILE"]
+    with contextlib.ExitStack() as stack:
+        layout = Layout(tmp_path, services, stack)
+        layout.post("/quantize", [1], headers={"Origin": layout.url, "Sec-Fetch-Site": "same-origin"}).ok()
+        layout.post("/quantize", [1], headers={"Origin": "http://other.test"}).refused(403, "Origin")
+        layout.get("/sessions", headers={"Host": "other.test"}).refused(403, "Host")
+        layout.get("/sessions", headers={"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Mode": "no-cors"}).refused(403)
+
+
 def test_a_large_body_streams_through(layout):
     body = npy(np.arange(1 << 24, dtype=np.float32))
     reply = layout.post("/calibrate", (body[i : i + (1 << 20)] for i in range(0, len(body), 1 << 20)))
