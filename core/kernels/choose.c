@@ -4,29 +4,39 @@
 #include <stdio.h>
 #include <string.h>
 
-static const qd_kernels *scalar_table(void)
-{
-    return &qd_kernels_scalar;
-}
+#include "core/kernels/cpu.h"
 
-static const qd_kernels *avx2_table(void)
-{
 #ifdef __x86_64__
-    /* Every CPU with AVX2 has F16C too. */
-    if (__builtin_cpu_supports("avx2"))
-        return &qd_kernels_avx2;
+#define ON_X86(table) (&(table))
+#else
+#define ON_X86(table) NULL
 #endif
-    return NULL;
-}
+
+#ifdef __aarch64__
+#define ON_ARM(table) (&(table))
+#else
+#define ON_ARM(table) NULL
+#endif
 
 /* Slowest first. */
 static const struct {
     const char *name;
-    const qd_kernels *(*if_it_runs)(void);
+    const qd_kernels *table;
+    unsigned needs;
 } tables[] = {
-    {"scalar", scalar_table},
-    {"avx2", avx2_table},
+    {"scalar", &qd_kernels_scalar, 0},
+    {"avx2", ON_X86(qd_kernels_avx2), QD_CPU_AVX2},
+    {"avx2-vnni", ON_X86(qd_kernels_avx2_vnni), QD_CPU_AVX2 | QD_CPU_AVX_VNNI},
+    {"avx512", ON_X86(qd_kernels_avx512), QD_CPU_AVX2 | QD_CPU_AVX512},
+    {"avx512-vnni", ON_X86(qd_kernels_avx512_vnni), QD_CPU_AVX2 | QD_CPU_AVX512 | QD_CPU_AVX512_VNNI},
+    {"neon", ON_ARM(qd_kernels_neon), QD_CPU_NEON},
+    {"neon-dot", ON_ARM(qd_kernels_neon_dot), QD_CPU_NEON | QD_CPU_NEON_DOT},
 };
+
+static const qd_kernels *if_it_runs(size_t index, unsigned features)
+{
+    return (tables[index].needs & ~features) == 0 ? tables[index].table : NULL;
+}
 
 const char *qd_kernels_known(size_t index)
 {
@@ -35,19 +45,21 @@ const char *qd_kernels_known(size_t index)
 
 const qd_kernels *qd_kernels_best(void)
 {
+    const unsigned features = qd_cpu_features();
     size_t index = QD_COUNT(tables) - 1;
-    while (index > 0 && !tables[index].if_it_runs())
+    while (index > 0 && !if_it_runs(index, features))
         index--;
-    return tables[index].if_it_runs();
+    return if_it_runs(index, features);
 }
 
 qd_status qd_kernels_find(const char *name, const qd_kernels **out, qd_error *err)
 {
+    const unsigned features = qd_cpu_features();
     char choices[128] = "";
     size_t length = 0;
     const char *cause = "there is no table called";
     for (size_t i = 0; i < QD_COUNT(tables); i++) {
-        const qd_kernels *table = tables[i].if_it_runs();
+        const qd_kernels *table = if_it_runs(i, features);
         if (strcmp(name, tables[i].name) == 0) {
             if (table) {
                 *out = table;

@@ -68,7 +68,10 @@ struct qd_kernels {
 };
 
 extern const qd_kernels qd_kernels_scalar;
-extern const qd_kernels qd_kernels_avx2; /* Only on x86-64. Reach it through qd_kernels_find. */
+
+/* Each exists only in a build for its architecture. Reach them through qd_kernels_find. */
+extern const qd_kernels qd_kernels_avx2, qd_kernels_avx2_vnni, qd_kernels_avx512, qd_kernels_avx512_vnni;
+extern const qd_kernels qd_kernels_neon, qd_kernels_neon_dot;
 
 /* The names of all tables that quantd has for any CPU, slowest first; NULL past the last. */
 const char *qd_kernels_known(size_t index);

@@ -1,7 +1,7 @@
 /* The integer product: uint8 activations times int8 weights, summed exactly in 32 bits.
  *
  * Weights lie in panels of 16 columns, a column being one output. A panel is a run of 64-byte quads, and a quad holds
- * four successive weights of each column in turn: the operand of x86's vpdpbusd and of Arm's sdot. The last quad and
+ * four successive weights of each column in turn: the operand of x86's vpdpbusd and of Arm's udot. The last quad and
  * the last panel are filled with zeros. */
 #ifndef QD_CORE_KERNELS_MATMUL_H
 #define QD_CORE_KERNELS_MATMUL_H
@@ -30,5 +30,9 @@ typedef struct qd_matmul {
 /* Each sets `sums`, which is [rows, panels * QD_PANEL_COLUMNS]. */
 void qd_matmul_scalar(const qd_matmul *product, int32_t *sums);
 void qd_matmul_avx2(const qd_matmul *product, int32_t *sums);
+void qd_matmul_avx2_vnni(const qd_matmul *product, int32_t *sums);
+void qd_matmul_avx512_vnni(const qd_matmul *product, int32_t *sums);
+void qd_matmul_neon(const qd_matmul *product, int32_t *sums);
+void qd_matmul_neon_dot(const qd_matmul *product, int32_t *sums);
 
 #endif

@@ -7,3 +7,9 @@ const qd_kernels qd_kernels_avx2 = {
     QD_VECTOR_KERNELS,
     .matmul = qd_matmul_avx2,
 };
+
+const qd_kernels qd_kernels_avx2_vnni = {
+    .name = "avx2-vnni",
+    QD_VECTOR_KERNELS,
+    .matmul = qd_matmul_avx2_vnni,
+};

@@ -1,0 +1,20 @@
+/* AVX-VNNI's vpdpbusd, which unlike vpdpbusds does not saturate. */
+#include <immintrin.h>
+
+#define LANES 8
+#include "core/kernels/vector/types.h"
+
+enum { WEIGHT_OFFSET = 0, SUM_REGISTERS = 8 };
+typedef ints totals;
+
+INLINE totals dot(totals sums, bytes activations, bytes weights)
+{
+    return (totals)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)activations, (__m256i)weights);
+}
+
+#include "core/kernels/vector/matmul.h"
+
+void qd_matmul_avx2_vnni(const qd_matmul *product, int32_t *sums)
+{
+    multiply(product, sums);
+}

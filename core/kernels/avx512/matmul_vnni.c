@@ -1,0 +1,20 @@
+/* AVX-512's vpdpbusd, which unlike vpdpbusds does not saturate. */
+#include <immintrin.h>
+
+#define LANES 16
+#include "core/kernels/vector/types.h"
+
+enum { WEIGHT_OFFSET = 0, SUM_REGISTERS = 24 };
+typedef ints totals;
+
+INLINE totals dot(totals sums, bytes activations, bytes weights)
+{
+    return (totals)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)activations, (__m512i)weights);
+}
+
+#include "core/kernels/vector/matmul.h"
+
+void qd_matmul_avx512_vnni(const qd_matmul *product, int32_t *sums)
+{
+    multiply(product, sums);
+}

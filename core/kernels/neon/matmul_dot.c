@@ -1,0 +1,20 @@
+/* udot takes unsigned bytes on both sides, so the weights are moved up by 128. */
+#include <arm_neon.h>
+
+#define LANES 4
+#include "core/kernels/vector/types.h"
+
+enum { WEIGHT_OFFSET = 128, SUM_REGISTERS = 24 };
+typedef uint32x4_t totals;
+
+INLINE totals dot(totals sums, bytes activations, bytes weights)
+{
+    return vdotq_u32(sums, activations, weights ^ WEIGHT_OFFSET);
+}
+
+#include "core/kernels/vector/matmul.h"
+
+void qd_matmul_neon_dot(const qd_matmul *product, int32_t *sums)
+{
+    multiply(product, sums);
+}

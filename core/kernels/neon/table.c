@@ -1,0 +1,15 @@
+#include "core/kernels/neon/ops.h"
+
+#include "core/kernels/vector/table.h"
+
+const qd_kernels qd_kernels_neon = {
+    .name = "neon",
+    QD_VECTOR_KERNELS,
+    .matmul = qd_matmul_neon,
+};
+
+const qd_kernels qd_kernels_neon_dot = {
+    .name = "neon-dot",
+    QD_VECTOR_KERNELS,
+    .matmul = qd_matmul_neon_dot,
+};

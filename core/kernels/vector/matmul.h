@@ -1,0 +1,118 @@
+/* The integer product, for instruction sets that multiply bytes. Before this file, one defines:
+ *
+ *   dot(sums, a, w)  adds to each lane the four products of its unsigned bytes in `a` and its signed bytes in `w`
+ *   WEIGHT_OFFSET    what `dot` adds to each weight first; the sums may then wrap on their way, but end exact
+ *   totals           the vector type of the sums
+ *   SUM_REGISTERS    how many of them the registers hold beside the operands of four vectors of columns */
+#ifndef QD_CORE_KERNELS_VECTOR_MATMUL_H
+#define QD_CORE_KERNELS_VECTOR_MATMUL_H
+
+#include <assert.h>
+
+#include "core/kernels/vector/types.h"
+
+/* A strip is as many columns as a tile can span. */
+enum { TILE_ROWS = 6, STRIP_VECTORS = 4, STRIP_COLUMNS = STRIP_VECTORS * LANES };
+
+#define UNROLLED(index, count) _Pragma("GCC unroll 8") for (size_t index = 0; (index) < (count); (index)++)
+
+/* What each row needs beside its whole quads. */
+typedef struct row_ends {
+    int32_t first_sum[QD_MATMUL_MAX_ROWS];                /* Cancels WEIGHT_OFFSET. */
+    uint8_t last_quad[QD_MATMUL_MAX_ROWS][QD_QUAD_DEPTH]; /* Filled with zeros. */
+} row_ends;
+
+typedef struct tile {
+    const qd_matmul *product;
+    const row_ends *ends;
+    size_t row, column;
+    int32_t *sums;
+} tile;
+
+INLINE void add_quad(size_t rows, size_t vectors, const uint8_t *activations, size_t row_stride,
+                     const int8_t *const weights[STRIP_VECTORS], size_t quad, totals sums[TILE_ROWS][STRIP_VECTORS])
+{
+    bytes columns[STRIP_VECTORS];
+    UNROLLED (v, vectors)
+        memcpy(&columns[v], weights[v] + quad * QD_QUAD_BYTES, sizeof(bytes));
+    UNROLLED (row, rows) {
+        uint32_t four = 0;
+        memcpy(&four, activations + row * row_stride, sizeof four);
+        UNROLLED (v, vectors)
+            sums[row][v] = dot(sums[row][v], (bytes)((uints){0} + four), columns[v]);
+    }
+}
+
+/* `rows` and `vectors` are constants wherever this is inlined, so the loops over them unroll into registers. A vector
+ * past the last column repeats the one before it. */
+INLINE void multiply_tile(size_t rows, size_t vectors, tile at)
+{
+    const qd_matmul product = *at.product;
+    const size_t width = product.panels * QD_PANEL_COLUMNS, quads = product.depth / QD_QUAD_DEPTH;
+    size_t columns[STRIP_VECTORS];
+    const int8_t *weights[STRIP_VECTORS];
+    totals sums[TILE_ROWS][STRIP_VECTORS];
+    UNROLLED (v, vectors) {
+        columns[v] = qd_min_size(at.column + v * LANES, width - LANES);
+        weights[v] = product.weights + columns[v] / QD_PANEL_COLUMNS * product.panel_stride +
+                     columns[v] % QD_PANEL_COLUMNS * QD_QUAD_DEPTH;
+        UNROLLED (row, rows)
+            sums[row][v] = (totals)((ints){0} + at.ends->first_sum[at.row + row]);
+    }
+
+    if (product.depth % QD_QUAD_DEPTH != 0)
+        add_quad(rows, vectors, (const uint8_t *)at.ends->last_quad + at.row * QD_QUAD_DEPTH, QD_QUAD_DEPTH, weights,
+                 quads, sums);
+    const uint8_t *activations = product.activations + at.row * product.row_stride;
+    for (size_t quad = 0; quad < quads; quad++)
+        add_quad(rows, vectors, activations + quad * QD_QUAD_DEPTH, product.row_stride, weights, quad, sums);
+
+    UNROLLED (row, rows) {
+        UNROLLED (v, vectors)
+            memcpy(at.sums + (at.row + row) * width + columns[v], &sums[row][v], sizeof(totals));
+    }
+}
+
+INLINE void multiply_rows(size_t rows, tile at)
+{
+    const size_t vectors = rows * STRIP_VECTORS <= SUM_REGISTERS ? STRIP_VECTORS : STRIP_VECTORS / 2;
+    const size_t end = qd_min_size(at.column + STRIP_COLUMNS, at.product->panels * QD_PANEL_COLUMNS);
+    for (; at.column < end; at.column += vectors * LANES)
+        multiply_tile(rows, vectors, at);
+}
+
+static void multiply_strip(tile at)
+{
+    for (; at.row + TILE_ROWS <= at.product->rows; at.row += TILE_ROWS)
+        multiply_rows(TILE_ROWS, at);
+    const size_t left = at.product->rows - at.row;
+    if (left == 1)
+        multiply_rows(1, at);
+    else if (left == 2)
+        multiply_rows(2, at);
+    else if (left == 3)
+        multiply_rows(3, at);
+    else if (left == 4)
+        multiply_rows(4, at);
+    else if (left == 5)
+        multiply_rows(5, at);
+}
+
+INLINE void multiply(const qd_matmul *product, int32_t *sums)
+{
+    assert(product->rows <= QD_MATMUL_MAX_ROWS && product->depth <= QD_MATMUL_MAX_DEPTH);
+    const size_t spare = product->depth % QD_QUAD_DEPTH;
+    row_ends ends = {0};
+    for (size_t row = 0; row < product->rows; row++) {
+        const uint8_t *activations = product->activations + row * product->row_stride;
+        int32_t sum = 0;
+        for (size_t k = 0; WEIGHT_OFFSET != 0 && k < product->depth; k++)
+            sum += activations[k];
+        ends.first_sum[row] = -WEIGHT_OFFSET * sum;
+        memcpy(ends.last_quad[row], activations + product->depth - spare, spare);
+    }
+    for (size_t column = 0; column < product->panels * QD_PANEL_COLUMNS; column += STRIP_COLUMNS)
+        multiply_strip((tile){product, &ends, 0, column, sums});
+}
+
+#endif
