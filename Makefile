@@ -10,8 +10,8 @@ CHECKED := -DQUANTD_TESTS=ON -DQUANTD_WERROR=ON
 MAKEFLAGS += --no-print-directory
 
 .NOTPARALLEL:
-.PHONY: run quantd test test-release test-address test-thread test-peers test-deploy lint openapi package test-install fuzz clean \
-	bench test-tools checked-build
+.PHONY: run quantd test test-release test-address test-thread test-kernels test-peers test-deploy lint openapi package \
+	test-install fuzz clean bench test-tools checked-build
 
 run: quantd
 	exec build/quantd $(FLAGS)
@@ -52,6 +52,11 @@ test-thread: test-tools
 	cmake -S . -B build-tsan --log-level=WARNING -DQUANTD_SANITIZE=thread
 	cmake --build build-tsan --target quantd -j $(JOBS)
 	TEST_BINARY=build-tsan/quantd $(PYTEST) -m "concurrent and not large" tests/e2e
+
+# The tables that this CPU may lack, under emulation.
+test-kernels:
+	@scripts/packages --install build kernels
+	scripts/test-kernels
 
 test-peers: test-tools quantd
 	UV=$(VENV)/bin/uv scripts/test-peers $(PEERS)

@@ -1,10 +1,17 @@
-/* Holds every table that this CPU runs to the scalar one, bit for bit. Usage: compare_kernels [SEED] */
+/* Holds every table that this CPU runs to the scalar one, bit for bit.
+ *
+ * Usage: compare_kernels [SEED [TABLE...]]. If tables are named, only they are compared, and each must run. */
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "tests/kernels/cases.h"
+#include "tests/kernels/products.h"
+
+#ifndef CHECKED_ON
+#define CHECKED_ON "this CPU"
+#endif
 
 enum { POISON = 0xa5, GUARD = 192, SHORT_LENGTHS = 131, CASES_PER_LENGTH = 24, LONG_CASES = 150, LONGEST = 3000 };
 
@@ -234,8 +241,21 @@ static bool table_agrees(const qd_kernels *kernels, uint64_t seed)
             return false;
         }
     }
-    printf("%s: equals scalar in %zu checks of %zu cases\n", kernels->name, QD_COUNT(checks), cases);
-    return true;
+    const size_t products = compare_products(kernels, seed);
+    if (products > 0)
+        printf("%s: equals scalar on " CHECKED_ON ", in %zu checks of %zu cases and in %zu products\n", kernels->name,
+               QD_COUNT(checks), cases, products);
+    return products > 0;
+}
+
+static bool passes(const char *name, bool must_run, uint64_t seed)
+{
+    const qd_kernels *kernels = NULL;
+    qd_error err;
+    if (qd_kernels_find(name, &kernels, &err) == QD_OK)
+        return table_agrees(kernels, seed);
+    printf("%s: NOT RUN (%s)\n", name, err.detail);
+    return !must_run;
 }
 
 int main(int argc, char **argv)
@@ -243,13 +263,9 @@ int main(int argc, char **argv)
     const uint64_t seed = argc > 1 ? strtoull(argv[1], NULL, 10) : 1;
     printf("seed %" PRIu64 "\n", seed);
     bool passed = true;
-    for (size_t i = 1; qd_kernels_known(i); i++) {
-        const qd_kernels *kernels = NULL;
-        qd_error err;
-        if (qd_kernels_find(qd_kernels_known(i), &kernels, &err) == QD_OK)
-            passed = table_agrees(kernels, seed) && passed;
-        else
-            printf("%s: NOT RUN, since this CPU lacks it\n", qd_kernels_known(i));
-    }
+    for (int i = 2; i < argc; i++)
+        passed = passes(argv[i], true, seed) && passed;
+    for (size_t i = 1; argc <= 2 && qd_kernels_known(i); i++)
+        passed = passes(qd_kernels_known(i), false, seed) && passed;
     return passed ? EXIT_SUCCESS : EXIT_FAILURE;
 }

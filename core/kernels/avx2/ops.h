@@ -5,6 +5,7 @@
 #include <immintrin.h>
 
 #define LANES 8
+#define NARROWER_TABLE qd_kernels_scalar /* For the range of rows that are shorter than a vector. */
 #include "core/kernels/vector/types.h"
 
 INLINE floats broadcast(float value)

@@ -5,6 +5,7 @@
 #include <arm_neon.h>
 
 #define LANES 4
+#define NARROWER_TABLE qd_kernels_scalar
 #include "core/kernels/vector/types.h"
 
 INLINE floats broadcast(float value)

@@ -102,7 +102,7 @@ static bool range_of_columns(size_t rows, size_t length, const float *x, float *
 static bool range(const qd_patch *patch, const float *x, float *min, float *max)
 {
     if (patch->length < LANES)
-        return qd_scalar_range(patch, x, min, max);
+        return NARROWER_TABLE.range(patch, x, min, max);
     if (patch->strided)
         return range_of_columns(patch->rows, patch->length, x, min + patch->group, max + patch->group);
     return range_of_rows(patch->rows, patch->length, x, min + patch->group, max + patch->group);
@@ -112,7 +112,7 @@ static size_t range_skipping(const qd_patch *patch, const float *x, float *min, 
 {
     const size_t length = patch->length;
     if (length < LANES)
-        return qd_scalar_range_skipping(patch, x, min, max);
+        return NARROWER_TABLE.range_skipping(patch, x, min, max);
     min += patch->group;
     max += patch->group;
     size_t skipped = 0;

@@ -86,4 +86,8 @@ static inline void emulated_stream_ps(float *out, simde__m512 vector)
 #define _mm512_stream_ps emulated_stream_ps
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32 /* The same instruction, in another encoding. */
 
+/* SIMDe 0.7 shifts the immediate without putting it in parentheses. */
+#undef _mm512_roundscale_ps
+#define _mm512_roundscale_ps(vector, immediate) simde_mm512_roundscale_ps(vector, (immediate))
+
 #endif
