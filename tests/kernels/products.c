@@ -64,7 +64,8 @@ size_t compare_products(const qd_kernels *kernels, uint64_t seed)
         for (size_t panels = 1; panels <= MOST_PANELS; panels++) {
             const size_t depths[] = {1 + random_below(&random, 9), 1 + random_below(&random, panels <= 2 ? DEEP : 80)};
             for (size_t i = 0; i < QD_COUNT(depths); i++, count++) {
-                if (!agrees(kernels, &random, (qd_matmul){.rows = rows, .depth = depths[i], .panels = panels}, ANY_BYTES))
+                if (!agrees(kernels, &random, (qd_matmul){.rows = rows, .depth = depths[i], .panels = panels},
+                            ANY_BYTES))
                     return 0;
             }
         }

@@ -3,7 +3,8 @@
 
 #include "core/kernels/kernels.h"
 
-/* Holds a table's integer product to the scalar one. Returns how many products agreed, or prints a fault and gives 0. */
+/* Holds a table's integer product to the scalar one. Returns how many products agreed, or prints a fault and gives 0.
+ */
 size_t compare_products(const qd_kernels *kernels, uint64_t seed);
 
 #endif
