@@ -145,7 +145,6 @@ INLINE void encode(qd_small_float format, const floats v[VECTORS], ints codes[VE
     const int shift = QD_F32_MANTISSA_BITS - format.mantissa_bits;
     const int sign_bit = 1 << (format.bits - 1);
     const int least_field = (QD_F32_BIAS + 1 - format.bias + shift) << format.mantissa_bits;
-    const int sign_bit = 1 << (format.bits - 1);
     EACH (i) {
         /* The sum's low bits count spacings, a normal value's leading 1 among them, which carries into the field. */
         const floats magnitude = magnitude_of(v[i]), large = rounder(format, magnitude);
