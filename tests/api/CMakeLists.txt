@@ -1,1 +1,1 @@
-quantd_add_suite(api_tests quantd_api quantd_store)
+quantd_add_suite(test_api quantd_api quantd_store)

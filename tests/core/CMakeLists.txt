@@ -1,1 +1,1 @@
-quantd_add_suite(core_tests quantd_core)
+quantd_add_suite(test_core quantd_core)

@@ -1,1 +1,1 @@
-quantd_add_suite(server_tests quantd_server)
+quantd_add_suite(test_server quantd_server)

@@ -1,1 +1,1 @@
-quantd_add_suite(calibrate_tests quantd_core)
+quantd_add_suite(test_calibrate quantd_core)
