@@ -18,7 +18,10 @@ static qd_status handle_readiness(qd_call *call, const void *args, qd_error *err
     const qd_host *host = &call->service->host;
     if (host->check_ready)
         QD_TRY(host->check_ready(host->state, err));
-    QD_TRY(qd_store_ping(call->service->store, err));
+    /* This route needs no token, and the cause may name the database's host and user. The sweeper logs it. */
+    if (qd_store_ping(call->service->store, err) != QD_OK)
+        return qd_fail(err, QD_UNAVAILABLE, NULL, "the store (%s) does not answer; the daemon's log has the cause",
+                       qd_store_kind(call->service->store));
     return handle_health(call, args, err);
 }
 

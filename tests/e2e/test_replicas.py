@@ -85,6 +85,7 @@ def check_store_is_away(daemon):
         daemon.get("/metrics").ok()
     for reply in replies:
         reply.result().refused(503, "PostgreSQL")
+    assert b"127.0.0.1" not in replies[-1].result().body
 
 
 def check_store_is_back(daemon):
