@@ -197,6 +197,14 @@ def test_max_calibrators_share_a_range_only_when_asked(client, session):
     assert (original.compute_amax(), twin.compute_amax()) == (2, 5)
 
 
+@pytest.mark.parametrize("reduce", [True, False])
+def test_numpys_own_dtype_and_an_empty_list_are_understood(quantd, session, reduce):
+    session = Client(quantd.url).session(session)
+    session.calibrate([0.0, 255.0], dtype=np.uint8, reduce=reduce)
+    assert session.quantize([200.0]).values.tolist() == [200]
+    assert session.quantize_weights("w", np.eye(3), axis=[], dtype=np.int16)["stored_bytes"] == 9 * 2 + 4
+
+
 def test_the_package_imports_only_what_it_depends_on():
     script = "import sys; before = {*sys.modules}; import quantd; print(*{*sys.modules} - before)"
     source = ROOT / "clients/python/src"

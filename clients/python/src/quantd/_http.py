@@ -53,13 +53,15 @@ def segment(text: str) -> str:
     return quote(text, safe="")
 
 
-def _query_text(value: Any) -> str:
+def query_text(value: Any) -> str:
+    if isinstance(value, type) and issubclass(value, np.generic):
+        return np.dtype(value).name
     if isinstance(value, np.generic | np.ndarray):
         value = value.tolist()
     if isinstance(value, bool):
         return json.dumps(value)
     if isinstance(value, list | tuple):
-        return ",".join(map(_query_text, value))
+        return ",".join(map(query_text, value)) if value else "[]"
     return str(value)
 
 
@@ -70,6 +72,12 @@ def _refusal(response: urllib3.BaseHTTPResponse) -> Error:
     except (ValueError, KeyError, TypeError):  # A proxy's page, not the daemon's.
         code, detail = "http_error", response.data[:300].decode(errors="replace").strip() or str(response.reason)
     return Error(response.status, code, detail, response.headers.get("X-Request-Id"))
+
+
+def _unreachable(url: str, cause: Exception) -> Unreachable:
+    if isinstance(cause.__cause__, ConnectionRefusedError):
+        return Unreachable(f"nothing listens at {url}: start quantd there, or set QUANTD_URL to where it runs")
+    return Unreachable(f"no answer from quantd at {url}: {cause}")
 
 
 def _retry_after(response: urllib3.BaseHTTPResponse) -> float:
@@ -158,7 +166,7 @@ class Transport:
         return owned[1]
 
     def _open(self, request: Request) -> urllib3.BaseHTTPResponse:
-        query = {name: _query_text(value) for name, value in request.query.items() if value is not None}
+        query = {name: query_text(value) for name, value in request.query.items() if value is not None}
         target = self._prefix + request.path + ("?" + urlencode(query, quote_via=quote) if query else "")
         headers = {"Accept": request.accept}
         if self._token:
@@ -197,16 +205,17 @@ class Transport:
                 if failure.status not in _BUSY_OR_DOWN:
                     raise failure
             except urllib3.exceptions.HTTPError as cause:
-                failure = Unreachable(f"no answer from quantd at {self.url}: {cause}")
+                failure = _unreachable(self.url, cause)
                 if "CERTIFICATE_VERIFY_FAILED" in str(cause):
                     raise failure from cause
 
+            is_first = deadline is None
             deadline = deadline or time.monotonic() + self._retry_seconds
             left = deadline - time.monotonic()
             if left <= max(asked, 0):
                 raise failure
             wait = min(max(asked, 0) + _jitter.uniform(pause / 2, pause), left)
-            _log.warning("%s; trying again in %.1f s", failure, wait)
+            _log.log(logging.WARNING if is_first else logging.INFO, "%s; trying again for %.0f s", failure, left)
             time.sleep(wait)
             pause = min(pause * 2, _LONGEST_PAUSE)
 

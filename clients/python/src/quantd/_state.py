@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _tensors
+from ._http import query_text
 from ._types import Floats, Settings, Tensor
 
 _HISTOGRAM_METHODS = ("percentile", "entropy", "mse")
@@ -88,7 +89,11 @@ def summarize(name: str, batch: Tensor, settings: Settings) -> Summary | None:
 
     entry: dict[str, Any] = {
         "name": name,
-        "settings": {setting: value for setting, value in sorted(settings.items()) if value is not None},
+        "settings": {
+            setting: query_text(value) if setting == "dtype" else value  # It may be numpy's or torch's own.
+            for setting, value in sorted(settings.items())
+            if value is not None
+        },
         "batches": 1,
         "rank": x.ndim,
         "channels": [x.shape[a] for a in kept],

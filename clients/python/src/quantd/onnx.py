@@ -8,24 +8,28 @@ import json
 import math
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
-import onnx
-import onnxruntime
 from numpy.typing import NDArray
-from onnxruntime.quantization import QuantType, quantize_static
-from onnxruntime.quantization.registry import QDQRegistry, QLinearOpsRegistry
 
-from . import _tensors
 from ._client import Client
+from ._feeds import Feed, Input, Inputs
 from ._http import Error, Unreachable
 from ._progress import with_progress
 from ._session import Session
 from ._types import Scheme, Settings, Tensor
+
+try:
+    import onnx
+    import onnxruntime
+    from onnxruntime.quantization import QuantFormat, QuantType, quantize_static
+    from onnxruntime.quantization.registry import QDQRegistry, QLinearOpsRegistry
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(f"{error}; install quantd with its extra, [onnx]", name=error.name) from None
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -33,7 +37,7 @@ if TYPE_CHECKING:
 __all__ = ["build", "calibrate", "quantize", "tap"]
 
 File = str | os.PathLike[str]
-Batch = Mapping[str, Tensor] | Tensor  # The model's inputs by name, or its only one.
+Batch = Mapping[str, Any] | Sequence[Any] | Tensor  # The model's inputs by name or in order, or its only one.
 
 _LONGEST_OPERAND = 4096  # Inference reads shapes, axes and the like. Anything longer is a weight.
 
@@ -61,30 +65,31 @@ def _activations(graph: Any, op_types: Sequence[str] | None) -> dict[str, Any]:
     return {name: floats[name] for node in nodes for name in (*node.input, *node.output) if name in floats}
 
 
-def _to_feed(tensor: Any) -> NDArray[Any]:
-    """A copy, since inputs are activations too, and a loader may refill its buffer before they have been sent."""
-    return np.array(tensor.numpy(force=True) if _tensors.is_torch(tensor) else tensor)
+def _inputs(graph: Any) -> Inputs:
+    weights = {weight.name for weight in graph.initializer}  # Old models list them as inputs, which may be left out.
+
+    def describe(value: Any) -> Input:
+        tensor = value.type.tensor_type
+        if not tensor.elem_type:
+            raise TypeError(f"the model's input {value.name!r} is not a tensor; export it with tensors as its inputs")
+        shape = tuple(size.dim_value if size.dim_value > 0 else size.dim_param or "?" for size in tensor.shape.dim)
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+        return Input(value.name, dtype, shape if tensor.HasField("shape") else None, value.name not in weights)
+
+    return Inputs([describe(value) for value in graph.input])
 
 
-def tap(
-    model: File,
-    *,
-    op_types: Sequence[str] | None = None,
-    providers: Sequence[Any] | None = None,
-    threads: int | None = None,
-) -> Callable[[Batch], dict[str, NDArray[Any]]]:
-    """A function that runs `model` on a batch and returns its activations, named as the `onnxruntime` export needs.
-
-    `op_types` are the operators that will be quantized: by default, all that ONNX Runtime can. `providers` and
-    `threads` are for its inference session.
-    """
+def _open(
+    model: File, op_types: Sequence[str] | None, providers: Sequence[Any] | None, threads: int | None
+) -> tuple[Inputs, Callable[[Feed], dict[str, NDArray[Any]]]]:
+    """The model's inputs, and a function from them to its activations."""
     graph = _load_graph(model)
     activations = _activations(graph, op_types)
     if not activations:
         raise ValueError(f"{os.fspath(model)} has no float tensor next to an operator that is to be quantized")
     names = list(activations)
-    inputs = {value.name for value in graph.input}
-    computed = [name for name in names if name not in inputs]
+    fed = {value.name for value in graph.input}
+    computed = [name for name in names if name not in fed]
     outputs = {value.name for value in graph.output}
     added = onnx.GraphProto(output=[activations[name] for name in computed if name not in outputs])
     # Protocol buffers that are joined are read as one. External weights stay on disk, so the model may be of any size.
@@ -99,18 +104,30 @@ def tap(
     folder = str(Path(model).absolute().parent)
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
     runner = onnxruntime.InferenceSession(tapped, options, providers or ["CPUExecutionProvider"])
-    required = [value.name for value in runner.get_inputs()]
+    inputs = _inputs(graph)
 
-    def run(batch: Batch) -> dict[str, NDArray[Any]]:
-        if not isinstance(batch, Mapping):
-            if len(required) != 1:
-                raise TypeError(f"the model takes {', '.join(required)}: give each batch as a mapping of them")
-            batch = {required[0]: batch}
-        feed = {name: _to_feed(tensor) for name, tensor in batch.items()}
+    def run(feed: Feed) -> dict[str, NDArray[Any]]:
+        inputs.check(feed)
         found = {**feed, **dict(zip(computed, runner.run(computed, feed), strict=True))}
         return {name: found[name] for name in names}
 
-    return run
+    return inputs, run
+
+
+def tap(
+    model: File,
+    *,
+    op_types: Sequence[str] | None = None,
+    providers: Sequence[Any] | None = None,
+    threads: int | None = None,
+) -> Callable[[Batch], dict[str, NDArray[Any]]]:
+    """A function that runs `model` on a batch and returns its activations, named as the `onnxruntime` export needs.
+
+    `op_types` are the operators that will be quantized: by default, all that ONNX Runtime can. `providers` and
+    `threads` are for its inference session.
+    """
+    inputs, run = _open(model, op_types, providers, threads)
+    return lambda batch: run(inputs.feed(batch))
 
 
 def calibrate(
@@ -129,11 +146,10 @@ def calibrate(
     """Runs `model` on each of `batches`, and feeds its activations to `session`. Any number of workers may at once.
 
     Give each worker a `key` of its own. Restarted with that key and the same batches, it counts none of them twice.
-    Returns the number of batches.
+    Returns the number of batches sent.
     """
-    if isinstance(batches, Mapping):
-        raise TypeError("`batches` is one batch; put it in a list")
-    run = tap(model, op_types=op_types, providers=providers, threads=threads)
+    inputs, run = _open(model, op_types, providers, threads)
+    batches = inputs.batches(batches)
 
     def send(index: int, activations: Mapping[str, NDArray[Any]]) -> None:
         # A tensor that is always empty, as Resize's `roi` is, needs a range all the same. Every range will hold 0.
@@ -145,19 +161,48 @@ def calibrate(
     with ThreadPoolExecutor(1, "quantd") as sender:
         sent = sender.submit(lambda: None)
         for batch in with_progress(batches) if progress else batches:
-            activations = run(batch)
-            sent.result()
-            sent = sender.submit(send, count, activations)
-            count += 1
+            for feed in inputs.split(inputs.feed(batch)):
+                activations = run(feed)
+                sent.result()
+                sent = sender.submit(send, count, activations)
+                count += 1
         sent.result()
     return count
 
 
-def _check_options(options: Mapping[str, Any]) -> None:
-    """Refuses what quantize_static would ignore in silence, once it is handed ranges."""
+def _check_options(output: File, options: Mapping[str, Any]) -> None:
+    """Refuses what quantize_static would ignore in silence once it is handed ranges, or fail on only at the end."""
     for name in (*options, *(options.get("extra_options") or ())):
         if name.lower().startswith("calib") or name == "SmoothQuant":
             raise TypeError(f"{name} belongs to ONNX Runtime's own calibration; use `method` and `percentile`")
+    inspect.signature(quantize_static).bind(None, output, **options)
+    for name, kind in {"activation_type": QuantType, "weight_type": QuantType, "quant_format": QuantFormat}.items():
+        if name in options and not isinstance(options[name], kind):
+            raise TypeError(f"{name} is {options[name]!r}; give an onnxruntime.quantization.{kind.__name__}")
+    if not Path(output).parent.is_dir():
+        raise FileNotFoundError(f"there is no folder {Path(output).parent} for the output; make it first")
+
+
+def _least_opset(options: Mapping[str, Any]) -> int:
+    """Before it, QuantizeLinear and DequantizeLinear cannot do what `options` ask."""
+    types = {options.get("activation_type"), options.get("weight_type")}
+    if types & {QuantType.QInt16, QuantType.QUInt16} or (options.get("extra_options") or {}).get("BlockSize"):
+        return 21
+    return 13 if options.get("per_channel") and options.get("quant_format") != QuantFormat.QOperator else 10
+
+
+@contextlib.contextmanager
+def _converted(model: File, options: Mapping[str, Any]) -> Iterator[File]:
+    """`model`, or if its opset is too old for `options`, a copy in a newer one, which may have other activations."""
+    imports = onnx.load(os.fspath(model), load_external_data=False).opset_import
+    least = _least_opset(options)
+    if all(each.version >= least for each in imports if each.domain in ("", "ai.onnx")):
+        yield model
+        return
+    with tempfile.TemporaryDirectory(prefix="quantd-") as folder:
+        path = Path(folder, "model.onnx")
+        onnx.save(onnx.version_converter.convert_version(onnx.load(os.fspath(model)), max(least, 11)), path)
+        yield path
 
 
 def _activation_scheme(options: Mapping[str, Any]) -> Scheme:
@@ -179,17 +224,36 @@ def build(
 
     If the session keeps histograms, `method` and `percentile` choose other ranges with no new data.
     """
-    _check_options(options)
+    _check_options(output, options)
     ranges = json.loads(session.export("onnxruntime", method=method, percentile=percentile))
-    for name, value in _activations(_load_graph(model), options.get("op_types_to_quantize")).items():
-        if name not in ranges["data"]:
-            raise ValueError(f"session {session.id!r} has no range for {name!r}; calibrate it on {os.fspath(model)}")
-        if value.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16:  # A scale gets the type of its range.
-            ranges["data"][name]["lowest"]["dtype"] = ranges["data"][name]["highest"]["dtype"] = "float16"
-    with tempfile.TemporaryDirectory(prefix="quantd-") as folder:
+    with _converted(model, options) as source, tempfile.TemporaryDirectory(prefix="quantd-") as folder:
+        for name, value in _activations(_load_graph(source), options.get("op_types_to_quantize")).items():
+            if name not in ranges["data"]:
+                opset = "" if source is model else f", converted to opset {_least_opset(options)} as these options need"
+                raise ValueError(f"session {session.id!r} has no range for {name!r}; calibrate it on {model}{opset}")
+            if value.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16:  # A scale gets the type of its range.
+                ranges["data"][name]["lowest"]["dtype"] = ranges["data"][name]["highest"]["dtype"] = "float16"
         cache = Path(folder, "ranges.json")
         cache.write_text(json.dumps(ranges))
-        quantize_static(os.fspath(model), os.fspath(output), None, calibration_cache_path=cache, **options)
+        # Given a path, quantize_static writes a file beside it.
+        given = os.fspath(source) if os.access(Path(source).parent, os.W_OK) else onnx.load(os.fspath(source))
+        quantize_static(given, os.fspath(output), None, calibration_cache_path=cache, **options)
+
+
+@contextlib.contextmanager
+def _passing_session(client: Client) -> Iterator[Session]:
+    """A session that is deleted afterwards, or if the daemon is gone by then, expires by itself."""
+    session = client.create_session()
+    is_reachable = True
+    try:
+        yield session
+    except Unreachable:
+        is_reachable = False
+        raise
+    finally:
+        if is_reachable:
+            with contextlib.suppress(Error, Unreachable):
+                session.delete()
 
 
 def quantize(
@@ -198,8 +262,9 @@ def quantize(
     batches: Iterable[Batch],
     *,
     client: Client | None = None,
-    method: str = "max",
+    method: str | None = None,
     percentile: float | None = None,
+    averaging_constant: float | None = None,
     non_finite: Literal["error", "skip"] = "error",
     providers: Sequence[Any] | None = None,
     threads: int | None = None,
@@ -208,15 +273,19 @@ def quantize(
 ) -> None:
     """From a model and batches to a quantized model: `calibrate`, then `build`, in a session that is then deleted.
 
-    `options` are those of `quantize_static`, such as `per_channel` and `activation_type`.
+    `method` is `max` by default, or `percentile` if one is given. `options` are those of `quantize_static`, such as
+    `per_channel` and `activation_type`.
     """
-    _check_options(options)
-    inspect.signature(quantize_static).bind(model, output, **options)  # Find a misspelt option before the long part.
-    session = (client or Client()).create_session()
-    try:
+    method = method or ("max" if percentile is None else "percentile")
+    if percentile is not None and method != "percentile":
+        raise ValueError(f"method={method!r} takes no percentile; leave one of them out")
+    if averaging_constant is not None and method != "moving_average":
+        raise ValueError("averaging_constant needs method='moving_average'")
+    _check_options(output, options)
+    with _converted(model, options) as source, _passing_session(client or Client()) as session:
         count = calibrate(
             session,
-            model,
+            source,
             batches,
             op_types=options.get("op_types_to_quantize"),
             providers=providers,
@@ -224,12 +293,10 @@ def quantize(
             progress=progress,
             method=method,
             percentile=percentile,
+            averaging_constant=averaging_constant,
             non_finite=non_finite,
             **_activation_scheme(options),
         )
         if not count:
             raise ValueError("there were no batches to calibrate on")
-        build(session, model, output, **options)
-    finally:
-        with contextlib.suppress(Error, Unreachable):  # It expires by itself.
-            session.delete()
+        build(session, source, output, **options)

@@ -1,0 +1,110 @@
+"""Turns batches, as loaders yield them, into the arrays that a model takes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import _tensors
+
+Feed = dict[str, NDArray[Any]]
+
+
+def _is_array(value: object) -> bool:
+    return isinstance(value, np.ndarray) or _tensors.is_torch(value)
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int | str, ...] | None  # A free dimension has its name. None if not even the rank is known.
+    required: bool
+
+    @property
+    def rows(self) -> int:
+        """The batch size, if the model fixes it, or else 0."""
+        return self.shape[0] if self.shape and isinstance(self.shape[0], int) else 0
+
+    def has_rank_of(self, value: object) -> bool:
+        return _is_array(value) and (self.shape is None or len(self.shape) == getattr(value, "ndim", None))
+
+    def convert(self, tensor: Any) -> NDArray[Any]:
+        """A copy, since inputs are activations too, and a loader may refill its buffer before they have been sent."""
+        if _tensors.is_torch(tensor):
+            tensor = _tensors.to_numpy(tensor) if tensor.is_floating_point() else tensor.numpy(force=True)
+        array = np.asarray(tensor)
+        # Bytes for a model of floats are most likely pixels that nobody has scaled, and would give useless ranges.
+        is_raw = array.dtype == np.uint8 and self.dtype.kind == "f"
+        if is_raw or not np.can_cast(array.dtype, self.dtype, "same_kind"):
+            raise TypeError(f"input {self.name!r} takes {self.dtype}, not {array.dtype}; prepare it as for inference")
+        return array.astype(self.dtype)
+
+    def check(self, array: NDArray[Any]) -> None:
+        if self.shape is None:
+            return
+        if array.ndim != len(self.shape):
+            cure = "; give it a batch axis, as x[None] does" if array.ndim + 1 == len(self.shape) else ""
+        elif wrong := [i for i, size in enumerate(self.shape) if isinstance(size, int) and size != array.shape[i]]:
+            cure = f"; give batches of a multiple of {self.rows}, as drop_last=True does" if wrong == [0] else ""
+        else:
+            return
+        raise ValueError(f"input {self.name!r} takes {list(self.shape)}, not {list(array.shape)}{cure}")
+
+
+class Inputs:
+    """Those of one model."""
+
+    def __init__(self, inputs: Sequence[Input]):
+        self._all = inputs
+        self._required = [each for each in inputs if each.required]
+
+    def _by_name(self, batch: Any) -> Mapping[str, Any]:
+        if isinstance(batch, Mapping):
+            return batch
+        if not isinstance(batch, list | tuple) or not batch:
+            batch = [batch]
+        elif isinstance(batch[0], Mapping):
+            return batch[0]
+        elif len(self._required) == 1 and not self._required[0].has_rank_of(batch[0]):
+            batch = [batch]  # Its items are the rows of the lone input.
+        return {each.name: tensor for each, tensor in zip(self._required, batch, strict=False)}
+
+    def feed(self, batch: Any) -> Feed:
+        """What the model takes of `batch`, in the model's types. The rest, such as labels, is left out."""
+        given = self._by_name(batch)
+        if missing := [each.name for each in self._required if each.name not in given]:
+            raise ValueError(
+                f"a batch lacks {', '.join(missing)}; give each batch as a mapping or a tuple of the model's inputs, "
+                f"which are {', '.join(each.name for each in self._required)}"
+            )
+        return {each.name: each.convert(given[each.name]) for each in self._all if each.name in given}
+
+    def check(self, feed: Feed) -> None:
+        for each in self._required:
+            each.check(feed[each.name])
+
+    def split(self, feed: Feed) -> Iterator[Feed]:
+        """Cuts `feed` to the batch size that the model fixes, if it holds several such batches."""
+        sizes = {(each.rows, feed[each.name].shape[:1]) for each in self._required}
+        if len(sizes) == 1 and all(each.has_rank_of(feed[each.name]) for each in self._required):
+            ((rows, given),) = sizes
+            if rows and given[0] > rows and given[0] % rows == 0:
+                for start in range(0, given[0], rows):
+                    yield feed | {each.name: feed[each.name][start : start + rows] for each in self._required}
+                return
+        yield feed
+
+    def batches(self, data: Any) -> Iterable[Any]:
+        """`data`, unless it is one array of samples, which is cut into batches."""
+        if isinstance(data, Mapping):
+            raise TypeError("`batches` is one batch; put it in a list")
+        if len(self._required) == 1 and (lone := self._required[0]).shape and lone.has_rank_of(data):
+            rows = lone.rows or 1
+            return [data[start : start + rows] for start in range(0, len(data), rows)]
+        batches: Iterable[Any] = data
+        return batches
