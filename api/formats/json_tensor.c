@@ -6,6 +6,7 @@
 #include "api/formats/json_scan.h"
 #include "api/formats/layout.h"
 #include "api/formats/number_text.h"
+#include "api/formats/plain_decimal.h"
 
 #define UNKNOWN_LENGTH SIZE_MAX
 
@@ -85,16 +86,14 @@ static inline bool take(array_reader *r, char mark)
     return true;
 }
 
-/* Reads all the floats that come next and are each followed at once by a comma, and returns how many. Each comma is
- * found apart from its number, so the processor can start on the next number before it has finished with this one. */
+/* Reads all the plain decimals that come next, with their commas, and returns how many. */
 static size_t read_plain_floats(array_reader *r)
 {
-    enum { LOOK_AHEAD = 32 };
     float *const first = (float *)r->numbers + r->count, *out = first;
     const char *at = r->at;
-    for (const char *const end = r->end; end - at > LOOK_AHEAD; out++) {
-        const char *const comma = memchr(at, ',', LOOK_AHEAD);
-        if (!comma || qd_parse_float(at, end, out) != comma || !qd_is_json_number(at, comma))
+    for (const char *const end = r->end; end - at >= QD_PLAIN_DECIMAL_ROOM; out++) {
+        const char *const comma = qd_read_plain_decimal(at, out);
+        if (!comma)
             break;
         at = qd_json_skip_space(comma + 1, end);
     }

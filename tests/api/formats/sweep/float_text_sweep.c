@@ -8,6 +8,7 @@
 #include <string.h>
 
 #include "api/formats/number_text.h"
+#include "api/formats/plain_decimal.h"
 
 /* printf is slow, so the checks that need it are made on one float in this many of those taken. */
 enum { THOROUGH_EVERY = 31, TEXT_SIZE = 256 };
@@ -19,14 +20,26 @@ static uint32_t bits_of(float value)
     return bits;
 }
 
+/* It may decline any text, but what it reads must be right. */
+static bool plain_reader_agrees(char text[TEXT_SIZE], float expected)
+{
+    char *const end = text + strlen(text);
+    float found = 0;
+    *end = ',';
+    const char *const comma = qd_read_plain_decimal(text, &found);
+    *end = '\0';
+    return !comma || (comma == end && bits_of(found) == bits_of(expected));
+}
+
 /* With room after the text the reader takes its quick path, and without it the general one. */
-static bool reads_as(const char text[TEXT_SIZE], float expected)
+static bool reads_as(char text[TEXT_SIZE], float expected)
 {
     const char *const end = text + strlen(text);
     float quick = 0;
     float general = 0;
     return qd_parse_float(text, text + TEXT_SIZE, &quick) == end && qd_parse_float(text, end, &general) == end &&
-           bits_of(quick) == bits_of(expected) && bits_of(general) == bits_of(expected);
+           bits_of(quick) == bits_of(expected) && bits_of(general) == bits_of(expected) &&
+           plain_reader_agrees(text, expected);
 }
 
 static int count_significant_digits(const char *text)
