@@ -84,7 +84,7 @@ def json_race(ports: dict[str, int], x: Array) -> Race:
 
 def run() -> list[Table]:
     columns = ["Request", "quantd", "Sink", "Script", "Our time over the sink's", "The script's time over ours"]
-    table, large = Table("With `--store memory`.", columns), gaussian(2048, 2048)
+    table, large = Table("With `--store memory`. Every scale is derived.", columns), gaussian(2048, 2048)
     with clients.quantd(store="memory") as daemon, clients.sink() as sink, clients.script() as script:
         ports = {"quantd": daemon.port, "sink": sink, "script": script}
         rows: list[tuple[str, Race, dict[str, Any], dict[str, Any]]] = [

@@ -16,7 +16,7 @@ import numpy as np
 import peers
 import torch
 from library import Array, array_at, checked, mapped
-from measure import Goal, Table, best_times, figure, ms, require
+from measure import Call, Goal, Table, best_times, figure, ms, require
 from peers import Grouping
 
 SMALL, LARGE = 512, 4096
@@ -120,7 +120,7 @@ def check(row: Row) -> None:
 def measure_size(side: int, only: str) -> tuple[Table, list[chart.Line]]:
     x = mapped((side, side), np.float32, np.random.default_rng(side).standard_normal((side, side), np.float32))
     twin = mapped(x.shape, np.float32)
-    limits = {
+    limits: dict[str, Call] = {
         "read": functools.partial(library.load().bench_read, x.ctypes.data, x.nbytes),
         "memcpy": functools.partial(ctypes.memmove, twin.ctypes.data, x.ctypes.data, x.nbytes),
     }
@@ -156,7 +156,8 @@ def measure_size(side: int, only: str) -> tuple[Table, list[chart.Line]]:
     if not results:
         raise SystemExit(f"No kernel row's name holds {only!r}.")
     read, copy = ms(min(line.read for line in results)), ms(min(line.memcpy for line in results))
-    table.title = f"{side} x {side} floats. A read takes {read} ms and a `memcpy` {copy} ms."
+    table.title = f"{side} x {side} floats, with the scale given in every row that has one.\n"
+    table.title += f"A read takes {read} ms and a `memcpy` {copy} ms."
     return table, results
 
 

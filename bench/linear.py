@@ -36,7 +36,7 @@ def run() -> list[Table]:
     constants = {"w": codes.T.copy(), "s": scales}
     has_vnni = "vnni" in Path("/proc/cpuinfo").read_text()
     table = Table(
-        f"{SIDE} x {SIDE} int8 weights, on a CPU {'with' if has_vnni else 'without'} VNNI.",
+        f"{SIDE} x {SIDE} int8 weights, on a CPU {'with' if has_vnni else 'without'} VNNI. The scale is derived.",
         ["Rows", "ms", "ORT, ms", "Its time over ours", "Its error", "numpy's float32 product, ms"],
     )
     for rows in (1, 16, 256):

@@ -80,5 +80,5 @@ class Table:
 
     def __str__(self) -> str:
         rows = [[*row, "yes" if met else "**no**"] for row, met in zip(self.rows, self.verdicts(), strict=True)]
-        lines = [[*self.columns, "Met"], ["---"] * (len(self.columns) + 1), *rows]
+        lines: list[Sequence[object]] = [[*self.columns, "Met"], ["---"] * (len(self.columns) + 1), *rows]
         return f"{self.title}\n\n" + "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)

@@ -12,7 +12,6 @@ from fastapi import FastAPI, Request, Response
 from library import Array
 from pydantic import BaseModel
 
-app = FastAPI()
 amaxs: dict[str, float] = {}
 
 
@@ -38,20 +37,17 @@ def to_int8(x: Array, reduced: int | None) -> tuple[Array, Array]:
     return np.rint(scaled, out=scaled).astype(np.int8), scale
 
 
-@app.post("/calibrate")
 async def calibrate(request: Request) -> dict[str, float]:
     x = view_npy(await request.body())
     amaxs["input"] = max(amaxs.get("input", 0), float(x.max()), -float(x.min()))
     return amaxs
 
 
-@app.post("/quantize-npy")
 async def quantize_npy(request: Request) -> Response:
     codes, scale = to_int8(view_npy(await request.body()), 0)
     return Response(b"".join([scale.data, codes.data]))
 
 
-@app.post("/quantize")
 async def quantize(request: Request) -> Response:
     codes, scale = to_int8(np.array(Floats.model_validate_json(await request.body()).input, np.float32), None)
     reply = Codes.model_construct(values=codes.tolist(), scale=float(scale))
@@ -59,5 +55,8 @@ async def quantize(request: Request) -> Response:
 
 
 if __name__ == "__main__":
+    app = FastAPI()
+    for path, handler in (("/calibrate", calibrate), ("/quantize-npy", quantize_npy), ("/quantize", quantize)):
+        app.add_api_route(path, handler, methods=["POST"])
     config = uvicorn.Config(app, loop="uvloop", http="httptools", log_level="error", timeout_keep_alive=600)
     uvicorn.Server(config).run([socket.socket(fileno=0)])
