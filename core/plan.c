@@ -7,6 +7,8 @@
 #include "core/split.h"
 #include "core/walk.h"
 
+enum { MOST_CACHED_FLOATS = 1 << 20 };
+
 typedef struct pass pass;
 
 /* One pass over a tensor. Each kind uses the members that it needs. */
@@ -206,6 +208,8 @@ static qd_status run(pass *self, size_t most_parts, qd_report *report, qd_error 
     self->split = qd_split_into(self->job->layout->count, most_parts);
     self->reports = report ? reports : NULL;
     self->needs_tiles = self->needs_tiles || report || (self->input && self->input->element != QD_F32);
+    /* Prefetching slows what is in a cache already, as a small tensor or a widened tile is. */
+    self->plan.prefetch = self->input && self->input->element == QD_F32 && self->split.count > MOST_CACHED_FLOATS;
     qd_run_parts(self->job->context->workers, self->split.parts, run_part, self);
 
     qd_status status = QD_OK;

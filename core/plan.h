@@ -63,7 +63,9 @@ typedef struct qd_plan {
     bool divide_by_factor;
     bool divide_by_step;
     bool signed_zeros; /* A gradient that does not pass is g * 0, not +0. */
-    bool bypass_cache; /* A hint to the kernels, set by the functions below: `y` is too large to stay in a cache. */
+    /* Hints to the kernels, set by the functions below: `x` comes from memory, and `y` is too large for a cache. */
+    bool prefetch;
+    bool bypass_cache;
     qd_rounding rounding;
     float low, high; /* Integers that `codes` can hold, if codes are stored. 2^31 is stored as 2^31 - 1. */
 

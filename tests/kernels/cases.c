@@ -92,6 +92,7 @@ static qd_plan some_plan(test_case *made, test_random *random)
     plan.step = some_array(made, random, some_factor);
     plan.divide_by_factor = one_in(random, 2);
     plan.divide_by_step = one_in(random, 4);
+    plan.prefetch = one_in(random, 2);
     plan.bypass_cache = one_in(random, 2);
     plan.signed_zeros = one_in(random, 2);
     plan.after = integers ? perhaps_array(made, random, some_integer) : NULL;

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "core/common.h"
+#include "core/kernels/unrolled.h"
 
 enum {
     STRETCH = 1024,          /* How many activations of each row are widened at a time. */
@@ -48,8 +49,7 @@ static inline __attribute__((always_inline)) void multiply_tile(size_t rows, siz
                                                                 size_t first_column)
 {
     __m256i partial[TILE_ROWS][QD_PANEL_COLUMNS / VECTOR_COLUMNS];
-#pragma GCC unroll 24
-    for (size_t i = 0; i < rows * vectors; i++)
+    UNROLLED (i, rows * vectors)
         partial[i / vectors][i % vectors] = _mm256_setzero_si256();
 
     const int16_t *activations = work->activations;
@@ -59,14 +59,11 @@ static inline __attribute__((always_inline)) void multiply_tile(size_t rows, siz
     for (; weights != end; weights += QD_QUAD_BYTES, activations += QD_QUAD_DEPTH) {
         _mm_prefetch(weights + ahead, _MM_HINT_T1);
         __m256i wide[QD_PANEL_COLUMNS / VECTOR_COLUMNS];
-#pragma GCC unroll 4
-        for (size_t v = 0; v < vectors; v++)
+        UNROLLED (v, vectors)
             wide[v] = _mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)weights + v));
-#pragma GCC unroll 6
-        for (size_t row = 0; row < rows; row++) {
+        UNROLLED (row, rows) {
             const __m256i quad = _mm256_broadcastq_epi64(_mm_loadu_si64(activations + row * WIDE_ROW));
-#pragma GCC unroll 4
-            for (size_t v = 0; v < vectors; v++) {
+            UNROLLED (v, vectors) {
                 __m256i sum = _mm256_add_epi32(partial[row][v], _mm256_madd_epi16(wide[v], quad));
                 /* Pins the sum to a register here; gcc would otherwise do all products first, and spill them. */
                 __asm__ volatile("" : "+x"(sum));
@@ -74,9 +71,8 @@ static inline __attribute__((always_inline)) void multiply_tile(size_t rows, siz
             }
         }
     }
-#pragma GCC unroll 12
-    for (size_t i = 0; i < rows * vectors; i += 2) {
-        const size_t row = i / vectors, v = i % vectors;
+    UNROLLED (pair, rows * vectors / 2) {
+        const size_t row = 2 * pair / vectors, v = 2 * pair % vectors;
         add_columns(partial[row][v], partial[row][v + 1],
                     work->sums + row * work->sums_stride + first_column + v * VECTOR_COLUMNS);
     }

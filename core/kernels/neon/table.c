@@ -5,11 +5,13 @@
 const qd_kernels qd_kernels_neon = {
     .name = "neon",
     QD_VECTOR_KERNELS,
+    .quantize = quantize,
     .matmul = qd_matmul_neon,
 };
 
 const qd_kernels qd_kernels_neon_dot = {
     .name = "neon-dot",
     QD_VECTOR_KERNELS,
+    .quantize = quantize,
     .matmul = qd_matmul_neon_dot,
 };

@@ -9,17 +9,11 @@
 
 #include <assert.h>
 
+#include "core/kernels/unrolled.h"
 #include "core/kernels/vector/types.h"
 
 /* A strip is as many columns as a tile can span. */
 enum { TILE_ROWS = 6, STRIP_VECTORS = 4, STRIP_COLUMNS = STRIP_VECTORS * LANES };
-
-/* Given a number, clang unrolls before it has inlined and knows the count, and the sums then stay in memory. */
-#ifdef __clang__
-#define UNROLLED(index, count) _Pragma("clang loop unroll(full)") for (size_t index = 0; (index) < (count); (index)++)
-#else
-#define UNROLLED(index, count) _Pragma("GCC unroll 8") for (size_t index = 0; (index) < (count); (index)++)
-#endif
 
 /* What each row needs beside its whole quads. */
 typedef struct row_ends {

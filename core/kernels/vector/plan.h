@@ -47,6 +47,13 @@ INLINE floats parameter(const float *array, place here, size_t i)
     return here.strided ? load(array + here.group + i * LANES) : broadcast(array[here.group]);
 }
 
+INLINE void load_input(const qd_plan *plan, const float *block, floats v[VECTORS])
+{
+    if (plan->prefetch)
+        prefetch_after(block);
+    load_block(block, v);
+}
+
 INLINE floats clamp(floats v, floats low, floats high)
 {
     return greater(low, lesser(high, v));
@@ -111,12 +118,16 @@ INLINE void clamp_codes(const qd_plan *plan, floats v[VECTORS])
         v[i] = clamp(v[i], broadcast(plan->low), broadcast(plan->high));
 }
 
+/* Two to the exponent that `v` has in `format`, where subnormals share the least. */
+INLINE floats power_in(qd_small_float format, floats v)
+{
+    return greater((floats)((ints)v & QD_F32_EXPONENT), broadcast(qd_power_of_two(1 - format.bias)));
+}
+
 /* The power of two whose last place is worth the spacing of `format` at `magnitude`: adding it rounds to the format. */
 INLINE floats rounder(qd_small_float format, floats magnitude)
 {
-    const floats power = (floats)((ints)magnitude & QD_F32_EXPONENT);
-    const floats normal_power = greater(power, broadcast(qd_power_of_two(1 - format.bias)));
-    return normal_power * qd_power_of_two(QD_F32_MANTISSA_BITS - format.mantissa_bits);
+    return power_in(format, magnitude) * qd_power_of_two(QD_F32_MANTISSA_BITS - format.mantissa_bits);
 }
 
 /* From u to q. */
@@ -139,18 +150,18 @@ INLINE void to_values(const qd_plan *plan, place here, floats v[VECTORS])
     add(here.plain ? NULL : plan->base, here, v);
 }
 
-/* The bit patterns of the values of `format` that are nearest to a block of clamped ones. */
+/* The bit patterns of the values of `format` that are nearest to a block of clamped ones. The rounder carries the
+ * exponent field in its low bits, where, being even, it moves no tie. The sum adds the number of spacings to it, a
+ * normal value's leading 1 among them. */
 INLINE void encode(qd_small_float format, const floats v[VECTORS], ints codes[VECTORS])
 {
     const int shift = QD_F32_MANTISSA_BITS - format.mantissa_bits;
+    const int offset = (shift << QD_F32_MANTISSA_BITS) - ((QD_F32_BIAS + 1 - format.bias) << format.mantissa_bits);
     const int sign_bit = 1 << (format.bits - 1);
-    const int least_field = (QD_F32_BIAS + 1 - format.bias + shift) << format.mantissa_bits;
     EACH (i) {
-        /* The sum's low bits count spacings, a normal value's leading 1 among them, which carries into the field. */
-        const floats magnitude = magnitude_of(v[i]), large = rounder(format, magnitude);
-        const ints field = ((ints)large >> shift) - least_field;
-        const ints sign = ((ints)v[i] >> 31) & sign_bit;
-        codes[i] = (((ints)(magnitude + large) & 0xff) + field) | sign;
+        const uints power = (uints)power_in(format, v[i]);
+        const floats large = (floats)(power + (power >> shift) + (uint32_t)offset);
+        codes[i] = ((ints)(magnitude_of(v[i]) + large) & 0xff) | (((ints)v[i] >> 31) & sign_bit);
     }
 }
 
@@ -187,8 +198,7 @@ INLINE bool quantize_loop(place here, const qd_plan plan, const qd_patch patch, 
     ints alarm = {0};
     EACH_BLOCK (here, patch) {
         floats v[VECTORS];
-        prefetch_after(x + here.at);
-        load_block(x + here.at, v);
+        load_input(&plan, x + here.at, v);
         if (!here.plain)
             watch(&alarm, v);
         to_unclamped_codes(&plan, here, v);
@@ -215,8 +225,18 @@ INLINE bool quantize_to_bytes(qd_plan plan, bool divide, const qd_patch *patch, 
     return FOR_PATCH(quantize_loop, true, &plan, patch, x, codes);
 }
 
+INLINE bool quantize_to_float8(qd_plan plan, const qd_patch *patch, const float *x, void *codes)
+{
+    plan.codes = QD_F8_E4M3;
+    plan.rounding = QD_ROUND_TO_FORMAT;
+    plan.after = NULL;
+    return FOR_PATCH(quantize_loop, true, &plan, patch, x, codes);
+}
+
 static bool quantize_plainly(const qd_plan *plan, const qd_patch *patch, const float *x, void *codes)
 {
+    if (plan->codes == QD_F8_E4M3 && !plan->after)
+        return quantize_to_float8(*plan, patch, x, codes);
     if (plan->codes != QD_I8 && plan->codes != QD_U8)
         return FOR_PATCH(quantize_loop, true, plan, patch, x, codes);
     if (plan->divide_by_factor)
@@ -284,8 +304,7 @@ INLINE bool fake_quantize_loop(place here, const qd_plan plan, const qd_patch pa
     ints alarm = {0};
     EACH_BLOCK (here, patch) {
         floats v[VECTORS];
-        prefetch_after(x + here.at);
-        load_block(x + here.at, v);
+        load_input(&plan, x + here.at, v);
         watch(&alarm, v);
         to_unclamped_codes(&plan, here, v);
         if (clipped)

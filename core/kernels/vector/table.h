@@ -1,4 +1,4 @@
-/* The members that every vector table shares. Include an instruction set's operations first. */
+/* The members that every vector table shares: all but `quantize` and `matmul`. Include the operations first. */
 #ifndef QD_CORE_KERNELS_VECTOR_TABLE_H
 #define QD_CORE_KERNELS_VECTOR_TABLE_H
 
@@ -7,7 +7,7 @@
 #include "core/kernels/vector/reduce.h"
 
 #define QD_VECTOR_KERNELS                                                                                              \
-    .widen = widen, .all_finite = all_finite, .range = range, .range_skipping = range_skipping, .quantize = quantize,  \
+    .widen = widen, .all_finite = all_finite, .range = range, .range_skipping = range_skipping,                        \
     .dequantize = dequantize, .fake_quantize = fake_quantize, .gradient = gradient, .measure = measure, .pack = pack,  \
     .unpack = unpack, .binarize = binarize, .count_buckets = count_buckets
 

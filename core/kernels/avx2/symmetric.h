@@ -1,0 +1,88 @@
+/* The commonest plans of all, one-byte codes with no zero point, in fewer instructions than the shared loops take. */
+#ifndef QD_CORE_KERNELS_AVX2_SYMMETRIC_H
+#define QD_CORE_KERNELS_AVX2_SYMMETRIC_H
+
+#include "core/kernels/avx2/ops.h"
+
+#include "core/kernels/vector/plan.h"
+
+enum { LEAST_SHARING = 8 }; /* How many elements must share a factor, for its inverse to be worth finding. */
+
+/* round(x / factor), with half the work taken off the divider, which would otherwise set the pace. The true inverse
+ * lies between the neighbours of the rounded one, and each step keeps order. So where both neighbours give the same
+ * code, the division gives it too. Beside a tie they may not, and then the division is done. */
+INLINE void divide_to_ints(const float *factors, const float *inverses, place here, const floats v[VECTORS],
+                           ints codes[VECTORS])
+{
+    ints differences = {0};
+    EACH (i) {
+        if (i < VECTORS / 2) {
+            codes[i] = to_ints(v[i] / parameter(factors, here, i));
+        } else {
+            const floats lower = parameter(inverses, here, i), upper = (floats)((uints)lower + 2);
+            codes[i] = to_ints(v[i] * lower);
+            differences |= codes[i] ^ to_ints(v[i] * upper);
+        }
+    }
+    if (__builtin_expect(!_mm256_testz_si256((__m256i)differences, (__m256i)differences), false)) {
+        for (size_t i = VECTORS / 2; i < VECTORS; i++)
+            codes[i] = to_ints(v[i] / parameter(factors, here, i));
+    }
+}
+
+/* Clamps in 16 bits, two vectors at a time. NaN, infinities and whatever is beyond
+ * int32 convert to the least int32, so the least int16 is the alarm; a very negative u raises it needlessly. */
+INLINE bool symmetric_loop(place here, const qd_plan plan, const qd_patch patch, bool divide, const float *inverses,
+                           const float *x, uint8_t *out)
+{
+    const __m256i low = _mm256_set1_epi16((int16_t)plan.low), high = _mm256_set1_epi16((int16_t)plan.high);
+    __m256i least = _mm256_setzero_si256();
+    EACH_BLOCK (here, patch) {
+        floats v[VECTORS];
+        ints codes[VECTORS];
+        load_input(&plan, x + here.at, v);
+        if (divide) {
+            divide_to_ints(plan.factor, inverses, here, v, codes);
+        } else {
+            EACH (i)
+                codes[i] = to_ints(v[i] * parameter(plan.factor, here, i));
+        }
+        const __m256i first = _mm256_packs_epi32((__m256i)codes[0], (__m256i)codes[1]);
+        const __m256i second = _mm256_packs_epi32((__m256i)codes[2], (__m256i)codes[3]);
+        least = _mm256_min_epi16(least, _mm256_min_epi16(first, second));
+        store_packed_bytes(out + here.at, _mm256_max_epi16(low, _mm256_min_epi16(high, first)),
+                           _mm256_max_epi16(low, _mm256_min_epi16(high, second)));
+    }
+    return _mm256_movemask_epi8(_mm256_cmpeq_epi16(least, _mm256_set1_epi16(INT16_MIN))) == 0;
+}
+
+static bool divide_symmetrically(qd_plan plan, qd_patch patch, const float *x, void *codes)
+{
+    float inverses[QD_TILE];
+    const size_t groups = patch.strided ? patch.length : patch.rows;
+    if (groups > QD_TILE || groups * LEAST_SHARING > qd_patch_count(&patch))
+        return false;
+    plan.factor += patch.group;
+    patch.group = 0;
+    /* Each is the neighbour nearer to zero. 0 and infinity have a NaN beside them, which leads to the division. */
+    for (size_t group = 0; group < groups; group++)
+        inverses[group] = qd_float_from_bits(qd_float_bits(1 / plan.factor[group]) - 1);
+    return FOR_PATCH(symmetric_loop, true, &plan, &patch, true, inverses, x, codes);
+}
+
+/* False if it does not apply, or has raised the alarm. The shared loops then have the last word. */
+static bool try_symmetric(const qd_plan *plan, const qd_patch *patch, const float *x, void *codes)
+{
+    if (patch->length < BLOCK || !is_plain(plan) || plan->after || (plan->codes != QD_I8 && plan->codes != QD_U8))
+        return false;
+    if (plan->divide_by_factor)
+        return divide_symmetrically(*plan, *patch, x, codes);
+    return FOR_PATCH(symmetric_loop, true, plan, patch, false, NULL, x, codes);
+}
+
+static bool quantize_with_shortcut(const qd_plan *plan, const qd_patch *patch, const float *x, void *codes)
+{
+    return try_symmetric(plan, patch, x, codes) || quantize(plan, patch, x, codes);
+}
+
+#endif
