@@ -151,6 +151,20 @@ static const float *some_inputs(const test_case *made, test_random *random, size
     return x;
 }
 
+static const float *some_byte_ties(const test_case *made, test_random *random)
+{
+    float *x = unaligned_room(made->arena, random, made->n * sizeof(float), sizeof(float));
+    const qd_patch *patch = &made->patch;
+    const size_t rarity = one_in(random, 2) ? 1 : 16; /* A lone tie is not saved by the care that its neighbours get. */
+    for (size_t at = 0; at < made->n; at++) {
+        const float factor = made->plan.factor[qd_patch_group(patch, at / patch->length, at % patch->length)];
+        const float code = (float)random_below(random, 420) - (one_in(random, rarity) ? 140.5F : 140.25F);
+        const float value = made->plan.divide_by_factor ? code * factor : code / factor;
+        x[at] = isnormal(value) ? qd_float_from_bits(qd_float_bits(value) + (uint32_t)random_below(random, 5) - 2) : 1;
+    }
+    return x;
+}
+
 test_case make_case(qd_arena *arena, test_random *random, size_t length)
 {
     test_case made = {.arena = arena};
@@ -165,6 +179,7 @@ test_case make_case(qd_arena *arena, test_random *random, size_t length)
     made.pass_high = some_array(&made, random, some_positive);
     made.x = some_inputs(&made, random, 8);
     made.g = some_inputs(&made, random, 16);
+    made.byte_ties = some_byte_ties(&made, random);
 
     uint64_t *raw = unaligned_room(arena, random, made.n * sizeof *raw, sizeof *raw);
     /* Half the time no byte has bit 6, which keeps every float format finite. */

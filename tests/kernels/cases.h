@@ -14,7 +14,8 @@ typedef struct test_case {
     const float *pass_low, *pass_high;
     const float *x; /* In one case of eight, one of these is not finite. */
     const float *g;
-    const void *raw; /* Random bits, enough for `n` of any element. */
+    const float *byte_ties; /* Each scales to a tie in or near the range of a byte, or to within two floats of one. */
+    const void *raw;        /* Random bits, enough for `n` of any element. */
 } test_case;
 
 test_case make_case(qd_arena *arena, test_random *random, size_t length);

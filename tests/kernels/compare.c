@@ -75,6 +75,18 @@ static uint64_t run_quantize(const qd_kernels *kernels, const test_case *c, void
     return kernels->quantize(&c->plan, &c->patch, c->x, out);
 }
 
+/* A table may have a shortcut for these plans, which the wild values of `x` would make it give up. */
+static uint64_t run_symmetric(const qd_kernels *kernels, const test_case *c, void *out)
+{
+    const bool is_signed = c->n % 3 != 0;
+    const qd_plan plan = {.factor = c->plan.factor,
+                          .divide_by_factor = c->plan.divide_by_factor,
+                          .codes = is_signed ? QD_I8 : QD_U8,
+                          .low = is_signed ? -127 : 0,
+                          .high = is_signed ? 127 : 255};
+    return kernels->quantize(&plan, &c->patch, c->byte_ties, out);
+}
+
 static uint64_t run_dequantize(const qd_kernels *kernels, const test_case *c, void *out)
 {
     return kernels->dequantize(&c->plan, &c->patch, c->raw, out);
@@ -177,6 +189,7 @@ static const struct {
     {"range", run_range},
     {"range_skipping", run_range_skipping},
     {"quantize", run_quantize},
+    {"quantize, symmetric", run_symmetric},
     {"dequantize", run_dequantize},
     {"dequantize from floats", run_dequantize_floats},
     {"fake_quantize", run_fake_quantize},
