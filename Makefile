@@ -10,7 +10,7 @@ CHECKED := -DQUANTD_TESTS=ON -DQUANTD_WERROR=ON
 MAKEFLAGS += --no-print-directory
 
 .NOTPARALLEL:
-.PHONY: run quantd test test-release test-address test-thread test-kernels test-peers test-deploy lint openapi package \
+.PHONY: run quantd test test-release test-address test-thread test-page test-kernels test-peers test-deploy lint openapi package \
 	test-install fuzz clean bench test-tools checked-build
 
 run: quantd
@@ -39,7 +39,7 @@ checked-build: test-tools
 
 test-release: checked-build
 	ctest --test-dir build --output-on-failure --no-tests=error
-	$(PYTEST) tests/e2e tests/conformance tests/compatibility tests/client tests/docs tests/openapi tests/page
+	$(PYTEST) tests/e2e tests/conformance tests/compatibility tests/client tests/docs tests/openapi
 
 test-address: test-tools
 	cmake -S . -B build-asan --log-level=WARNING $(CHECKED) -DQUANTD_SANITIZE=address
@@ -54,6 +54,10 @@ test-thread: test-tools
 	TEST_BINARY=build-tsan/quantd $(PYTEST) -m "concurrent and not large" tests/e2e
 
 # The tables that this CPU may lack, under emulation.
+test-page: test-tools quantd
+	@scripts/packages --install page
+	$(PYTEST) tests/page
+
 test-kernels:
 	@scripts/packages --install build kernels
 	scripts/test-kernels
