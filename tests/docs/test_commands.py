@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.daemon import ROOT
+from support.daemon import BINARY, ROOT
 
 CONSOLE_BLOCK = re.compile(r"^```console\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -34,14 +34,15 @@ def is_unfinished(command):
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if CONSOLE_BLOCK.search(p.read_text())], ids=lambda page: page.name)
-def test_commands_print_what_the_page_shows(page, start_daemon, tmp_path):
-    url = start_daemon().url
+def test_commands_print_what_the_page_shows(page, start_daemon):
+    daemon = start_daemon()
+    url = daemon.url
     commands = commands_of(page)
     script = "".join(f"{command}\nprintf '{END_OF_COMMAND}'\n" for command, _ in commands)
     result = subprocess.run(
         ["bash", "-e", "-o", "pipefail", "-c", script.replace("http://127.0.0.1:8080", url)],
-        cwd=tmp_path,
-        env={**os.environ, "Q": url, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"},
+        cwd=daemon.directory,
+        env={**os.environ, "Q": url, "PATH": f"{BINARY.parent}:{Path(sys.executable).parent}:{os.environ['PATH']}"},
         capture_output=True,
         text=True,
     )

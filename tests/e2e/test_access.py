@@ -1,6 +1,8 @@
 """Tokens, TLS, and the guards of a daemon with no token. tests/server walks the route table for the token."""
 
 import http.client
+import re
+import shutil
 import signal
 import ssl
 import subprocess
@@ -8,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support.daemon import npy
+from support.daemon import ROOT, Daemon, npy
 from support.wire import log_line, read_to_end, run_quantd, send_head
 
 
@@ -126,3 +128,15 @@ def test_a_key_of_another_certificate_is_refused(tmp_path):
     flags = ["--tls-cert", make_certificate(tmp_path, "one")[0], "--tls-key", make_certificate(tmp_path, "two")[1]]
     result = run_quantd("--listen", "127.0.0.1:0", *flags, cwd=tmp_path)
     assert result.returncode == 1 and "do not match" in result.stderr
+
+
+def test_the_manuals_commands_for_tokens(tmp_path):
+    script = re.search(r"```sh\n(\(umask.*?)```", (ROOT / "docs/operating.md").read_text(), re.DOTALL)[1]
+    make_token, serve, call = script.splitlines()
+    for made, name in zip(make_certificate(tmp_path, "own"), ["chain.pem", "key.pem"], strict=True):
+        shutil.copy(made, tmp_path / name)
+    subprocess.run(make_token, shell=True, check=True, cwd=tmp_path)
+    # Only the address differs from the page's, so that the test stays on loopback.
+    with Daemon(tmp_path, *serve.replace("--listen 0.0.0.0:8443", "").split()[1:]) as daemon:
+        call = call.replace("quantd.example:8443", f"127.0.0.1:{daemon.port}") + " --cacert chain.pem"
+        assert b'"version"' in subprocess.check_output(call, shell=True, cwd=tmp_path)

@@ -1,0 +1,104 @@
+"""The Python and shell of the README and the manual that need a model or a framework, run as they are written."""
+
+import re
+import shutil
+import subprocess
+
+import numpy as np
+import onnxruntime
+import pytest
+import safetensors.torch
+import samples
+import torch
+from llm.compare import load
+from onnxruntime.quantization import quantize_static
+from support.daemon import ROOT
+from transformers import LlamaConfig, LlamaForCausalLM
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.fixture(autouse=True)
+def daemon(start_daemon, tmp_path, monkeypatch):
+    started = start_daemon()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("Q", started.url)
+    monkeypatch.setenv("QUANTD_URL", started.url)
+    return started
+
+
+@pytest.fixture
+def given():
+    """What the pages take their reader to have."""
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.ReLU()).eval()
+    loader = list(torch.randn(4, 1, 3, 8, 8))
+    torch.onnx.export(model, (loader[0],), "model.onnx", input_names=["x"], opset_version=17, dynamo=False)
+    return {"model": model, "loader": loader, "batches": loader, "weight": model[0].weight}
+
+
+def check_int8_model(given):
+    image = given["loader"][0]
+    [output] = onnxruntime.InferenceSession("int8.onnx").run(None, {"x": image.numpy()})
+    expected = given["model"](image).detach().numpy()
+    assert 0 < np.abs(output - expected).max() < 0.1 * expected.max()
+
+
+def test_the_readme_gives_a_model_that_agrees_with_the_float_one():
+    shutil.copy(ROOT / "LICENSE", "LICENSE")
+    [code] = blocks("README.md", "python")
+    names = {}
+    exec(code, names)
+
+    text = names["Tokenizer"].from_pretrained(names["model"]).encode("A cat sat on the mat all afternoon.")
+    feed = {"input_ids": [text.ids], "attention_mask": [text.attention_mask], "token_type_ids": [text.type_ids]}
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.x64quantprecision", "1")  # Without VNNI, int8 sums would saturate.
+    a, b = (
+        onnxruntime.InferenceSession(str(path), options).run(None, feed)[0][0, : sum(text.attention_mask)].mean(0)
+        for path in (samples.minilm(), "int8.onnx")
+    )
+    assert 0.95 < a @ b / np.linalg.norm(a) / np.linalg.norm(b) < 0.99999
+
+
+@pytest.mark.parametrize("page", ["docs/python.md", "clients/python/README.md"])
+def test_the_clients_pages(page, given):
+    for code in blocks(page, "python"):
+        exec(code, given)
+    check_int8_model(given)
+
+
+def test_the_page_on_exports(given, daemon, tmp_path):
+    import quantd.onnx
+
+    onnx_code, torch_code = blocks("docs/exports.md", "python")
+    session = quantd.Client().session("s")
+    quantd.onnx.calibrate(session, "model.onnx", given["batches"])
+    session.export_file("onnxruntime", "ranges.json")
+    exec(onnx_code, {"quantize_static": quantize_static})
+    check_int8_model(given)
+
+    daemon.post("/calibrate", [-3, 1], session="t", name="0").ok()
+    (tmp_path / "amax.safetensors").write_bytes(daemon.get("/sessions/t/export", to="pytorch_quantization").ok().body)
+    exec(torch_code, {"safetensors": safetensors, "model": given["model"]})
+    assert given["model"][0].amax == 3
+
+
+def test_the_page_on_weights(tmp_path):
+    torch.manual_seed(0)
+    config = LlamaConfig(
+        vocab_size=50, hidden_size=128, intermediate_size=128, num_hidden_layers=1, num_attention_heads=4
+    )
+    model = LlamaForCausalLM(config).eval()
+    model.save_pretrained(".", max_shard_size="200KB")
+    (tmp_path / "out").mkdir()
+    for script in blocks("docs/weights.md", "sh"):
+        if "curl" in script:
+            subprocess.run(["bash", "-e", "-o", "pipefail", "-c", script], check=True)
+
+    tokens = torch.arange(20)[None]
+    with torch.no_grad():
+        similarity = torch.cosine_similarity(load(tmp_path / "out")(tokens).logits, model(tokens).logits, dim=-1)
+    assert 0.9 < similarity.min() < 0.9999
