@@ -60,7 +60,7 @@ struct qd_kernels {
 
     /* Adds 1 to the bucket of each value that is not zero, and returns the number of zeros. NaN and infinities land in
      * the buckets of exponent 255. `counts` has QD_BUCKET_SLOTS entries; the caller empties them before they overflow.
-     */
+     * `n` is below 2^32. */
     size_t (*count_buckets)(size_t n, const float *x, uint32_t *counts);
 
     /* See core/kernels/matmul.h. */

@@ -176,28 +176,48 @@ static void measure(size_t n, const float *x, const float *y, qd_report *report)
 
 /* After a ReLU half the values are zeros. A branch on them would be mispredicted, and one counter would make each
  * increment wait for the last, so each place in a block sends its zeros to a spare slot of its own. */
+INLINE void find_slots(const float *block, const uint32_t spare_slots[BLOCK], uint32_t slots[BLOCK], uints *zeros)
+{
+    prefetch_after(block);
+    EACH (i) {
+        const uints bits = (uints)load(block + i * LANES);
+        const ints is_zero = bits << 1 == 0;
+        *zeros -= (uints)is_zero;
+        store(slots + i * LANES, choose(is_zero, load(spare_slots + i * LANES), (floats)(bits >> QD_BUCKET_SHIFT)));
+    }
+}
+
+INLINE void count_slots(const uint32_t slots[BLOCK], uint32_t *counts)
+{
+    /* Without this gcc may take slots out of vectors, or keep a copy of each counter, and either is slower. */
+    __asm__ volatile("" : : "r"(slots) : "memory");
+#pragma GCC unroll 32
+    for (size_t i = 0; i < BLOCK; i++)
+        counts[slots[i]]++;
+}
+
+/* Each block is counted after the next one's slots have been found, so that no increment waits for its address. */
 static size_t count_buckets(size_t n, const float *x, uint32_t *counts)
 {
+    const size_t blocks = n / BLOCK;
+    size_t total = qd_scalar_count_buckets(n % BLOCK, x + blocks * BLOCK, counts);
+    if (blocks == 0)
+        return total;
     uint32_t spare_slots[BLOCK];
     for (uint32_t i = 0; i < BLOCK; i++)
         spare_slots[i] = QD_BUCKETS + i;
 
-    size_t zeros = 0, at = 0;
-    for (; at + BLOCK <= n; at += BLOCK) {
-        uint32_t slots[BLOCK];
-        prefetch_after(x + at);
-        EACH (i) {
-            const uints bits = (uints)load(x + at + i * LANES);
-            const ints is_zero = bits << 1 == 0;
-            zeros += (size_t)__builtin_popcount(mask_bits(is_zero));
-            store(slots + i * LANES, choose(is_zero, load(spare_slots + i * LANES), (floats)(bits >> QD_BUCKET_SHIFT)));
-        }
-        __asm__("" : "+m"(slots)); /* Loading each slot is faster than taking it out of a vector. */
-#pragma GCC unroll 32
-        for (size_t i = 0; i < BLOCK; i++)
-            counts[slots[i]]++;
+    _Alignas(CACHE_LINE) uint32_t slots[2][BLOCK];
+    uints zeros = {0};
+    find_slots(x, spare_slots, slots[0], &zeros);
+    for (size_t block = 1; block < blocks; block++) {
+        find_slots(x + block * BLOCK, spare_slots, slots[block % 2], &zeros);
+        count_slots(slots[(block - 1) % 2], counts);
     }
-    return zeros + qd_scalar_count_buckets(n - at, x + at, counts);
+    count_slots(slots[(blocks - 1) % 2], counts);
+    for (size_t lane = 0; lane < LANES; lane++)
+        total += zeros[lane];
+    return total;
 }
 
 #endif
