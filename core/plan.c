@@ -265,6 +265,9 @@ qd_status qd_plan_quantize(const qd_job *job, const qd_tensor *input, void *code
                  .needs_tiles = job->plan->packed_bits > 0,
                  .input = input,
                  .codes_out = codes};
+    /* So much input pushes the codes out of the caches too. Codes to be packed are read back, as is a report's `y`. */
+    self.plan.bypass_cache =
+        input->element == QD_F32 && !report && !self.needs_tiles && should_bypass_cache(job->layout);
     return run(&self, QD_MOST_PARTS, report, err);
 }
 

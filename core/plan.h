@@ -63,7 +63,7 @@ typedef struct qd_plan {
     bool divide_by_factor;
     bool divide_by_step;
     bool signed_zeros; /* A gradient that does not pass is g * 0, not +0. */
-    /* Hints to the kernels, set by the functions below: `x` comes from memory, and `y` is too large for a cache. */
+    /* Hints to the kernels, set by the functions below: `x` comes from memory, and no cache will hold the output. */
     bool prefetch;
     bool bypass_cache;
     qd_rounding rounding;

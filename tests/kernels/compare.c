@@ -81,6 +81,8 @@ static uint64_t run_symmetric(const qd_kernels *kernels, const test_case *c, voi
     const bool is_signed = c->n % 3 != 0;
     const qd_plan plan = {.factor = c->plan.factor,
                           .divide_by_factor = c->plan.divide_by_factor,
+                          .prefetch = c->plan.prefetch,
+                          .bypass_cache = c->plan.bypass_cache,
                           .codes = is_signed ? QD_I8 : QD_U8,
                           .low = is_signed ? -127 : 0,
                           .high = is_signed ? 127 : 255};

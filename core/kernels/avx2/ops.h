@@ -121,18 +121,18 @@ INLINE void end_streaming(void)
 }
 
 /* The low byte of each word of a block that vpackssdw has packed. Only AVX2 needs this. */
-INLINE void store_packed_bytes(void *out, __m256i first, __m256i second)
+INLINE __m256i low_bytes(__m256i first, __m256i second)
 {
     const __m256i low_byte = _mm256_set1_epi16(0xff), in_order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
     const __m256i packed = _mm256_packus_epi16(first & low_byte, second & low_byte);
-    _mm256_storeu_si256(out, _mm256_permutevar8x32_epi32(packed, in_order));
+    return _mm256_permutevar8x32_epi32(packed, in_order);
 }
 
 /* The low byte of each lane of a block. The values are in -128..255. */
 INLINE void store_bytes(void *out, const ints v[VECTORS])
 {
-    store_packed_bytes(out, _mm256_packs_epi32((__m256i)v[0], (__m256i)v[1]),
-                       _mm256_packs_epi32((__m256i)v[2], (__m256i)v[3]));
+    _mm256_storeu_si256(out, low_bytes(_mm256_packs_epi32((__m256i)v[0], (__m256i)v[1]),
+                                       _mm256_packs_epi32((__m256i)v[2], (__m256i)v[3])));
 }
 
 /* The low two bytes of each lane of a block. */

@@ -30,44 +30,50 @@ INLINE void divide_to_ints(const float *factors, const float *inverses, place he
     }
 }
 
-/* Clamps in 16 bits, two vectors at a time. NaN, infinities and whatever is beyond
- * int32 convert to the least int32, so the least int16 is the alarm; a very negative u raises it needlessly. */
-INLINE bool symmetric_loop(place here, const qd_plan plan, const qd_patch patch, bool divide, const float *inverses,
-                           const float *x, uint8_t *out)
+/* Clamps in 16 bits, two vectors at a time. NaN, infinities and whatever is beyond int32 convert to the least int32, so
+ * the least int16 is the alarm; a very negative u raises it needlessly. */
+INLINE bool symmetric_loop(place here, const qd_plan plan, const qd_patch patch, const float *inverses, const float *x,
+                           uint8_t *out)
 {
     const __m256i low = _mm256_set1_epi16((int16_t)plan.low), high = _mm256_set1_epi16((int16_t)plan.high);
+    const bool streams = plan.bypass_cache && (uintptr_t)out % BLOCK == 0 && patch.length % BLOCK == 0;
     __m256i least = _mm256_setzero_si256();
     EACH_BLOCK (here, patch) {
         floats v[VECTORS];
         ints codes[VECTORS];
         load_input(&plan, x + here.at, v);
-        if (divide) {
+        if (inverses) {
             divide_to_ints(plan.factor, inverses, here, v, codes);
         } else {
+            scale_by(plan.factor, plan.divide_by_factor, here, v);
             EACH (i)
-                codes[i] = to_ints(v[i] * parameter(plan.factor, here, i));
+                codes[i] = to_ints(v[i]);
         }
         const __m256i first = _mm256_packs_epi32((__m256i)codes[0], (__m256i)codes[1]);
         const __m256i second = _mm256_packs_epi32((__m256i)codes[2], (__m256i)codes[3]);
         least = _mm256_min_epi16(least, _mm256_min_epi16(first, second));
-        store_packed_bytes(out + here.at, _mm256_max_epi16(low, _mm256_min_epi16(high, first)),
-                           _mm256_max_epi16(low, _mm256_min_epi16(high, second)));
+        const __m256i clamped = low_bytes(_mm256_max_epi16(low, _mm256_min_epi16(high, first)),
+                                          _mm256_max_epi16(low, _mm256_min_epi16(high, second)));
+        if (streams)
+            _mm256_stream_si256((void *)(out + here.at), clamped);
+        else
+            _mm256_storeu_si256((void *)(out + here.at), clamped);
     }
+    if (streams)
+        end_streaming();
     return _mm256_movemask_epi8(_mm256_cmpeq_epi16(least, _mm256_set1_epi16(INT16_MIN))) == 0;
 }
 
-static bool divide_symmetrically(qd_plan plan, qd_patch patch, const float *x, void *codes)
+/* At most QD_TILE `groups`. */
+static bool divide_with_inverses(qd_plan plan, qd_patch patch, size_t groups, const float *x, void *codes)
 {
     float inverses[QD_TILE];
-    const size_t groups = patch.strided ? patch.length : patch.rows;
-    if (groups > QD_TILE || groups * LEAST_SHARING > qd_patch_count(&patch))
-        return false;
     plan.factor += patch.group;
     patch.group = 0;
     /* Each is the neighbour nearer to zero. 0 and infinity have a NaN beside them, which leads to the division. */
     for (size_t group = 0; group < groups; group++)
         inverses[group] = qd_float_from_bits(qd_float_bits(1 / plan.factor[group]) - 1);
-    return FOR_PATCH(symmetric_loop, true, &plan, &patch, true, inverses, x, codes);
+    return FOR_PATCH(symmetric_loop, true, &plan, &patch, inverses, x, codes);
 }
 
 /* False if it does not apply, or has raised the alarm. The shared loops then have the last word. */
@@ -75,9 +81,12 @@ static bool try_symmetric(const qd_plan *plan, const qd_patch *patch, const floa
 {
     if (patch->length < BLOCK || !is_plain(plan) || plan->after || (plan->codes != QD_I8 && plan->codes != QD_U8))
         return false;
-    if (plan->divide_by_factor)
-        return divide_symmetrically(*plan, *patch, x, codes);
-    return FOR_PATCH(symmetric_loop, true, plan, patch, false, NULL, x, codes);
+    /* Where memory sets the pace, a row of inverses would only crowd the cache. */
+    const size_t groups = patch->strided ? patch->length : patch->rows;
+    const bool pays = groups * LEAST_SHARING <= qd_patch_count(patch) && !(patch->strided && plan->prefetch);
+    if (plan->divide_by_factor && groups <= QD_TILE && pays)
+        return divide_with_inverses(*plan, *patch, groups, x, codes);
+    return FOR_PATCH(symmetric_loop, true, plan, patch, NULL, x, codes);
 }
 
 static bool quantize_with_shortcut(const qd_plan *plan, const qd_patch *patch, const float *x, void *codes)
