@@ -7,8 +7,6 @@
 #include "core/split.h"
 #include "core/walk.h"
 
-enum { MOST_CACHED_FLOATS = 1 << 20 };
-
 typedef struct pass pass;
 
 /* One pass over a tensor. Each kind uses the members that it needs. */
@@ -208,8 +206,6 @@ static qd_status run(pass *self, size_t most_parts, qd_report *report, qd_error 
     self->split = qd_split_into(self->job->layout->count, most_parts);
     self->reports = report ? reports : NULL;
     self->needs_tiles = self->needs_tiles || report || (self->input && self->input->element != QD_F32);
-    /* Prefetching slows what is in a cache already, as a small tensor or a widened tile is. */
-    self->plan.prefetch = self->input && self->input->element == QD_F32 && self->split.count > MOST_CACHED_FLOATS;
     qd_run_parts(self->job->context->workers, self->split.parts, run_part, self);
 
     qd_status status = QD_OK;
@@ -249,6 +245,13 @@ static qd_plan without_way_to_codes(qd_plan plan)
     return plan;
 }
 
+/* Prefetching slows what is in a cache already, as a small tensor or a widened tile is. */
+static bool should_prefetch(const qd_tensor *input)
+{
+    enum { MOST_CACHED_BYTES = 4 << 20 };
+    return input->element == QD_F32 && qd_tensor_size(input) > MOST_CACHED_BYTES;
+}
+
 /* An ordinary store first reads the line that it will overwrite, which is wasted on an output that no cache holds. Only
  * rows of whole blocks qualify, so that no line is written in both ways. */
 static bool should_bypass_cache(const qd_layout *layout)
@@ -265,9 +268,9 @@ qd_status qd_plan_quantize(const qd_job *job, const qd_tensor *input, void *code
                  .needs_tiles = job->plan->packed_bits > 0,
                  .input = input,
                  .codes_out = codes};
+    self.plan.prefetch = should_prefetch(input);
     /* So much input pushes the codes out of the caches too. Codes to be packed are read back, as is a report's `y`. */
-    self.plan.bypass_cache =
-        input->element == QD_F32 && !report && !self.needs_tiles && should_bypass_cache(job->layout);
+    self.plan.bypass_cache = self.plan.prefetch && !report && !self.needs_tiles && should_bypass_cache(job->layout);
     return run(&self, QD_MOST_PARTS, report, err);
 }
 
@@ -291,6 +294,7 @@ qd_status qd_plan_fake_quantize(const qd_job *job, const qd_tensor *input, float
                  .run_tile = fake_quantize_tile,
                  .input = input,
                  .output = output};
+    self.plan.prefetch = should_prefetch(input);
     self.plan.bypass_cache = !report && should_bypass_cache(job->layout); /* A report reads `y` back. */
     return run(&self, QD_MOST_PARTS, report, err);
 }
