@@ -52,6 +52,9 @@ static void on_end(void *state, struct MHD_Connection *http, void **request, enu
 /* It reports every client that hangs up, which that request's own line already says. */
 QD_PRINTF(2, 0) static void on_library_message(void *log, const char *format, va_list arguments)
 {
+    /* Said of nearly every piece of a large body, whose last few bytes we leave on purpose: see bytes_to_leave. */
+    if (strstr(format, "incomplete upload processing"))
+        return;
     char message[512];
     vsnprintf(message, sizeof message, format, arguments);
     message[strcspn(message, "\n")] = '\0';

@@ -54,6 +54,13 @@ def test_a_large_body_is_read_whole_wherever_its_headers_end(quantd, session, pa
     assert post(f"/calibrate?session={session}&axis=0").json()["calibrators"]["input"]["max"] == x.max(1).tolist()
 
 
+def test_a_large_body_draws_no_warning_from_the_library(start_daemon):
+    daemon = start_daemon("--log-level", "debug", store="memory")
+    for name in ("a", "ab"):  # The pieces of one of them, at least, are out of line.
+        daemon.post("/calibrate", np.ones(1 << 20, np.float32), session="s", name=name).ok()
+    assert "WARNING" not in daemon.log()
+
+
 @pytest.mark.parametrize(("dtype", "codes"), [("int8", range(-128, 128)), ("uint8", range(256))])
 def test_every_byte_is_printed(quantd, dtype, codes):
     reply = quantd.post("/quantize", list(codes), dtype=dtype, scale=1).ok()
