@@ -93,7 +93,6 @@ def test_the_page_on_weights(tmp_path):
     )
     model = LlamaForCausalLM(config).eval()
     model.save_pretrained(".", max_shard_size="200KB")
-    (tmp_path / "out").mkdir()
     for script in blocks("docs/weights.md", "sh"):
         if "curl" in script:
             subprocess.run(["bash", "-e", "-o", "pipefail", "-c", script], check=True)
