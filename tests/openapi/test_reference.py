@@ -6,7 +6,9 @@ import sys
 from pathlib import Path
 
 import jsonschema
+import numpy as np
 import openapi_spec_validator
+import safetensors.numpy
 from support.daemon import BINARY, ROOT
 
 TEXT = (ROOT / "api" / "openapi.json").read_text()
@@ -28,6 +30,14 @@ def closed(schema):
         return schema
     closing = {"additionalProperties": False} if "required" in schema and "properties" in schema else {}
     return {name: closed(item) for name, item in schema.items()} | closing
+
+
+def check_reply(entry, reply):
+    media_type = reply.headers.get_content_type()
+    schema = resolved(entry["responses"]["200"])["content"][media_type]["schema"]
+    if media_type == "application/json":
+        components = {"schemas": SPECIFICATION["components"]["schemas"]}
+        jsonschema.validate(reply.json(), closed({**schema, "components": components}))
 
 
 def test_it_is_what_the_route_table_gives():
@@ -53,13 +63,16 @@ def test_every_example_gets_the_reply_described(start_daemon, monkeypatch):
         body = resolved(entry.get("requestBody", {})).get("content", {}).get("application/json", {}).get("example")
         if path.endswith("/merge"):
             body = daemon.get("/sessions/demo/export", to="state").ok().body
-        reply = daemon.call(method.upper(), path.format(**examples), body, **query).ok()
+        check_reply(entry, daemon.call(method.upper(), path.format(**examples), body, **query).ok())
 
-        media_type = reply.headers.get_content_type()
-        schema = resolved(entry["responses"]["200"])["content"][media_type]["schema"]
-        if media_type == "application/json":
-            components = {"schemas": SPECIFICATION["components"]["schemas"]}
-            jsonschema.validate(reply.json(), closed({**schema, "components": components}))
+
+def test_kept_weights_get_the_reply_described(quantd):
+    kept = {"flags": np.array([True, False]), "mask": np.float32([0, -np.inf])}
+    quantd.post("/sessions/kept/weights", safetensors.numpy.save(kept)).ok()
+    entry = SPECIFICATION["paths"]["/sessions/{session}/weights/{name}"]["get"]
+    for name in kept:
+        for quantized in (False, True):
+            check_reply(entry, quantd.get(f"/sessions/kept/weights/{name}", quantized=quantized).ok())
 
 
 def test_schemathesis_finds_no_fault(start_daemon, tmp_path):

@@ -75,9 +75,7 @@ OPERATIONS = [
     ),
     in_session("post", "/weights", "put_checkpoint", ref("Checkpoint"), {**SESSION, "tensors": {"fc2.weight": X}}),
     in_session("get", "/weights", "list_weights", ref("Weights"), SESSION),
-    in_session(
-        "get", "/weights/{name}", "get_weight", {"anyOf": [OUTPUT, ref("Quantized"), tensors("values")]}, WEIGHT
-    ),
+    in_session("get", "/weights/{name}", "get_weight", ref("WeightValues"), WEIGHT),
     Operation(
         "post",
         "/linear",

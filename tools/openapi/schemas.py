@@ -68,6 +68,10 @@ def tensors(*names: str) -> Schema:
 
 SCHEMAS: dict[str, Schema] = {
     "Numbers": about({"anyOf": [NUMBER, list_of(NUMBERS)]}, "A number, or nested arrays of equal lengths."),
+    "KeptValues": about(
+        {"anyOf": [NUMBER, BOOLEAN, {"type": "null"}, list_of(ref("KeptValues"))]},
+        "A tensor that was stored as it came, so it may hold booleans, and null for a NaN or an infinity.",
+    ),
     "Tensor": {
         "anyOf": [NUMBERS, {**record({"data": list_of(NUMBER), "shape": SHAPE}), "additionalProperties": False}],
     },
@@ -148,6 +152,13 @@ SCHEMAS: dict[str, Schema] = {
         method=STRING,
         report=ref("Report"),
     ),
+    "WeightValues": {
+        "anyOf": [
+            record({"output": ref("KeptValues")}),
+            ref("Quantized"),
+            record({"values": ref("KeptValues"), "kept": {"const": True}}),
+        ]
+    },
     "Weights": record({"session": STRING, "weights": by_name(ref("Weight")), **SIZES}),
     "Checkpoint": record(
         {
