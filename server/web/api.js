@@ -17,6 +17,11 @@ class Refusal extends Error {
 }
 
 async function request(path, options = {}) {
+  // fetch cannot send other characters, and would fail as if the daemon were away.
+  if (/[^ -~]/.test(token())) throw new Refusal(401, "A token is printable ASCII.");
+  // A browser resolves these, even when they are percent-encoded, and would ask for something else.
+  if (/\/\.\.?(\/|$)/.test(path.split("?")[0]))
+    throw new Refusal(0, "A browser cannot ask for the name . or .., so use the Python client, or curl --path-as-is.");
   const headers = token() ? { Authorization: `Bearer ${token()}` } : {};
   const response = await fetch(path, { ...options, headers }).catch(() => {
     throw new Refusal(0, "The daemon does not answer. Check that it is running, then reload.");

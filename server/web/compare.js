@@ -19,6 +19,7 @@ const elementCount = ({ shape }) => shape.reduce((a, b) => a * b, 1);
 async function tryScheme(file, [label, parameters]) {
   const path = address(["quantize"], { ...parameters, report: true, format: "safetensors" });
   const { values, scale, __metadata__: metadata } = await readHeader(await request(path, { method: "POST", body: file }));
+  if (elementCount(values) === 0) throw new Refusal(0, `${file.name} holds no values, so there is nothing to compare.`);
   const codeBits = Number(metadata.num_bits);
   const groupBits = 32 + (metadata.symmetric === "true" ? 0 : codeBits);
   return {
@@ -26,7 +27,8 @@ async function tryScheme(file, [label, parameters]) {
     shape: values.shape,
     bits: codeBits + (groupBits * elementCount(scale)) / elementCount(values),
     report: JSON.parse(metadata.report),
-    curl: curlLine(path, "-T", shellWord(file.name), "-o codes.safetensors"),
+    // Without -g, curl takes brackets and braces in a file's name for a pattern.
+    curl: curlLine(path, /[[\]{}]/.test(file.name) ? "-g -T" : "-T", shellWord(file.name), "-o codes.safetensors"),
   };
 }
 

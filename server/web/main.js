@@ -49,7 +49,13 @@ function sessionLink({ session, calibrator_count, weight_count }) {
 
 async function sessionLinks(after) {
   const { sessions, next } = await getJson(["sessions"], after ? { after } : {});
-  const more = next && html("button", { click: async () => more.replaceWith(...(await sessionLinks(next))) }, "More");
+  async function showMore() {
+    const links = await sessionLinks(next).catch((error) => [problem(error.message)]);
+    more.replaceWith(...links);
+    // The button had the keyboard's focus, which would otherwise be lost.
+    links[0]?.focus();
+  }
+  const more = next && html("button", { click: showMore }, "More");
   return [...sessions.map(sessionLink), more].filter(Boolean);
 }
 

@@ -122,7 +122,7 @@ def test_weights_are_ranked_by_error(page, daemon):
 
 
 def test_a_dropped_file_and_its_curl_line(page, daemon, tmp_path):
-    (tmp_path / "it's a.npy").write_bytes(npy(WEIGHT))
+    (tmp_path / "it's a[0].npy").write_bytes(npy(WEIGHT))
     page.goto(daemon.url)
     dropped = page.evaluate_handle(
         """([name, bytes]) => {
@@ -130,7 +130,7 @@ def test_a_dropped_file_and_its_curl_line(page, daemon, tmp_path):
             transfer.items.add(new File([new Uint8Array(bytes)], name));
             return transfer;
         }""",
-        ["it's a.npy", list(npy(WEIGHT))],
+        ["it's a[0].npy", list(npy(WEIGHT))],
     )
     page.dispatch_event("main", "drop", {"dataTransfer": dropped})
 
@@ -148,6 +148,8 @@ def test_a_dropped_file_and_its_curl_line(page, daemon, tmp_path):
     page.get_by_label("Tensor file").set_input_files({"name": "x.csv", "mimeType": "text/csv", "buffer": b"1,2\n3\n"})
     expect(page.get_by_role("alert")).to_contain_text("ragged")
     forgive_refusals(page, 400)
+    page.get_by_label("Tensor file").set_input_files({"name": "x.json", "mimeType": "text/plain", "buffer": b"[]"})
+    expect(page.get_by_role("alert")).to_contain_text("no values")
 
 
 def test_a_token(page, start_daemon, tmp_path):
@@ -157,6 +159,10 @@ def test_a_token(page, start_daemon, tmp_path):
     daemon.post("/calibrate", [1], session="guarded", headers={"Authorization": f"Bearer {token}"}).ok()
     page.goto(daemon.url)
     expect(page.get_by_role("heading", name="needs a token")).to_be_visible()
+
+    page.get_by_label("Token").fill(f"\u201c{token}\u201d")
+    page.keyboard.press("Enter")
+    expect(page.get_by_text("That token was not accepted")).to_be_visible()
 
     page.get_by_label("Token").fill(token)
     page.keyboard.press("Enter")
@@ -176,6 +182,24 @@ def test_names_stay_text(page, daemon):
     page.get_by_role("link", name="1 weight").click()
     expect(page.get_by_role("cell").first).to_have_text(MARKUP)
     expect(page.locator("img")).to_have_count(0)
+
+
+def test_names_that_a_browser_cannot_ask_for(page, daemon):
+    daemon.post("/calibrate", [1], session="..").ok()
+    daemon.post("/calibrate", [1], session="...", name=".").ok()
+    page.goto(daemon.url)
+    expect(page.get_by_role("alert")).to_contain_text("--path-as-is")
+    page.get_by_role("link", name="...").click()
+    page.get_by_role("cell").get_by_role("link").click()
+    expect(page.get_by_role("alert")).to_contain_text("--path-as-is")
+
+
+def test_more_sessions_by_keyboard(page, daemon):
+    for number in range(101):
+        daemon.post("/sessions", session=f"s{number:03}").ok()
+    page.goto(daemon.url)
+    page.get_by_role("button", name="More").press("Enter")
+    expect(page.get_by_role("link", name="s100")).to_be_focused()
 
 
 def test_five_thousand_calibrators(page, daemon):
