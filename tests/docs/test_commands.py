@@ -12,6 +12,8 @@ from support.daemon import BINARY, ROOT
 CONSOLE_BLOCK = re.compile(r"^```console\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 END_OF_COMMAND = "\x1e"
+# jq 1.6 writes 2.0 as 2, which is what the pages show. Later versions keep a number as it came.
+KEPT_BY_NEWER_JQ = re.compile(r"(?<=\d)\.0(?=[,\]}]|$)", re.MULTILINE)
 
 
 def commands_of(page):
@@ -49,6 +51,8 @@ def test_commands_print_what_the_page_shows(page, start_daemon):
     outputs = result.stdout.split(END_OF_COMMAND)
     assert result.returncode == 0, f"$ {commands[len(outputs) - 1][0]}\n{outputs[-1]}{result.stderr}"
     for (command, shown), printed in zip(commands, outputs[:-1], strict=True):
+        if re.search(r"\bjq\b", command):
+            printed = KEPT_BY_NEWER_JQ.sub("", printed)
         assert printed.splitlines() == shown, command
 
 
