@@ -53,11 +53,11 @@ test-thread: test-tools
 	cmake --build build-tsan --target quantd -j $(JOBS)
 	TEST_BINARY=build-tsan/quantd $(PYTEST) -m "concurrent and not large" tests/e2e
 
-# The tables that this CPU may lack, under emulation.
 test-page: test-tools quantd
 	@scripts/packages --install page
 	$(PYTEST) tests/page
 
+# The tables that this CPU may lack, under emulation.
 test-kernels:
 	@scripts/packages --install build kernels
 	scripts/test-kernels

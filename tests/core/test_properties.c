@@ -29,7 +29,8 @@ static double highest_code(const qd_scheme *scheme)
     return ldexp(1, scheme->dtype.bits - (scheme->dtype.kind == QD_DTYPE_INT)) - 1;
 }
 
-/* conventions.md in double, where one operation on floats, rounded to float, gives what float32 does. */
+/* The formulas of docs/conventions.md in double, where one operation on floats, rounded to float, gives what float32
+ * does. */
 static double unclamped_code(const qd_scheme *scheme, double x, double scale, double zero)
 {
     const float v = scheme->convention == QD_ONNX ? (float)(x / scale) : (float)(x * (float)(1 / scale));
