@@ -148,8 +148,8 @@ qd_status qd_scaling_from_extremes(qd_arena *arena, const qd_scheme *scheme, siz
 
     if (affine) {
         derive_affine(scheme, groups, min, max, scale, zero_point);
-        QD_TRY(
-            check_overflow(groups, scale, "max - min overflows float32; use a narrower range, or a symmetric scheme", err));
+        QD_TRY(check_overflow(groups, scale, "max - min overflows float32; use a narrower range, or a symmetric scheme",
+                              err));
         return qd_scaling_from_scale(arena, scheme, groups, scale, zero_point, out, err);
     }
     float *amax = scale;
