@@ -68,8 +68,8 @@ static bool has_waited;
 
 typedef struct visitor {
     pthread_t thread;
-    qd_status status;
     size_t turn;
+    qd_status status;
     bool has_waited;
 } visitor;
 
