@@ -3,6 +3,7 @@
 #define QD_SERVER_STORE_INTERNAL_H
 
 #include <pthread.h>
+#include <semaphore.h>
 #include <stdatomic.h>
 #include <string.h>
 
@@ -104,8 +105,8 @@ struct qd_job {
     bool leaves_garbage;
     /* For the writer's queue. */
     qd_job *next;
-    pthread_cond_t turn;
-    bool is_done, is_leader;
+    sem_t turn;   /* Posted once: when it has been run, or is to lead. */
+    bool is_done; /* Which of the two. */
 };
 
 qd_status qd_run_in_background(qd_store *store, qd_access access, qd_store_work work, void *state, qd_error *err);

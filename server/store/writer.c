@@ -91,34 +91,40 @@ static void lead(qd_store *store, qd_job *leader)
 static void wait_in_queue(qd_writer *writer, qd_job *job)
 {
     pthread_mutex_lock(&writer->mutex);
-    if (writer->has_leader) {
-        pthread_cond_init(&job->turn, NULL);
+    const bool must_wait = writer->has_leader;
+    writer->has_leader = true;
+    if (must_wait) {
+        sem_init(&job->turn, 0, 0);
         *(writer->first ? &writer->last->next : &writer->first) = job;
         writer->last = job;
-        while (!job->is_done && !job->is_leader)
-            pthread_cond_wait(&job->turn, &writer->mutex);
-        pthread_cond_destroy(&job->turn);
     }
-    writer->has_leader |= !job->is_done;
     pthread_mutex_unlock(&writer->mutex);
+    if (!must_wait)
+        return;
+    while (sem_wait(&job->turn) != 0) /* A signal has interrupted it. */
+        continue;
+    sem_destroy(&job->turn);
 }
 
+/* Wakes the heir first, so that the disk is never idle, and all outside the lock, so that none wakes only to wait. */
 static void hand_over(qd_writer *writer, qd_job *followers)
 {
     pthread_mutex_lock(&writer->mutex);
-    for (qd_job *job = followers; job; job = job->next) {
-        job->is_done = true;
-        pthread_cond_signal(&job->turn);
-    }
     qd_job *heir = writer->first;
     writer->has_leader = heir != NULL;
     if (heir) {
         writer->first = heir->next;
         heir->next = NULL;
-        heir->is_leader = true;
-        pthread_cond_signal(&heir->turn);
     }
     pthread_mutex_unlock(&writer->mutex);
+    if (heir)
+        sem_post(&heir->turn);
+    while (followers) {
+        qd_job *job = followers;
+        followers = job->next; /* A job is gone once it is woken. */
+        job->is_done = true;
+        sem_post(&job->turn);
+    }
 }
 
 void qd_writer_run(qd_store *store, qd_job *job)
