@@ -52,9 +52,16 @@ def _varints(numbers: NDArray[np.int64]) -> NDArray[np.uint8]:
 def _histogram(values: Floats) -> tuple[int, int, NDArray[np.uint8]]:
     """For a vector of finite values: how many are zero, how many buckets the others fill, and those buckets."""
     bits = values.view(np.uint32)
-    counts = np.zeros(_KEYS, np.int64)
+    # Narrow counters stay in the cache, and np.add.at is quick only when it adds their own type.
+    counter = np.uint32 if bits.size < 1 << 32 else np.uint64
+    counts = np.zeros(_KEYS, counter)
+    room = np.empty(min(bits.size, _CHUNK), np.intp)
     for start in range(0, bits.size, _CHUNK):
-        np.add.at(counts, (bits[start : start + _CHUNK] >> _KEY_SHIFT).astype(np.intp), 1)
+        chunk = bits[start : start + _CHUNK]
+        keys = room[: chunk.size]
+        keys[:] = chunk
+        keys >>= _KEY_SHIFT
+        np.add.at(counts, keys, counter(1))
 
     zeros = 0
     for zero in (0, _SIGN):  # Each zero was counted with the smallest subnormals of its sign.
