@@ -74,7 +74,7 @@ CASES: list[tuple[str, int, Case, bool]] = [  # With the smaller size, and wheth
     ("elements: a checkpoint", 4_000_000, posting("/sessions/bench/weights", checkpoint), True),
     ("calibrators: one `/calibrate`", 500, posting(CALIBRATE, batches), False),
     ("calibrators: listed", 500, reading("/sessions/bench/calibrators", "max"), False),
-    ("calibrators: listed, with `entropy`", 500, reading("/sessions/bench/calibrators", "entropy"), False),
+    ("calibrators: listed, with `entropy`", 100, reading("/sessions/bench/calibrators", "entropy"), False),
     ("calibrators: exported as state", 500, reading("/sessions/bench/export?to=state", "percentile"), False),
     ("sessions: made", 100, making_sessions, False),
     ("sessions: listed", 300, listing_sessions, False),
