@@ -14,6 +14,7 @@ from onnx.helper import make_node
 
 SIDE = 4096
 ROUNDS = 15
+CASES = [(1, "Gaussian"), (16, "Gaussian"), (256, "Gaussian"), (256, "after a ReLU"), (256, "uniform")]
 
 
 def exact_product(x: Array, codes: Array, scales: Array) -> Array:
@@ -24,6 +25,11 @@ def exact_product(x: Array, codes: Array, scales: Array) -> Array:
     sums = (np.clip(np.rint(x / scale) + zero, 0, 255) - zero).astype(np.float64) @ codes.T.astype(np.float64)
     product: Array = sums.astype(np.float32) * (scale * scales)
     return product
+
+
+def some_inputs(random: np.random.Generator, rows: int, spread: str) -> Array:
+    x = (random.random if spread == "uniform" else random.standard_normal)((rows, SIDE), np.float32)
+    return mapped(x.shape, np.float32, np.maximum(x, 0) if spread == "after a ReLU" else x)
 
 
 def run() -> list[Table]:
@@ -37,10 +43,10 @@ def run() -> list[Table]:
     has_vnni = "vnni" in Path("/proc/cpuinfo").read_text()
     table = Table(
         f"{SIDE} x {SIDE} int8 weights, on a CPU {'with' if has_vnni else 'without'} VNNI. The scale is derived.",
-        ["Rows", "ms", "ORT, ms", "Its time over ours", "Its error", "numpy's float32 product, ms"],
+        ["Rows", "Inputs", "ms", "ORT, ms", "Its time over ours", "Its error", "numpy's float32 product, ms"],
     )
-    for rows in (1, 16, 256):
-        x = mapped((rows, SIDE), np.float32, random.standard_normal((rows, SIDE), np.float32))
+    for rows, spread in CASES:
+        x = some_inputs(random, rows, spread)
         output, expected = mapped(x.shape, np.float32), exact_product(x, codes, scales)
         ours = functools.partial(library.load().bench_linear, weights, x.ctypes.data, rows)
         theirs = peers.onnx_call(nodes, x, constants, output)
@@ -51,6 +57,6 @@ def run() -> list[Table]:
         times = best_times(calls, ROUNDS)
         plain = best_times({"numpy": functools.partial(np.matmul, x, floats.T, out=output)}, 3)["numpy"]
         lead = Goal(times["ort"] / times["quantd"], least=1 if has_vnni else 0.7)
-        table.add(str(rows), ms(times["quantd"]), ms(times["ort"]), lead, f"{error:.2%}", ms(plain))
-        table.compare(f"{rows} x {SIDE} inputs", times["quantd"], "ORT", times["ort"])
+        table.add(str(rows), spread, ms(times["quantd"]), ms(times["ort"]), lead, f"{error:.2%}", ms(plain))
+        table.compare(f"{rows} x {SIDE} inputs, {spread}", times["quantd"], "ORT", times["ort"])
     return [table]

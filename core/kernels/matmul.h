@@ -25,6 +25,7 @@ typedef struct qd_matmul {
     size_t row_stride;
     const int8_t *weights; /* The first quad of the first panel. */
     size_t panel_stride;
+    const int32_t *weight_sums; /* Of each column of the panels, over this depth. */
 } qd_matmul;
 
 /* Each sets `sums`, which is [rows, panels * QD_PANEL_COLUMNS]. */

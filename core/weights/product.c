@@ -14,17 +14,29 @@ static size_t panel_size(size_t depth)
     return qd_divide_up(depth, QD_QUAD_DEPTH) * QD_QUAD_BYTES;
 }
 
+static size_t sums_size(size_t depth)
+{
+    return qd_divide_up(depth, QD_MATMUL_MAX_DEPTH) * QD_PANEL_COLUMNS * sizeof(int32_t);
+}
+
 size_t qd_panels_size(size_t columns, size_t depth)
 {
-    return qd_divide_up(columns, QD_PANEL_COLUMNS) * panel_size(depth) +
-           columns * (sizeof(int64_t) + sizeof(float) + sizeof(int8_t));
+    return qd_divide_up(columns, QD_PANEL_COLUMNS) * (panel_size(depth) + sums_size(depth)) +
+           columns * (sizeof(float) + sizeof(int8_t));
+}
+
+/* Of the run that begins at `start`. */
+static int32_t *code_sums_from(const qd_panels *panels, size_t start)
+{
+    const size_t width = qd_divide_up(panels->columns, QD_PANEL_COLUMNS) * QD_PANEL_COLUMNS;
+    return panels->code_sums + start / QD_MATMUL_MAX_DEPTH * width;
 }
 
 qd_status qd_panels_new(qd_arena *arena, size_t columns, size_t depth, qd_panels *out, qd_error *err)
 {
     *out = (qd_panels){.columns = columns, .depth = depth};
     out->codes = qd_arena_zeroed(arena, qd_divide_up(columns, QD_PANEL_COLUMNS), panel_size(depth), err);
-    out->code_sums = qd_arena_alloc(arena, columns, sizeof(*out->code_sums), err);
+    out->code_sums = qd_arena_zeroed(arena, qd_divide_up(columns, QD_PANEL_COLUMNS), sums_size(depth), err);
     out->scales = qd_arena_alloc(arena, columns, sizeof(*out->scales), err);
     out->zero_points = qd_arena_alloc(arena, columns, sizeof(*out->zero_points), err);
     return out->codes && out->code_sums && out->scales && out->zero_points ? QD_OK : qd_failure(err);
@@ -53,7 +65,11 @@ void qd_panels_set_column(qd_panels *panels, size_t column, const int8_t *codes,
         memcpy(out + quad * QD_QUAD_BYTES, codes + quad * QD_QUAD_DEPTH, QD_QUAD_DEPTH);
     for (size_t k = quads * QD_QUAD_DEPTH; k < depth; k++)
         out[quads * QD_QUAD_BYTES + k % QD_QUAD_DEPTH] = codes[k];
-    panels->code_sums[column] = sum_bytes(depth, (const uint8_t *)codes, 0x80) - 128 * (int64_t)depth;
+    for (size_t start = 0; start < depth; start += QD_MATMUL_MAX_DEPTH) {
+        const size_t n = qd_min_size(QD_MATMUL_MAX_DEPTH, depth - start);
+        code_sums_from(panels, start)[column] =
+            (int32_t)(sum_bytes(n, (const uint8_t *)codes + start, 0x80) - 128 * (int64_t)n);
+    }
     panels->scales[column] = scale;
     panels->zero_points[column] = zero_point;
 }
@@ -93,28 +109,27 @@ typedef struct product_job {
     size_t stride;
 } product_job;
 
-/* One task's part of it. */
+/* One task's part of it. Doubles hold the sums exactly, to a depth of 2^37, and unlike int64 convert in vectors. */
 typedef struct product_block {
     size_t first_row, rows;
     size_t first_column, columns;
-    int64_t sums[TASK_ROWS][TASK_COLUMNS];
+    double sums[TASK_ROWS][TASK_COLUMNS];
 } product_block;
 
-/* The zero points' share: sum((a - za) * (w - zw)) = sum(a * w) - za * sum(w) - zw * sum(a - za). */
+/* sum((a - za) * (w - zw)) = sum(a * w) - za * sum(w) - zw * sum(a - za). This sets the last term. */
 static void start_sums(const product_job *job, product_block *block)
 {
-    const int64_t *weight_sums = job->weights->code_sums + block->first_column;
     const int8_t *weight_zeros = job->weights->zero_points + block->first_column;
     for (size_t row = 0; row < block->rows; row++) {
         const int64_t zero = job->activations->zero_points[block->first_row + row];
-        const int64_t centred =
-            job->activations->code_sums[block->first_row + row] - zero * (int64_t)job->weights->depth;
-        for (size_t column = 0; column < block->columns; column++)
-            block->sums[row][column] = -zero * weight_sums[column] - weight_zeros[column] * centred;
+        const double centred =
+            (double)(job->activations->code_sums[block->first_row + row] - zero * (int64_t)job->weights->depth);
+        for (size_t column = 0, columns = block->columns; column < columns; column++)
+            block->sums[row][column] = -weight_zeros[column] * centred;
     }
 }
 
-/* The kernel sums as deep as 32 bits allow, and the rest is done in 64. */
+/* Adds the other two, in runs as deep as 32 bits allow. */
 static void add_products(const product_job *job, product_block *block)
 {
     const size_t depth = job->weights->depth;
@@ -127,11 +142,15 @@ static void add_products(const product_job *job, product_block *block)
         product.depth = qd_min_size(QD_MATMUL_MAX_DEPTH, depth - start);
         product.activations = job->activations->codes + block->first_row * depth + start;
         product.weights = first_panel + start * QD_PANEL_COLUMNS;
+        product.weight_sums = code_sums_from(job->weights, start) + block->first_column;
         int32_t partial[TASK_ROWS * TASK_COLUMNS];
         job->kernels->matmul(&product, partial);
-        for (size_t row = 0; row < block->rows; row++)
-            for (size_t column = 0; column < block->columns; column++)
-                block->sums[row][column] += partial[row * product.panels * QD_PANEL_COLUMNS + column];
+        for (size_t row = 0, columns = block->columns; row < block->rows; row++) {
+            const int32_t zero = job->activations->zero_points[block->first_row + row];
+            const int32_t *products = partial + row * product.panels * QD_PANEL_COLUMNS;
+            for (size_t column = 0; column < columns; column++)
+                block->sums[row][column] += products[column] - zero * product.weight_sums[column];
+        }
     }
 }
 
@@ -141,7 +160,8 @@ static void write_block(const product_job *job, const product_block *block)
     for (size_t row = 0; row < block->rows; row++) {
         const size_t offset = (block->first_row + row) * job->stride + block->first_column;
         if (job->sums) {
-            memcpy(job->sums + offset, block->sums[row], block->columns * sizeof(int64_t));
+            for (size_t column = 0; column < block->columns; column++)
+                job->sums[offset + column] = (int64_t)block->sums[row][column];
             continue;
         }
         const float scale = job->activations->scales[block->first_row + row];

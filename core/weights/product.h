@@ -4,14 +4,14 @@
 
 #include "core/tensor.h"
 
-/* An int8 matrix of [columns, depth], laid out as core/kernels/matmul.h says. The arrays have an item per column. */
+/* An int8 matrix of [columns, depth], laid out as core/kernels/matmul.h says. */
 typedef struct qd_panels {
     size_t columns;
     size_t depth;
     int8_t *codes;
-    int64_t *code_sums;
-    float *scales;
-    int8_t *zero_points;
+    int32_t *code_sums;  /* [runs of QD_MATMUL_MAX_DEPTH, columns in whole panels] */
+    float *scales;       /* [columns] */
+    int8_t *zero_points; /* [columns] */
 } qd_panels;
 
 /* The bytes that qd_panels_new takes. The matrix's shape must have passed qd_shape_check. */

@@ -1,0 +1,71 @@
+/* What the two ways to multiply on AVX2 share. */
+#ifndef QD_CORE_KERNELS_AVX2_MATMUL_STRETCH_H
+#define QD_CORE_KERNELS_AVX2_MATMUL_STRETCH_H
+
+#include <immintrin.h>
+
+#include "core/common.h"
+#include "core/kernels/matmul.h"
+#include "core/kernels/unrolled.h"
+
+enum {
+    STRETCH = 1024,     /* How many activations of each row are prepared at a time. */
+    VECTOR_COLUMNS = 4, /* Widened to 16 bits, a vector holds this many columns of a quad, in two partial sums each. */
+    PANEL_VECTORS = QD_PANEL_COLUMNS / VECTOR_COLUMNS,
+};
+
+/* A part of a product's depth. Its activations, each less its row's centre, are multiplied and added to `sums`. */
+typedef struct stretch {
+    const qd_matmul *product;
+    const uint8_t *centres;
+    size_t start, depth;
+    int32_t *sums;
+} stretch;
+
+static inline const uint8_t *activations_of(const stretch *part, size_t row)
+{
+    return part->product->activations + row * part->product->row_stride + part->start;
+}
+
+static inline const int8_t *weights_of(const stretch *part, size_t panel)
+{
+    return part->product->weights + panel * part->product->panel_stride + part->start * QD_PANEL_COLUMNS;
+}
+
+static inline int32_t *sums_of(const stretch *part, size_t row, size_t panel)
+{
+    return part->sums + (row * part->product->panels + panel) * QD_PANEL_COLUMNS;
+}
+
+/* How far beyond a panel's weights are those to fetch while it is multiplied by the rows before `end_row`, or 0.
+ * Fetched before its last use, the next panel would push this one out of the first cache. */
+static inline size_t distance_to_fetch(const stretch *part, size_t panel, size_t end_row)
+{
+    const qd_matmul *product = part->product;
+    return end_row >= product->rows && panel + 1 < product->panels ? product->panel_stride : 0;
+}
+
+static inline __m256i widened_weights(const int8_t *quad, size_t vector)
+{
+    return _mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)quad + vector));
+}
+
+/* Given the intrinsic, gcc does all products first and spills them, or copies each sum at every step. */
+static inline __m256i add_in_place(__m256i sum, __m256i products)
+{
+    __asm__ volatile("vpaddd %1, %0, %0" : "+x"(sum) : "x"(products));
+    return sum;
+}
+
+static inline void add_columns(__m256i columns, int32_t *sums)
+{
+    _mm256_storeu_si256((__m256i *)sums, _mm256_add_epi32(columns, _mm256_loadu_si256((const __m256i *)sums)));
+}
+
+/* The same from two vectors of partial sums. */
+static inline void add_partial_columns(__m256i first, __m256i second, int32_t *sums)
+{
+    add_columns(_mm256_permute4x64_epi64(_mm256_hadd_epi32(first, second), _MM_SHUFFLE(3, 1, 2, 0)), sums);
+}
+
+#endif
