@@ -120,19 +120,19 @@ INLINE void end_streaming(void)
     _mm_sfence();
 }
 
-/* The low byte of each word of a block that vpackssdw has packed. Only AVX2 needs this. */
-INLINE __m256i low_bytes(__m256i first, __m256i second)
+/* Undoes the interleaving that two packs leave in a block's bytes. Only AVX2 needs this. */
+INLINE __m256i in_order(__m256i packed)
 {
-    const __m256i low_byte = _mm256_set1_epi16(0xff), in_order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
-    const __m256i packed = _mm256_packus_epi16(first & low_byte, second & low_byte);
-    return _mm256_permutevar8x32_epi32(packed, in_order);
+    return _mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
 }
 
 /* The low byte of each lane of a block. The values are in -128..255. */
 INLINE void store_bytes(void *out, const ints v[VECTORS])
 {
-    _mm256_storeu_si256(out, low_bytes(_mm256_packs_epi32((__m256i)v[0], (__m256i)v[1]),
-                                       _mm256_packs_epi32((__m256i)v[2], (__m256i)v[3])));
+    const __m256i low_byte = _mm256_set1_epi16(0xff);
+    const __m256i first = _mm256_packs_epi32((__m256i)v[0], (__m256i)v[1]);
+    const __m256i second = _mm256_packs_epi32((__m256i)v[2], (__m256i)v[3]);
+    _mm256_storeu_si256(out, in_order(_mm256_packus_epi16(first & low_byte, second & low_byte)));
 }
 
 /* The low two bytes of each lane of a block. */

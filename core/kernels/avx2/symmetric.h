@@ -8,34 +8,37 @@
 
 enum { LEAST_SHARING = 8 }; /* How many elements must share a factor, for its inverse to be worth finding. */
 
-/* round(x / factor), with half the work taken off the divider, which would otherwise set the pace. The true inverse
+/* round(x / factor), with the last vector taken off the divider, which would otherwise set the pace. The true inverse
  * lies between the neighbours of the rounded one, and each step keeps order. So where both neighbours give the same
  * code, the division gives it too. Beside a tie they may not, and then the division is done. */
 INLINE void divide_to_ints(const float *factors, const float *inverses, place here, const floats v[VECTORS],
                            ints codes[VECTORS])
 {
-    ints differences = {0};
+    enum { LAST = VECTORS - 1 };
     EACH (i) {
-        if (i < VECTORS / 2) {
-            codes[i] = to_ints(v[i] / parameter(factors, here, i));
-        } else {
-            const floats lower = parameter(inverses, here, i), upper = (floats)((uints)lower + 2);
-            codes[i] = to_ints(v[i] * lower);
-            differences |= codes[i] ^ to_ints(v[i] * upper);
-        }
-    }
-    if (__builtin_expect(!_mm256_testz_si256((__m256i)differences, (__m256i)differences), false)) {
-        for (size_t i = VECTORS / 2; i < VECTORS; i++)
+        if (i != LAST)
             codes[i] = to_ints(v[i] / parameter(factors, here, i));
     }
+    const floats lower = parameter(inverses, here, LAST), upper = (floats)((uints)lower + 2);
+    codes[LAST] = to_ints(v[LAST] * lower);
+    if (__builtin_expect(mask_bits(codes[LAST] == to_ints(v[LAST] * upper)) != (1U << LANES) - 1, false))
+        codes[LAST] = to_ints(v[LAST] / parameter(factors, here, LAST));
 }
 
-/* Clamps in 16 bits, two vectors at a time. NaN, infinities and whatever is beyond int32 convert to the least int32, so
- * the least int16 is the alarm; a very negative u raises it needlessly. */
+/* Packing saturates to a byte, so one pair of bounds then clamps the whole block. */
+INLINE __m256i clamp_to_bytes(const qd_plan *plan, __m256i first, __m256i second)
+{
+    const __m256i low = _mm256_set1_epi8((char)(int)plan->low), high = _mm256_set1_epi8((char)(int)plan->high);
+    if (plan->codes == QD_I8)
+        return in_order(_mm256_max_epi8(low, _mm256_min_epi8(high, _mm256_packs_epi16(first, second))));
+    return in_order(_mm256_max_epu8(low, _mm256_min_epu8(high, _mm256_packus_epi16(first, second))));
+}
+
+/* NaN, infinities and whatever is beyond int32 convert to the least int32, so the least int16 is the alarm; a very
+ * negative u raises it needlessly. */
 INLINE bool symmetric_loop(place here, const qd_plan plan, const qd_patch patch, const float *inverses, const float *x,
                            uint8_t *out)
 {
-    const __m256i low = _mm256_set1_epi16((int16_t)plan.low), high = _mm256_set1_epi16((int16_t)plan.high);
     const bool streams = plan.bypass_cache && (uintptr_t)out % BLOCK == 0 && patch.length % BLOCK == 0;
     __m256i least = _mm256_setzero_si256();
     EACH_BLOCK (here, patch) {
@@ -52,8 +55,7 @@ INLINE bool symmetric_loop(place here, const qd_plan plan, const qd_patch patch,
         const __m256i first = _mm256_packs_epi32((__m256i)codes[0], (__m256i)codes[1]);
         const __m256i second = _mm256_packs_epi32((__m256i)codes[2], (__m256i)codes[3]);
         least = _mm256_min_epi16(least, _mm256_min_epi16(first, second));
-        const __m256i clamped = low_bytes(_mm256_max_epi16(low, _mm256_min_epi16(high, first)),
-                                          _mm256_max_epi16(low, _mm256_min_epi16(high, second)));
+        const __m256i clamped = clamp_to_bytes(&plan, first, second);
         if (streams)
             _mm256_stream_si256((void *)(out + here.at), clamped);
         else
@@ -62,6 +64,16 @@ INLINE bool symmetric_loop(place here, const qd_plan plan, const qd_patch patch,
     if (streams)
         end_streaming();
     return _mm256_movemask_epi8(_mm256_cmpeq_epi16(least, _mm256_set1_epi16(INT16_MIN))) == 0;
+}
+
+/* Signed codes of a tensor that is in cache get a loop with no choice left in it: there, instructions set the pace. */
+INLINE bool run_symmetric(qd_plan plan, const qd_patch *patch, const float *inverses, const float *x, void *codes)
+{
+    if (plan.codes != QD_I8 || plan.prefetch)
+        return FOR_PATCH(symmetric_loop, true, &plan, patch, inverses, x, codes);
+    plan.codes = QD_I8;
+    plan.prefetch = plan.bypass_cache = false;
+    return FOR_PATCH(symmetric_loop, true, &plan, patch, inverses, x, codes);
 }
 
 /* At most QD_TILE `groups`. */
@@ -73,7 +85,7 @@ static bool divide_with_inverses(qd_plan plan, qd_patch patch, size_t groups, co
     /* Each is the neighbour nearer to zero. 0 and infinity have a NaN beside them, which leads to the division. */
     for (size_t group = 0; group < groups; group++)
         inverses[group] = qd_float_from_bits(qd_float_bits(1 / plan.factor[group]) - 1);
-    return FOR_PATCH(symmetric_loop, true, &plan, &patch, inverses, x, codes);
+    return run_symmetric(plan, &patch, inverses, x, codes);
 }
 
 /* False if it does not apply, or has raised the alarm. The shared loops then have the last word. */
@@ -86,7 +98,7 @@ static bool try_symmetric(const qd_plan *plan, const qd_patch *patch, const floa
     const bool pays = groups * LEAST_SHARING <= qd_patch_count(patch) && !(patch->strided && plan->prefetch);
     if (plan->divide_by_factor && groups <= QD_TILE && pays)
         return divide_with_inverses(*plan, *patch, groups, x, codes);
-    return FOR_PATCH(symmetric_loop, true, plan, patch, NULL, x, codes);
+    return run_symmetric(*plan, patch, NULL, x, codes);
 }
 
 static bool quantize_with_shortcut(const qd_plan *plan, const qd_patch *patch, const float *x, void *codes)

@@ -319,13 +319,27 @@ INLINE bool fake_quantize_loop(place here, const qd_plan plan, const qd_patch pa
     return is_silent(alarm);
 }
 
+/* The commonest plans again: integers with no zero point. */
+INLINE bool fake_quantize_symmetric(qd_plan plan, bool divide, const qd_patch *patch, const float *x, float *y)
+{
+    plan.divide_by_factor = divide;
+    plan.rounding = QD_ROUND_EVEN;
+    plan.zero = NULL;
+    plan.divide_by_step = false;
+    return FOR_PATCH(fake_quantize_loop, true, &plan, patch, x, y, NULL);
+}
+
 static bool fake_quantize(const qd_plan *plan, const qd_patch *patch, const float *x, float *y, uint64_t *clipped)
 {
     if (patch->length < BLOCK)
         return qd_scalar_fake_quantize(plan, patch, x, y, clipped);
-    if (is_plain(plan) && !clipped)
+    if (!is_plain(plan) || clipped)
+        return FOR_PATCH(fake_quantize_loop, false, plan, patch, x, y, clipped);
+    if (plan->rounding != QD_ROUND_EVEN || plan->zero || plan->divide_by_step)
         return FOR_PATCH(fake_quantize_loop, true, plan, patch, x, y, NULL);
-    return FOR_PATCH(fake_quantize_loop, false, plan, patch, x, y, clipped);
+    if (plan->divide_by_factor)
+        return fake_quantize_symmetric(*plan, true, patch, x, y);
+    return fake_quantize_symmetric(*plan, false, patch, x, y);
 }
 
 INLINE void store_learnable_terms(const qd_plan *plan, place here, const qd_gradient_arrays *arrays,
