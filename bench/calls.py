@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import json
 import sqlite3
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -41,17 +42,16 @@ class Race:
 
     def __init__(self, ports: dict[str, int], target: str, body: bytes, script_target: str | None = None):
         self.ports, self.body = ports, body
-        self.connections = {name: Connection(port) for name, port in ports.items()}
         self.targets = {"quantd": target, "script": script_target or target}
-        self.ours, self.theirs = (bytes(self.post(name)) for name in self.targets)
+        posts = {name: Connection(ports[name]).poster(each, body) for name, each in self.targets.items()}
+        self.ours, self.theirs = (bytes(post()) for post in posts.values())
         self.targets["sink"] = f"/{len(self.ours)}"
-        require(len(self.post("sink")) == len(self.ours), "the size of the sink's reply")
-
-    def post(self, name: str) -> memoryview:
-        return self.connections[name].call("POST", self.targets[name], self.body)
+        posts["sink"] = Connection(ports["sink"]).poster(self.targets["sink"], body)
+        require(len(posts["sink"]()) == len(self.ours), "the size of the sink's reply")
+        self.posts = {name: posts[name] for name in ports}
 
     def latencies(self) -> dict[str, float]:
-        return best_times({name: functools.partial(self.post, name) for name in self.ports}, ROUNDS)
+        return best_times(self.posts, ROUNDS)
 
     def rates(self) -> dict[str, float]:
         best = dict.fromkeys(self.ports, 0.0)
@@ -82,11 +82,23 @@ def json_race(ports: dict[str, int], x: Array) -> Race:
     return race
 
 
+@contextlib.contextmanager
+def servers() -> Iterator[dict[str, int]]:
+    """Their ports. They take turns on the last core."""
+    with contextlib.ExitStack() as running:
+        with clients.on_one_core(-1):
+            ports = {
+                "quantd": running.enter_context(clients.quantd(store="memory")).port,
+                "sink": running.enter_context(clients.sink()),
+                "script": running.enter_context(clients.script()),
+            }
+        yield ports
+
+
 def run() -> list[Table]:
     columns = ["Request", "quantd", "Sink", "Script", "Our time over the sink's", "The script's time over ours"]
     table, large = Table("With `--store memory`. Every scale is derived.", columns), gaussian(2048, 2048)
-    with clients.quantd(store="memory") as daemon, clients.sink() as sink, clients.script() as script:
-        ports = {"quantd": daemon.port, "sink": sink, "script": script}
+    with servers() as ports, clients.on_one_core(0):
         rows: list[tuple[str, Race, dict[str, Any], dict[str, Any]]] = [
             ("`/calibrate`, 16 MiB `.npy`", calibrate_race(ports, large), {"most": 1.3}, {}),
             ("`/quantize?axis=-1`, 16 MiB `.npy`", npy_race(ports, large), {"most": 1.5}, {}),

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import mmap
 import os
 import re
 import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,11 @@ from measure import require
 from support.daemon import Daemon
 
 CLIENTS = 16
+
+
+def request(method: str, target: str, body: bytes = b"") -> bytes:
+    head = f"{method} {target} HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Length: {len(body)}\r\n\r\n"
+    return head.encode() + body
 
 
 class Connection:
@@ -30,9 +37,18 @@ class Connection:
 
     def call(self, method: str, target: str, body: bytes = b"") -> memoryview:
         """The body of the reply, until the next call."""
-        head = f"{method} {target} HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Length: {len(body)}\r\n\r\n"
-        self.socket.sendall(head.encode(), socket.MSG_MORE if body else 0)
-        self.socket.sendall(body)
+        return self._exchange(target, request(method, target, body))
+
+    def poster(self, target: str, body: bytes) -> Callable[[], memoryview]:
+        """A POST to repeat. It starts on a page, as the socket's buffers do: on Zen 3, the kernel takes up to three
+        times as long to copy it if its place in the page is a few bytes before theirs."""
+        text = request("POST", target, body)
+        placed = mmap.mmap(-1, len(text), mmap.MAP_PRIVATE)
+        placed.write(text)
+        return functools.partial(self._exchange, target, placed)
+
+    def _exchange(self, target: str, sent: bytes | mmap.mmap) -> memoryview:
+        self.socket.sendall(sent)
         have = 0
         while (end := self.room.find(b"\r\n\r\n", 0, have)) < 0:
             have += self._receive(have)
@@ -60,6 +76,17 @@ def calls_a_second(port: int, target: str, body: bytes, seconds: int = 1) -> tup
         report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     require("Non-2xx" not in report and "Socket errors" not in report, report)
     return float(report.split("Requests/sec:")[1].split()[0]), int(report.split(" requests in")[0].split()[-1])
+
+
+@contextlib.contextmanager
+def on_one_core(index: int) -> Iterator[None]:
+    """Keeps this thread to one of the cores that it may use. What it starts meanwhile stays there."""
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {sorted(allowed)[index]})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, allowed)
 
 
 @contextlib.contextmanager

@@ -26,7 +26,7 @@ Case = Callable[[Connection, int], Call]
 
 
 def posting(target: str, encode: Callable[[int], bytes]) -> Case:
-    return lambda connection, size: functools.partial(connection.call, "POST", target, encode(size))
+    return lambda connection, size: connection.poster(target, encode(size))
 
 
 def matrix(size: int) -> bytes:
