@@ -102,6 +102,16 @@ typedef struct contributions {
     size_t count;
 } contributions;
 
+static qd_status reduce_now(const qd_context *context, const qd_contribution *batch, const qd_stored_calibrator *stored,
+                            qd_contribution *out, qd_error *err)
+{
+    size_t channels = 0;
+    const qd_status status =
+        qd_plan_batch(batch->name, batch->asked, stored, &batch->unreduced->shape, &channels, out, err);
+    QD_TRY(qd_about_calibrator(batch->name, status, err));
+    return qd_reduce(context, &out->reduced_with, batch->unreduced, batch->field, &out->summary, err);
+}
+
 /* `query->arena` is scratch space. */
 static qd_status commit_one(qd_call *call, qd_txn *txn, const qd_calibrator_query *query, const qd_contribution *added,
                             qd_value *calibrators, qd_error *err)
@@ -110,8 +120,13 @@ static qd_status commit_one(qd_call *call, qd_txn *txn, const qd_calibrator_quer
     bool found = false;
     QD_TRY(qd_find_calibrator(txn, query, added->name, &record, &found, err));
     record.name = added->name;
-    const qd_status status =
-        qd_apply_contribution(query->arena, added, found ? &record.stored : NULL, &record.stored, err);
+    const qd_stored_calibrator *stored = found ? &record.stored : NULL;
+    qd_contribution reduced;
+    if (added->unreduced) {
+        QD_TRY(reduce_now(&call->context, added, stored, &reduced, err));
+        added = &reduced;
+    }
+    const qd_status status = qd_apply_contribution(query->arena, added, stored, &record.stored, err);
     QD_TRY(qd_about_calibrator(added->name, status, err));
     QD_TRY(qd_store_contribution(txn, query->arena, query->session, added, &record, err));
     return qd_put_progress(call->context.arena, qd_put_object(calibrators, added->name), &record.stored.summary, err);

@@ -17,6 +17,9 @@ typedef struct qd_contribution {
     qd_summary summary;
     bool is_batch;      /* The daemon reduced it, by the settings that were then stored. If not, it is from a file. */
     const float *amaxs; /* A file's, or NULL. A batch's follow from its summary. */
+    /* In place of all but `name` and `asked`: a batch so small that qd_contribute reduces it under the lock. */
+    const qd_tensor *unreduced;
+    const char *field; /* What errors call it. */
 } qd_contribution;
 
 /* QD_TOO_LARGE past the limit for a calibrator, or, with those already in `*call_total`, for a call. */

@@ -28,13 +28,40 @@ typedef struct intake {
     qd_tensors_arg tensors;
     qd_contribution *batches;
     qd_reducer reducer;
-    size_t current;   /* The tensor that `reducer` is on. */
+    size_t current;        /* The tensor that `reducer` is on. */
+    qd_tensor small_batch; /* If it has data, that is in `kept`, and `reducer` is not used. */
+    qd_buffer kept;
     qd_error refusal; /* One that waits for the write, where a retry is told from a first try. */
 } intake;
 
 static const char *field_of(const intake *in, size_t tensor)
 {
     return in->tensors.items[tensor].name ? in->tensors.items[tensor].name : "input";
+}
+
+static const char *name_of(const intake *in, size_t tensor)
+{
+    const char *own_name = in->tensors.items[tensor].name;
+    return own_name && !in->args->name.given ? own_name : in->args->name.value;
+}
+
+/* Reducing so few values within the write takes less time than reading the calibrator's settings before it. */
+static bool is_small(const qd_tensors_arg *tensors)
+{
+    enum { MOST_ELEMENTS = 256 };
+    const size_t count = qd_tensor_count(&tensors->items[0].tensor);
+    return tensors->count == 1 && count > 0 && count <= MOST_ELEMENTS; /* An empty one may have a million channels. */
+}
+
+static qd_status begin_small_batch(intake *in, qd_error *err)
+{
+    const qd_tensor *batch = &in->tensors.items[0].tensor;
+    in->kept.arena = in->call->context.arena;
+    QD_TRY(qd_buffer_reserve(&in->kept, qd_tensor_size(batch), err));
+    in->small_batch = (qd_tensor){batch->element, batch->shape, in->kept.data};
+    in->batches[0] = (qd_contribution){
+        .name = name_of(in, 0), .asked = &in->args->settings, .unreduced = &in->small_batch, .field = field_of(in, 0)};
+    return QD_OK;
 }
 
 /* `txn` is NULL for a session that is yet to be made. */
@@ -46,7 +73,7 @@ static qd_status plan_batches(qd_txn *txn, void *state, qd_error *err)
     size_t channels = 0;
     for (size_t i = 0; i < in->tensors.count; i++) {
         const qd_named_tensor *item = &in->tensors.items[i];
-        const char *name = item->name && !args->name.given ? item->name : args->name.value;
+        const char *name = name_of(in, i);
         qd_calibrator_record record;
         bool found = false;
         if (txn)
@@ -93,6 +120,8 @@ static qd_status begin_batches(qd_call *call, const void *untyped, const qd_tens
     *in = (intake){
         .call = call, .args = args, .tensors = *tensors, .batches = batches, .reducer = {.context = &call->context}};
     call->state = in;
+    if (is_small(tensors))
+        return begin_small_batch(in, err);
 
     const qd_status status =
         args->session.given ? qd_store_read(call->service->store, plan_batches, in, err) : plan_batches(NULL, in, err);
@@ -109,8 +138,11 @@ static qd_status take_elements(qd_call *call, size_t tensor, const void *element
     intake *in = call->state;
     if (in->refusal.status != QD_OK)
         return QD_OK;
+    const qd_element element = in->tensors.items[tensor].tensor.element;
+    if (in->small_batch.data)
+        return qd_buffer_append(&in->kept, elements, count * qd_element_size(element), err);
     QD_TRY(advance_to(in, tensor, err));
-    return qd_reducer_add(&in->reducer, in->tensors.items[tensor].tensor.element, elements, count, err);
+    return qd_reducer_add(&in->reducer, element, elements, count, err);
 }
 
 static const qd_route_sink calibrate_sink = {.begin = begin_batches, .elements = take_elements};
@@ -124,7 +156,8 @@ static qd_status handle_calibrate(qd_call *call, const void *untyped, qd_error *
         *err = in->refusal;
         return qd_refuse_unless_retried(call, session, err);
     }
-    QD_TRY(advance_to(in, in->tensors.count, err));
+    if (!in->small_batch.data)
+        QD_TRY(advance_to(in, in->tensors.count, err));
     if (!args->session.given)
         QD_TRY(qd_call_new_session_id(call, &session, err));
     return qd_contribute(call, session, args->session.given ? 0 : QD_UNNAMED_SESSION_TTL, in->batches,
