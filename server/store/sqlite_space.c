@@ -5,7 +5,6 @@
 #include <limits.h>
 #include <malloc.h>
 #include <stdio.h>
-#include <sys/stat.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
 
@@ -18,10 +17,12 @@ enum {
     CHECKPOINT_WAIT_MS = 200, /* For readers to finish. */
 };
 
+/* Not by fstat: once a file's times have been read, Linux 6.13 and later update them at the very next write, and each
+ * commit may then flush the inode too. */
 static int64_t size_of(int descriptor)
 {
-    struct stat facts;
-    return fstat(descriptor, &facts) == 0 ? facts.st_size : 0;
+    const off_t end = lseek(descriptor, 0, SEEK_END);
+    return end > 0 ? end : 0;
 }
 
 /* SQLite ignores zeros after the last page of a database, and after the last frame of a log. */
