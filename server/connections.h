@@ -3,6 +3,7 @@
 #ifndef QD_SERVER_CONNECTIONS_H
 #define QD_SERVER_CONNECTIONS_H
 
+#include <netinet/in.h>
 #include <pthread.h>
 #include <sys/queue.h>
 
@@ -12,9 +13,10 @@ typedef struct qd_connection {
     TAILQ_ENTRY(qd_connection) link;
     struct qd_connections *all;
     int descriptor;
-    _Atomic double deadline; /* 0 while it is the client that waits. */
-    _Atomic bool has_call;   /* Without one, it may be closed to make room. */
-    _Atomic bool was_cut;    /* We have shut its socket down. */
+    char client[INET6_ADDRSTRLEN + 16]; /* Its address as text, once a request has been logged. */
+    _Atomic double deadline;            /* 0 while it is the client that waits. */
+    _Atomic bool has_call;              /* Without one, it may be closed to make room. */
+    _Atomic bool was_cut;               /* We have shut its socket down. */
     /* A reply's deadline allows for all of it at the slowest rate, so a client that stops reading is cut sooner. */
     _Atomic bool is_replying;
     uint64_t delivered; /* Bytes, and when they were last seen to grow. Both are under the list's lock. */

@@ -54,6 +54,18 @@ static const char *origin_form(const char *target)
     return *path == '/' ? path : "/";
 }
 
+/* Without printf, which would be a thirtieth of a small call's time. */
+static void write_id(const char *prefix, uint64_t number, char *out)
+{
+    char digits[24];
+    char *first = digits + sizeof digits;
+    *--first = '\0';
+    do
+        *--first = (char)('0' + number % 10);
+    while ((number /= 10) > 0);
+    stpcpy(stpcpy(out, prefix), first);
+}
+
 qd_http_request *qd_http_request_new(qd_server *server, struct MHD_Connection *http, qd_connection *connection,
                                      const char *target)
 {
@@ -67,7 +79,7 @@ qd_http_request *qd_http_request_new(qd_server *server, struct MHD_Connection *h
     request->connection = connection;
     request->started = qd_seconds();
     memcpy(request->target, target, size);
-    snprintf(request->id, sizeof request->id, "%012" PRIx64 "-%" PRIu64, server->id_prefix >> 16, ++server->next_id);
+    write_id(server->id_prefix, ++server->next_id, request->id);
     server->requests++;
     qd_connection_expect(connection, 0);
     return request;
@@ -175,7 +187,7 @@ static enum MHD_Result answer(qd_http_request *request)
 /* A reply can be queued now or when the body has ended. One that is queued now closes the connection. */
 static enum MHD_Result take_head(qd_http_request *request, const char *method)
 {
-    snprintf(request->method, sizeof request->method, "%s", *method ? method : "-");
+    strncat(request->method, *method ? method : "-", sizeof request->method - 1);
     qd_head head;
     const qd_status framing = qd_head_read(request->http, &head, &request->error);
     adopt_id(request, head.request_id);
@@ -268,16 +280,22 @@ static const char *interruption(const qd_http_request *request, enum MHD_Request
     return how == MHD_REQUEST_TERMINATED_WITH_ERROR ? "broken" : "disconnected";
 }
 
-static void log_client(qd_log_line *line, struct MHD_Connection *http)
+/* NULL if it is not known. */
+static const char *client_address(const qd_http_request *request)
 {
-    const union MHD_ConnectionInfo *info = MHD_get_connection_info(http, MHD_CONNECTION_INFO_CLIENT_ADDRESS);
+    qd_connection *connection = request->connection;
+    if (connection->client[0])
+        return connection->client;
+    const union MHD_ConnectionInfo *info = MHD_get_connection_info(request->http, MHD_CONNECTION_INFO_CLIENT_ADDRESS);
     if (!info || !info->client_addr)
-        return;
-    char text[INET6_ADDRSTRLEN + 16];
+        return NULL;
     const socklen_t size =
         info->client_addr->sa_family == AF_INET ? sizeof(struct sockaddr_in) : sizeof(struct sockaddr_in6);
-    if (getnameinfo(info->client_addr, size, text, sizeof text, NULL, 0, NI_NUMERICHOST) == 0)
-        qd_log_text(line, "client", text);
+    if (getnameinfo(info->client_addr, size, connection->client, sizeof connection->client, NULL, 0, NI_NUMERICHOST) ==
+        0)
+        return connection->client;
+    connection->client[0] = '\0';
+    return NULL;
 }
 
 static void log_request(qd_http_request *request, const qd_request_record *record, const char *cut_short)
@@ -293,7 +311,7 @@ static void log_request(qd_http_request *request, const qd_request_record *recor
     qd_log_line line;
     qd_log_begin(&line, log, level, "request");
     qd_log_text(&line, "id", request->id);
-    log_client(&line, request->http);
+    qd_log_text(&line, "client", client_address(request));
     qd_log_text(&line, "method", record->method);
     qd_log_text(&line, "path", request->target);
     qd_log_number(&line, "status", record->status, 0);

@@ -77,20 +77,35 @@ static void append_escaped(qd_log_line *line, const char *text, bool quoted)
         line->text[line->size++] = '"';
 }
 
+/* Each thread remembers the text of its last second. */
+static void append_time(qd_log_line *line)
+{
+    static _Thread_local time_t second;
+    static _Thread_local char up_to_second[32];
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    if (now.tv_sec != second || !up_to_second[0]) {
+        struct tm parts;
+        strftime(up_to_second, sizeof up_to_second, "%Y-%m-%dT%H:%M:%S.", gmtime_r(&now.tv_sec, &parts));
+        second = now.tv_sec;
+    }
+    const long ms = now.tv_nsec / 1000000;
+    append_plain(line, up_to_second);
+    append_plain(line, (char[]){(char)('0' + ms / 100), (char)('0' + ms / 10 % 10), (char)('0' + ms % 10), 'Z', '\0'});
+}
+
 void qd_log_begin(qd_log_line *line, const qd_log *log, qd_log_level level, const char *message)
 {
     static const char *const level_names[] = {"debug", "info", "warning", "error"};
-    struct timespec now;
-    struct tm parts;
-    char stamp[32];
-    clock_gettime(CLOCK_REALTIME, &now);
-    strftime(stamp, sizeof stamp, "%Y-%m-%dT%H:%M:%S", gmtime_r(&now.tv_sec, &parts));
-
+    const bool is_json = log->format == QD_LOG_JSON;
     line->log = log;
     line->size = 0;
-    append(line, log->format == QD_LOG_JSON ? "{\"time\":\"%s.%03ldZ\",\"level\":\"%s\",\"message\":" : "%s.%03ldZ %s ",
-           stamp, now.tv_nsec / 1000000, level_names[level]);
-    append_escaped(line, message, log->format == QD_LOG_JSON);
+    append_plain(line, is_json ? "{\"time\":\"" : "");
+    append_time(line);
+    append_plain(line, is_json ? "\",\"level\":\"" : " ");
+    append_plain(line, level_names[level]);
+    append_plain(line, is_json ? "\",\"message\":" : " ");
+    append_escaped(line, message, is_json);
 }
 
 static bool begin_field(qd_log_line *line, const char *name)

@@ -89,8 +89,10 @@ qd_status qd_server_open(qd_server *server, const qd_options *options, qd_error 
         .metrics = {.lock = PTHREAD_MUTEX_INITIALIZER},
         .start_time = time(NULL),
     };
-    if (getrandom(&server->id_prefix, sizeof server->id_prefix, 0) < 0)
-        server->id_prefix = (uint64_t)server->start_time << 32 | (uint64_t)getpid();
+    uint64_t bits = 0;
+    if (getrandom(&bits, sizeof bits, 0) < 0)
+        bits = (uint64_t)server->start_time << 16 ^ (uint64_t)getpid();
+    snprintf(server->id_prefix, sizeof server->id_prefix, "%012" PRIx64 "-", bits & 0xffffffffffff);
     QD_TRY(open_access(server, err));
     fit_file_limit(server);
     qd_gate_init(&server->gate, options->max_work, options->queue_timeout);

@@ -31,7 +31,7 @@ typedef struct qd_server {
     qd_connections connections;
     qd_metrics metrics;
     int64_t start_time; /* In seconds since 1970. */
-    uint64_t id_prefix; /* Random, so that replicas' request ids differ. */
+    char id_prefix[16]; /* Random, so that replicas' request ids differ. */
 
     _Atomic qd_phase phase;
     _Atomic uint64_t next_id;
