@@ -122,6 +122,14 @@ REFUSALS = {
 }
 
 
+# The same with a batch that is too large to be reduced within its write.
+REFUSALS |= {
+    f"{case}, large": (body | {"input": np.tile(GOOD, (50, 1))}, status, words)
+    for case, (body, status, words) in REFUSALS.items()
+    if isinstance(body, dict) and body.get("input") is GOOD
+}
+
+
 @pytest.mark.parametrize("case", REFUSALS)
 def test_a_refusal_names_its_cause_and_changes_nothing(quantd, session, case):
     body, status, words = REFUSALS[case]

@@ -33,8 +33,9 @@ def test_a_retry_counts_once_and_gets_the_first_reply(daemon, session, batch):
     assert batches(daemon, session) == 2
 
 
-def test_a_retry_gets_its_reply_though_the_batch_would_now_be_refused(daemon, session):
-    batch = np.ones((2, 3), np.float32)
+@pytest.mark.parametrize("rows", [2, 200])
+def test_a_retry_gets_its_reply_though_the_batch_would_now_be_refused(daemon, session, rows):
+    batch = np.ones((rows, 3), np.float32)
     first = daemon.post("/calibrate", batch, session=session, axis=1, headers=keyed()).ok()
 
     def retry():
