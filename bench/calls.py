@@ -20,7 +20,7 @@ import clients
 from clients import CLIENTS, Connection, calls_a_second
 
 ROUNDS = 60
-LOAD_ROUNDS = 3
+LOAD_ROUNDS = 10
 CALIBRATE = "/calibrate?session=bench"
 
 
