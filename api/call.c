@@ -55,6 +55,30 @@ static qd_status take_streamed_elements(void *state, size_t tensor, const void *
     return count > 0 ? call->route->sink->elements(call, tensor, elements, count, err) : QD_OK;
 }
 
+static qd_status begin_watching(void *state, const qd_body *body, qd_error *err)
+{
+    qd_exchange *exchange = state;
+    const qd_tensor *tensor = NULL;
+    size_t tensors = 0;
+    for (size_t i = 0; i < body->entries.count; i++) {
+        if (body->entries.items[i].kind == QD_ENTRY_TENSOR) {
+            tensor = &body->entries.items[i].tensor;
+            tensors++;
+        }
+    }
+    exchange->is_watched = tensors == 1;
+    qd_call *call = &exchange->call;
+    return exchange->is_watched ? call->route->onlooker->begin(call, exchange->args, tensor, err) : QD_OK;
+}
+
+static qd_status show_elements(void *state, size_t tensor, const void *elements, size_t count, qd_error *err)
+{
+    (void)tensor;
+    qd_exchange *exchange = state;
+    qd_call *call = &exchange->call;
+    return exchange->is_watched ? call->route->onlooker->elements(call, elements, count, err) : QD_OK;
+}
+
 static qd_status pour_held_body(qd_exchange *exchange, qd_error *err)
 {
     qd_tensors_arg *tensors = NULL;
@@ -77,12 +101,14 @@ static qd_status open_body(qd_exchange *exchange, const qd_request *request, qd_
         return qd_fail(err, QD_UNSUPPORTED, "Content-Encoding", "'%.40s' is not read; use gzip, or none", encoding);
 
     qd_call *call = &exchange->call;
-    exchange->body_sink = (qd_body_sink){begin_streamed_body, take_streamed_elements, exchange};
+    const qd_body_sink sink = {begin_streamed_body, take_streamed_elements, exchange};
+    const qd_body_sink onlooker = {begin_watching, show_elements, exchange};
     const qd_body_options options = {
         .limits = call->service->limits,
         .declared_size = request->content_length,
         .declared_gzip = is_gzip,
-        .sink = call->route->sink ? &exchange->body_sink : NULL,
+        .sink = call->route->sink ? &sink : NULL,
+        .onlooker = call->route->onlooker ? &onlooker : NULL,
     };
     return qd_body_reader_new(&call->context, &options, &exchange->reader, err);
 }
@@ -126,11 +152,8 @@ qd_call *qd_call_begin(const qd_service *service, const qd_request *request, qd_
     }
     /* The large buffers at the end are written before they are read. */
     memset(exchange, 0, offsetof(qd_exchange, error));
-    exchange->call = (qd_call){
-        .service = service,
-        .context = {service->kernels, arena, service->workers},
-        .success_status = 200,
-    };
+    exchange->call = (qd_call){.service = service, .context = {service->kernels, arena, service->workers}};
+    exchange->response.status = 200;
     record(exchange, QD_OK);
     record(exchange, begin(exchange, request, &exchange->error));
     return &exchange->call;

@@ -23,8 +23,8 @@ typedef struct qd_exchange {
     qd_common_args common;
     qd_int_arg accepted_format;
     qd_body_reader *reader;
-    qd_body_sink body_sink;
     bool is_streamed;        /* The route's sink has taken the body as it arrived. */
+    bool is_watched;         /* The route's onlooker is shown it. */
     qd_retry_key *retry_key; /* NULL without an Idempotency-Key. */
     qd_response response;    /* Its `content_type` is set once it has a body. */
     qd_binder binder;

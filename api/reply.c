@@ -91,7 +91,6 @@ qd_status qd_call_restart_reply(qd_call *call, qd_error *err)
 qd_status qd_call_encode_reply(qd_call *call, qd_error *err)
 {
     qd_exchange *exchange = qd_exchange_of(call);
-    exchange->response.status = call->success_status;
     if (exchange->response.content_type)
         return QD_OK;
 

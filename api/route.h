@@ -30,6 +30,14 @@ typedef struct qd_route_sink {
     qd_status (*elements)(qd_call *call, size_t tensor, const void *elements, size_t count, qd_error *err);
 } qd_route_sink;
 
+/* For a route that can begin on a large tensor while it arrives. Only a binary body with one tensor may be shown, and
+ * it is held for the handler all the same. */
+typedef struct qd_route_onlooker {
+    /* `args` has only what the URL gave, unchecked as a whole. `tensor` has no data. */
+    qd_status (*begin)(qd_call *call, const void *args, const qd_tensor *tensor, qd_error *err);
+    qd_status (*elements)(qd_call *call, const void *elements, size_t count, qd_error *err);
+} qd_route_onlooker;
+
 /* A list of routes ends with `{0}`. */
 struct qd_route {
     unsigned methods; /* qd_method bits. A POST that takes tensors has QD_PUT too, which `curl -T` sends. */
@@ -39,6 +47,7 @@ struct qd_route {
     const qd_field *fields;
     size_t args_size;
     const qd_route_sink *sink;
+    const qd_route_onlooker *onlooker; /* Not with a sink. */
     /* Puts its answer in `call->reply`, or hands it to qd_call_send or qd_call_stream. */
     qd_status (*handle)(qd_call *call, const void *args, qd_error *err);
     const void *variant; /* For routes that share a handler. */
@@ -49,9 +58,8 @@ struct qd_call {
     const qd_route *route;
     qd_context context; /* Its arena lasts until the response is sent. */
     qd_body body;
-    void *state;        /* The route's own, from its sink to its handler. */
-    qd_value *reply;    /* An object. */
-    int success_status; /* 200 unless the handler changes it. */
+    void *state;     /* The route's own, from its sink or onlooker to its handler. */
+    qd_value *reply; /* An object. */
 };
 
 /* `value` is copied. */

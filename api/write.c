@@ -77,7 +77,7 @@ static qd_status replay(qd_exchange *exchange, const qd_receipt *receipt, qd_err
                        "and bytes, and a new request needs a new key",
                        exchange->retry_key->text);
 
-    exchange->call.success_status = receipt->status;
+    exchange->response.status = receipt->status;
     qd_response_add_header(&exchange->response, "Idempotent-Replayed", "true");
     return qd_call_send_bytes(&exchange->call, receipt->content_type, receipt->body, err);
 }

@@ -16,11 +16,14 @@
 #include "api/formats/table.h"
 #include "api/formats/text.h"
 
+enum { SHOWN_FROM_BYTES = 512 << 10 };
+
 typedef enum stage { STAGE_SNIFF, STAGE_HEADER, STAGE_HOLD, STAGE_STREAM } stage;
 
 struct qd_body_reader {
     qd_arena *arena;
-    qd_body_options options;
+    qd_body_options options; /* Its pointers only say what was given. */
+    qd_body_sink taker;      /* The sink, or else the onlooker. */
     qd_gzip *gzip;
     uint64_t compressed_size; /* So far. */
 
@@ -32,7 +35,7 @@ struct qd_body_reader {
     qd_buffer held;
     size_t header_size; /* 0 unless it is .npy or safetensors. */
     qd_layout layout;
-    qd_element_stream stream;
+    qd_element_stream stream; /* Has no sink unless the taker has begun. */
 };
 
 static qd_status check_limit(const qd_body_reader *reader, bool streamed, uint64_t size, qd_error *err)
@@ -61,11 +64,9 @@ qd_status qd_body_reader_new(const qd_context *context, const qd_body_options *o
     if (!reader)
         return qd_failure(err);
     *reader = (qd_body_reader){.arena = context->arena, .options = *options, .held.arena = context->arena};
-    if (options->sink) {
-        reader->options.sink = qd_arena_copy(context->arena, options->sink, 1, sizeof *options->sink, err);
-        if (!reader->options.sink)
-            return qd_failure(err);
-    }
+    const qd_body_sink *taker = options->sink ? options->sink : options->onlooker;
+    if (taker)
+        reader->taker = *taker;
     *out = reader;
     return options->declared_size < 0 ? QD_OK : check_either_limit(reader, (uint64_t)options->declared_size, err);
 }
@@ -91,6 +92,14 @@ static qd_body binary_body(const qd_body_reader *reader)
                      reader->layout.entries};
 }
 
+static qd_status begin_taker(qd_body_reader *reader, qd_error *err)
+{
+    reader->stream = (qd_element_stream){.arena = reader->arena, .layout = &reader->layout, .sink = &reader->taker};
+    const qd_body described = binary_body(reader);
+    const qd_body *body = qd_arena_copy(reader->arena, &described, 1, sizeof described, err);
+    return body ? reader->taker.begin(reader->taker.state, body, err) : qd_failure(err);
+}
+
 static qd_status end_header(qd_body_reader *reader, qd_error *err)
 {
     const qd_bytes header = qd_buffer_bytes(&reader->held);
@@ -99,16 +108,14 @@ static qd_status end_header(qd_body_reader *reader, qd_error *err)
                                                  : qd_safetensors_read_header(reader->arena, header, layout, err));
     if (knows_size(reader))
         QD_TRY(qd_layout_check_size(layout, (uint64_t)reader->options.declared_size - header.size, "body", err));
-    const qd_body_sink *sink = layout->column_major ? NULL : reader->options.sink;
-    QD_TRY(check_limit(reader, sink != NULL, header.size + layout->data_size, err));
-    reader->stage = sink ? STAGE_STREAM : STAGE_HOLD;
-    if (!sink)
-        return reserve_whole(reader, err);
-
-    reader->stream = (qd_element_stream){.arena = reader->arena, .layout = layout, .sink = sink};
-    const qd_body described = binary_body(reader);
-    const qd_body *body = qd_arena_copy(reader->arena, &described, 1, sizeof described, err);
-    return body ? sink->begin(sink->state, body, err) : qd_failure(err);
+    const bool streams = reader->options.sink && !layout->column_major;
+    QD_TRY(check_limit(reader, streams, header.size + layout->data_size, err));
+    reader->stage = streams ? STAGE_STREAM : STAGE_HOLD;
+    if (streams)
+        return begin_taker(reader, err);
+    QD_TRY(reserve_whole(reader, err));
+    const bool is_shown = reader->options.onlooker && !layout->column_major && layout->data_size >= SHOWN_FROM_BYTES;
+    return is_shown ? begin_taker(reader, err) : QD_OK;
 }
 
 static qd_status hold_data(qd_body_reader *reader, qd_bytes data, qd_error *err)
@@ -128,8 +135,10 @@ static qd_status take_data(qd_body_reader *reader, qd_bytes bytes, qd_error *err
     const uint64_t room = reader->header_size + reader->layout.data_size - reader->size;
     const qd_bytes data = {bytes.data, qd_min_size(bytes.size, room)};
     reader->size += bytes.size;
-    QD_TRY(reader->stage == STAGE_STREAM ? qd_element_stream_feed(&reader->stream, data, err)
-                                         : hold_data(reader, data, err));
+    if (reader->stream.sink)
+        QD_TRY(qd_element_stream_feed(&reader->stream, data, err));
+    if (reader->stage == STAGE_HOLD)
+        QD_TRY(hold_data(reader, data, err));
     return bytes.size <= room ? QD_OK
                               : qd_layout_check_size(&reader->layout, reader->size - reader->header_size, "body", err);
 }

@@ -56,6 +56,8 @@ typedef struct qd_body_options {
     int64_t declared_size;    /* Content-Length, or -1. */
     bool declared_gzip;       /* Content-Encoding. */
     const qd_body_sink *sink; /* NULL holds every body. With a sink, formats that cannot stream are still held. */
+    /* With no sink, this is shown what a sink would take of a body that is too large for a core's cache. */
+    const qd_body_sink *onlooker;
 } qd_body_options;
 
 typedef struct qd_body_reader qd_body_reader; /* Lives in the context's arena, as does all that it returns. */

@@ -1,5 +1,6 @@
 /* /quantize, /dequantize, /fake-quantize and its gradient, and /quantize-activation. */
 #include "api/calibration/calibrated.h"
+#include "api/early_range.h"
 #include "api/routes/table.h"
 #include "api/scheme_args.h"
 #include "core/scheme.h"
@@ -61,24 +62,54 @@ static bool is_stated(const qd_range *range)
     return range->scale || range->zero_point || range->amax || range->min || range->max;
 }
 
-/* Finds the scheme and the range for `input`, wherever they come from, and hands them to `use`. */
-static qd_status with_range(qd_call *call, const quantize_args *args, const qd_tensor *input, qd_range_user use,
-                            qd_error *err)
+static qd_range stated_range(const range_args *source)
 {
-    QD_TRY(check_observing(args, err));
-    const range_args *source = &args->range;
-    const qd_range range = {
+    return (qd_range){
         .scale = qd_tensor_if_given(&source->scale),
         .zero_point = qd_tensor_if_given(&source->zero_point),
         .amax = qd_tensor_if_given(&source->amax),
         .min = qd_tensor_if_given(&source->min),
         .max = qd_tensor_if_given(&source->max),
     };
+}
+
+/* A lone tensor in the body is the input. The call's state is its early range, or NULL. */
+static qd_status begin_early_range(qd_call *call, const void *raw_args, const qd_tensor *input, qd_error *err)
+{
+    const quantize_args *args = raw_args;
+    const qd_range range = stated_range(&args->range);
+    qd_scheme scheme;
+    qd_error ignored;
+    if (is_stated(&range) || args->range.session.given ||
+        qd_scheme_from_args(&args->scheme, NULL, &scheme, &ignored) != QD_OK)
+        return QD_OK;
+    qd_early_range *early = NULL;
+    QD_TRY(qd_early_range_new(&call->context, &scheme, input, &early, err));
+    call->state = early;
+    return QD_OK;
+}
+
+static qd_status add_to_early_range(qd_call *call, const void *elements, size_t count, qd_error *err)
+{
+    return qd_early_range_add(call->state, elements, count, err);
+}
+
+static const qd_route_onlooker range_finder = {begin_early_range, add_to_early_range};
+
+/* Finds the scheme and the range for `input`, wherever they come from, and hands them to `use`. */
+static qd_status with_range(qd_call *call, const quantize_args *args, const qd_tensor *input, qd_range_user use,
+                            qd_error *err)
+{
+    QD_TRY(check_observing(args, err));
+    const range_args *source = &args->range;
+    qd_range range = stated_range(source);
     if (!source->session.given) {
         if (source->name.given)
             return qd_fail(err, QD_INVALID, "name", "names a calibrator, so it needs session too");
         qd_scheme scheme;
         QD_TRY(qd_scheme_from_args(&args->scheme, NULL, &scheme, err));
+        if (!is_stated(&range))
+            qd_early_range_fill(call->state, &scheme, &range);
         return use(call, args, &scheme, &range, err);
     }
     if (is_stated(&range))
@@ -283,15 +314,15 @@ static const qd_field gradient_fields[] = {
 
 const qd_route qd_quantize_routes[] = {
     {TENSOR_ROUTE("/quantize", quantize_fields), .summary = "Turn floats into codes", .handle = handle_input,
-     .variant = &(const qd_range_user){quantize}},
+     .onlooker = &range_finder, .variant = &(const qd_range_user){quantize}},
     {TENSOR_ROUTE("/dequantize", dequantize_fields), .summary = "Turn codes back into floats",
      .handle = handle_dequantize},
     {TENSOR_ROUTE("/fake-quantize", fake_quantize_fields), .summary = "Round floats to the values that codes can hold",
-     .handle = handle_input, .variant = &(const qd_range_user){fake_quantize}},
+     .handle = handle_input, .onlooker = &range_finder, .variant = &(const qd_range_user){fake_quantize}},
     {TENSOR_ROUTE("/fake-quantize/gradient", gradient_fields),
      .summary = "The straight-through gradient of /fake-quantize", .handle = handle_input,
      .variant = &(const qd_range_user){differentiate}},
     {TENSOR_ROUTE("/quantize-activation", quantize_fields), .summary = "Quantize, asymmetric unless told otherwise",
-     .handle = handle_input, .variant = &(const qd_range_user){quantize_activation}},
+     .handle = handle_input, .onlooker = &range_finder, .variant = &(const qd_range_user){quantize_activation}},
     {0},
 };

@@ -1,10 +1,13 @@
 """What is done for speed alone changes no answer."""
 
+import gzip
+import io
 import itertools
 import json
 
 import numpy as np
 import pytest
+import safetensors.numpy
 from support.calibration import calibrator_path, sample
 from support.daemon import npy
 from support.wire import read_reply, send_head
@@ -52,6 +55,86 @@ def test_a_large_body_is_read_whole_wherever_its_headers_end(quantd, session, pa
 
     assert np.array_equal(post("/quantize?scale=1").tensors()["values"], x)
     assert post(f"/calibrate?session={session}&axis=0").json()["calibrators"]["input"]["max"] == x.max(1).tolist()
+
+
+LARGE = np.random.default_rng(0).standard_normal((5, 700, 160), np.float32) * np.linspace(0, 9, 160, dtype=np.float32)
+
+
+def npz(x):
+    """Only when it is whole can such a file be read, so its range is never found early."""
+    file = io.BytesIO()
+    np.savez(file, input=x)
+    return file.getvalue()
+
+
+def answer(quantd, route, body, **query):
+    reply = quantd.post(route, body, format="safetensors", **query)
+    return reply.status, reply.body
+
+
+@pytest.mark.parametrize("route", ["/quantize", "/quantize-activation", "/fake-quantize"])
+@pytest.mark.parametrize(
+    ("query", "status"),
+    [
+        ({}, 200),
+        ({"axis": -1, "report": "true"}, 200),
+        ({"axis": "0,2", "dtype": "uint8", "convention": "pytorch"}, 200),
+        ({"axis": 1, "convention": "pytorch_quantization"}, 200),
+        ({"block_size": 64, "dtype": "float8_e4m3fn"}, 200),
+        ({"block_size": 33, "axis": 1, "dtype": "int4"}, 200),
+        ({"block_size": 2}, 200),
+        ({"amax": 1}, 200),
+        ({"zero_point": 1}, 400),
+        ({"axis": 3}, 400),
+        ({"num_bits": 8, "unsigned": "true", "symmetric": "true"}, 422),
+    ],
+)
+def test_a_range_found_on_arrival_changes_no_reply(quantd, route, query, status):
+    expected = answer(quantd, route, npz(LARGE), **query)
+    assert expected[0] == status
+    assert answer(quantd, route, LARGE, **query) == expected
+
+
+@pytest.mark.parametrize("dtype", ["<f2", ">f4", "<f8", "<i4"])
+@pytest.mark.parametrize("encode", [npy, lambda x: npy(np.asfortranarray(x)), lambda x: gzip.compress(npy(x), 1)])
+def test_a_large_input_of_any_kind_gets_its_own_range(quantd, dtype, encode):
+    x = LARGE.astype(dtype)
+    amax = np.abs(x.astype(np.float32)).max((0, 2))
+    assert np.array_equal(quantd.post("/quantize", encode(x), axis=1).tensors()["scale"], amax / np.float32(127))
+
+
+@pytest.mark.parametrize(
+    ("url", "said"), [({}, {"axis": "1"}), ({"axis": 1}, {"block_size": "100"}), ({}, {"dtype": "binary"})]
+)
+def test_a_large_file_may_change_the_scheme_after_its_url(quantd, url, said):
+    body = safetensors.numpy.save({"input": LARGE}, {"quantd": "1", **said})
+    expected = answer(quantd, "/quantize", npz(LARGE), **url, **said)
+    assert expected[0] == 200
+    assert answer(quantd, "/quantize", body, **url) == expected
+
+
+def test_a_large_file_may_bring_its_own_range(quantd):
+    body = safetensors.numpy.save({"input": LARGE, "amax": np.float32([254])})
+    assert np.array_equal(quantd.post("/quantize", body).tensors()["values"], np.rint(LARGE / 2))
+
+
+def test_a_nan_in_a_large_input_is_named(quantd):
+    x = LARGE.copy()
+    x[3, 20, 7] = np.nan
+    quantd.post("/quantize", x, axis=-1).refused(422, "input", "[3, 20, 7]")
+
+
+@pytest.mark.parametrize("settings", [{}, {"axis": 1}, {"method": "entropy"}, {"method": "moving_average"}])
+@pytest.mark.parametrize("encode", [npy, np.ndarray.tolist])
+def test_a_small_batch_counts_the_same_alone_as_beside_another(quantd, session, settings, encode):
+    batches = np.random.default_rng(0).standard_normal((3, 64, 4), np.float32)
+    for number, batch in enumerate(batches):
+        first = settings if number == 0 else {}  # Later batches go by what is stored.
+        quantd.post("/calibrate", encode(batch), session=session, name="alone", **first).ok()
+        quantd.post("/calibrate", {"tensors": {"a": batch, "b": batch}}, session=session, **first).ok()
+    alone, beside = (quantd.get(calibrator_path(session, name)).json() for name in ("alone", "a"))
+    assert alone["batches"] == len(batches)
+    assert alone | {"name": "a"} == beside
 
 
 def test_a_large_body_draws_no_warning_from_the_library(start_daemon):

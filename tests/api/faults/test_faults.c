@@ -13,7 +13,7 @@ typedef struct scenario {
     const char *method;
     const char *target;
     const char *body;
-    const char *body_from; /* In place of `body`: what a GET of this gives. */
+    const char *body_from; /* In place of `body`: what a GET of this gives. With neither, a large .npy file. */
 } scenario;
 
 static const scenario writes[] = {
@@ -21,6 +21,7 @@ static const scenario writes[] = {
      NULL},
     {"POST", "/calibrate?session=s&name=max", NULL, "/sessions/s/weights/a.weight?format=npy"},
     {"POST", "/calibrate?session=s&name=average", NULL, "/sessions/s/weights/a.weight?format=safetensors"},
+    {"POST", "/calibrate?session=s&name=histogram", NULL, NULL},
     {"POST", "/calibrate?method=entropy", "1,2\n3,4\n", NULL},
     {"POST", "/fake-quantize?session=s&name=max&observe=true", MATRIX, NULL},
     {"POST", "/fake-quantize?session=s&name=new&observe=true&method=mse", MATRIX, NULL},
@@ -41,6 +42,7 @@ static const scenario writes[] = {
 
 static const scenario reads[] = {
     {"POST", "/quantize?session=s&name=histogram&dtype=int4&packed&report&format=safetensors", MATRIX, NULL},
+    {"POST", "/quantize?axis=0", NULL, NULL},
     {"POST", "/dequantize", NULL, "/sessions/s/weights/a.weight?quantized&format=safetensors"},
     {"POST", "/fake-quantize/gradient?learnable&axis=0", "{\"input\": " MATRIX ", \"gradients\": " MATRIX "}", NULL},
     {"POST", "/linear?session=s&weights=a.weight&bias=1,2", MATRIX, NULL},
@@ -81,13 +83,24 @@ static test_reply call_with_fault(const qd_service *service, qd_request request,
     return reply;
 }
 
+static qd_bytes large_npy(void)
+{
+    enum { HEADER = 128, DATA = 512 << 10 };
+    static const char start[] = "\x93NUMPY\1\0\x76\0{'descr': '<f4', 'fortran_order': False, 'shape': (4, 32768)}";
+    static uint8_t file[HEADER + DATA];
+    memcpy(memset(file, ' ', sizeof file), start, sizeof start - 1);
+    file[HEADER - 1] = '\n';
+    return (qd_bytes){file, sizeof file};
+}
+
 static void fail_each_step(const scenario *call, fault kind, bool is_write)
 {
     qd_service service = test_service_open(&counting_allocator);
     test_fill_session(&service);
     const qd_request fetch = {.method = "GET", .target = call->body_from ? call->body_from : "/healthz"};
     const test_reply file = test_call(&service, fetch, test_text(""));
-    const qd_bytes body = call->body ? test_text(call->body) : (qd_bytes){(const uint8_t *)file.body, file.size};
+    const qd_bytes binary = call->body_from ? (qd_bytes){(const uint8_t *)file.body, file.size} : large_npy();
+    const qd_bytes body = call->body ? test_text(call->body) : binary;
     const test_reply before = test_snapshot(&service);
     const qd_request request = {.method = call->method, .target = call->target, .idempotency_key = "key"};
 

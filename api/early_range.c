@@ -1,0 +1,75 @@
+#include "api/early_range.h"
+
+#include <string.h>
+
+#include "core/extremes.h"
+#include "core/scheme.h"
+
+enum { LEAST_PER_GROUP = 32 }; /* With fewer elements, checking the extremes costs as much as finding them again. */
+
+struct qd_early_range {
+    const qd_context *context;
+    qd_scheme scheme;
+    qd_layout layout;
+    qd_element element;
+    qd_extremes extremes;
+    qd_tensor min, max;
+    size_t taken;
+    bool is_spoilt;
+};
+
+/* An unsigned scheme looks for a negative element, to say where it is. */
+static bool takes_extremes(const qd_scheme *scheme)
+{
+    return scheme->dtype.kind != QD_DTYPE_BINARY && !qd_scheme_refuses_negatives(scheme);
+}
+
+qd_status qd_early_range_new(const qd_context *context, const qd_scheme *scheme, const qd_tensor *described,
+                             qd_early_range **out, qd_error *err)
+{
+    *out = NULL;
+    const qd_element element = described->element;
+    const bool is_float = element == QD_F32 || element == QD_F16 || element == QD_BF16 || element == QD_F64;
+    qd_layout layout;
+    qd_error ignored;
+    if (!is_float || !takes_extremes(scheme) ||
+        qd_scheme_layout(scheme, &described->shape, &layout, &ignored) != QD_OK ||
+        layout.groups > layout.count / LEAST_PER_GROUP)
+        return QD_OK;
+
+    qd_early_range *early = qd_arena_alloc(context->arena, 1, sizeof *early, err);
+    if (!early)
+        return qd_failure(err);
+    *early = (qd_early_range){.context = context, .scheme = *scheme, .layout = layout, .element = element};
+    QD_TRY(qd_extremes_init(context->arena, layout.groups, false, &early->extremes, err));
+    early->min = (qd_tensor){QD_F32, layout.group_shape, early->extremes.min};
+    early->max = (qd_tensor){QD_F32, layout.group_shape, early->extremes.max};
+    *out = early;
+    return QD_OK;
+}
+
+qd_status qd_early_range_add(qd_early_range *early, const void *elements, size_t count, qd_error *err)
+{
+    if (!early || early->is_spoilt)
+        return QD_OK;
+    const qd_piece piece = {early->element, elements, early->taken, count};
+    const qd_status status = qd_extremes_add(early->context, &early->layout, piece, NULL, &early->extremes, err);
+    early->taken += count;
+    early->is_spoilt = status != QD_OK;
+    return status == QD_NOT_FINITE ? QD_OK : status;
+}
+
+static bool has_same_groups(const qd_scheme *a, const qd_scheme *b)
+{
+    return a->block_size == b->block_size && a->axis_count == b->axis_count &&
+           memcmp(a->axes, b->axes, a->axis_count * sizeof a->axes[0]) == 0;
+}
+
+void qd_early_range_fill(const qd_early_range *early, const qd_scheme *scheme, qd_range *range)
+{
+    if (!early || early->is_spoilt || early->taken != early->layout.count || !takes_extremes(scheme) ||
+        !has_same_groups(scheme, &early->scheme))
+        return;
+    range->min = &early->min;
+    range->max = &early->max;
+}
