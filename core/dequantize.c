@@ -6,6 +6,7 @@
 #include "core/convert.h"
 #include "core/kernels/kernels.h"
 #include "core/range.h"
+#include "core/split.h"
 
 /* The codes as they were given. `plan.codes` and `plan.packed_bits` say how they are read. */
 typedef struct given_codes {
@@ -88,11 +89,36 @@ static qd_status check_tile(const given_codes *given, const void *data, size_t s
     return QD_OK;
 }
 
-static qd_status check_codes(const given_codes *given, const void *data, qd_error *err)
+typedef struct check_job {
+    const given_codes *given;
+    const void *data;
+    qd_split split;
+    bool passed[QD_MOST_PARTS];
+} check_job;
+
+static qd_status check_part(const check_job *job, size_t part, qd_error *err)
 {
-    const size_t count = given->layout->count;
-    for (size_t start = 0; start < count; start += QD_TILE)
-        QD_TRY(check_tile(given, data, start, qd_min_size(QD_TILE, count - start), err));
+    const size_t first = part * job->split.part_size, end = first + qd_part_count(&job->split, part);
+    for (size_t start = first; start < end; start += QD_TILE)
+        QD_TRY(check_tile(job->given, job->data, start, qd_min_size(QD_TILE, end - start), err));
+    return QD_OK;
+}
+
+static void screen_part(void *argument, size_t part)
+{
+    check_job *job = argument;
+    qd_error ignored;
+    job->passed[part] = check_part(job, part, &ignored) == QD_OK;
+}
+
+static qd_status check_codes(const qd_workers *workers, const given_codes *given, const void *data, qd_error *err)
+{
+    check_job job = {.given = given, .data = data, .split = qd_split_into(given->layout->count, QD_MOST_PARTS)};
+    qd_run_parts(workers, job.split.parts, screen_part, &job);
+    for (size_t part = 0; part < job.split.parts; part++) {
+        if (!job.passed[part])
+            return check_part(&job, part, err);
+    }
     return QD_OK;
 }
 
@@ -173,13 +199,13 @@ qd_status qd_dequantize(const qd_context *context, const qd_quantized *quantized
         given.plan.codes = values->element;
     QD_TRY(read_scale(context, &given, err));
     if (!needs_no_check(&given))
-        QD_TRY(check_codes(&given, data, err));
+        QD_TRY(check_codes(context->workers, &given, data, err));
 
     float *y = qd_tensor_new(context->arena, QD_F32, &layout.shape, output, err);
     if (!y)
         return qd_failure(err);
     const qd_status status = qd_plan_dequantize(&(qd_job){context, &given.plan, &layout, "values"}, data, y, err);
     if (status != QD_OK)
-        QD_TRY(check_codes(&given, data, err)); /* A code that is NaN is the better explanation. */
+        QD_TRY(check_codes(context->workers, &given, data, err)); /* A code that is NaN is the better explanation. */
     return status;
 }

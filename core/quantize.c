@@ -4,6 +4,7 @@
 #include "core/convert.h"
 #include "core/kernels/kernels.h"
 #include "core/range.h"
+#include "core/split.h"
 
 static qd_status prepare(const qd_context *context, const qd_tensor *input, const qd_scheme *scheme,
                          const qd_range *range, qd_layout *layout, qd_scaling *scaling, qd_error *err)
@@ -36,6 +37,41 @@ static qd_status put_scaling(qd_arena *arena, const qd_scheme *scheme, const qd_
     return QD_OK;
 }
 
+typedef struct sign_job {
+    const qd_kernels *kernels;
+    const qd_tensor *input;
+    size_t row_length; /* Rows with no spare bits run together. */
+    uint8_t *bits;
+    qd_split split;
+    bool finite[QD_MOST_PARTS];
+} sign_job;
+
+/* The first element of the byte that element `at` goes to. */
+static size_t start_of_byte(const sign_job *job, size_t at)
+{
+    return at - at % job->row_length % 8;
+}
+
+static void binarize_part(void *argument, size_t part)
+{
+    sign_job *job = argument;
+    const size_t first = part * job->split.part_size, length = job->row_length;
+    const size_t end = start_of_byte(job, first + qd_part_count(&job->split, part));
+    size_t at = start_of_byte(job, first), column = at % length;
+    uint8_t *bits = job->bits + at / length * qd_divide_up(length, 8) + column / 8;
+    float room[QD_TILE];
+    bool finite = true;
+    while (at < end && finite) {
+        const size_t n = qd_min_size(QD_TILE, qd_min_size(length - column, end - at));
+        const float *x = qd_floats_at(job->kernels, job->input->element, job->input->data, at, n, room);
+        finite = job->kernels->binarize(n, x, bits);
+        bits += qd_divide_up(n, 8);
+        at += n;
+        column = column + n == length ? 0 : column + n;
+    }
+    job->finite[part] = finite;
+}
+
 /* As numpy.packbits(input > 0, axis=-1). */
 static qd_status binarize(const qd_context *context, const qd_tensor *input, qd_tensor *values, qd_error *err)
 {
@@ -49,16 +85,15 @@ static qd_status binarize(const qd_context *context, const qd_tensor *input, qd_
     if (!bits)
         return qd_failure(err);
 
-    const size_t length = width % 8 == 0 ? count : width; /* Rows with no spare bits run together. */
-    float room[QD_TILE];
-    for (size_t row_start = 0; row_start < count; row_start += length) {
-        for (size_t at = 0; at < length; at += QD_TILE) {
-            const size_t n = qd_min_size(QD_TILE, length - at);
-            const float *x = qd_floats_at(context->kernels, input->element, input->data, row_start + at, n, room);
-            if (!context->kernels->binarize(n, x, bits))
-                return qd_tensor_check_finite(context, input, "input", err);
-            bits += qd_divide_up(n, 8);
-        }
+    sign_job job = {.kernels = context->kernels,
+                    .input = input,
+                    .row_length = width % 8 == 0 ? count : width,
+                    .bits = bits,
+                    .split = qd_split_into(count, QD_MOST_PARTS)};
+    qd_run_parts(context->workers, job.split.parts, binarize_part, &job);
+    for (size_t part = 0; part < job.split.parts; part++) {
+        if (!job.finite[part])
+            return qd_tensor_check_finite(context, input, "input", err);
     }
     return QD_OK;
 }

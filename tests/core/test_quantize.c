@@ -193,6 +193,40 @@ Test(quantize, an_unsigned_scheme_refuses_negatives_whatever_the_range)
     REFUSES(quantize(scheme, FLOATS(1), (qd_range){.min = FLOATS(-1), .max = FLOATS(1)}), QD_UNUSABLE, "min: -1");
 }
 
+Test(quantize, binary_parts_may_end_anywhere_in_a_row)
+{
+    const qd_scheme scheme = onnx("binary");
+    static const size_t widths[] = {3, 13, 64, 1001, 900001};
+    context.workers = &three_threads;
+    for (size_t i = 0; i < QD_COUNT(widths); i++) {
+        const size_t width = widths[i], rows = 1000000 / width, row_bytes = (width + 7) / 8;
+        float *x = room(rows * width, sizeof *x);
+        uint8_t *expected = room(rows, row_bytes);
+        for (size_t at = 0; at < rows * width; at++) {
+            x[at] = (float)random_below(&generator, 3) - 1;
+            expected[at / width * row_bytes + at % width / 8] |= (uint8_t)((x[at] > 0) << (7 - at % width % 8));
+        }
+        const qd_tensor input = {QD_F32, SHAPE(rows, width), x};
+        SUCCEEDS(quantize(scheme, &input, (qd_range){0}));
+        SAME(&result.values, (&(qd_tensor){QD_U8, SHAPE(rows, row_bytes), expected}));
+        x[rows * width - 1] = NAN;
+        REFUSES(quantize(scheme, &input, (qd_range){0}), QD_NOT_FINITE, "is NaN");
+    }
+}
+
+Test(quantize, the_first_wrong_code_is_named_on_any_number_of_threads)
+{
+    int8_t *codes = room(1000000, sizeof *codes);
+    codes[612345] = 8;
+    codes[999999] = -9;
+    const qd_quantized given = {
+        .scheme = onnx("int4"), .values = {QD_I8, SHAPE(1000, 1000), codes}, .scale = *FLOATS(1)};
+    for (int threaded = 0; threaded < 2; threaded++) {
+        context.workers = threaded ? &three_threads : NULL;
+        REFUSES(qd_dequantize(&context, &given, &output, &err), QD_UNUSABLE, "8 at [612, 345]");
+    }
+}
+
 Test(quantize, the_first_fault_is_named_on_any_number_of_threads)
 {
     float *x = room(1000000, sizeof *x);
