@@ -50,6 +50,12 @@ def reading(target: str, method: str) -> Case:
     return prepare
 
 
+def searching(connection: Connection, size: int) -> Call:
+    """Each listing follows a batch, or its thresholds would be remembered."""
+    feed = connection.poster(f"{CALIBRATE}&method=entropy", batches(size))
+    return lambda: (feed(), connection.call("GET", "/sessions/bench/calibrators"))
+
+
 def making_sessions(connection: Connection, size: int) -> Call:
     numbers = itertools.count()
     return lambda: [connection.call("POST", f"/sessions?session=s{next(numbers)}") for _ in range(size)]
@@ -74,7 +80,7 @@ CASES: list[tuple[str, int, Case, bool]] = [  # With the smaller size, and wheth
     ("elements: a checkpoint", 4_000_000, posting("/sessions/bench/weights", checkpoint), True),
     ("calibrators: one `/calibrate`", 500, posting(CALIBRATE, batches), False),
     ("calibrators: listed", 500, reading("/sessions/bench/calibrators", "max"), False),
-    ("calibrators: listed, with `entropy`", 100, reading("/sessions/bench/calibrators", "entropy"), False),
+    ("calibrators: fed and listed, with `entropy`", 100, searching, False),
     ("calibrators: exported as state", 500, reading("/sessions/bench/export?to=state", "percentile"), False),
     ("sessions: made", 100, making_sessions, False),
     ("sessions: listed", 300, listing_sessions, False),
