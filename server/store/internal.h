@@ -26,7 +26,11 @@ typedef struct qd_writer {
     qd_sql_connection *connection; /* NULL on a shared database. */
     pthread_mutex_t mutex;
     qd_job *first, *last;
-    bool has_leader;
+    bool is_busy; /* A caller or the thread is running jobs. */
+    pthread_t thread;
+    bool is_running;
+    sem_t has_work; /* Posted when the queue is left to the thread, or it is to stop. */
+    _Atomic bool is_stopping;
 } qd_writer;
 
 typedef struct qd_sweeper {
@@ -104,9 +108,8 @@ struct qd_job {
     qd_status status;
     bool leaves_garbage;
     /* For the writer's queue. */
-    qd_job *next;
-    sem_t turn;   /* Posted once: when it has been run, or is to lead. */
-    bool is_done; /* Which of the two. */
+    qd_job *next; /* In the queue, and then in its group. */
+    sem_t is_done;
 };
 
 qd_status qd_run_in_background(qd_store *store, qd_access access, qd_store_work work, void *state, qd_error *err);
@@ -159,6 +162,11 @@ qd_status qd_column_view(qd_txn *txn, int column, qd_bytes *out, qd_error *err);
 qd_status qd_column_bytes(qd_txn *txn, int column, qd_arena *arena, qd_bytes *out, qd_error *err);
 qd_status qd_column_text(qd_txn *txn, int column, qd_arena *arena, const char **out, qd_error *err);
 
+/* thread.c */
+
+/* Starts a thread that calls `run(store)`, and takes no signal. */
+qd_status qd_start_store_thread(qd_store *store, void *(*run)(void *store), pthread_t *out, qd_error *err);
+
 /* testing.c */
 
 qd_status qd_injected_fault(const qd_txn *txn, qd_error *err);
@@ -167,6 +175,8 @@ qd_status qd_injected_fault(const qd_txn *txn, qd_error *err);
 
 void qd_sql_pool_run(qd_store *store, qd_job *job);
 void qd_sql_pool_drain(qd_store *store); /* Closes the idle connections. */
+qd_status qd_writer_start(qd_store *store, qd_error *err);
+void qd_writer_stop(qd_store *store); /* Once nobody calls any more. */
 void qd_writer_run(qd_store *store, qd_job *job);
 
 /* sessions.c */

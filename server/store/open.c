@@ -35,8 +35,10 @@ static qd_status start(qd_store *store, const char *location, qd_error *err)
     store->pool.limit = database->default_connections;
     if (store->pool.limit > 0 && store->options.connections > 0)
         store->pool.limit = store->options.connections;
-    if (!database->is_shared)
+    if (!database->is_shared) {
         QD_TRY(database->driver->connect(database, true, &store->writer.connection, err));
+        QD_TRY(qd_writer_start(store, err));
+    }
     QD_TRY(qd_run_in_background(store, QD_ACCESS_READ, measure, NULL, err));
     return qd_sweeper_start(store, err);
 }
@@ -70,6 +72,7 @@ void qd_store_close(qd_store *store)
         return;
     qd_sweeper_stop(store);
     qd_free_holds(store);
+    qd_writer_stop(store);
     free(store->uses.items);
     if (store->database) {
         /* The writer goes last, since the last connection to close folds SQLite's log into the file. */

@@ -1,5 +1,4 @@
 /* The store's one thread. It sweeps every second, and at once when something has been deleted. */
-#include <signal.h>
 #include <stdio.h>
 
 #include "server/store/clock.h"
@@ -100,14 +99,7 @@ static void *run(void *state)
 
 qd_status qd_sweeper_start(qd_store *store, qd_error *err)
 {
-    /* The thread inherits the mask, and signals are the business of the process. */
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    const int failure = pthread_create(&store->sweeper.thread, NULL, run, store);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    if (failure != 0)
-        return qd_fail(err, QD_NO_MEMORY, NULL, "the store cannot start its thread: %s", strerror(failure));
+    QD_TRY(qd_start_store_thread(store, run, &store->sweeper.thread, err));
     store->sweeper.is_running = true;
     return QD_OK;
 }

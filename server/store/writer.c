@@ -1,5 +1,6 @@
-/* The single writer. It has no thread: the caller who finds it idle leads, running its own job and then those that
- * have queued up behind, under one commit. So a lone writer waits for nobody, and many share one flush of the disk. */
+/* The single writer. The caller who finds it idle leads, running its own job and then those that have queued up behind,
+ * under one commit. So a lone writer waits for nobody, and many share one flush of the disk. What queues up during that
+ * commit is left to the writer's thread, which goes from one group to the next with no sleep and a warm cache. */
 #include "server/store/internal.h"
 
 enum { GROUP_JOBS = 64, GROUP_BYTES = 2 << 20 };
@@ -10,14 +11,19 @@ static bool can_share(const qd_job *job)
     return job->access == QD_ACCESS_WRITE && !job->is_background;
 }
 
+/* Under the lock, of a queue that is not empty. */
+static qd_job *take_first(qd_writer *writer)
+{
+    qd_job *job = writer->first;
+    writer->first = job->next;
+    job->next = NULL;
+    return job;
+}
+
 static qd_job *take_follower(qd_writer *writer)
 {
     pthread_mutex_lock(&writer->mutex);
-    qd_job *job = writer->first && can_share(writer->first) ? writer->first : NULL;
-    if (job) {
-        writer->first = job->next;
-        job->next = NULL;
-    }
+    qd_job *job = writer->first && can_share(writer->first) ? take_first(writer) : NULL;
     pthread_mutex_unlock(&writer->mutex);
     return job;
 }
@@ -87,51 +93,96 @@ static void lead(qd_store *store, qd_job *leader)
         qd_txn_run_alone(&txn, leader);
 }
 
-/* Returns once `job` has been run by another, or is to lead. */
-static void wait_in_queue(qd_writer *writer, qd_job *job)
+static void wait_for(sem_t *semaphore)
+{
+    while (sem_wait(semaphore) != 0) /* A signal has interrupted it. */
+        continue;
+}
+
+/* NULL, with the writer idle, if the queue is empty. */
+static qd_job *take_leader(qd_writer *writer)
 {
     pthread_mutex_lock(&writer->mutex);
-    const bool must_wait = writer->has_leader;
-    writer->has_leader = true;
+    qd_job *job = writer->first ? take_first(writer) : NULL;
+    writer->is_busy = job != NULL;
+    pthread_mutex_unlock(&writer->mutex);
+    return job;
+}
+
+static void *run_thread(void *state)
+{
+    qd_store *store = state;
+    qd_writer *writer = &store->writer;
+    for (wait_for(&writer->has_work); !writer->is_stopping; wait_for(&writer->has_work)) {
+        for (qd_job *leader = take_leader(writer); leader; leader = take_leader(writer)) {
+            lead(store, leader);
+            sem_post(&leader->is_done); /* Its caller wakes the others, while the disk is kept busy. */
+        }
+    }
+    return NULL;
+}
+
+qd_status qd_writer_start(qd_store *store, qd_error *err)
+{
+    sem_init(&store->writer.has_work, 0, 0);
+    QD_TRY(qd_start_store_thread(store, run_thread, &store->writer.thread, err));
+    store->writer.is_running = true;
+    return QD_OK;
+}
+
+void qd_writer_stop(qd_store *store)
+{
+    qd_writer *writer = &store->writer;
+    if (!writer->is_running)
+        return;
+    writer->is_stopping = true;
+    sem_post(&writer->has_work);
+    pthread_join(writer->thread, NULL);
+    sem_destroy(&writer->has_work);
+}
+
+/* False if the writer was idle, and is now the caller's. */
+static bool join_queue(qd_writer *writer, qd_job *job)
+{
+    pthread_mutex_lock(&writer->mutex);
+    const bool must_wait = writer->is_busy;
+    writer->is_busy = true;
     if (must_wait) {
-        sem_init(&job->turn, 0, 0);
+        sem_init(&job->is_done, 0, 0);
         *(writer->first ? &writer->last->next : &writer->first) = job;
         writer->last = job;
     }
     pthread_mutex_unlock(&writer->mutex);
-    if (!must_wait)
-        return;
-    while (sem_wait(&job->turn) != 0) /* A signal has interrupted it. */
-        continue;
-    sem_destroy(&job->turn);
+    return must_wait;
 }
 
-/* Wakes the heir first, so that the disk is never idle, and all outside the lock, so that none wakes only to wait. */
-static void hand_over(qd_writer *writer, qd_job *followers)
+static void hand_over(qd_writer *writer)
 {
     pthread_mutex_lock(&writer->mutex);
-    qd_job *heir = writer->first;
-    writer->has_leader = heir != NULL;
-    if (heir) {
-        writer->first = heir->next;
-        heir->next = NULL;
-    }
+    const bool has_work = writer->is_busy = writer->first != NULL;
     pthread_mutex_unlock(&writer->mutex);
-    if (heir)
-        sem_post(&heir->turn);
+    if (has_work)
+        sem_post(&writer->has_work);
+}
+
+static void wake_followers(qd_job *followers)
+{
     while (followers) {
         qd_job *job = followers;
         followers = job->next; /* A job is gone once it is woken. */
-        job->is_done = true;
-        sem_post(&job->turn);
+        job->next = NULL;
+        sem_post(&job->is_done);
     }
 }
 
 void qd_writer_run(qd_store *store, qd_job *job)
 {
-    wait_in_queue(&store->writer, job);
-    if (job->is_done)
-        return;
-    lead(store, job);
-    hand_over(&store->writer, job->next);
+    if (join_queue(&store->writer, job)) {
+        wait_for(&job->is_done);
+        sem_destroy(&job->is_done);
+    } else {
+        lead(store, job);
+        hand_over(&store->writer);
+    }
+    wake_followers(job->next);
 }
