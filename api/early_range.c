@@ -5,7 +5,10 @@
 #include "core/extremes.h"
 #include "core/scheme.h"
 
-enum { LEAST_PER_GROUP = 32 }; /* With fewer elements, checking the extremes costs as much as finding them again. */
+enum {
+    LEAST_PER_GROUP = 32,  /* With fewer elements, checking the extremes costs as much as finding them again. */
+    MOST_GROUPS = 1 << 15, /* Their memory is taken on the word of a header alone. */
+};
 
 struct qd_early_range {
     const qd_context *context;
@@ -34,7 +37,7 @@ qd_status qd_early_range_new(const qd_context *context, const qd_scheme *scheme,
     qd_error ignored;
     if (!is_float || !takes_extremes(scheme) ||
         qd_scheme_layout(scheme, &described->shape, &layout, &ignored) != QD_OK ||
-        layout.groups > layout.count / LEAST_PER_GROUP)
+        layout.groups > qd_min_size(MOST_GROUPS, layout.count / LEAST_PER_GROUP))
         return QD_OK;
 
     qd_early_range *early = qd_arena_alloc(context->arena, 1, sizeof *early, err);

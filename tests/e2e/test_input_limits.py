@@ -132,6 +132,13 @@ def test_limits_count_inflated_bytes_and_spare_streamed_batches(start_daemon):
 
 
 @pytest.mark.large
+def test_a_header_that_claims_many_channels_takes_no_memory_for_them(start_daemon):
+    daemon = start_daemon()
+    daemon.post("/quantize?axis=0", iter([npy_header((8_000_000, 32))])).refused(400, "truncated")
+    assert daemon.peak_memory() < 32 * MIB
+
+
+@pytest.mark.large
 def test_a_batch_of_2_gib_calibrates_in_under_64_mib(start_daemon):
     daemon = start_daemon()
     block = np.random.default_rng(1).uniform(-1, 1, (1024, 1024)).astype(np.float32)
