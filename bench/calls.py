@@ -21,6 +21,7 @@ from clients import CLIENTS, Connection, calls_a_second
 
 ROUNDS = 60
 LOAD_ROUNDS = 10
+COMMIT_ROUNDS = 3
 CALIBRATE = "/calibrate?session=bench"
 
 
@@ -142,14 +143,14 @@ def run_commits() -> list[Table]:
     ours = bare = 0.0
     answered = 0
     with clients.quantd() as daemon:
-        for _ in range(LOAD_ROUNDS):
+        for _ in range(COMMIT_ROUNDS):
             rate, count = calls_a_second(daemon.port, CALIBRATE, as_json(gaussian(64)))
             ours, answered = max(ours, rate), answered + count
             bare = max(bare, bare_commits_a_second(daemon.directory / "bare.db"))
         daemon.kill()
         daemon.start()
         kept = daemon.get("/sessions/bench/calibrators/input").json()["batches"]
-        require(answered <= kept <= answered + LOAD_ROUNDS * CLIENTS, f"{answered} batches answered, and {kept} kept")
+        require(answered <= kept <= answered + COMMIT_ROUNDS * CLIENTS, f"{answered} batches answered, and {kept} kept")
     table = Table("With an SQLite file.", ["Request", "Bare SQLite's commits a second", "quantd's calls a second"])
     goal = Goal(ours, least=round(min(3 * bare, 10_000)))
     table.add(f"`/calibrate`, 64 numbers in JSON, {CLIENTS} clients", figure(bare), goal)
