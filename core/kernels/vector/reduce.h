@@ -2,6 +2,7 @@
 #ifndef QD_CORE_KERNELS_VECTOR_REDUCE_H
 #define QD_CORE_KERNELS_VECTOR_REDUCE_H
 
+#include "core/kernels/unrolled.h"
 #include "core/kernels/vector/common.h"
 
 static bool all_finite(size_t n, const float *x)
@@ -53,25 +54,53 @@ INLINE void merge_into_columns(span range, float *min, float *max)
     store(max, greater(range.high, load(max)) + 0.0F);
 }
 
+/* Memory serves several runs at once faster than one after another. */
+enum { RUNS = 4 };
+
+INLINE void extend_by_runs(const float *const starts[RUNS], size_t at, span ranges[RUNS], ints *alarm)
+{
+    floats product = broadcast(0);
+    UNROLLED (i, RUNS) {
+        const floats v = load(starts[i] + at);
+        product *= v;
+        ranges[i] = (span){lesser(ranges[i].low, v), greater(ranges[i].high, v)};
+    }
+    *alarm |= (ints)product;
+}
+
+/* Each run has `length` elements, which must fill a vector. */
+INLINE void span_runs(const float *const starts[RUNS], size_t length, span ranges[RUNS], ints *alarm)
+{
+    UNROLLED (i, RUNS)
+        ranges[i] = empty_span();
+    for (size_t at = 0; at + LANES < length; at += LANES)
+        extend_by_runs(starts, at, ranges, alarm);
+    extend_by_runs(starts, length - LANES, ranges, alarm);
+}
+
+/* A run is a row from each quarter of them or, for the rows left over, a quarter of one. */
 static bool range_of_rows(size_t rows, size_t length, const float *x, float *min, float *max)
 {
     ints alarm = {0};
-    for (size_t row = 0; row < rows; row++, x += length) {
-        span range = empty_span();
-        size_t at = 0;
-        for (; at + BLOCK <= length; at += BLOCK) {
-            floats v[VECTORS];
-            prefetch_after(x + at);
-            load_block(x + at, v);
-            watch(&alarm, v);
-            extend_by_block(&range, v);
-        }
-        for (; at < length; at += LANES) {
-            const floats v = load(x + step_start(at, LANES, length));
-            alarm |= (ints)(v * 0.0F);
-            range = (span){lesser(v, range.low), greater(v, range.high)};
-        }
-        merge_into_group(range, min + row, max + row);
+    const float *starts[RUNS];
+    span ranges[RUNS];
+    const size_t apart = rows / RUNS;
+    for (size_t row = 0; row < apart; row++) {
+        UNROLLED (i, RUNS)
+            starts[i] = x + (row + i * apart) * length;
+        span_runs(starts, length, ranges, &alarm);
+        UNROLLED (i, RUNS)
+            merge_into_group(ranges[i], min + row + i * apart, max + row + i * apart);
+    }
+    const size_t quarter = qd_divide_up(length, (size_t)RUNS * LANES) * LANES;
+    for (size_t row = apart * RUNS; row < rows; row++) {
+        UNROLLED (i, RUNS)
+            starts[i] = x + row * length + step_start(i * quarter, quarter, length);
+        span_runs(starts, quarter, ranges, &alarm);
+        span whole = empty_span();
+        UNROLLED (i, RUNS)
+            whole = (span){lesser(whole.low, ranges[i].low), greater(whole.high, ranges[i].high)};
+        merge_into_group(whole, min + row, max + row);
     }
     return is_silent(alarm);
 }
