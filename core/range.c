@@ -100,7 +100,10 @@ qd_status qd_range_read_scale(const qd_context *context, const qd_scheme *scheme
 {
     QD_TRY(read_floats(context, range->scale, shape, "scale", scale, err));
     const size_t groups = qd_shape_count(shape);
-    for (size_t at = 0; at < groups; at++) {
+    int has_fault = 0; /* A loop with no way out is vectorized, and blocks have many scales. */
+    for (size_t at = 0; at < groups; at++)
+        has_fault |= (*scale)[at] <= 0;
+    for (size_t at = 0; has_fault && at < groups; at++) {
         if ((*scale)[at] <= 0)
             return qd_fail(err, QD_INVALID, "scale", "%s is not above 0; send a positive float32",
                            describe(range->scale, at, (*scale)[at]).text);

@@ -66,12 +66,16 @@ INLINE bool symmetric_loop(place here, const qd_plan plan, const qd_patch patch,
     return _mm256_movemask_epi8(_mm256_cmpeq_epi16(least, _mm256_set1_epi16(INT16_MIN))) == 0;
 }
 
-/* Signed codes of a tensor that is in cache get a loop with no choice left in it: there, instructions set the pace. */
+/* Signed codes get loops with fewer choices left in them. Even from memory, instructions set part of the pace. */
 INLINE bool run_symmetric(qd_plan plan, const qd_patch *patch, const float *inverses, const float *x, void *codes)
 {
-    if (plan.codes != QD_I8 || plan.prefetch)
+    if (plan.codes != QD_I8)
         return FOR_PATCH(symmetric_loop, true, &plan, patch, inverses, x, codes);
     plan.codes = QD_I8;
+    if (plan.prefetch) {
+        plan.prefetch = true;
+        return FOR_PATCH(symmetric_loop, true, &plan, patch, inverses, x, codes);
+    }
     plan.prefetch = plan.bypass_cache = false;
     return FOR_PATCH(symmetric_loop, true, &plan, patch, inverses, x, codes);
 }
@@ -98,7 +102,12 @@ static bool try_symmetric(const qd_plan *plan, const qd_patch *patch, const floa
     const bool pays = groups * LEAST_SHARING <= qd_patch_count(patch) && !(patch->strided && plan->prefetch);
     if (plan->divide_by_factor && groups <= QD_TILE && pays)
         return divide_with_inverses(*plan, *patch, groups, x, codes);
-    return run_symmetric(*plan, patch, NULL, x, codes);
+    qd_plan decided = *plan;
+    decided.divide_by_factor = true;
+    if (plan->divide_by_factor)
+        return run_symmetric(decided, patch, NULL, x, codes);
+    decided.divide_by_factor = false;
+    return run_symmetric(decided, patch, NULL, x, codes);
 }
 
 static bool quantize_with_shortcut(const qd_plan *plan, const qd_patch *patch, const float *x, void *codes)
