@@ -1,4 +1,5 @@
 /* The driver for SQLite, in a file or in memory. */
+#include <pthread.h>
 #include <sqlite3.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -12,6 +13,7 @@
 enum {
     SPARE_PAGES = 64, /* Free pages that are not worth giving back. */
     READERS = 16,
+    MOST_CACHED_PAGES = 256, /* The writer's cache_size. */
     IDS_AHEAD = 1 << 20,
 };
 
@@ -302,9 +304,19 @@ static qd_status set_up(sqlite_connection *connection, qd_sqlite_file *file, boo
     return set_up_writer(connection, err);
 }
 
+/* Each connection's cache is to be one block. Taken a page at a time, it moves to the malloc arena of whichever thread
+ * has the connection, and each arena then keeps that much. Nor does anybody read the statistics, which take a lock. */
+static void configure_library(void)
+{
+    sqlite3_config(SQLITE_CONFIG_PAGECACHE, NULL, 0, MOST_CACHED_PAGES);
+    sqlite3_config(SQLITE_CONFIG_MEMSTATUS, 0);
+}
+
 static qd_status connect_to(qd_database *base, bool writes, qd_sql_connection **out, qd_error *err)
 {
     sqlite_database *database = (sqlite_database *)base;
+    static pthread_once_t is_configured = PTHREAD_ONCE_INIT;
+    pthread_once(&is_configured, configure_library);
     sqlite_connection *connection = calloc(1, sizeof *connection);
     if (!connection)
         return qd_store_out_of_memory(err);
@@ -315,6 +327,7 @@ static qd_status connect_to(qd_database *base, bool writes, qd_sql_connection **
         disconnect(&connection->base);
         return status;
     }
+    sqlite3_db_release_memory(connection->handle); /* The block was sized before cache_size was set. */
     *out = &connection->base;
     return QD_OK;
 }
