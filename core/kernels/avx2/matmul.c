@@ -13,12 +13,12 @@ static uint8_t mean_of(size_t depth, const uint8_t *codes)
     uint32_t sum = 0;
     for (size_t k = 0; k < count; k++)
         sum += codes[k];
-    return (uint8_t)(sum / count);
+    return (uint8_t)(sum / qd_max_size(count, 1));
 }
 
 void qd_matmul_avx2(const qd_matmul *product, int32_t *sums)
 {
-    assert(product->rows <= QD_MATMUL_MAX_ROWS && product->depth > 0 && product->depth <= QD_MATMUL_MAX_DEPTH);
+    assert(product->rows <= QD_MATMUL_MAX_ROWS && product->depth <= QD_MATMUL_MAX_DEPTH);
     const size_t width = product->panels * QD_PANEL_COLUMNS;
     uint8_t centres[QD_MATMUL_MAX_ROWS];
     for (size_t row = 0; row < product->rows; row++) {
