@@ -10,6 +10,9 @@ enum {
     SMALL_ALIGNMENT = 16,
     ALIGNED_FROM = 256,
     SHARED_BLOCK_SIZE = 32768,
+    /* An arena that fills many goes on with blocks that its allocator may keep, where malloc would unmap small ones. */
+    SMALL_SHARED_BLOCKS = 16,
+    LARGE_SHARED_BLOCK_SIZE = (256 << 10) - BLOCK_ALIGNMENT,
 };
 
 /* Allocations up to this size share a block. Under AddressSanitizer none do, so that it sees every overrun, and fault
@@ -37,7 +40,8 @@ struct qd_arena {
     block *blocks;
     deferred *deferred;
     uint8_t *shared; /* The block being filled, or NULL. */
-    size_t shared_used;
+    size_t shared_size, shared_used;
+    size_t shared_blocks; /* So far. */
 };
 
 static void *take_from_libc(void *state, size_t size, qd_error *err)
@@ -106,11 +110,15 @@ void *qd_arena_alloc(qd_arena *arena, size_t count, size_t size, qd_error *err)
 
     const size_t alignment = bytes >= ALIGNED_FROM ? BLOCK_ALIGNMENT : SMALL_ALIGNMENT;
     size_t start = (arena->shared_used + alignment - 1) & ~(alignment - 1);
-    if (!arena->shared || start + bytes > SHARED_BLOCK_SIZE) {
-        uint8_t *fresh = add_block(arena, SHARED_BLOCK_SIZE, err);
+    if (!arena->shared || start + bytes > arena->shared_size) {
+        const size_t fresh_size =
+            arena->shared_blocks < SMALL_SHARED_BLOCKS ? SHARED_BLOCK_SIZE : LARGE_SHARED_BLOCK_SIZE;
+        uint8_t *fresh = add_block(arena, fresh_size, err);
         if (!fresh)
             return NULL;
         arena->shared = fresh;
+        arena->shared_size = fresh_size;
+        arena->shared_blocks++;
         start = 0;
     }
     arena->shared_used = start + bytes;

@@ -29,7 +29,7 @@ static void give_back(void *state, void *block, size_t size)
 
 Test(arena, allocations_are_aligned_and_apart)
 {
-    enum { COUNT = 200 };
+    enum { COUNT = 3000 }; /* Enough for shared blocks of both sizes. */
     uint8_t *blocks[COUNT];
     size_t sizes[COUNT];
     for (size_t i = 0; i < COUNT; i++) {
@@ -41,7 +41,7 @@ Test(arena, allocations_are_aligned_and_apart)
     size_t overwritten = 0;
     for (size_t i = 0; i < COUNT; i++) {
         for (size_t at = 0; at < sizes[i]; at++)
-            overwritten += blocks[i][at] != i;
+            overwritten += blocks[i][at] != (uint8_t)i;
     }
     cr_assert_eq(overwritten, 0);
 }
