@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import safetensors.numpy
 from calls import CALIBRATE, as_json, gaussian
-from measure import Call, Goal, Table, best_times, ms, require
+from measure import Call, Goal, Table, best_times, figure, ms, require
 from support.daemon import npy
 
 import clients
@@ -87,14 +87,28 @@ CASES: list[tuple[str, int, Case, bool]] = [  # With the smaller size, and wheth
 ]
 
 
+def ten_times(call: Call) -> None:
+    for _ in range(10):
+        call()
+
+
 def run() -> list[Table]:
-    columns = ["What grows", "From", "ms", "Ten times as many, ms", "Ratio", "Ratio of peak memory"]
+    columns = [
+        "What grows",
+        "From",
+        "ms",
+        "Ten times as many, ms",
+        "Ratio",
+        "Ratio to the mean of ten",
+        "Ratio of peak memory",
+    ]
     table = Table("With an SQLite file.", columns)
     for name, size, case, is_streamed in CASES:
         with clients.quantd() as few, clients.quantd() as many:
             calls = {"few": case(Connection(few.port), size), "many": case(Connection(many.port), 10 * size)}
-            times = best_times(calls, ROUNDS, SECONDS_EACH)
+            times = best_times(calls | {"ten": functools.partial(ten_times, calls["few"])}, ROUNDS, SECONDS_EACH)
             memory = Goal(many.peak_memory() / few.peak_memory(), most=MOST_MEMORY) if is_streamed else ""
         ratio = Goal(times["many"] / times["few"], most=MOST_TIME)
-        table.add(name, f"{size:,}", ms(times["few"]), ms(times["many"]), ratio, memory)
+        to_mean = figure(times["many"] / (times["ten"] / 10))
+        table.add(name, f"{size:,}", ms(times["few"]), ms(times["many"]), ratio, to_mean, memory)
     return [table]
