@@ -252,12 +252,14 @@ static bool should_prefetch(const qd_tensor *input)
     return input->element == QD_F32 && qd_tensor_size(input) > MOST_CACHED_BYTES;
 }
 
+/* In bytes of floats. Codes are not worth a place in the cache as soon as their input crowds it. */
+enum { BYPASS_CODES_FROM = 16 << 20, BYPASS_FLOATS_FROM = 32 << 20 };
+
 /* An ordinary store first reads the line that it will overwrite, which is wasted on an output that no cache holds. Only
  * rows of whole blocks qualify, so that no line is written in both ways. */
-static bool should_bypass_cache(const qd_layout *layout)
+static bool should_bypass_cache(const qd_layout *layout, size_t least_bytes)
 {
-    enum { LEAST_BYTES = 32 << 20 };
-    return layout->count * sizeof(float) >= LEAST_BYTES && qd_layout_row_length(layout) % QD_SHORT_ROW == 0;
+    return layout->count * sizeof(float) >= least_bytes && qd_layout_row_length(layout) % QD_SHORT_ROW == 0;
 }
 
 qd_status qd_plan_quantize(const qd_job *job, const qd_tensor *input, void *codes, qd_report *report, qd_error *err)
@@ -269,8 +271,9 @@ qd_status qd_plan_quantize(const qd_job *job, const qd_tensor *input, void *code
                  .input = input,
                  .codes_out = codes};
     self.plan.prefetch = should_prefetch(input);
-    /* So much input pushes the codes out of the caches too. Codes to be packed are read back, as is a report's `y`. */
-    self.plan.bypass_cache = self.plan.prefetch && !report && !self.needs_tiles && should_bypass_cache(job->layout);
+    /* Codes to be packed are read back, as is a report's `y`. */
+    self.plan.bypass_cache =
+        self.plan.prefetch && !report && !self.needs_tiles && should_bypass_cache(job->layout, BYPASS_CODES_FROM);
     return run(&self, QD_MOST_PARTS, report, err);
 }
 
@@ -282,7 +285,7 @@ qd_status qd_plan_dequantize(const qd_job *job, const void *codes, float *output
                  .needs_tiles = job->plan->packed_bits > 0,
                  .codes_in = codes,
                  .output = output};
-    self.plan.bypass_cache = should_bypass_cache(job->layout);
+    self.plan.bypass_cache = should_bypass_cache(job->layout, BYPASS_FLOATS_FROM);
     return run(&self, QD_MOST_PARTS, NULL, err);
 }
 
@@ -295,7 +298,8 @@ qd_status qd_plan_fake_quantize(const qd_job *job, const qd_tensor *input, float
                  .input = input,
                  .output = output};
     self.plan.prefetch = should_prefetch(input);
-    self.plan.bypass_cache = !report && should_bypass_cache(job->layout); /* A report reads `y` back. */
+    /* A report reads `y` back. */
+    self.plan.bypass_cache = !report && should_bypass_cache(job->layout, BYPASS_FLOATS_FROM);
     return run(&self, QD_MOST_PARTS, report, err);
 }
 
