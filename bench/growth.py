@@ -106,9 +106,11 @@ def run() -> list[Table]:
     for name, size, case, is_streamed in CASES:
         with clients.quantd() as few, clients.quantd() as many:
             calls = {"few": case(Connection(few.port), size), "many": case(Connection(many.port), 10 * size)}
-            times = best_times(calls | {"ten": functools.partial(ten_times, calls["few"])}, ROUNDS, SECONDS_EACH)
+            times = best_times(calls, ROUNDS, SECONDS_EACH)
             memory = Goal(many.peak_memory() / few.peak_memory(), most=MOST_MEMORY) if is_streamed else ""
+            # Only now, so that these calls count in neither of the figures above.
+            even = best_times(calls | {"few": functools.partial(ten_times, calls["few"])}, ROUNDS, SECONDS_EACH)
         ratio = Goal(times["many"] / times["few"], most=MOST_TIME)
-        to_mean = figure(times["many"] / (times["ten"] / 10))
+        to_mean = figure(even["many"] / (even["few"] / 10))
         table.add(name, f"{size:,}", ms(times["few"]), ms(times["many"]), ratio, to_mean, memory)
     return [table]
