@@ -304,7 +304,7 @@ static qd_status set_up(sqlite_connection *connection, qd_sqlite_file *file, boo
     return set_up_writer(connection, err);
 }
 
-/* Each connection's cache is to be one block. Taken a page at a time, it moves to the malloc arena of whichever thread
+/* A file's page cache is to be one block. Taken a page at a time, it moves to the malloc arena of whichever thread
  * has the connection, and each arena then keeps that much. Nor does anybody read the statistics, which take a lock. */
 static void configure_library(void)
 {

@@ -1,4 +1,4 @@
-/* The store's one thread. It sweeps every second, and at once when something has been deleted. */
+/* The sweeper's thread. It sweeps every second, and at once when something has been deleted. */
 #include <stdio.h>
 
 #include "server/store/clock.h"
