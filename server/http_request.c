@@ -8,6 +8,7 @@
 #include <strings.h>
 #include <unistd.h>
 
+#include "api/formats/integer_text.h"
 #include "server/head.h"
 #include "server/reply.h"
 #include "server/system.h"
@@ -54,18 +55,6 @@ static const char *origin_form(const char *target)
     return *path == '/' ? path : "/";
 }
 
-/* Without printf, which would be a thirtieth of a small call's time. */
-static void write_id(const char *prefix, uint64_t number, char *out)
-{
-    char digits[24];
-    char *first = digits + sizeof digits;
-    *--first = '\0';
-    do
-        *--first = (char)('0' + number % 10);
-    while ((number /= 10) > 0);
-    stpcpy(stpcpy(out, prefix), first);
-}
-
 qd_http_request *qd_http_request_new(qd_server *server, struct MHD_Connection *http, qd_connection *connection,
                                      const char *target)
 {
@@ -79,7 +68,7 @@ qd_http_request *qd_http_request_new(qd_server *server, struct MHD_Connection *h
     request->connection = connection;
     request->started = qd_seconds();
     memcpy(request->target, target, size);
-    write_id(server->id_prefix, ++server->next_id, request->id);
+    *qd_print_unsigned(++server->next_id, stpcpy(request->id, server->id_prefix)) = '\0';
     server->requests++;
     qd_connection_expect(connection, 0);
     return request;

@@ -3,6 +3,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "api/formats/integer_text.h"
 #include "api/formats/json_string.h"
 #include "api/formats/number_text.h"
 #include "api/formats/write.h"
@@ -27,16 +28,6 @@ qd_status qd_json_append_string(qd_buffer *out, const char *text, qd_error *err)
     return QD_OK;
 }
 
-static char *print_large(uint64_t value, char *out)
-{
-    char digits[20];
-    size_t first = sizeof digits;
-    do
-        digits[--first] = (char)('0' + value % 10);
-    while (value /= 10);
-    return mempcpy(out, digits + first, sizeof digits - first);
-}
-
 /* Codes are mostly below 1000, and their sign and length are unpredictable, so those take no branch on either. */
 static inline char *print_integer(int64_t value, char *out)
 {
@@ -45,7 +36,7 @@ static inline char *print_integer(int64_t value, char *out)
     *out = '-';
     out += sign & 1;
     if (magnitude >= 1000)
-        return print_large(magnitude, out);
+        return qd_print_unsigned(magnitude, out);
     const uint32_t small = (uint32_t)magnitude;
     const uint32_t zeros = (uint32_t)(small < 100) + (small < 10);
     const uint32_t digits = ((small / 100 | (small / 10 % 10) << 8 | (small % 10) << 16) | 0x303030) >> (8 * zeros);
@@ -116,7 +107,7 @@ static char *print_elements(const qd_kernels *kernels, qd_element element, size_
     case QD_I64:
         PRINT_EACH(int64_t, print_integer);
     case QD_U64:
-        PRINT_EACH(uint64_t, print_large);
+        PRINT_EACH(uint64_t, qd_print_unsigned);
     case QD_BOOL:
         PRINT_EACH(uint8_t, print_bool);
     case QD_F64:
