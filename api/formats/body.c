@@ -22,8 +22,8 @@ typedef enum stage { STAGE_SNIFF, STAGE_HEADER, STAGE_HOLD, STAGE_STREAM } stage
 
 struct qd_body_reader {
     qd_arena *arena;
-    qd_body_options options; /* Its pointers only say what was given. */
-    qd_body_sink taker;      /* The sink, or else the onlooker. */
+    qd_body_options options;
+    qd_body_sink sink, onlooker; /* What `options` points to, since the caller's need not last. */
     qd_gzip *gzip;
     uint64_t compressed_size; /* So far. */
 
@@ -35,7 +35,7 @@ struct qd_body_reader {
     qd_buffer held;
     size_t header_size; /* 0 unless it is .npy or safetensors. */
     qd_layout layout;
-    qd_element_stream stream; /* Has no sink unless the taker has begun. */
+    qd_element_stream stream; /* Has no sink until one has begun. */
 };
 
 static qd_status check_limit(const qd_body_reader *reader, bool streamed, uint64_t size, qd_error *err)
@@ -64,9 +64,10 @@ qd_status qd_body_reader_new(const qd_context *context, const qd_body_options *o
     if (!reader)
         return qd_failure(err);
     *reader = (qd_body_reader){.arena = context->arena, .options = *options, .held.arena = context->arena};
-    const qd_body_sink *taker = options->sink ? options->sink : options->onlooker;
-    if (taker)
-        reader->taker = *taker;
+    if (options->sink)
+        reader->options.sink = memcpy(&reader->sink, options->sink, sizeof reader->sink);
+    if (options->onlooker)
+        reader->options.onlooker = memcpy(&reader->onlooker, options->onlooker, sizeof reader->onlooker);
     *out = reader;
     return options->declared_size < 0 ? QD_OK : check_either_limit(reader, (uint64_t)options->declared_size, err);
 }
@@ -92,12 +93,12 @@ static qd_body binary_body(const qd_body_reader *reader)
                      reader->layout.entries};
 }
 
-static qd_status begin_taker(qd_body_reader *reader, qd_error *err)
+static qd_status begin_stream(qd_body_reader *reader, const qd_body_sink *sink, qd_error *err)
 {
-    reader->stream = (qd_element_stream){.arena = reader->arena, .layout = &reader->layout, .sink = &reader->taker};
+    reader->stream = (qd_element_stream){.arena = reader->arena, .layout = &reader->layout, .sink = sink};
     const qd_body described = binary_body(reader);
     const qd_body *body = qd_arena_copy(reader->arena, &described, 1, sizeof described, err);
-    return body ? reader->taker.begin(reader->taker.state, body, err) : qd_failure(err);
+    return body ? sink->begin(sink->state, body, err) : qd_failure(err);
 }
 
 static qd_status end_header(qd_body_reader *reader, qd_error *err)
@@ -112,10 +113,10 @@ static qd_status end_header(qd_body_reader *reader, qd_error *err)
     QD_TRY(check_limit(reader, streams, header.size + layout->data_size, err));
     reader->stage = streams ? STAGE_STREAM : STAGE_HOLD;
     if (streams)
-        return begin_taker(reader, err);
+        return begin_stream(reader, reader->options.sink, err);
     QD_TRY(reserve_whole(reader, err));
     const bool is_shown = reader->options.onlooker && !layout->column_major && layout->data_size >= SHOWN_FROM_BYTES;
-    return is_shown ? begin_taker(reader, err) : QD_OK;
+    return is_shown ? begin_stream(reader, reader->options.onlooker, err) : QD_OK;
 }
 
 static qd_status hold_data(qd_body_reader *reader, qd_bytes data, qd_error *err)
