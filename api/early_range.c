@@ -32,10 +32,9 @@ qd_status qd_early_range_new(const qd_context *context, const qd_scheme *scheme,
 {
     *out = NULL;
     const qd_element element = described->element;
-    const bool is_float = element == QD_F32 || element == QD_F16 || element == QD_BF16 || element == QD_F64;
     qd_layout layout;
     qd_error ignored;
-    if (!is_float || !takes_extremes(scheme) ||
+    if (!qd_element_is_float(element) || !takes_extremes(scheme) ||
         qd_scheme_layout(scheme, &described->shape, &layout, &ignored) != QD_OK ||
         layout.groups > qd_min_size(MOST_GROUPS, layout.count / LEAST_PER_GROUP))
         return QD_OK;

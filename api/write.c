@@ -152,8 +152,8 @@ static qd_status run_removal(pending_write *pending, qd_error *err)
     if (status != QD_FULL)
         return status;
     pending->exchange->response = untouched;
-    call->reply = qd_value_new_root(call->context.arena, err);
-    return call->reply ? qd_store_remove(call->service->store, run_write, pending, err) : qd_failure(err);
+    QD_TRY(qd_call_restart_reply(call, err));
+    return qd_store_remove(call->service->store, run_write, pending, err);
 }
 
 qd_status qd_call_write(qd_call *call, const qd_write *write, qd_error *err)

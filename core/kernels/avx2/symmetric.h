@@ -67,8 +67,10 @@ INLINE bool symmetric_loop(place here, const qd_plan plan, const qd_patch patch,
 }
 
 /* Signed codes get loops with fewer choices left in them. Even from memory, instructions set part of the pace. */
-INLINE bool run_symmetric(qd_plan plan, const qd_patch *patch, const float *inverses, const float *x, void *codes)
+INLINE bool run_symmetric(qd_plan plan, bool divide, const qd_patch *patch, const float *inverses, const float *x,
+                          void *codes)
 {
+    plan.divide_by_factor = divide;
     if (plan.codes != QD_I8)
         return FOR_PATCH(symmetric_loop, true, &plan, patch, inverses, x, codes);
     plan.codes = QD_I8;
@@ -89,7 +91,7 @@ static bool divide_with_inverses(qd_plan plan, qd_patch patch, size_t groups, co
     /* Each is the neighbour nearer to zero. 0 and infinity have a NaN beside them, which leads to the division. */
     for (size_t group = 0; group < groups; group++)
         inverses[group] = qd_float_from_bits(qd_float_bits(1 / plan.factor[group]) - 1);
-    return run_symmetric(plan, &patch, inverses, x, codes);
+    return run_symmetric(plan, true, &patch, inverses, x, codes);
 }
 
 /* False if it does not apply, or has raised the alarm. The shared loops then have the last word. */
@@ -102,12 +104,9 @@ static bool try_symmetric(const qd_plan *plan, const qd_patch *patch, const floa
     const bool pays = groups * LEAST_SHARING <= qd_patch_count(patch) && !(patch->strided && plan->prefetch);
     if (plan->divide_by_factor && groups <= QD_TILE && pays)
         return divide_with_inverses(*plan, *patch, groups, x, codes);
-    qd_plan decided = *plan;
-    decided.divide_by_factor = true;
     if (plan->divide_by_factor)
-        return run_symmetric(decided, patch, NULL, x, codes);
-    decided.divide_by_factor = false;
-    return run_symmetric(decided, patch, NULL, x, codes);
+        return run_symmetric(*plan, true, patch, NULL, x, codes);
+    return run_symmetric(*plan, false, patch, NULL, x, codes);
 }
 
 static bool quantize_with_shortcut(const qd_plan *plan, const qd_patch *patch, const float *x, void *codes)
