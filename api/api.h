@@ -12,8 +12,8 @@ typedef struct qd_threshold_cache qd_threshold_cache;
 /* What the process lends to the routes. A function that is NULL is left out. */
 typedef struct qd_host {
     /* Bound the heavy work: called around it. `enter` may wait, and fails with QD_BUSY. */
-    qd_status (*enter_work)(void *state, qd_error *err);
-    void (*leave_work)(void *state);
+    qd_status (*take_work_slot)(void *state, qd_error *err);
+    void (*release_work_slot)(void *state);
     qd_status (*check_ready)(void *state, qd_error *err);                   /* Fails once the process is stopping. */
     qd_status (*write_metrics)(void *state, qd_buffer *out, qd_error *err); /* In Prometheus' text format. */
     void (*put_limits)(void *state, qd_value *limits);                      /* Adds the process's own to /info. */
@@ -76,9 +76,9 @@ typedef struct qd_route qd_route;
 
 /* The route for a request, or NULL. Allocates nothing, so access can be decided before a call begins. */
 const qd_route *qd_route_find(const char *method, const char *target);
-const char *qd_route_path(const qd_route *route); /* Its pattern: "/sessions/{session}". */
-bool qd_route_is_open(const qd_route *route);     /* Needs no token. */
-bool qd_route_is_vital(const qd_route *route);    /* Takes no body, and is answered under any load. */
+const char *qd_route_path(const qd_route *route);   /* Its pattern: "/sessions/{session}". */
+bool qd_route_is_open(const qd_route *route);       /* Needs no token. */
+bool qd_route_is_never_shed(const qd_route *route); /* Takes no body, and is answered under any load. */
 
 typedef struct qd_call qd_call; /* Use from one thread at a time. */
 

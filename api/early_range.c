@@ -2,8 +2,8 @@
 
 #include <string.h>
 
-#include "core/extremes.h"
-#include "core/scheme.h"
+#include "core/schemes/extremes.h"
+#include "core/schemes/scheme.h"
 
 enum {
     LEAST_PER_GROUP = 32,  /* With fewer elements, checking the extremes costs as much as finding them again. */

@@ -3,23 +3,24 @@
 #define QD_API_ROUTE_H
 
 #include "api/api.h"
-#include "api/fields.h"
+#include "api/params/fields.h"
 
 typedef enum qd_method { QD_GET = 1, QD_POST = 2, QD_PUT = 4, QD_DELETE = 8 } qd_method;
 
 typedef enum qd_route_flag {
     /* See qd_route_is_open. */
     QD_ROUTE_OPEN = 1,
-    /* Its work grows with its tensors. Unless they are small or were streamed, it waits for the host's enter_work. */
+    /* Its work grows with its tensors. Unless they are small or were streamed, it waits for the host's take_work_slot.
+     */
     QD_ROUTE_HEAVY = 2,
     /* Its reply's members include tensors, the main one first, so the reply may be .npy or safetensors. */
     QD_ROUTE_TENSORS = 4,
     /* Its body is a file for the handler, in `call->body`. Fields come from the URL alone. */
     QD_ROUTE_READS_FILE = 8,
-    /* Its work grows with what is stored, so it waits for enter_work however small the request is. */
+    /* Its work grows with what is stored, so it waits for take_work_slot however small the request is. */
     QD_ROUTE_ALWAYS_HEAVY = 16,
-    /* See qd_route_is_vital. An open route is vital without it. */
-    QD_ROUTE_VITAL = 32,
+    /* See qd_route_is_never_shed. An open route is vital without it. */
+    QD_ROUTE_NEVER_SHED = 32,
 } qd_route_flag;
 
 /* For a route that takes tensors too large to hold. Every body comes this way, in any format, so there is one path:

@@ -88,19 +88,19 @@ qd_status qd_store_clear_history(qd_txn *txn, const char *session, const char *n
 
 enum { QD_CHUNK_BYTES = 1 << 20 }; /* The most that a chunk holds. */
 
-typedef struct qd_hold qd_hold; /* Keeps blobs until it is ended, or its process dies. */
+typedef struct qd_lease qd_lease; /* Keeps blobs until it is ended, or its process dies. */
 
-qd_status qd_store_begin_hold(qd_store *store, qd_hold **out, qd_error *err);
-void qd_store_end_hold(qd_hold *hold); /* Accepts NULL. Not inside a transaction. */
+qd_status qd_store_begin_lease(qd_store *store, qd_lease **out, qd_error *err);
+void qd_store_end_lease(qd_lease *hold); /* Accepts NULL. Not inside a transaction. */
 
 /* Lists a session's weights and holds their blobs, as one step. Works on a full disk. Not inside a transaction. */
-qd_status qd_store_hold_weights(qd_hold *hold, qd_arena *arena, const char *session, qd_record **out, size_t *count,
-                                qd_error *err);
+qd_status qd_store_lease_weights(qd_lease *hold, qd_arena *arena, const char *session, qd_record **out, size_t *count,
+                                 qd_error *err);
 /* The same for one weight, or QD_NOT_FOUND. */
-qd_status qd_store_hold_weight(qd_hold *hold, qd_arena *arena, const char *session, const char *name, qd_record *out,
-                               qd_error *err);
+qd_status qd_store_lease_weight(qd_lease *hold, qd_arena *arena, const char *session, const char *name, qd_record *out,
+                                qd_error *err);
 
-qd_status qd_store_create_blob(qd_txn *txn, qd_hold *hold, int64_t *blob, qd_error *err);
+qd_status qd_store_create_blob(qd_txn *txn, qd_lease *hold, int64_t *blob, qd_error *err);
 qd_status qd_store_put_chunk(qd_txn *txn, int64_t blob, int64_t index, qd_bytes bytes, qd_error *err);
 /* Copies a chunk into `out`, which has room for `capacity` bytes. QD_NOT_FOUND if it is missing. */
 qd_status qd_store_get_chunk(qd_txn *txn, int64_t blob, int64_t index, void *out, size_t capacity, size_t *size,

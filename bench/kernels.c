@@ -2,11 +2,11 @@
 
 #include <string.h>
 
-#include "core/extremes.h"
 #include "core/kernels/kernels.h"
-#include "core/scheme.h"
+#include "core/schemes/extremes.h"
+#include "core/schemes/scheme.h"
 #include "core/weights/blas.h"
-#include "core/weights/product.h"
+#include "core/weights/int8_matmul.h"
 
 struct bench_case {
     qd_tensor input;

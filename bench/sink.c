@@ -5,7 +5,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "server/head.h"
+#include "server/http/head.h"
 
 static char filler[8 << 20];
 

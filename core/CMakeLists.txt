@@ -1,6 +1,6 @@
 pkg_check_modules(OPENBLAS REQUIRED IMPORTED_TARGET openblas)
 
-file(GLOB sources CONFIGURE_DEPENDS *.c calibrate/*.c compat/*.c weights/*.c)
+file(GLOB sources CONFIGURE_DEPENDS *.c calibrate/*.c calibrate/methods/*.c dialects/*.c schemes/*.c weights/*.c)
 include(kernels/sources.cmake)
 
 add_library(quantd_core STATIC ${sources} ${kernel_sources})

@@ -11,7 +11,7 @@ typedef struct pass pass;
 
 /* One pass over a tensor. Each kind uses the members that it needs. */
 struct pass {
-    const qd_job *job;
+    const qd_plan_job *job;
     const qd_kernels *kernels;
     qd_plan plan;
     /* Does `n` elements from `first` on. False if one of them is not finite, or gives something that is not. */
@@ -262,7 +262,8 @@ static bool should_bypass_cache(const qd_layout *layout, size_t least_bytes)
     return layout->count * sizeof(float) >= least_bytes && qd_layout_row_length(layout) % QD_SHORT_ROW == 0;
 }
 
-qd_status qd_plan_quantize(const qd_job *job, const qd_tensor *input, void *codes, qd_report *report, qd_error *err)
+qd_status qd_plan_quantize(const qd_plan_job *job, const qd_tensor *input, void *codes, qd_report *report,
+                           qd_error *err)
 {
     pass self = {.job = job,
                  .plan = without_gradient(report ? *job->plan : without_way_back(*job->plan)),
@@ -277,7 +278,7 @@ qd_status qd_plan_quantize(const qd_job *job, const qd_tensor *input, void *code
     return run(&self, QD_MOST_PARTS, report, err);
 }
 
-qd_status qd_plan_dequantize(const qd_job *job, const void *codes, float *output, qd_error *err)
+qd_status qd_plan_dequantize(const qd_plan_job *job, const void *codes, float *output, qd_error *err)
 {
     pass self = {.job = job,
                  .plan = without_gradient(without_way_to_codes(*job->plan)),
@@ -289,7 +290,7 @@ qd_status qd_plan_dequantize(const qd_job *job, const void *codes, float *output
     return run(&self, QD_MOST_PARTS, NULL, err);
 }
 
-qd_status qd_plan_fake_quantize(const qd_job *job, const qd_tensor *input, float *output, qd_report *report,
+qd_status qd_plan_fake_quantize(const qd_plan_job *job, const qd_tensor *input, float *output, qd_report *report,
                                 qd_error *err)
 {
     pass self = {.job = job,
@@ -314,7 +315,7 @@ static qd_status round_sums(const qd_layout *layout, const double *sums, float *
     return QD_OK;
 }
 
-qd_status qd_plan_gradient(const qd_job *job, const qd_tensor *input, const qd_tensor *gradients, float *output,
+qd_status qd_plan_gradient(const qd_plan_job *job, const qd_tensor *input, const qd_tensor *gradients, float *output,
                            const qd_sums *sums, qd_error *err)
 {
     pass self = {.job = job,

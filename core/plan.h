@@ -75,19 +75,20 @@ typedef struct qd_plan {
 } qd_plan;
 
 /* A plan, and what it runs on. */
-typedef struct qd_job {
+typedef struct qd_plan_job {
     const qd_context *context;
     const qd_plan *plan;
     const qd_layout *layout;
     const char *field; /* What errors call the input. */
-} qd_job;
+} qd_plan_job;
 
 /* The caller gives room for `layout->count` results, apart from the inputs. `input` has that
  * many elements of any type, and `report` may be NULL. Each gives QD_NOT_FINITE, with the index, for an input that is
  * not finite, a code that is NaN, or a `y` that is not finite. */
-qd_status qd_plan_quantize(const qd_job *job, const qd_tensor *input, void *codes, qd_report *report, qd_error *err);
-qd_status qd_plan_dequantize(const qd_job *job, const void *codes, float *output, qd_error *err);
-qd_status qd_plan_fake_quantize(const qd_job *job, const qd_tensor *input, float *output, qd_report *report,
+qd_status qd_plan_quantize(const qd_plan_job *job, const qd_tensor *input, void *codes, qd_report *report,
+                           qd_error *err);
+qd_status qd_plan_dequantize(const qd_plan_job *job, const void *codes, float *output, qd_error *err);
+qd_status qd_plan_fake_quantize(const qd_plan_job *job, const qd_tensor *input, float *output, qd_report *report,
                                 qd_error *err);
 
 typedef enum qd_sum_kind {
@@ -108,7 +109,7 @@ typedef struct qd_sums {
 
 /* Writes each of `gradients` that passes, and zeros elsewhere. `sums` may be NULL. A plan with `pass_low` needs no
  * other array but `pass_high`. QD_NOT_FINITE also for `gradients`, by that name, and for a sum that overflows. */
-qd_status qd_plan_gradient(const qd_job *job, const qd_tensor *input, const qd_tensor *gradients, float *output,
+qd_status qd_plan_gradient(const qd_plan_job *job, const qd_tensor *input, const qd_tensor *gradients, float *output,
                            const qd_sums *sums, qd_error *err);
 
 #endif

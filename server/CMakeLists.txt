@@ -1,7 +1,7 @@
 pkg_check_modules(DATABASES REQUIRED IMPORTED_TARGET sqlite3 libpq)
 pkg_check_modules(MICROHTTPD REQUIRED IMPORTED_TARGET libmicrohttpd gnutls)
 
-file(GLOB store_sources CONFIGURE_DEPENDS store/*.c)
+file(GLOB_RECURSE store_sources CONFIGURE_DEPENDS store/*.c)
 add_library(quantd_store STATIC ${store_sources})
 target_link_libraries(quantd_store PUBLIC quantd_core PkgConfig::DATABASES)
 
@@ -11,7 +11,7 @@ add_custom_command(
     COMMAND ${CMAKE_COMMAND} -DOUTPUT=page.c -P ${CMAKE_CURRENT_SOURCE_DIR}/web/assemble.cmake
     DEPENDS ${page_parts} ${PROJECT_SOURCE_DIR}/cmake/Embed.cmake)
 
-file(GLOB sources CONFIGURE_DEPENDS *.c)
+file(GLOB sources CONFIGURE_DEPENDS *.c access/*.c http/*.c resources/*.c)
 list(REMOVE_ITEM sources ${CMAKE_CURRENT_SOURCE_DIR}/main.c)
 add_library(quantd_server STATIC ${sources} page.c)
 target_link_libraries(quantd_server PUBLIC quantd_api quantd_store PkgConfig::MICROHTTPD)

@@ -1,5 +1,5 @@
 /* What the routes ask of the process: a turn at heavy work, and its state for /readyz, /info and /metrics. */
-#include "server/head.h"
+#include "server/http/head.h"
 #include "server/server.h"
 #include "server/store/open.h"
 
@@ -10,22 +10,22 @@ static qd_server *server_of(void *caller)
 
 /* Under overload clients time out and call again, and work for those who have gone would keep the queue long. A client
  * that has only closed its sending side looks the same, so it is asked about only after a wait, and is answered. */
-static qd_status enter_work(void *state, qd_error *err)
+static qd_status take_work_slot(void *state, qd_error *err)
 {
     const qd_caller *caller = state;
     bool has_waited = false;
-    QD_TRY(qd_gate_enter(&caller->server->gate, &has_waited, err));
+    QD_TRY(qd_work_slots_take(&caller->server->gate, &has_waited, err));
     if (!has_waited || !qd_connection_has_hung_up(caller->connection))
         return QD_OK;
-    qd_gate_leave(&caller->server->gate);
+    qd_work_slots_release(&caller->server->gate);
     return qd_fail(err, QD_BUSY, NULL,
                    "the client hung up while the call waited for its turn; retry, and keep the connection open until "
                    "the reply has come");
 }
 
-static void leave_work(void *state)
+static void release_work_slot(void *state)
 {
-    qd_gate_leave(&server_of(state)->gate);
+    qd_work_slots_release(&server_of(state)->gate);
 }
 
 static qd_status check_ready(void *state, qd_error *err)
@@ -93,5 +93,5 @@ static void put_limits(void *state, qd_value *limits)
 
 qd_host qd_caller_host(qd_caller *caller)
 {
-    return (qd_host){enter_work, leave_work, check_ready, write_metrics, put_limits, caller};
+    return (qd_host){take_work_slot, release_work_slot, check_ready, write_metrics, put_limits, caller};
 }

@@ -4,10 +4,10 @@
 #include <unistd.h>
 
 #include "server/health_check.h"
-#include "server/http.h"
+#include "server/http/http.h"
+#include "server/resources/system.h"
 #include "server/signals.h"
 #include "server/store/open.h"
-#include "server/system.h"
 
 enum { EXIT_USAGE = 2, TICK_MILLISECONDS = 250, DRAIN_TICK_MILLISECONDS = 5 };
 
@@ -53,7 +53,7 @@ static void drain(qd_server *server, qd_http *http)
     wait_for_requests(server, server->options.drain_timeout);
 
     server->phase = QD_CLOSED;
-    qd_gate_close(&server->gate);
+    qd_work_slots_close(&server->gate);
     wait_for_requests(server, last_seconds);
     const size_t unfinished = server->requests;
     if (unfinished > 0)

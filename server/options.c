@@ -6,8 +6,8 @@
 #include <string.h>
 #include <strings.h>
 
-#include "api/suggest.h"
-#include "server/system.h"
+#include "api/params/suggest.h"
+#include "server/resources/system.h"
 
 typedef enum option_type {
     OPTION_TEXT,    /* const char * */

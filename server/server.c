@@ -7,11 +7,11 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "api/calibration/thresholds.h"
+#include "api/calibration/threshold_cache.h"
 #include "api/weights/cache.h"
 #include "core/weights/blas.h"
+#include "server/resources/system.h"
 #include "server/store/open.h"
-#include "server/system.h"
 #include "server/web/page.h"
 
 enum {
@@ -73,11 +73,11 @@ static qd_status open_service(qd_server *server, qd_error *err)
     qd_blas_start();
 
     if (!(server->memory = qd_memory_new(options->max_memory, err)) ||
-        !(server->pool = qd_pool_new(options->threads, err)) ||
+        !(server->pool = qd_worker_pool_new(options->threads, err)) ||
         !(service->threshold_cache = qd_threshold_cache_new(err)) ||
         !(service->weight_cache = qd_weight_cache_new(options->weight_cache, err)))
         return qd_failure(err);
-    service->workers = qd_pool_workers(server->pool);
+    service->workers = qd_worker_pool_workers(server->pool);
     return QD_OK;
 }
 
@@ -95,7 +95,7 @@ qd_status qd_server_open(qd_server *server, const qd_options *options, qd_error 
     snprintf(server->id_prefix, sizeof server->id_prefix, "%012" PRIx64 "-", bits & 0xffffffffffff);
     QD_TRY(open_access(server, err));
     fit_file_limit(server);
-    qd_gate_init(&server->gate, options->max_work, options->queue_timeout);
+    qd_work_slots_init(&server->gate, options->max_work, options->queue_timeout);
     qd_connections_init(&server->connections, socket_room(&server->options), options->client_timeout,
                         (double)options->min_rate);
     return open_service(server, err);
@@ -141,7 +141,7 @@ void qd_server_close(qd_server *server)
     qd_store_close(server->service.store);
     qd_threshold_cache_free(server->service.threshold_cache);
     qd_weight_cache_free(server->service.weight_cache);
-    qd_pool_free(server->pool);
+    qd_worker_pool_free(server->pool);
     qd_memory_free(server->memory);
     qd_tokens_free(server->tokens);
     qd_metrics_clear(&server->metrics);

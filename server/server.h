@@ -3,15 +3,15 @@
 #define QD_SERVER_SERVER_H
 
 #include "api/api.h"
-#include "server/address.h"
-#include "server/connections.h"
-#include "server/gate.h"
+#include "server/access/tokens.h"
+#include "server/http/address.h"
+#include "server/http/connections.h"
 #include "server/log.h"
-#include "server/memory.h"
 #include "server/metrics.h"
 #include "server/options.h"
-#include "server/pool.h"
-#include "server/tokens.h"
+#include "server/resources/memory.h"
+#include "server/resources/work_slots.h"
+#include "server/resources/workers.h"
 
 typedef enum qd_phase {
     QD_SERVING,
@@ -26,8 +26,8 @@ typedef struct qd_server {
     qd_service service; /* With no allocator and no host: each call gets a copy that has its own. */
     qd_tokens *tokens;  /* NULL if none is needed. */
     qd_memory *memory;
-    qd_pool *pool;
-    qd_gate gate;
+    qd_worker_pool *pool;
+    qd_work_slots gate;
     qd_connections connections;
     qd_metrics metrics;
     int64_t start_time; /* In seconds since 1970. */

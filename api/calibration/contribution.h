@@ -2,7 +2,7 @@
 #ifndef QD_API_CALIBRATION_CONTRIBUTION_H
 #define QD_API_CALIBRATION_CONTRIBUTION_H
 
-#include "api/calibration/records.h"
+#include "api/calibration/calibrator_record.h"
 
 enum {
     QD_UNNAMED_SESSION_TTL = 24 * 60 * 60,

@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-#include "api/calibration/thresholds.h"
+#include "api/calibration/threshold_cache.h"
 
 float *qd_observed_amaxs(qd_arena *arena, const qd_summary *summary, qd_error *err)
 {

@@ -2,7 +2,7 @@
 #ifndef QD_API_CALIBRATION_DESCRIBE_H
 #define QD_API_CALIBRATION_DESCRIBE_H
 
-#include "api/calibration/records.h"
+#include "api/calibration/calibrator_record.h"
 
 /* Each group's largest magnitude, or NULL. */
 float *qd_observed_amaxs(qd_arena *arena, const qd_summary *summary, qd_error *err);

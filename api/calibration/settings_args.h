@@ -2,8 +2,8 @@
 #ifndef QD_API_CALIBRATION_SETTINGS_ARGS_H
 #define QD_API_CALIBRATION_SETTINGS_ARGS_H
 
+#include "api/params/scheme_args.h"
 #include "api/route.h"
-#include "api/scheme_args.h"
 #include "core/calibrate/stored.h"
 
 /* The calibrator settings beyond the scheme. */

@@ -2,9 +2,9 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "api/bind.h"
 #include "api/calibration/state_file.h"
-#include "api/formats/json_read.h"
+#include "api/formats/json/json_read.h"
+#include "api/params/bind.h"
 
 typedef struct entry_args {
     qd_text_arg name;

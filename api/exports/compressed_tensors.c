@@ -3,9 +3,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "api/blobs/blob_writer.h"
 #include "api/exports/compressed_tensors_parts.h"
 #include "api/exports/compressed_tensors_rules.h"
-#include "api/weights/staging.h"
 
 enum { FILE_MODEL, FILE_CONFIG };
 enum { ACTIVATIONS_FLOAT, ACTIVATIONS_PER_TOKEN };
@@ -186,11 +186,11 @@ qd_status qd_export_compressed_tensors(qd_call *call, const char *session, const
     export_job job = {.arena = call->context.arena,
                       .checkpoint = {.session = session},
                       .per_token = args->activations.value == ACTIVATIONS_PER_TOKEN};
-    qd_hold *hold;
+    qd_lease *hold;
     qd_record *records;
     qd_weight *weights;
-    QD_TRY(qd_hold_in_arena(job.arena, call->service->store, &hold, err));
-    QD_TRY(qd_store_hold_weights(hold, job.arena, session, &records, &job.checkpoint.count, err));
+    QD_TRY(qd_lease_in_arena(job.arena, call->service->store, &hold, err));
+    QD_TRY(qd_store_lease_weights(hold, job.arena, session, &records, &job.checkpoint.count, err));
     QD_TRY(qd_weight_decode_all(job.arena, records, job.checkpoint.count, &weights, err));
     job.checkpoint.weights = weights;
     QD_TRY(qd_checkpoint_check(&job.checkpoint, job.per_token, &job.scheme, err));

@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "api/limits.h"
-#include "api/weights/intake.h"
+#include "api/routes/weight_upload.h"
 
 size_t qd_module_length(const qd_weight *weight)
 {

@@ -2,7 +2,7 @@
 #ifndef QD_API_EXPORTS_COMPRESSED_TENSORS_RULES_H
 #define QD_API_EXPORTS_COMPRESSED_TENSORS_RULES_H
 
-#include "api/weights/form.h"
+#include "api/weights/weight_record.h"
 
 /* A session's weights, in the order of their names' bytes. */
 typedef struct qd_checkpoint {

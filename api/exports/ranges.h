@@ -2,7 +2,7 @@
 #ifndef QD_API_EXPORTS_RANGES_H
 #define QD_API_EXPORTS_RANGES_H
 
-#include "api/calibration/records.h"
+#include "api/calibration/calibrator_record.h"
 #include "core/calibrate/threshold.h"
 
 typedef struct qd_exported_range {

@@ -5,16 +5,16 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "api/formats/binary/npy.h"
+#include "api/formats/binary/safetensors.h"
 #include "api/formats/copy.h"
+#include "api/formats/csv/csv.h"
 #include "api/formats/gzip.h"
-#include "api/formats/json_read.h"
-#include "api/formats/json_scan.h"
-#include "api/formats/npy.h"
-#include "api/formats/number_text.h"
-#include "api/formats/safetensors.h"
+#include "api/formats/json/json_read.h"
+#include "api/formats/json/json_scan.h"
 #include "api/formats/sniff.h"
-#include "api/formats/table.h"
-#include "api/formats/text.h"
+#include "api/formats/text/number_text.h"
+#include "api/formats/text/text.h"
 
 enum { SHOWN_FROM_BYTES = 512 << 10 };
 
@@ -34,7 +34,7 @@ struct qd_body_reader {
     qd_container container;
     qd_buffer held;
     size_t header_size; /* 0 unless it is .npy or safetensors. */
-    qd_layout layout;
+    qd_binary_file file;
     qd_element_stream stream; /* Has no sink until one has begun. */
 };
 
@@ -90,12 +90,12 @@ static qd_status reserve_whole(qd_body_reader *reader, qd_error *err)
 static qd_body binary_body(const qd_body_reader *reader)
 {
     return (qd_body){reader->container == QD_CONTAINER_NPY ? QD_FORMAT_NPY : QD_FORMAT_SAFETENSORS,
-                     reader->layout.entries};
+                     reader->file.entries};
 }
 
 static qd_status begin_stream(qd_body_reader *reader, const qd_body_sink *sink, qd_error *err)
 {
-    reader->stream = (qd_element_stream){.arena = reader->arena, .layout = &reader->layout, .sink = sink};
+    reader->stream = (qd_element_stream){.arena = reader->arena, .file = &reader->file, .sink = sink};
     const qd_body described = binary_body(reader);
     const qd_body *body = qd_arena_copy(reader->arena, &described, 1, sizeof described, err);
     return body ? sink->begin(sink->state, body, err) : qd_failure(err);
@@ -104,18 +104,18 @@ static qd_status begin_stream(qd_body_reader *reader, const qd_body_sink *sink, 
 static qd_status end_header(qd_body_reader *reader, qd_error *err)
 {
     const qd_bytes header = qd_buffer_bytes(&reader->held);
-    qd_layout *layout = &reader->layout;
-    QD_TRY(reader->container == QD_CONTAINER_NPY ? qd_npy_read_header(reader->arena, header, "body", layout, err)
-                                                 : qd_safetensors_read_header(reader->arena, header, layout, err));
+    qd_binary_file *file = &reader->file;
+    QD_TRY(reader->container == QD_CONTAINER_NPY ? qd_npy_read_header(reader->arena, header, "body", file, err)
+                                                 : qd_safetensors_read_header(reader->arena, header, file, err));
     if (knows_size(reader))
-        QD_TRY(qd_layout_check_size(layout, (uint64_t)reader->options.declared_size - header.size, "body", err));
-    const bool streams = reader->options.sink && !layout->column_major;
-    QD_TRY(check_limit(reader, streams, header.size + layout->data_size, err));
+        QD_TRY(qd_binary_file_check_size(file, (uint64_t)reader->options.declared_size - header.size, "body", err));
+    const bool streams = reader->options.sink && !file->column_major;
+    QD_TRY(check_limit(reader, streams, header.size + file->data_size, err));
     reader->stage = streams ? STAGE_STREAM : STAGE_HOLD;
     if (streams)
         return begin_stream(reader, reader->options.sink, err);
     QD_TRY(reserve_whole(reader, err));
-    const bool is_shown = reader->options.onlooker && !layout->column_major && layout->data_size >= SHOWN_FROM_BYTES;
+    const bool is_shown = reader->options.onlooker && !file->column_major && file->data_size >= SHOWN_FROM_BYTES;
     return is_shown ? begin_stream(reader, reader->options.onlooker, err) : QD_OK;
 }
 
@@ -123,7 +123,7 @@ static qd_status hold_data(qd_body_reader *reader, qd_bytes data, qd_error *err)
 {
     enum { FITS_IN_CACHE = 8 << 20 };
     qd_buffer *held = &reader->held;
-    if (reader->layout.data_size <= FITS_IN_CACHE)
+    if (reader->file.data_size <= FITS_IN_CACHE)
         return qd_buffer_append(held, data.data, data.size, err);
     QD_TRY(qd_buffer_reserve(held, data.size, err));
     qd_copy_past_caches(held->data + held->size, data.data, data.size);
@@ -133,15 +133,16 @@ static qd_status hold_data(qd_body_reader *reader, qd_bytes data, qd_error *err)
 
 static qd_status take_data(qd_body_reader *reader, qd_bytes bytes, qd_error *err)
 {
-    const uint64_t room = reader->header_size + reader->layout.data_size - reader->size;
+    const uint64_t room = reader->header_size + reader->file.data_size - reader->size;
     const qd_bytes data = {bytes.data, qd_min_size(bytes.size, room)};
     reader->size += bytes.size;
     if (reader->stream.sink)
         QD_TRY(qd_element_stream_feed(&reader->stream, data, err));
     if (reader->stage == STAGE_HOLD)
         QD_TRY(hold_data(reader, data, err));
-    return bytes.size <= room ? QD_OK
-                              : qd_layout_check_size(&reader->layout, reader->size - reader->header_size, "body", err);
+    return bytes.size <= room
+               ? QD_OK
+               : qd_binary_file_check_size(&reader->file, reader->size - reader->header_size, "body", err);
 }
 
 static qd_status hold(qd_body_reader *reader, qd_bytes bytes, qd_error *err)
@@ -272,7 +273,7 @@ static qd_status read_text(qd_arena *arena, qd_bytes encoded, qd_body *out, qd_e
         out->format = QD_FORMAT_TABLE;
         entry = (qd_entry){.kind = QD_ENTRY_TENSOR};
         QD_TRY(qd_check_may_be_table(trimmed, err));
-        QD_TRY(qd_table_read(arena, text, &entry.tensor, err));
+        QD_TRY(qd_csv_read(arena, text, &entry.tensor, err));
     }
     out->entries = (qd_entries){qd_arena_copy(arena, &entry, 1, sizeof entry, err), 1};
     return out->entries.items ? QD_OK : qd_failure(err);
@@ -284,9 +285,9 @@ static qd_status finish_binary(qd_body_reader *reader, qd_body *out, qd_error *e
         return qd_fail(err, QD_UNREADABLE, "body",
                        "is truncated: it ends after %zu of the %zu bytes of its header; " QD_SEND_IT_WHOLE,
                        reader->held.size, reader->header_size);
-    QD_TRY(qd_layout_check_size(&reader->layout, reader->size - reader->header_size, "body", err));
+    QD_TRY(qd_binary_file_check_size(&reader->file, reader->size - reader->header_size, "body", err));
     if (reader->stage == STAGE_HOLD)
-        QD_TRY(qd_layout_attach(reader->arena, &reader->layout, reader->held.data + reader->header_size, err));
+        QD_TRY(qd_binary_file_attach(reader->arena, &reader->file, reader->held.data + reader->header_size, err));
     *out = binary_body(reader);
     return QD_OK;
 }

@@ -6,8 +6,8 @@
 #define ZLIB_CONST
 #include <zlib.h>
 
-#include "api/formats/layout.h"
-#include "api/formats/text.h"
+#include "api/formats/binary/binary_file.h"
+#include "api/formats/text/text.h"
 
 enum { PIECE_SIZE = 65536, GZIP_WINDOW_BITS = 16 + MAX_WBITS };
 

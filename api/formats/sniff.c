@@ -2,9 +2,9 @@
 
 #include <string.h>
 
-#include "api/formats/npy.h"
-#include "api/formats/safetensors.h"
-#include "api/formats/text.h"
+#include "api/formats/binary/npy.h"
+#include "api/formats/binary/safetensors.h"
+#include "api/formats/text/text.h"
 
 typedef struct known_start {
     const char *start;

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "api/formats/text.h"
+#include "api/formats/text/text.h"
 
 static int hex_value(uint8_t c)
 {

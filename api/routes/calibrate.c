@@ -1,6 +1,6 @@
 /* Feeding calibrators: with batches, which are reduced as they arrive, or with summaries made elsewhere. */
 #include "api/calibration/state_file.h"
-#include "api/routes/table.h"
+#include "api/routes/routes.h"
 #include "core/calibrate/reducer.h"
 
 typedef struct calibrate_args {

@@ -3,7 +3,7 @@
 #include <stdio.h>
 
 #include "api/calibration/describe.h"
-#include "api/routes/table.h"
+#include "api/routes/routes.h"
 
 /* Each route declares the members that it takes. */
 typedef struct calibrator_args {

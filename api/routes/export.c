@@ -1,11 +1,11 @@
 /* A session as a file for another tool. */
 #include "api/calibration/describe.h"
 #include "api/calibration/state_file.h"
-#include "api/calibration/thresholds.h"
+#include "api/calibration/threshold_cache.h"
 #include "api/exports/compressed_tensors.h"
 #include "api/exports/ranges.h"
-#include "api/globs.h"
-#include "api/routes/table.h"
+#include "api/params/globs.h"
+#include "api/routes/routes.h"
 
 typedef enum target { ONNXRUNTIME, TENSORRT, PYTORCH_QUANTIZATION, STATE, COMPRESSED_TENSORS } target;
 

@@ -1,6 +1,6 @@
 /* A linear layer on a stored weight. */
-#include "api/routes/table.h"
-#include "api/weights/multiply.h"
+#include "api/weights/linear.h"
+#include "api/routes/routes.h"
 #include "core/convert.h"
 #include "core/kernels/kernels.h"
 

@@ -1,7 +1,7 @@
 /* /oneflow/: OneFlow's quantization modules, under its own argument names and defaults. Nothing is stored. */
-#include "core/compat/oneflow.h"
+#include "core/dialects/oneflow.h"
 
-#include "api/routes/table.h"
+#include "api/routes/routes.h"
 
 static const char *const formula_names[] = {"google", "cambricon", NULL}; /* In the order of their enum. */
 

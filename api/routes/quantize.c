@@ -1,9 +1,9 @@
 /* /quantize, /dequantize, /fake-quantize and its gradient, and /quantize-activation. */
-#include "api/calibration/calibrated.h"
+#include "api/calibration/stored_range.h"
 #include "api/early_range.h"
-#include "api/routes/table.h"
-#include "api/scheme_args.h"
-#include "core/scheme.h"
+#include "api/params/scheme_args.h"
+#include "api/routes/routes.h"
+#include "core/schemes/scheme.h"
 
 typedef struct range_args {
     qd_tensor_arg scale;

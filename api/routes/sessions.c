@@ -2,7 +2,7 @@
 #include <time.h>
 
 #include "api/calibration/contribution.h"
-#include "api/routes/table.h"
+#include "api/routes/routes.h"
 
 /* Each route declares the members that it takes. */
 typedef struct session_args {

@@ -1,6 +1,6 @@
 /* What the daemon says about itself. */
 #include "api/openapi.h"
-#include "api/routes/table.h"
+#include "api/routes/routes.h"
 #include "core/calibrate/summary.h"
 #include "core/layout.h"
 #include "core/weights/blas.h"
@@ -122,7 +122,7 @@ const qd_route qd_status_routes[] = {
     {.methods = QD_GET,
      .path = "/metrics",
      .summary = "Metrics for Prometheus",
-     .flags = QD_ROUTE_VITAL,
+     .flags = QD_ROUTE_NEVER_SHED,
      .handle = handle_metrics},
     {0},
 };

@@ -1,6 +1,6 @@
 /* /tf/: the functions of `tf.quantization`, under TensorFlow's own argument names and defaults. */
-#include "core/compat/tensorflow.h"
-#include "api/routes/table.h"
+#include "core/dialects/tensorflow.h"
+#include "api/routes/routes.h"
 
 /* In the order of their enums. */
 static const char *const type_names[] = {"quint8", "qint8", "quint16", "qint16", "qint32", NULL};

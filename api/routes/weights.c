@@ -1,6 +1,6 @@
 /* A session's weights: storing, reading, listing and deleting. */
-#include "api/routes/table.h"
-#include "api/weights/intake.h"
+#include "api/routes/routes.h"
+#include "api/routes/weight_upload.h"
 #include "api/weights/stream.h"
 
 /* A binary reply from this size up is made as it is sent. */

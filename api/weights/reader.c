@@ -2,10 +2,10 @@
 
 #include <string.h>
 
-#include "api/weights/staging.h"
+#include "api/blobs/blob_writer.h"
 #include "core/convert.h"
 #include "core/kernels/kernels.h"
-#include "core/scheme.h"
+#include "core/schemes/scheme.h"
 
 /* A weight up to this size is read whole in the snapshot that finds it, which is cheaper than a hold. */
 enum { SNAPSHOT_BYTES = 4 << 20 };
@@ -32,16 +32,16 @@ static qd_chunk codes_chunk(const qd_weight *weight, const qd_tiling *tiling, si
                       qd_weight_codes_size(weight, qd_tiling_slab(tiling, slab).count), NULL};
 }
 
-static qd_shape family_shape(const qd_weight *weight, const qd_tiling *tiling, size_t family)
+static qd_shape set_shape(const qd_weight *weight, const qd_tiling *tiling, size_t set)
 {
-    const qd_slab first = qd_tiling_slab(tiling, qd_tiling_member(tiling, family, 0));
+    const qd_slab first = qd_tiling_slab(tiling, qd_tiling_member(tiling, set, 0));
     return qd_weight_scale_shape(weight, &first.shape);
 }
 
-static qd_chunk scales_chunk(const qd_weight *weight, const qd_tiling *tiling, size_t family)
+static qd_chunk scales_chunk(const qd_weight *weight, const qd_tiling *tiling, size_t set)
 {
-    const qd_shape shape = family_shape(weight, tiling, family);
-    return (qd_chunk){weight->blob, qd_scales_chunk(family),
+    const qd_shape shape = set_shape(weight, tiling, set);
+    return (qd_chunk){weight->blob, qd_scales_chunk(set),
                       qd_shape_count(&shape) * (sizeof(float) + qd_weight_zero_point_size(weight)), NULL};
 }
 
@@ -55,7 +55,7 @@ static qd_status load_chunks(qd_arena *arena, const qd_weight_source *source, qd
     uint8_t **chunks = qd_arena_zeroed(arena, 2 * tiling.slab_count, sizeof(*chunks), err);
     if (!chunks)
         return qd_failure(err);
-    const size_t count = tiling.slab_count + (weight->kept ? 0 : tiling.family_count);
+    const size_t count = tiling.slab_count + (weight->kept ? 0 : tiling.set_count);
     for (size_t i = 0; i < count; i++) {
         qd_chunk chunk = i < tiling.slab_count ? codes_chunk(weight, &tiling, i)
                                                : scales_chunk(weight, &tiling, i - tiling.slab_count);
@@ -111,9 +111,9 @@ qd_status qd_weight_open(qd_arena *arena, qd_store *store, const char *session, 
     if (out->chunks)
         return QD_OK;
 
-    qd_hold *hold;
-    QD_TRY(qd_hold_in_arena(arena, store, &hold, err));
-    QD_TRY(qd_store_hold_weight(hold, arena, session, name, &out->record, err));
+    qd_lease *hold;
+    QD_TRY(qd_lease_in_arena(arena, store, &hold, err));
+    QD_TRY(qd_store_lease_weight(hold, arena, session, name, &out->record, err));
     return qd_weight_decode(&out->record, &out->weight, err);
 }
 
@@ -130,7 +130,7 @@ struct qd_cursor {
     qd_weight_source source;
     qd_tiling tiling;
     qd_weight_view view;
-    size_t next;    /* The slab, or for scales and zero points the family, that comes after `ready`. */
+    size_t next;    /* The slab, or for scales and zero points the set, that comes after `ready`. */
     qd_bytes ready; /* What is left of the one before. */
     qd_buffer stored_codes, codes, scales, zeros, floats, gathered;
 };
@@ -185,21 +185,21 @@ static qd_status read_codes(qd_cursor *cursor, size_t index, qd_tensor *out, qd_
 }
 
 /* `zero_point` gets no data if the scheme's are always 0. */
-static qd_status read_scales(qd_cursor *cursor, size_t family, qd_tensor *scale, qd_tensor *zero_point, qd_error *err)
+static qd_status read_scales(qd_cursor *cursor, size_t set, qd_tensor *scale, qd_tensor *zero_point, qd_error *err)
 {
     const qd_weight *weight = &cursor->source.weight;
     const uint8_t *bytes;
-    QD_TRY(fetch(cursor, scales_chunk(weight, &cursor->tiling, family), &cursor->scales, &bytes, err));
-    *scale = (qd_tensor){QD_F32, family_shape(weight, &cursor->tiling, family), bytes};
+    QD_TRY(fetch(cursor, scales_chunk(weight, &cursor->tiling, set), &cursor->scales, &bytes, err));
+    *scale = (qd_tensor){QD_F32, set_shape(weight, &cursor->tiling, set), bytes};
     *zero_point = (qd_tensor){qd_weight_zero_element(weight), scale->shape,
                               qd_weight_zero_point_size(weight) != 0 ? bytes + qd_tensor_size(scale) : NULL};
     return QD_OK;
 }
 
-static qd_status read_zero_points(qd_cursor *cursor, size_t family, qd_tensor *out, qd_error *err)
+static qd_status read_zero_points(qd_cursor *cursor, size_t set, qd_tensor *out, qd_error *err)
 {
     qd_tensor scale;
-    QD_TRY(read_scales(cursor, family, &scale, out, err));
+    QD_TRY(read_scales(cursor, set, &scale, out, err));
     if (!out->data) {
         QD_TRY(qd_buffer_reserve(&cursor->zeros, qd_tensor_size(out), err));
         out->data = memset(cursor->zeros.data, 0, qd_tensor_size(out));
@@ -208,12 +208,12 @@ static qd_status read_zero_points(qd_cursor *cursor, size_t family, qd_tensor *o
 }
 
 /* Runs the plan itself: qd_dequantize would spend longer checking codes that are known to be sound. */
-static qd_status dequantize(qd_cursor *cursor, size_t family, const qd_tensor *codes, float *out, qd_error *err)
+static qd_status dequantize(qd_cursor *cursor, size_t set, const qd_tensor *codes, float *out, qd_error *err)
 {
     const qd_scheme *scheme = &cursor->source.weight.scheme;
     qd_tensor scale, zero_point;
     qd_layout layout;
-    QD_TRY(read_scales(cursor, family, &scale, &zero_point, err));
+    QD_TRY(read_scales(cursor, set, &scale, &zero_point, err));
     QD_TRY(qd_scheme_layout(scheme, &codes->shape, &layout, err));
     qd_plan plan = qd_scheme_codes(scheme);
     plan.step = scale.data;
@@ -225,7 +225,7 @@ static qd_status dequantize(qd_cursor *cursor, size_t family, const qd_tensor *c
     }
     /* No workers: the floats should stay in this core's cache. */
     const qd_context alone = {cursor->context->kernels, cursor->context->arena, NULL};
-    return qd_plan_dequantize(&(qd_job){&alone, &plan, &layout, "weights"}, codes->data, out, err);
+    return qd_plan_dequantize(&(qd_plan_job){&alone, &plan, &layout, "weights"}, codes->data, out, err);
 }
 
 static qd_status read_floats(qd_cursor *cursor, size_t index, qd_tensor *out, qd_error *err)
@@ -237,7 +237,7 @@ static qd_status read_floats(qd_cursor *cursor, size_t index, qd_tensor *out, qd
     float *floats = (float *)cursor->floats.data;
     *out = (qd_tensor){QD_F32, slab.shape, floats};
     if (!cursor->source.weight.kept)
-        return dequantize(cursor, slab.family, &codes, floats, err);
+        return dequantize(cursor, slab.set, &codes, floats, err);
     qd_widen(cursor->context->kernels, codes.element, slab.count, codes.data, floats);
     return QD_OK;
 }

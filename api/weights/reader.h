@@ -2,7 +2,7 @@
 #ifndef QD_API_WEIGHTS_READER_H
 #define QD_API_WEIGHTS_READER_H
 
-#include "api/weights/form.h"
+#include "api/weights/weight_record.h"
 
 typedef struct qd_chunk {
     int64_t blob;

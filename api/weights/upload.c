@@ -2,8 +2,8 @@
 
 #include <string.h>
 
+#include "api/blobs/blob_writer.h"
 #include "api/weights/reader.h"
-#include "api/weights/staging.h"
 #include "core/kernels/kernels.h"
 
 /* A tensor whose groups reach across slabs waits for its end in memory up to this size, and else in the store. */
@@ -23,7 +23,7 @@ typedef struct arrival {
     size_t next_slab;
     size_t missing_bytes; /* Of that slab. */
     qd_arena *spill_arena;
-    qd_staging *spill; /* Its elements as they came, a slab to a chunk. */
+    qd_blob_writer *spill; /* Its elements as they came, a slab to a chunk. */
     int64_t spill_blob;
 } arrival;
 
@@ -31,7 +31,7 @@ struct qd_upload {
     const qd_context *context;
     qd_store *store;
     const qd_host *host;
-    qd_staging *staging;
+    qd_blob_writer *staging;
     qd_buffer elements; /* One slab, or with INTAKE_HELD all so far. */
     arrival tensor;
 };
@@ -52,7 +52,7 @@ qd_status qd_upload_new(const qd_context *context, qd_store *store, const qd_hos
         return qd_failure(err);
     *upload = (qd_upload){.context = context, .store = store, .host = host, .elements = {.arena = context->arena}};
     *out = upload;
-    QD_TRY(qd_staging_new(context->arena, store, &upload->staging, err));
+    QD_TRY(qd_blob_writer_new(context->arena, store, &upload->staging, err));
     return qd_arena_defer(context->arena, end_arrival, upload, err);
 }
 
@@ -67,7 +67,7 @@ static qd_status begin_arrival(qd_upload *upload, qd_weight *weight, qd_error *e
     tensor->weight = weight;
     QD_TRY(qd_weight_tiling(weight, &tensor->tiling, err));
     tensor->missing_bytes = slab_size(tensor, 0);
-    if (weight->kept || tensor->tiling.family_count == tensor->tiling.slab_count)
+    if (weight->kept || tensor->tiling.set_count == tensor->tiling.slab_count)
         return QD_OK;
     tensor->intake = qd_weight_measure(weight).original <= HELD_BYTES ? INTAKE_HELD : INTAKE_SPILLED;
     if (tensor->intake == INTAKE_HELD)
@@ -75,7 +75,7 @@ static qd_status begin_arrival(qd_upload *upload, qd_weight *weight, qd_error *e
     tensor->spill_arena = qd_arena_sibling(upload->context->arena, err);
     if (!tensor->spill_arena)
         return qd_failure(err);
-    return qd_staging_new(tensor->spill_arena, upload->store, &tensor->spill, err);
+    return qd_blob_writer_new(tensor->spill_arena, upload->store, &tensor->spill, err);
 }
 
 static qd_status read_slab(void *state, size_t slab, const void **elements, qd_error *err)
@@ -93,14 +93,14 @@ static qd_status read_slab(void *state, size_t slab, const void **elements, qd_e
     return qd_read_chunk(upload->store, &chunk, err);
 }
 
-static qd_status write_scales(qd_upload *upload, size_t family, const qd_quantized *quantized, qd_error *err)
+static qd_status write_scales(qd_upload *upload, size_t set, const qd_quantized *quantized, qd_error *err)
 {
     qd_weight *weight = upload->tensor.weight;
     const size_t scales_size = qd_tensor_size(&quantized->scale);
     const size_t zeros_size = qd_tensor_count(&quantized->scale) * qd_weight_zero_point_size(weight);
     uint8_t *room;
     QD_TRY(
-        qd_staging_add(upload->staging, &weight->blob, qd_scales_chunk(family), scales_size + zeros_size, &room, err));
+        qd_blob_writer_add(upload->staging, &weight->blob, qd_scales_chunk(set), scales_size + zeros_size, &room, err));
     memcpy(room, quantized->scale.data, scales_size);
     memcpy(room + scales_size, quantized->zero_point.data, zeros_size);
     return QD_OK;
@@ -113,35 +113,35 @@ static qd_status write_slab(void *state, size_t index, const qd_quantized *quant
     const qd_slab slab = qd_tiling_slab(&upload->tensor.tiling, index);
     const size_t size = qd_weight_codes_size(weight, slab.count);
     uint8_t *room;
-    QD_TRY(qd_staging_add(upload->staging, &weight->blob, qd_codes_chunk(index), size, &room, err));
+    QD_TRY(qd_blob_writer_add(upload->staging, &weight->blob, qd_codes_chunk(index), size, &room, err));
     if (qd_weight_packed_bits(weight) != 0)
         upload->context->kernels->pack(qd_weight_packed_bits(weight), slab.count, quantized->values.data, room);
     else
         memcpy(room, quantized->values.data, size);
-    if (index != qd_tiling_member(&upload->tensor.tiling, slab.family, 0))
+    if (index != qd_tiling_member(&upload->tensor.tiling, slab.set, 0))
         return QD_OK;
-    return write_scales(upload, slab.family, quantized, err);
+    return write_scales(upload, slab.set, quantized, err);
 }
 
-static qd_status quantize_family(qd_upload *upload, size_t family, qd_error *err)
+static qd_status quantize_slab_set(qd_upload *upload, size_t set, qd_error *err)
 {
     qd_weight *weight = upload->tensor.weight;
     const qd_slab_job job = {
         &weight->scheme, &upload->tensor.tiling, weight->element, weight->method, read_slab, write_slab, upload};
     const qd_host *host = upload->host;
     if (host)
-        QD_TRY(host->enter_work(host->state, err));
-    const qd_status status = qd_quantize_family(upload->context, &job, family, &weight->report, err);
+        QD_TRY(host->take_work_slot(host->state, err));
+    const qd_status status = qd_quantize_slab_set(upload->context, &job, set, &weight->report, err);
     if (host)
-        host->leave_work(host->state);
+        host->release_work_slot(host->state);
     return status;
 }
 
-static qd_status stage_elements(const qd_upload *upload, qd_staging *staging, int64_t *blob, int64_t index,
+static qd_status stage_elements(const qd_upload *upload, qd_blob_writer *staging, int64_t *blob, int64_t index,
                                 qd_error *err)
 {
     uint8_t *room;
-    QD_TRY(qd_staging_add(staging, blob, index, upload->elements.size, &room, err));
+    QD_TRY(qd_blob_writer_add(staging, blob, index, upload->elements.size, &room, err));
     memcpy(room, upload->elements.data, upload->elements.size);
     return QD_OK;
 }
@@ -156,7 +156,7 @@ static qd_status take_slab(qd_upload *upload, size_t slab, qd_error *err)
     else if (tensor->intake == INTAKE_SPILLED)
         QD_TRY(stage_elements(upload, tensor->spill, &tensor->spill_blob, (int64_t)slab, err));
     else
-        QD_TRY(quantize_family(upload, slab, err));
+        QD_TRY(quantize_slab_set(upload, slab, err));
     upload->elements.size = 0;
     return QD_OK;
 }
@@ -165,10 +165,10 @@ static qd_status finish_arrival(qd_upload *upload, qd_error *err)
 {
     const arrival *tensor = &upload->tensor;
     if (tensor->intake == INTAKE_SPILLED)
-        QD_TRY(qd_staging_flush(tensor->spill, err));
+        QD_TRY(qd_blob_writer_flush(tensor->spill, err));
     if (tensor->intake != INTAKE_BY_SLAB)
-        for (size_t family = 0; family < tensor->tiling.family_count; family++)
-            QD_TRY(quantize_family(upload, family, err));
+        for (size_t set = 0; set < tensor->tiling.set_count; set++)
+            QD_TRY(quantize_slab_set(upload, set, err));
     end_arrival(upload);
     return QD_OK;
 }
@@ -197,7 +197,7 @@ qd_status qd_upload_add(qd_upload *upload, qd_weight *weight, const void *elemen
 qd_status qd_upload_publish(qd_upload *upload, qd_txn *txn, const char *session, const qd_weight *weights, size_t count,
                             qd_error *err)
 {
-    QD_TRY(qd_staging_write(upload->staging, txn, err));
+    QD_TRY(qd_blob_writer_flush_in(upload->staging, txn, err));
     for (size_t i = 0; i < count; i++) {
         qd_record record;
         QD_TRY(qd_weight_encode(upload->context->arena, &weights[i], &record, err));

@@ -3,7 +3,7 @@
 #define QD_API_WEIGHTS_UPLOAD_H
 
 #include "api/api.h"
-#include "api/weights/form.h"
+#include "api/weights/weight_record.h"
 
 typedef struct qd_upload qd_upload; /* Lives in the context's arena. After a failure it must not be used again. */
 

@@ -2,9 +2,8 @@
 #ifndef QD_CORE_CALIBRATE_HISTOGRAM_H
 #define QD_CORE_CALIBRATE_HISTOGRAM_H
 
-#include <string.h>
-
 #include "core/calibrate/varint.h"
+#include "core/float_bits.h"
 #include "core/kernels/kernels.h"
 
 /* Memory, the store and the state file all hold the occupied buckets in one form: by rising key, each as two varints,
@@ -20,20 +19,6 @@ enum {
     QD_KEYS_PER_OCTAVE = 1 << (23 - QD_BUCKET_SHIFT),
     QD_FINITE_KEYS = 255 * QD_KEYS_PER_OCTAVE, /* Of one sign. */
 };
-
-static inline uint32_t qd_float_bits(float value)
-{
-    uint32_t bits;
-    memcpy(&bits, &value, sizeof bits);
-    return bits;
-}
-
-static inline float qd_float_from_bits(uint32_t bits)
-{
-    float value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
-}
 
 static inline uint32_t qd_key_of(float value)
 {

@@ -2,7 +2,7 @@
 #include <math.h>
 
 #include "core/calibrate/threshold.h"
-#include "core/scale.h"
+#include "core/schemes/scale.h"
 
 enum {
     CANDIDATES = 768,

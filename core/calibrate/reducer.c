@@ -2,7 +2,7 @@
 
 #include <assert.h>
 
-#include "core/scheme.h"
+#include "core/schemes/scheme.h"
 
 static qd_status batch_layout(const qd_scheme *scheme, const qd_shape *shape, qd_layout *out, qd_error *err)
 {

@@ -1,6 +1,6 @@
 #include "core/calibrate/settings.h"
 
-#include "core/scheme.h"
+#include "core/schemes/scheme.h"
 
 qd_calibrator_settings qd_calibrator_settings_default(const qd_scheme *scheme)
 {

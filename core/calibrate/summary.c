@@ -3,7 +3,7 @@
 #include <inttypes.h>
 #include <math.h>
 
-#include "core/scheme.h"
+#include "core/schemes/scheme.h"
 
 bool qd_group_has_values(const qd_summary *summary, size_t group)
 {

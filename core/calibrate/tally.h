@@ -3,7 +3,7 @@
 #define QD_CORE_CALIBRATE_TALLY_H
 
 #include "core/calibrate/histogram.h"
-#include "core/extremes.h"
+#include "core/schemes/extremes.h"
 
 enum { QD_TALLY_FEW = 256 }; /* Up to this many values are sorted, which is cheaper than a pass over the counters. */
 

@@ -3,7 +3,7 @@
  * Counts are in elements and may be 0. Kernels need no alignment beyond the element's, stay within their counts, and
  * check nothing but what they say. Outputs do not overlap inputs. A kernel that returns false has met something that is
  * not finite, and its outputs are then unspecified. Rows shorter than QD_SHORT_ROW are right but slow: core/plan.h and
- * core/extremes.h work round them. */
+ * core/schemes/extremes.h work round them. */
 #ifndef QD_CORE_KERNELS_KERNELS_H
 #define QD_CORE_KERNELS_KERNELS_H
 

@@ -1,12 +1,9 @@
-/* The float formats of one byte or less, and the bits of a float32. */
+/* The float formats of one byte or less. */
 #ifndef QD_CORE_KERNELS_SMALL_FLOAT_H
 #define QD_CORE_KERNELS_SMALL_FLOAT_H
 
-#include <string.h>
-
+#include "core/float_bits.h"
 #include "core/tensor.h"
-
-enum { QD_F32_MANTISSA_BITS = 23, QD_F32_BIAS = 127, QD_F32_EXPONENT = 0x7f800000, QD_F32_MAGNITUDE = 0x7fffffff };
 
 typedef struct qd_small_float {
     int bits; /* The sign is the highest. */
@@ -28,26 +25,6 @@ static inline qd_small_float qd_small_float_of(qd_element element)
     if (element == QD_F8_E5M2)
         return (qd_small_float){8, 2, 15, 0x7b, 57344};
     return (qd_small_float){4, 1, 1, 0x7, 6};
-}
-
-static inline uint32_t qd_float_bits(float value)
-{
-    uint32_t bits = 0;
-    memcpy(&bits, &value, sizeof bits);
-    return bits;
-}
-
-static inline float qd_float_from_bits(uint32_t bits)
-{
-    float value = 0;
-    memcpy(&value, &bits, sizeof value);
-    return value;
-}
-
-/* For the exponent of a normal float32. */
-static inline float qd_power_of_two(int exponent)
-{
-    return qd_float_from_bits((uint32_t)(exponent + QD_F32_BIAS) << QD_F32_MANTISSA_BITS);
 }
 
 #endif

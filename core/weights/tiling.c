@@ -49,10 +49,10 @@ qd_status qd_tiling_new(const qd_scheme *scheme, const qd_shape *shape, size_t l
         cut_ranges(out, limit / inner, out->sharing[out->levels - 1]);
         out->largest_slab = out->step * inner;
     }
-    out->slab_count = out->family_count = 1;
+    out->slab_count = out->set_count = 1;
     for (size_t level = 0; level < out->levels; level++) {
         out->slab_count *= out->cuts[level];
-        out->family_count *= qd_divide_up(out->cuts[level], out->sharing[level]);
+        out->set_count *= qd_divide_up(out->cuts[level], out->sharing[level]);
     }
     return QD_OK;
 }
@@ -60,7 +60,7 @@ qd_status qd_tiling_new(const qd_scheme *scheme, const qd_shape *shape, size_t l
 qd_slab qd_tiling_slab(const qd_tiling *tiling, size_t index)
 {
     qd_slab slab = {.shape = tiling->shape};
-    size_t stride = 1, family_stride = 1;
+    size_t stride = 1, set_stride = 1;
     for (size_t dimension = tiling->levels; dimension < tiling->shape.rank; dimension++)
         stride *= tiling->shape.dims[dimension];
 
@@ -75,37 +75,37 @@ qd_slab qd_tiling_slab(const qd_tiling *tiling, size_t index)
             slab.shape.dims[level] = qd_min_size(tiling->step, qd_min_size(tiling->span - within_span, length - first));
         }
         slab.start += first * stride;
-        slab.family += cut / sharing * family_stride;
+        slab.set += cut / sharing * set_stride;
         stride *= length;
-        family_stride *= qd_divide_up(tiling->cuts[level], sharing);
+        set_stride *= qd_divide_up(tiling->cuts[level], sharing);
         index /= tiling->cuts[level];
     }
     slab.count = qd_shape_count(&slab.shape);
     return slab;
 }
 
-/* Takes one level's coordinate off `family`: gives its first cut there, and returns how many it has. */
-static size_t take_level(const qd_tiling *tiling, size_t level, size_t *family, size_t *first_cut)
+/* Takes one level's coordinate off `set`: gives its first cut there, and returns how many it has. */
+static size_t take_level(const qd_tiling *tiling, size_t level, size_t *set, size_t *first_cut)
 {
-    const size_t families = qd_divide_up(tiling->cuts[level], tiling->sharing[level]);
-    *first_cut = *family % families * tiling->sharing[level];
-    *family /= families;
+    const size_t sets = qd_divide_up(tiling->cuts[level], tiling->sharing[level]);
+    *first_cut = *set % sets * tiling->sharing[level];
+    *set /= sets;
     return qd_min_size(tiling->sharing[level], tiling->cuts[level] - *first_cut);
 }
 
-size_t qd_tiling_family_size(const qd_tiling *tiling, size_t family)
+size_t qd_tiling_set_size(const qd_tiling *tiling, size_t set)
 {
     size_t size = 1, first_cut;
     for (size_t level = tiling->levels; level-- > 0;)
-        size *= take_level(tiling, level, &family, &first_cut);
+        size *= take_level(tiling, level, &set, &first_cut);
     return size;
 }
 
-size_t qd_tiling_member(const qd_tiling *tiling, size_t family, size_t member)
+size_t qd_tiling_member(const qd_tiling *tiling, size_t set, size_t member)
 {
     size_t index = 0, stride = 1, first_cut;
     for (size_t level = tiling->levels; level-- > 0;) {
-        const size_t cuts = take_level(tiling, level, &family, &first_cut);
+        const size_t cuts = take_level(tiling, level, &set, &first_cut);
         index += (first_cut + member % cuts) * stride;
         member /= cuts;
         stride *= tiling->cuts[level];

@@ -8,12 +8,12 @@ static qd_status swept_away(qd_error *err)
                    "the store was out of reach for so long that it discarded the start of this upload; send it again");
 }
 
-qd_status qd_store_create_blob(qd_txn *txn, qd_hold *hold, int64_t *blob, qd_error *err)
+qd_status qd_store_create_blob(qd_txn *txn, qd_lease *hold, int64_t *blob, qd_error *err)
 {
     QD_TRY(qd_sql_new_id(txn, blob, err));
     QD_TRY(QD_SQL(txn, err, "INSERT INTO blobs (id, stage, records, size) VALUES ($1, $2, 0, 0)", qd_sql_int(*blob),
                   qd_sql_int(QD_BLOB_STAGED)));
-    return hold ? qd_hold_blob(txn, hold, *blob, err) : QD_OK;
+    return hold ? qd_lease_blob(txn, hold, *blob, err) : QD_OK;
 }
 
 qd_status qd_store_put_chunk(qd_txn *txn, int64_t blob, int64_t index, qd_bytes bytes, qd_error *err)

@@ -11,21 +11,21 @@
 #include "server/store/driver.h"
 #include "server/store/open.h"
 
-typedef struct qd_job qd_job;
+typedef struct qd_txn_job qd_txn_job;
 typedef struct qd_use qd_use;
 
-typedef struct qd_sql_pool {
+typedef struct qd_connection_pool {
     pthread_mutex_t mutex;
     pthread_cond_t has_room;
     qd_sql_connection *idle;
     size_t taken, limit;
-} qd_sql_pool;
+} qd_connection_pool;
 
 /* The one connection that writes, and the jobs that wait for it. */
 typedef struct qd_writer {
     qd_sql_connection *connection; /* NULL on a shared database. */
     pthread_mutex_t mutex;
-    qd_job *first, *last;
+    qd_txn_job *first, *last;
     bool is_busy; /* A caller or the thread is running jobs. */
     pthread_t thread;
     bool is_running;
@@ -49,19 +49,19 @@ typedef struct qd_uses {
     size_t count, capacity;
 } qd_uses;
 
-typedef struct qd_holds {
+typedef struct qd_leases {
     pthread_mutex_t mutex;
-    qd_hold *first;
-} qd_holds;
+    qd_lease *first;
+} qd_leases;
 
 struct qd_store {
     qd_store_options options; /* Without `location`. */
     qd_database *database;
-    qd_sql_pool pool;
+    qd_connection_pool pool;
     qd_writer writer;
     qd_sweeper sweeper;
     qd_uses uses;
-    qd_holds holds;
+    qd_leases holds;
 
     _Atomic int64_t tight_until_ms; /* A write has lately been refused for lack of space. */
     _Atomic uint64_t next_shard;
@@ -99,7 +99,7 @@ struct qd_txn {
 
 /* transaction.c */
 
-struct qd_job {
+struct qd_txn_job {
     qd_access access;
     bool is_background;
     qd_store_work work;
@@ -108,19 +108,19 @@ struct qd_job {
     qd_status status;
     bool leaves_garbage;
     /* For the writer's queue. */
-    qd_job *next; /* In the queue, and then in its group. */
+    qd_txn_job *next; /* In the queue, and then in its group. */
     sem_t is_done;
 };
 
 qd_status qd_run_in_background(qd_store *store, qd_access access, qd_store_work work, void *state, qd_error *err);
 
 /* The three parts of a transaction. `txn` needs only its store and connection to begin, and may run several jobs. */
-qd_status qd_txn_begin(qd_txn *txn, const qd_job *first, qd_error *err);
-void qd_txn_run(qd_txn *txn, qd_job *job);
+qd_status qd_txn_begin(qd_txn *txn, const qd_txn_job *first, qd_error *err);
+void qd_txn_run(qd_txn *txn, qd_txn_job *job);
 qd_status qd_txn_commit(qd_txn *txn, qd_error *err);
 
 /* Runs `job` as a transaction of its own. */
-void qd_txn_run_alone(qd_txn *txn, qd_job *job);
+void qd_txn_run_alone(qd_txn *txn, qd_txn_job *job);
 
 /* sql.c */
 
@@ -173,11 +173,11 @@ qd_status qd_injected_fault(const qd_txn *txn, qd_error *err);
 
 /* pool.c and writer.c: the two ways to get a job onto a connection. */
 
-void qd_sql_pool_run(qd_store *store, qd_job *job);
-void qd_sql_pool_drain(qd_store *store); /* Closes the idle connections. */
+void qd_connection_pool_run(qd_store *store, qd_txn_job *job);
+void qd_connection_pool_drain(qd_store *store); /* Closes the idle connections. */
 qd_status qd_writer_start(qd_store *store, qd_error *err);
 void qd_writer_stop(qd_store *store); /* Once nobody calls any more. */
-void qd_writer_run(qd_store *store, qd_job *job);
+void qd_writer_run(qd_store *store, qd_txn_job *job);
 
 /* sessions.c */
 
@@ -216,9 +216,9 @@ qd_status qd_detach_blob(qd_txn *txn, int64_t blob, qd_error *err); /* Accepts 0
 
 /* holds.c */
 
-qd_status qd_hold_blob(qd_txn *txn, qd_hold *hold, int64_t blob, qd_error *err);
-qd_status qd_tend_holds(qd_store *store, qd_error *err); /* Removes the ended ones, and renews the others. */
-void qd_free_holds(qd_store *store);
+qd_status qd_lease_blob(qd_txn *txn, qd_lease *hold, int64_t blob, qd_error *err);
+qd_status qd_renew_leases(qd_store *store, qd_error *err); /* Removes the ended ones, and renews the others. */
+void qd_free_leases(qd_store *store);
 
 /* sweep.c and sweeper.c */
 

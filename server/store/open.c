@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "server/store/internal.h"
-#include "server/store/sqlite_file.h"
+#include "server/store/sqlite/sqlite_file.h"
 
 static bool is_postgres_url(const char *location)
 {
@@ -71,12 +71,12 @@ void qd_store_close(qd_store *store)
     if (!store)
         return;
     qd_sweeper_stop(store);
-    qd_free_holds(store);
+    qd_free_leases(store);
     qd_writer_stop(store);
     free(store->uses.items);
     if (store->database) {
         /* The writer goes last, since the last connection to close folds SQLite's log into the file. */
-        qd_sql_pool_drain(store);
+        qd_connection_pool_drain(store);
         if (store->writer.connection)
             store->database->driver->disconnect(store->writer.connection);
         store->database->driver->close(store->database);

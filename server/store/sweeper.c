@@ -30,7 +30,7 @@ static bool is_stopping(qd_sweeper *sweeper)
 
 static qd_status write_down_notes(qd_store *store, qd_error *err)
 {
-    QD_TRY(qd_tend_holds(store, err));
+    QD_TRY(qd_renew_leases(store, err));
     const qd_status status = qd_record_uses(store, err);
     return status == QD_FULL ? QD_OK : status;
 }

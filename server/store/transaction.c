@@ -7,7 +7,7 @@ enum {
     SWEEP_WAIT_MS = 5000, /* How long a write then waits for space that is about to come free. */
 };
 
-qd_status qd_txn_begin(qd_txn *txn, const qd_job *first, qd_error *err)
+qd_status qd_txn_begin(qd_txn *txn, const qd_txn_job *first, qd_error *err)
 {
     txn->access = first->access;
     txn->is_background = first->is_background;
@@ -18,7 +18,7 @@ qd_status qd_txn_begin(qd_txn *txn, const qd_job *first, qd_error *err)
     return QD_OK;
 }
 
-static qd_status run_work(qd_txn *txn, const qd_job *job)
+static qd_status run_work(qd_txn *txn, const qd_txn_job *job)
 {
     QD_TRY(job->work(txn, job->state, job->err));
     if (txn->is_broken) {
@@ -29,7 +29,7 @@ static qd_status run_work(qd_txn *txn, const qd_job *job)
     return qd_update_totals(txn, job->err);
 }
 
-void qd_txn_run(qd_txn *txn, qd_job *job)
+void qd_txn_run(qd_txn *txn, qd_txn_job *job)
 {
     txn->session = (qd_session_row){0};
     txn->added_sessions = txn->added_bytes = 0;
@@ -55,7 +55,7 @@ qd_status qd_txn_commit(qd_txn *txn, qd_error *err)
     return QD_OK;
 }
 
-void qd_txn_run_alone(qd_txn *txn, qd_job *job)
+void qd_txn_run_alone(qd_txn *txn, qd_txn_job *job)
 {
     if (job->access == QD_ACCESS_DIRECT) {
         job->status = job->work(txn, job->state, job->err);
@@ -68,19 +68,19 @@ void qd_txn_run_alone(qd_txn *txn, qd_job *job)
         txn->store->database->driver->roll_back(txn->connection);
 }
 
-static qd_status dispatch(qd_store *store, qd_job *job)
+static qd_status dispatch(qd_store *store, qd_txn_job *job)
 {
     const bool has_readers = store->pool.limit > 0;
     if (store->writer.connection && (job->access != QD_ACCESS_READ || !has_readers))
         qd_writer_run(store, job);
     else
-        qd_sql_pool_run(store, job);
+        qd_connection_pool_run(store, job);
     return job->status;
 }
 
 static qd_status run_for_caller(qd_store *store, qd_access access, qd_store_work work, void *state, qd_error *err)
 {
-    qd_job job = {.access = access, .work = work, .state = state, .err = err};
+    qd_txn_job job = {.access = access, .work = work, .state = state, .err = err};
     const qd_status status = dispatch(store, &job);
     if (access != QD_ACCESS_READ)
         store->writes++;
@@ -95,7 +95,7 @@ static qd_status run_for_caller(qd_store *store, qd_access access, qd_store_work
 
 qd_status qd_run_in_background(qd_store *store, qd_access access, qd_store_work work, void *state, qd_error *err)
 {
-    qd_job job = {.access = access, .is_background = true, .work = work, .state = state, .err = err};
+    qd_txn_job job = {.access = access, .is_background = true, .work = work, .state = state, .err = err};
     return dispatch(store, &job);
 }
 

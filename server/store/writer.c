@@ -6,24 +6,24 @@
 enum { GROUP_JOBS = 64, GROUP_BYTES = 2 << 20 };
 
 /* A removal stays apart, where a write that fills the disk cannot take it down. */
-static bool can_share(const qd_job *job)
+static bool can_share(const qd_txn_job *job)
 {
     return job->access == QD_ACCESS_WRITE && !job->is_background;
 }
 
 /* Under the lock, of a queue that is not empty. */
-static qd_job *take_first(qd_writer *writer)
+static qd_txn_job *take_first(qd_writer *writer)
 {
-    qd_job *job = writer->first;
+    qd_txn_job *job = writer->first;
     writer->first = job->next;
     job->next = NULL;
     return job;
 }
 
-static qd_job *take_follower(qd_writer *writer)
+static qd_txn_job *take_follower(qd_writer *writer)
 {
     pthread_mutex_lock(&writer->mutex);
-    qd_job *job = writer->first && can_share(writer->first) ? take_first(writer) : NULL;
+    qd_txn_job *job = writer->first && can_share(writer->first) ? take_first(writer) : NULL;
     pthread_mutex_unlock(&writer->mutex);
     return job;
 }
@@ -34,7 +34,7 @@ static qd_status control(qd_txn *txn, const char *text, qd_error *err)
 }
 
 /* Fails only if the whole transaction is lost, as it can be on a full disk. */
-static qd_status run_in_savepoint(qd_txn *txn, qd_job *job, qd_error *err)
+static qd_status run_in_savepoint(qd_txn *txn, qd_txn_job *job, qd_error *err)
 {
     QD_TRY(control(txn, "SAVEPOINT job", err));
     qd_txn_run(txn, job);
@@ -48,9 +48,9 @@ static qd_status run_in_savepoint(qd_txn *txn, qd_job *job, qd_error *err)
 }
 
 /* Chains the jobs that it takes behind `leader`. */
-static qd_status run_followers(qd_txn *txn, qd_job *leader, qd_error *err)
+static qd_status run_followers(qd_txn *txn, qd_txn_job *leader, qd_error *err)
 {
-    qd_job *last = leader;
+    qd_txn_job *last = leader;
     for (int count = 1; count < GROUP_JOBS && txn->sent_bytes < GROUP_BYTES; count++) {
         last->next = take_follower(&txn->store->writer);
         if (!last->next)
@@ -61,7 +61,7 @@ static qd_status run_followers(qd_txn *txn, qd_job *leader, qd_error *err)
     return QD_OK;
 }
 
-static void run_group(qd_txn *txn, qd_job *leader)
+static void run_group(qd_txn *txn, qd_txn_job *leader)
 {
     /* The first job needs no savepoint: to undo it is to undo everything. */
     qd_txn_run(txn, leader);
@@ -73,13 +73,13 @@ static void run_group(qd_txn *txn, qd_job *leader)
     if (leader->status != QD_OK)
         return;
     /* Refusals are replaced too, since they may rest on what an earlier job wrote. */
-    for (qd_job *job = leader; job; job = job->next) {
+    for (qd_txn_job *job = leader; job; job = job->next) {
         job->status = qd_failure(&failure);
         *job->err = failure;
     }
 }
 
-static void lead(qd_store *store, qd_job *leader)
+static void lead(qd_store *store, qd_txn_job *leader)
 {
     qd_txn txn = {.store = store, .connection = store->writer.connection};
     if (leader->access != QD_ACCESS_DIRECT) {
@@ -100,10 +100,10 @@ static void wait_for(sem_t *semaphore)
 }
 
 /* NULL, with the writer idle, if the queue is empty. */
-static qd_job *take_leader(qd_writer *writer)
+static qd_txn_job *take_leader(qd_writer *writer)
 {
     pthread_mutex_lock(&writer->mutex);
-    qd_job *job = writer->first ? take_first(writer) : NULL;
+    qd_txn_job *job = writer->first ? take_first(writer) : NULL;
     writer->is_busy = job != NULL;
     pthread_mutex_unlock(&writer->mutex);
     return job;
@@ -114,7 +114,7 @@ static void *run_thread(void *state)
     qd_store *store = state;
     qd_writer *writer = &store->writer;
     for (wait_for(&writer->has_work); !writer->is_stopping; wait_for(&writer->has_work)) {
-        for (qd_job *leader = take_leader(writer); leader; leader = take_leader(writer)) {
+        for (qd_txn_job *leader = take_leader(writer); leader; leader = take_leader(writer)) {
             lead(store, leader);
             sem_post(&leader->is_done); /* Its caller wakes the others, while the disk is kept busy. */
         }
@@ -142,7 +142,7 @@ void qd_writer_stop(qd_store *store)
 }
 
 /* False if the writer was idle, and is now the caller's. */
-static bool join_queue(qd_writer *writer, qd_job *job)
+static bool join_queue(qd_writer *writer, qd_txn_job *job)
 {
     pthread_mutex_lock(&writer->mutex);
     const bool must_wait = writer->is_busy;
@@ -165,17 +165,17 @@ static void hand_over(qd_writer *writer)
         sem_post(&writer->has_work);
 }
 
-static void wake_followers(qd_job *followers)
+static void wake_followers(qd_txn_job *followers)
 {
     while (followers) {
-        qd_job *job = followers;
+        qd_txn_job *job = followers;
         followers = job->next; /* A job is gone once it is woken. */
         job->next = NULL;
         sem_post(&job->is_done);
     }
 }
 
-void qd_writer_run(qd_store *store, qd_job *job)
+void qd_writer_run(qd_store *store, qd_txn_job *job)
 {
     if (join_queue(&store->writer, job)) {
         wait_for(&job->is_done);

@@ -2,9 +2,9 @@
 #include <criterion/criterion.h>
 #include <string.h>
 
-#include "api/exchange.h"
-#include "api/parameter.h"
-#include "api/routes/table.h"
+#include "api/call/exchange.h"
+#include "api/params/parameter.h"
+#include "api/routes/routes.h"
 
 typedef void (*route_check)(const qd_route *route, qd_binder *binder, const uint8_t *args);
 

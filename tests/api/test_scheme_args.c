@@ -1,6 +1,6 @@
 #include <criterion/criterion.h>
 
-#include "api/scheme_args.h"
+#include "api/params/scheme_args.h"
 
 static qd_scheme resolve(qd_scheme_args args, const qd_scheme *base)
 {

@@ -5,7 +5,7 @@
 #include <criterion/criterion.h>
 #include <string.h>
 
-#include "core/scheme.h"
+#include "core/schemes/scheme.h"
 #include "tests/support/random.h"
 
 extern qd_context context; /* On the best kernels, with no workers. */

@@ -1,6 +1,6 @@
 #include "tests/core/fixture.h"
 
-#include "core/extremes.h"
+#include "core/schemes/extremes.h"
 
 TestSuite(layout, .init = set_up, .fini = tear_down);
 

@@ -4,9 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "api/formats/json_read.h"
-#include "api/formats/json_string.h"
-#include "api/formats/text.h"
+#include "api/formats/json/json_read.h"
+#include "api/formats/json/json_string.h"
+#include "api/formats/text/text.h"
 #include "tests/fuzz/properties.h"
 
 static void check_numbers(qd_arena *arena, qd_bytes text, const qd_tensor *tensor)

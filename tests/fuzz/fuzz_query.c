@@ -2,7 +2,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "api/formats/text.h"
+#include "api/formats/text/text.h"
 #include "api/formats/url.h"
 #include "tests/fuzz/properties.h"
 

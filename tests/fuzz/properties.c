@@ -2,8 +2,8 @@
 
 #include <string.h>
 
-#include "api/formats/json_read.h"
-#include "api/formats/json_write.h"
+#include "api/formats/json/json_read.h"
+#include "api/formats/json/json_write.h"
 
 int fuzz_with_arena(const uint8_t *data, size_t size, void (*check)(const qd_context *context, qd_bytes input))
 {

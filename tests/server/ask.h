@@ -8,7 +8,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "server/address.h"
+#include "server/http/address.h"
 
 typedef struct http_answer {
     int status;

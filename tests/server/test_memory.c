@@ -1,8 +1,8 @@
 #include <criterion/criterion.h>
 #include <string.h>
 
-#include "server/memory.h"
-#include "server/system.h"
+#include "server/resources/memory.h"
+#include "server/resources/system.h"
 
 #define MIB ((size_t)1 << 20)
 

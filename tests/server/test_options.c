@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "server/address.h"
+#include "server/http/address.h"
 #include "server/options.h"
 
 static qd_options options;

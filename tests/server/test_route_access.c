@@ -1,5 +1,5 @@
-#include "api/routes/table.h"
-#include "server/http.h"
+#include "api/routes/routes.h"
+#include "server/http/http.h"
 #include "tests/server/ask.h"
 
 static qd_server server;

@@ -1,7 +1,7 @@
 #include <criterion/criterion.h>
 #include <string.h>
 
-#include "server/site_guard.h"
+#include "server/access/site_guard.h"
 
 static qd_status check(qd_site_headers headers)
 {

@@ -4,7 +4,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
-#include "server/system.h"
+#include "server/resources/system.h"
 
 static char mount[] = "/tmp/quantd-groups-XXXXXX";
 

@@ -1,8 +1,8 @@
 #include <criterion/criterion.h>
 #include <unistd.h>
 
-#include "server/gate.h"
-#include "server/pool.h"
+#include "server/resources/work_slots.h"
+#include "server/resources/workers.h"
 
 TestSuite(pool, .timeout = 60);
 TestSuite(gate, .timeout = 60);
@@ -31,16 +31,16 @@ static void *run_many(void *state)
 Test(pool, serves_many_callers_at_once)
 {
     for (size_t threads = 1; threads <= 4; threads += 3) {
-        qd_pool *pool = qd_pool_new(threads, &err);
+        qd_worker_pool *pool = qd_worker_pool_new(threads, &err);
         pthread_t callers[6];
         for (size_t i = 0; i < QD_COUNT(callers); i++)
-            pthread_create(&callers[i], NULL, run_many, (void *)qd_pool_workers(pool));
+            pthread_create(&callers[i], NULL, run_many, (void *)qd_worker_pool_workers(pool));
         for (size_t i = 0; i < QD_COUNT(callers); i++) {
             void *failed = NULL;
             pthread_join(callers[i], &failed);
             cr_assert_null(failed);
         }
-        qd_pool_free(pool);
+        qd_worker_pool_free(pool);
     }
 }
 
@@ -53,16 +53,16 @@ static void meet(void *barrier, size_t index)
 /* The tasks can end only if all run at once, so the caller must be running one. */
 Test(pool, runs_as_many_tasks_at_once_as_it_says)
 {
-    qd_pool *pool = qd_pool_new(3, &err);
-    const qd_workers *workers = qd_pool_workers(pool);
+    qd_worker_pool *pool = qd_worker_pool_new(3, &err);
+    const qd_workers *workers = qd_worker_pool_workers(pool);
     cr_assert_eq(workers->threads, 3);
     pthread_barrier_t barrier;
     pthread_barrier_init(&barrier, NULL, 3);
     workers->run(workers->state, 3, meet, &barrier);
-    qd_pool_free(pool);
+    qd_worker_pool_free(pool);
 }
 
-static qd_gate gate;
+static qd_work_slots gate;
 static size_t entered;
 static bool has_waited;
 
@@ -77,18 +77,18 @@ static void *visit(void *state)
 {
     visitor *own = state;
     qd_error own_err;
-    own->status = qd_gate_enter(&gate, &own->has_waited, &own_err);
+    own->status = qd_work_slots_take(&gate, &own->has_waited, &own_err);
     if (own->status == QD_OK) {
         own->turn = entered++;
-        qd_gate_leave(&gate);
+        qd_work_slots_release(&gate);
     }
     return NULL;
 }
 
 static void queue_behind_one(visitor *visitors, size_t count)
 {
-    qd_gate_init(&gate, 1, 1000);
-    cr_assert_eq(qd_gate_enter(&gate, &has_waited, &err), QD_OK);
+    qd_work_slots_init(&gate, 1, 1000);
+    cr_assert_eq(qd_work_slots_take(&gate, &has_waited, &err), QD_OK);
     for (size_t i = 0; i < count; i++) {
         pthread_create(&visitors[i].thread, NULL, visit, &visitors[i]);
         while (gate.waiting <= i)
@@ -100,7 +100,7 @@ Test(gate, serves_in_order)
 {
     visitor visitors[8];
     queue_behind_one(visitors, QD_COUNT(visitors));
-    qd_gate_leave(&gate);
+    qd_work_slots_release(&gate);
     for (size_t i = 0; i < QD_COUNT(visitors); i++) {
         pthread_join(visitors[i].thread, NULL);
         cr_assert(visitors[i].status == QD_OK && visitors[i].turn == i && visitors[i].has_waited);
@@ -112,18 +112,18 @@ Test(gate, closing_sends_waiters_away)
 {
     visitor waiter;
     queue_behind_one(&waiter, 1);
-    qd_gate_close(&gate);
+    qd_work_slots_close(&gate);
     pthread_join(waiter.thread, NULL);
     cr_assert_eq(waiter.status, QD_UNAVAILABLE);
 }
 
 Test(gate, a_waiter_that_gives_up_takes_no_place)
 {
-    qd_gate_init(&gate, 2, 0.01);
-    cr_assert_eq(qd_gate_enter(&gate, &has_waited, &err), QD_OK);
-    cr_assert_eq(qd_gate_enter(&gate, &has_waited, &err), QD_OK);
-    cr_assert_eq(qd_gate_enter(&gate, &has_waited, &err), QD_BUSY);
-    qd_gate_leave(&gate);
-    cr_assert_eq(qd_gate_enter(&gate, &has_waited, &err), QD_OK);
+    qd_work_slots_init(&gate, 2, 0.01);
+    cr_assert_eq(qd_work_slots_take(&gate, &has_waited, &err), QD_OK);
+    cr_assert_eq(qd_work_slots_take(&gate, &has_waited, &err), QD_OK);
+    cr_assert_eq(qd_work_slots_take(&gate, &has_waited, &err), QD_BUSY);
+    qd_work_slots_release(&gate);
+    cr_assert_eq(qd_work_slots_take(&gate, &has_waited, &err), QD_OK);
     cr_assert(gate.running == 2 && gate.waiting == 0);
 }

@@ -2,8 +2,8 @@
 #include <jansson.h>
 #include <stdio.h>
 
-#include "api/exchange.h"
-#include "api/routes/table.h"
+#include "api/call/exchange.h"
+#include "api/routes/routes.h"
 
 static const char *const type_names[] = {
     [QD_FIELD_BOOL] = "bool",       [QD_FIELD_INT] = "int",          [QD_FIELD_CHOICE] = "choice",

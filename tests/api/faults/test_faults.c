@@ -2,7 +2,7 @@
  * every arena allocation is one of its own, so that build reaches them all. */
 #include <criterion/criterion.h>
 
-#include "api/routes/table.h"
+#include "api/routes/routes.h"
 #include "server/store/testing.h"
 #include "tests/api/faults/failing_heap.h"
 #include "tests/support/service.h"

@@ -1,4 +1,4 @@
-#include "api/formats/text.h"
+#include "api/formats/text/text.h"
 #include "tests/api/formats/fixture.h"
 
 FORMAT_SUITE(binary);

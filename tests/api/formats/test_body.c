@@ -2,7 +2,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "api/formats/text.h"
+#include "api/formats/text/text.h"
 #include "tests/api/formats/fixture.h"
 #include "tests/support/random.h"
 

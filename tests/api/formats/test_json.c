@@ -1,8 +1,8 @@
 #include <math.h>
 #include <stdio.h>
 
-#include "api/formats/json_read.h"
-#include "api/formats/text.h"
+#include "api/formats/json/json_read.h"
+#include "api/formats/text/text.h"
 #include "tests/api/formats/fixture.h"
 
 FORMAT_SUITE(json);

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "api/formats/number_text.h"
+#include "api/formats/text/number_text.h"
 #include "core/common.h"
 #include "tests/support/random.h"
 

@@ -24,11 +24,11 @@ static qd_status write_everything(qd_txn *txn, void *state, qd_error *err)
 TEST_ON_ALL(a_failure_at_any_step_changes_nothing)
 {
     int64_t blob = 0;
-    qd_hold *hold = NULL;
+    qd_lease *hold = NULL;
     qd_record record;
     OK(put_calibrator("a", "x", "old"));
     OK(put_weight("a", "w", 1, &blob));
-    OK(qd_store_begin_hold(store, &hold, &error));
+    OK(qd_store_begin_lease(store, &hold, &error));
     const uint64_t bytes_before = swept_stats().stored_bytes;
 
     int64_t step = 1;
@@ -44,7 +44,7 @@ TEST_ON_ALL(a_failure_at_any_step_changes_nothing)
         cr_assert(swept_stats().stored_bytes == bytes_before);
         OK(check_blob(blob, 1));
     }
-    qd_store_end_hold(hold);
+    qd_store_end_lease(hold);
     cr_assert(step > 15 && has_text(history_of("a", "x"), "new"));
     OK(get_receipt("a", "key", &(qd_receipt){0}));
 }

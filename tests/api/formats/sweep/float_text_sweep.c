@@ -7,8 +7,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "api/formats/number_text.h"
-#include "api/formats/plain_decimal.h"
+#include "api/formats/text/number_text.h"
+#include "api/formats/text/plain_decimal.h"
 
 /* printf is slow, so the checks that need it are made on one float in this many of those taken. */
 enum { THOROUGH_EVERY = 31, TEXT_SIZE = 256 };

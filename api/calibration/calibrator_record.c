@@ -1,0 +1,107 @@
+#include "api/calibration/calibrator_record.h"
+
+qd_status qd_check_not_frozen(const qd_stored_calibrator *stored, qd_error *err)
+{
+    if (stored->frozen)
+        return qd_fail(err, QD_FROZEN, NULL, "is frozen; to change it, first call the session's /freeze?frozen=false");
+    return QD_OK;
+}
+
+qd_status qd_check_not_empty(const qd_stored_calibrator *stored, const char *way_out, qd_error *err)
+{
+    if (stored->summary.count == 0)
+        return qd_fail(err, QD_CONFLICT, NULL, "is empty, so it has no range; %s", way_out);
+    return QD_OK;
+}
+
+static qd_status read_amaxs(qd_txn *txn, const qd_calibrator_query *query, qd_calibrator_record *record, qd_error *err)
+{
+    const qd_summary *summary = &record->stored.summary;
+    QD_TRY(qd_store_read_history(txn, query->arena, query->session, record->name, &record->amaxs, err));
+    size_t size = 0;
+    if (__builtin_mul_overflow(summary->batches, qd_summary_groups(summary) * sizeof(float), &size) ||
+        size != record->amaxs.size)
+        return qd_fail(err, QD_INTERNAL, "amaxs", "the stored history is damaged; reset the calibrator");
+    return QD_OK;
+}
+
+static qd_status open_record(qd_txn *txn, const qd_calibrator_query *query, const qd_record *record,
+                             qd_calibrator_record *out, qd_error *err)
+{
+    *out = (qd_calibrator_record){.name = record->name, .version = record->version};
+    const qd_bytes *state = query->depth >= QD_READ_SUMMARY ? &record->state : NULL;
+    qd_status status = qd_calibrator_decode(query->arena, record->header, state, &out->stored, err);
+    if (status == QD_OK && query->depth == QD_READ_AMAXS && out->stored.track_amax)
+        status = read_amaxs(txn, query, out, err);
+    return qd_about_calibrator(record->name, status, err);
+}
+
+qd_status qd_get_calibrator(qd_txn *txn, const qd_calibrator_query *query, const char *name, qd_calibrator_record *out,
+                            qd_error *err)
+{
+    qd_record record;
+    QD_TRY(qd_store_get_record(txn, query->arena, QD_RECORD_CALIBRATOR, query->session, name,
+                               query->depth >= QD_READ_SUMMARY, &record, err));
+    record.name = name;
+    return open_record(txn, query, &record, out, err);
+}
+
+qd_status qd_find_calibrator(qd_txn *txn, const qd_calibrator_query *query, const char *name, qd_calibrator_record *out,
+                             bool *found, qd_error *err)
+{
+    qd_error failure;
+    const qd_status status = qd_get_calibrator(txn, query, name, out, &failure);
+    *found = status == QD_OK;
+    if (status == QD_OK || status == QD_NOT_FOUND)
+        return QD_OK;
+    *err = failure;
+    return status;
+}
+
+qd_status qd_put_calibrator(qd_txn *txn, qd_arena *arena, const char *session, qd_calibrator_record *record,
+                            qd_error *err)
+{
+    qd_record raw = {.name = record->name};
+    QD_TRY(qd_calibrator_encode(arena, &record->stored, &raw.header, &raw.state, err));
+    QD_TRY(qd_store_put_record(txn, QD_RECORD_CALIBRATOR, session, &raw, err));
+    record->version = raw.version;
+    return QD_OK;
+}
+
+qd_status qd_list_calibrators(qd_txn *txn, const qd_calibrator_query *query, const char *name, qd_calibrator_list *out,
+                              qd_error *err)
+{
+    qd_record *records = NULL;
+    out->count = 1;
+    if (!name)
+        QD_TRY(qd_store_list_records(txn, query->arena, QD_RECORD_CALIBRATOR, query->session,
+                                     query->depth >= QD_READ_SUMMARY, &records, &out->count, err));
+    out->items = qd_arena_alloc(query->arena, out->count, sizeof *out->items, err);
+    if (!out->items)
+        return qd_failure(err);
+    if (name)
+        return qd_get_calibrator(txn, query, name, out->items, err);
+    for (size_t i = 0; i < out->count; i++)
+        QD_TRY(open_record(txn, query, &records[i], &out->items[i], err));
+    return QD_OK;
+}
+
+typedef struct snapshot {
+    qd_calibrator_query query;
+    const char *name;
+    qd_calibrator_list *out;
+} snapshot;
+
+static qd_status read_snapshot(qd_txn *txn, void *state, qd_error *err)
+{
+    const snapshot *wanted = state;
+    QD_TRY(qd_store_use_session(txn, wanted->query.session, err));
+    return qd_list_calibrators(txn, &wanted->query, wanted->name, wanted->out, err);
+}
+
+qd_status qd_read_calibrators(qd_call *call, const char *session, const char *name, qd_depth depth,
+                              qd_calibrator_list *out, qd_error *err)
+{
+    snapshot wanted = {{call->context.arena, session, depth}, name, out};
+    return qd_store_read(call->service->store, read_snapshot, &wanted, err);
+}

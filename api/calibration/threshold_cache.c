@@ -1,0 +1,90 @@
+#include "api/calibration/threshold_cache.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+#include <sys/random.h>
+#include <xxhash.h>
+
+enum { SETS = 8192, WAYS = 6 };
+
+typedef struct entry {
+    XXH128_hash_t key;
+    float threshold;
+    bool is_used;
+} entry;
+
+struct qd_threshold_cache {
+    pthread_mutex_t lock;
+    XXH64_hash_t seed;      /* Random, so that a client does not know which entry its data falls on. */
+    entry sets[SETS][WAYS]; /* The newest first. */
+};
+
+qd_threshold_cache *qd_threshold_cache_new(qd_error *err)
+{
+    qd_threshold_cache *cache = calloc(1, sizeof *cache);
+    if (!cache || getentropy(&cache->seed, sizeof cache->seed) != 0) {
+        free(cache);
+        qd_set_error(err, QD_NO_MEMORY, NULL, "the system gave no memory, or no random bytes, to start with");
+        return NULL;
+    }
+    pthread_mutex_init(&cache->lock, NULL);
+    return cache;
+}
+
+void qd_threshold_cache_free(qd_threshold_cache *cache)
+{
+    if (cache)
+        pthread_mutex_destroy(&cache->lock);
+    free(cache);
+}
+
+static XXH128_hash_t key_of(XXH64_hash_t seed, const qd_calibrator_settings *settings, const qd_summary *summary)
+{
+    const qd_scheme *scheme = &settings->scheme;
+    const qd_histogram *histogram = &summary->histogram;
+    const struct {
+        XXH128_hash_t buckets;
+        double rest[12]; /* A double holds each exactly, and they leave no padding. */
+    } inputs = {
+        XXH3_128bits_withSeed(histogram->bytes.data, histogram->bytes.size, seed),
+        {(double)histogram->zeros, (double)summary->count, summary->min[0], summary->max[0], settings->method,
+         settings->percentile, scheme->dtype.kind, scheme->dtype.bits, scheme->convention, scheme->symmetric,
+         scheme->is_unsigned, scheme->narrow_range},
+    };
+    return XXH3_128bits_withSeed(&inputs, sizeof inputs, seed);
+}
+
+static entry find(qd_threshold_cache *cache, XXH128_hash_t key)
+{
+    const entry *set = cache->sets[key.low64 % SETS];
+    entry found = {.key = key};
+    pthread_mutex_lock(&cache->lock);
+    for (size_t way = 0; way < WAYS && !found.is_used; way++)
+        if (XXH128_isEqual(set[way].key, key))
+            found = set[way];
+    pthread_mutex_unlock(&cache->lock);
+    return found;
+}
+
+static void keep(qd_threshold_cache *cache, XXH128_hash_t key, float threshold)
+{
+    entry *set = cache->sets[key.low64 % SETS];
+    pthread_mutex_lock(&cache->lock);
+    memmove(set + 1, set, (WAYS - 1) * sizeof *set);
+    set[0] = (entry){key, threshold, true};
+    pthread_mutex_unlock(&cache->lock);
+}
+
+qd_status qd_recall_range(const qd_call *call, const qd_calibrator_settings *settings, const qd_summary *summary,
+                          qd_chosen_range *out, qd_error *err)
+{
+    qd_threshold_cache *cache = call->service->threshold_cache;
+    if (!cache || !qd_keeps_histogram(settings))
+        return qd_choose_range(&call->context, settings, summary, out, err);
+    entry known = find(cache, key_of(cache->seed, settings, summary));
+    if (!known.is_used) {
+        QD_TRY(qd_find_threshold(&call->context, settings, summary, &known.threshold, err));
+        keep(cache, known.key, known.threshold);
+    }
+    return qd_range_within(call->context.arena, summary, known.threshold, out, err);
+}

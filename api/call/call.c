@@ -1,0 +1,238 @@
+/* The life of a call: find the route, bind the URL, read the body, run the handler. */
+#include <string.h>
+#include <strings.h>
+
+#include "api/call/exchange.h"
+#include "api/formats/url.h"
+
+/* Work on fewer bytes than this is over sooner than a wait for its turn would be. */
+enum { SMALL_BODY_BYTES = 65536 };
+
+static qd_status bind_url(qd_exchange *exchange, const char *target, qd_error *err)
+{
+    qd_arena *arena = exchange->call.context.arena;
+    qd_entries entries;
+    QD_TRY(qd_route_read_path(arena, exchange->call.route, target, &entries, err));
+    QD_TRY(qd_bind_entries(&exchange->binder, &entries, err));
+
+    const char *query = strchr(target, '?');
+    if (!query)
+        return QD_OK;
+    QD_TRY(qd_url_read_query(arena, (qd_bytes){(const uint8_t *)query + 1, strlen(query + 1)}, &entries, err));
+    return qd_bind_entries(&exchange->binder, &entries, err);
+}
+
+static qd_status bind_body(qd_exchange *exchange, qd_error *err)
+{
+    if (!(exchange->call.route->flags & QD_ROUTE_READS_FILE))
+        QD_TRY(qd_bind_body(&exchange->binder, &exchange->call.body, err));
+    return qd_bind_finish(&exchange->binder, err);
+}
+
+static qd_status open_sink(qd_exchange *exchange, qd_tensors_arg **out, qd_error *err)
+{
+    qd_call *call = &exchange->call;
+    *out = qd_arena_alloc(call->context.arena, 1, sizeof **out, err);
+    if (!*out)
+        return qd_failure(err);
+    QD_TRY(qd_bound_tensors(&exchange->binder, *out, err));
+    return call->route->sink->begin(call, exchange->args, *out, err);
+}
+
+static qd_status begin_streamed_body(void *state, const qd_body *body, qd_error *err)
+{
+    qd_exchange *exchange = state;
+    exchange->call.body = *body;
+    exchange->is_streamed = true;
+    QD_TRY(bind_body(exchange, err));
+    qd_tensors_arg *tensors = NULL;
+    return open_sink(exchange, &tensors, err);
+}
+
+static qd_status take_streamed_elements(void *state, size_t tensor, const void *elements, size_t count, qd_error *err)
+{
+    qd_call *call = state;
+    return count > 0 ? call->route->sink->elements(call, tensor, elements, count, err) : QD_OK;
+}
+
+static qd_status begin_watching(void *state, const qd_body *body, qd_error *err)
+{
+    qd_exchange *exchange = state;
+    const qd_tensor *tensor = NULL;
+    size_t tensors = 0;
+    for (size_t i = 0; i < body->entries.count; i++) {
+        if (body->entries.items[i].kind == QD_ENTRY_TENSOR) {
+            tensor = &body->entries.items[i].tensor;
+            tensors++;
+        }
+    }
+    exchange->is_watched = tensors == 1;
+    qd_call *call = &exchange->call;
+    return exchange->is_watched ? call->route->onlooker->begin(call, exchange->args, tensor, err) : QD_OK;
+}
+
+static qd_status show_elements(void *state, size_t tensor, const void *elements, size_t count, qd_error *err)
+{
+    (void)tensor;
+    qd_exchange *exchange = state;
+    qd_call *call = &exchange->call;
+    return exchange->is_watched ? call->route->onlooker->elements(call, elements, count, err) : QD_OK;
+}
+
+static qd_status pour_held_body(qd_exchange *exchange, qd_error *err)
+{
+    qd_tensors_arg *tensors = NULL;
+    QD_TRY(open_sink(exchange, &tensors, err));
+    for (size_t i = 0; i < tensors->count; i++) {
+        const qd_tensor *tensor = &tensors->items[i].tensor;
+        QD_TRY(take_streamed_elements(exchange, i, tensor->data, qd_tensor_count(tensor), err));
+    }
+    return QD_OK;
+}
+
+static qd_status open_body(qd_exchange *exchange, const qd_request *request, qd_error *err)
+{
+    if (request->content_type && strncasecmp(request->content_type, "multipart/", strlen("multipart/")) == 0)
+        return qd_fail(err, QD_UNSUPPORTED, "body",
+                       "is a multipart form, as curl -F sends; send the file itself, with curl -T or --data-binary");
+    const char *encoding = request->content_encoding ? request->content_encoding : "identity";
+    const bool is_gzip = strcasecmp(encoding, "gzip") == 0 || strcasecmp(encoding, "x-gzip") == 0;
+    if (!is_gzip && strcasecmp(encoding, "identity") != 0)
+        return qd_fail(err, QD_UNSUPPORTED, "Content-Encoding", "'%.40s' is not read; use gzip, or none", encoding);
+
+    qd_call *call = &exchange->call;
+    const qd_body_sink sink = {begin_streamed_body, take_streamed_elements, exchange};
+    const qd_body_sink onlooker = {begin_watching, show_elements, exchange};
+    const qd_body_options options = {
+        .limits = call->service->limits,
+        .declared_size = request->content_length,
+        .declared_gzip = is_gzip,
+        .sink = call->route->sink ? &sink : NULL,
+        .onlooker = call->route->onlooker ? &onlooker : NULL,
+    };
+    return qd_body_reader_new(&call->context, &options, &exchange->reader, err);
+}
+
+static qd_status begin(qd_exchange *exchange, const qd_request *request, qd_error *err)
+{
+    qd_call *call = &exchange->call;
+    qd_arena *arena = call->context.arena;
+    call->route = qd_route_find(request->method, request->target);
+    if (!call->route)
+        return qd_route_explain_miss(request->method, request->target, exchange->allow, err);
+
+    call->reply = qd_value_new_root(arena, err);
+    exchange->args = call->reply ? qd_arena_zeroed(arena, 1, call->route->args_size, err) : NULL;
+    if (!exchange->args)
+        return qd_failure(err);
+    exchange->binder.context = &call->context;
+    qd_binder_add(&exchange->binder, call->route->fields, exchange->args);
+    qd_binder_add(&exchange->binder, qd_common_fields, &exchange->common);
+    exchange->accepted_format = qd_read_accept(request->accept);
+
+    QD_TRY(bind_url(exchange, request->target, err));
+    if (request->idempotency_key)
+        QD_TRY(qd_retry_key_new(arena, request, &exchange->retry_key, err));
+    return open_body(exchange, request, err);
+}
+
+/* Routes may try something, see it fail and go on, so only the status that they return counts. */
+static void record(qd_exchange *exchange, qd_status status)
+{
+    exchange->error.status = status;
+}
+
+qd_call *qd_call_begin(const qd_service *service, const qd_request *request, qd_error *err)
+{
+    qd_arena *arena = qd_arena_new(service->allocator, err);
+    qd_exchange *exchange = arena ? qd_arena_alloc(arena, 1, sizeof *exchange, err) : NULL;
+    if (!exchange) {
+        qd_arena_free(arena);
+        return NULL;
+    }
+    /* The large buffers at the end are written before they are read. */
+    memset(exchange, 0, offsetof(qd_exchange, error));
+    exchange->call = (qd_call){.service = service, .context = {service->kernels, arena, service->workers}};
+    exchange->response.status = 200;
+    record(exchange, QD_OK);
+    record(exchange, begin(exchange, request, &exchange->error));
+    return &exchange->call;
+}
+
+const qd_error *qd_call_error(const qd_call *call)
+{
+    const qd_error *error = &qd_exchange_of(call)->error;
+    return error->status == QD_OK ? NULL : error;
+}
+
+void qd_call_feed(qd_call *call, qd_bytes piece)
+{
+    qd_exchange *exchange = qd_exchange_of(call);
+    if (qd_call_error(call))
+        return;
+    if (exchange->retry_key)
+        qd_retry_key_feed(exchange->retry_key, piece);
+    record(exchange, qd_body_reader_feed(exchange->reader, piece, &exchange->error));
+}
+
+static bool is_heavy(const qd_exchange *exchange)
+{
+    const qd_call *call = &exchange->call;
+    if (call->route->flags & QD_ROUTE_ALWAYS_HEAVY)
+        return true;
+    if (!(call->route->flags & QD_ROUTE_HEAVY) || exchange->is_streamed)
+        return false;
+    size_t size = 0;
+    for (size_t i = 0; i < call->body.entries.count; i++) {
+        const qd_entry *entry = &call->body.entries.items[i];
+        size += entry->kind == QD_ENTRY_TENSOR ? qd_tensor_size(&entry->tensor) : entry->text.size;
+    }
+    return size >= SMALL_BODY_BYTES;
+}
+
+static qd_status answer(qd_exchange *exchange, qd_error *err)
+{
+    qd_call *call = &exchange->call;
+    if (!exchange->is_streamed) {
+        QD_TRY(bind_body(exchange, err));
+        if (call->route->sink)
+            QD_TRY(pour_held_body(exchange, err));
+    }
+    QD_TRY(call->route->handle(call, exchange->args, err));
+    return qd_call_encode_reply(call, err);
+}
+
+static qd_status finish(qd_exchange *exchange, qd_error *err)
+{
+    qd_body body;
+    QD_TRY(qd_body_reader_finish(exchange->reader, &body, err));
+    exchange->call.body = body;
+
+    const qd_host *host = &exchange->call.service->host;
+    if (!host->take_work_slot || !is_heavy(exchange))
+        return answer(exchange, err);
+    QD_TRY(host->take_work_slot(host->state, err));
+    const qd_status status = answer(exchange, err);
+    host->release_work_slot(host->state);
+    return status;
+}
+
+const qd_response *qd_call_finish(qd_call *call)
+{
+    qd_exchange *exchange = qd_exchange_of(call);
+    if (!qd_call_error(call))
+        record(exchange, finish(exchange, &exchange->error));
+    if (!qd_call_error(call))
+        return &exchange->response;
+
+    qd_problem_response(&exchange->error, &exchange->problem);
+    if (exchange->error.status == QD_WRONG_METHOD)
+        qd_response_add_header(&exchange->problem.response, "Allow", exchange->allow);
+    return &exchange->problem.response;
+}
+
+void qd_call_free(qd_call *call)
+{
+    if (call)
+        qd_arena_free(call->context.arena);
+}

@@ -1,0 +1,165 @@
+/* A call's write to a session: one transaction for the change and, under an Idempotency-Key, its receipt. */
+#include <stdio.h>
+#include <string.h>
+#include <sys/random.h>
+
+#define XXH_STATIC_LINKING_ONLY
+#include <xxhash.h>
+
+#include "api/call/exchange.h"
+
+struct qd_retry_key {
+    XXH3_state_t request_hash; /* Tells requests apart; it need not resist a client, who has the session anyway. */
+    const char *text;
+};
+
+qd_status qd_retry_key_new(qd_arena *arena, const qd_request *request, qd_retry_key **out, qd_error *err)
+{
+    const char *text = request->idempotency_key;
+    const size_t length = strlen(text);
+    bool is_valid = length > 0 && length <= QD_MAX_KEY_BYTES;
+    for (size_t i = 0; is_valid && i < length; i++)
+        is_valid = text[i] >= ' ' && text[i] <= '~';
+    if (!is_valid)
+        return qd_fail(err, QD_INVALID, "Idempotency-Key", "must be 1 to %d printable ASCII characters; use a UUID",
+                       QD_MAX_KEY_BYTES);
+
+    qd_retry_key *key = qd_arena_zeroed(arena, 1, sizeof *key, err);
+    if (!key)
+        return qd_failure(err);
+    key->text = qd_arena_text(arena, text, length, err);
+    if (!key->text)
+        return qd_failure(err);
+    XXH3_128bits_reset(&key->request_hash);
+    const char *const parts[] = {text, request->method, request->target};
+    for (size_t i = 0; i < QD_COUNT(parts); i++)
+        XXH3_128bits_update(&key->request_hash, parts[i], strlen(parts[i]) + 1);
+    *out = key;
+    return QD_OK;
+}
+
+void qd_retry_key_feed(qd_retry_key *key, qd_bytes piece)
+{
+    XXH3_128bits_update(&key->request_hash, piece.data, piece.size);
+}
+
+static XXH128_canonical_t fingerprint(const qd_retry_key *key)
+{
+    XXH128_canonical_t bytes;
+    XXH128_canonicalFromHash(&bytes, XXH3_128bits_digest(&key->request_hash));
+    return bytes;
+}
+
+qd_status qd_call_new_session_id(qd_call *call, const char **out, qd_error *err)
+{
+    /* Receipts are kept in a session, so a retry must arrive at the session that the first try made. */
+    const qd_retry_key *key = qd_exchange_of(call)->retry_key;
+    XXH128_canonical_t id;
+    if (key)
+        id = fingerprint(key);
+    else if (getentropy(id.digest, sizeof id.digest) != 0)
+        return qd_fail(err, QD_INTERNAL, "session", "the system gave no random bytes for an id; name the session");
+
+    char text[2 * sizeof id.digest + 1];
+    for (size_t i = 0; i < sizeof id.digest; i++)
+        snprintf(text + 2 * i, 3, "%02x", id.digest[i]);
+    *out = qd_arena_text(call->context.arena, text, strlen(text), err);
+    return *out ? QD_OK : qd_failure(err);
+}
+
+static qd_status replay(qd_exchange *exchange, const qd_receipt *receipt, qd_error *err)
+{
+    const XXH128_canonical_t ours = fingerprint(exchange->retry_key);
+    if (receipt->fingerprint.size != sizeof ours.digest ||
+        memcmp(receipt->fingerprint.data, ours.digest, sizeof ours.digest) != 0)
+        return qd_fail(err, QD_KEY_REUSED, "Idempotency-Key",
+                       "'%s' was already used in this session for another request; a retry must repeat the same URL "
+                       "and bytes, and a new request needs a new key",
+                       exchange->retry_key->text);
+
+    exchange->response.status = receipt->status;
+    qd_response_add_header(&exchange->response, "Idempotent-Replayed", "true");
+    return qd_call_send_bytes(&exchange->call, receipt->content_type, receipt->body, err);
+}
+
+static qd_status keep_receipt(const qd_exchange *exchange, qd_txn *txn, const char *session, qd_error *err)
+{
+    const qd_response *response = &exchange->response;
+    size_t size = 0;
+    for (size_t i = 0; i < response->pieces.count; i++)
+        size += response->pieces.items[i].size;
+    if (size > QD_MAX_RECEIPT_BYTES)
+        return qd_fail(err, QD_TOO_LARGE, "Idempotency-Key",
+                       "the reply has %zu bytes, and at most %d are kept for a retry; send less in a call, or no key",
+                       size, QD_MAX_RECEIPT_BYTES);
+
+    qd_buffer body = {.arena = exchange->call.context.arena};
+    QD_TRY(qd_buffer_reserve(&body, size, err));
+    for (size_t i = 0; i < response->pieces.count; i++)
+        QD_TRY(qd_buffer_append(&body, response->pieces.items[i].data, response->pieces.items[i].size, err));
+
+    const XXH128_canonical_t ours = fingerprint(exchange->retry_key);
+    const qd_receipt receipt = {
+        .fingerprint = {ours.digest, sizeof ours.digest},
+        .status = response->status,
+        .content_type = response->content_type,
+        .body = qd_buffer_bytes(&body),
+    };
+    return qd_store_put_receipt(txn, session, exchange->retry_key->text, &receipt, err);
+}
+
+typedef struct pending_write {
+    qd_exchange *exchange;
+    const qd_write *write;
+} pending_write;
+
+static qd_status run_write(qd_txn *txn, void *state, qd_error *err)
+{
+    qd_exchange *exchange = ((pending_write *)state)->exchange;
+    const qd_write *write = ((pending_write *)state)->write;
+    const qd_retry_key *key = exchange->retry_key;
+
+    qd_session session;
+    QD_TRY(qd_store_lock_session(txn, write->session, write->kind == QD_WRITE_CREATING, write->ttl_seconds, &session,
+                                 err));
+    if (key) {
+        qd_receipt receipt;
+        const qd_status found =
+            qd_store_get_receipt(txn, exchange->call.context.arena, session.id, key->text, &receipt, err);
+        if (found != QD_NOT_FOUND)
+            return found == QD_OK ? replay(exchange, &receipt, err) : found;
+    }
+
+    QD_TRY(write->work(&exchange->call, txn, &session, write->state, err));
+    QD_TRY(qd_call_encode_reply(&exchange->call, err));
+    if (!key)
+        return QD_OK;
+    if (write->kind == QD_WRITE_REMOVING) {
+        /* If the session itself was removed, there is nowhere to keep a receipt. */
+        const qd_status remains = qd_store_get_session(txn, write->session, &session, err);
+        if (remains != QD_OK)
+            return remains == QD_NOT_FOUND ? QD_OK : remains;
+    }
+    return keep_receipt(exchange, txn, write->session, err);
+}
+
+/* On a full disk the store may give up the space that it has kept back only once a removal has failed. */
+static qd_status run_removal(pending_write *pending, qd_error *err)
+{
+    qd_call *call = &pending->exchange->call;
+    const qd_response untouched = pending->exchange->response;
+    const qd_status status = qd_store_remove(call->service->store, run_write, pending, err);
+    if (status != QD_FULL)
+        return status;
+    pending->exchange->response = untouched;
+    QD_TRY(qd_call_restart_reply(call, err));
+    return qd_store_remove(call->service->store, run_write, pending, err);
+}
+
+qd_status qd_call_write(qd_call *call, const qd_write *write, qd_error *err)
+{
+    pending_write pending = {qd_exchange_of(call), write};
+    if (write->kind == QD_WRITE_REMOVING)
+        return run_removal(&pending, err);
+    return qd_store_write(call->service->store, run_write, &pending, err);
+}

@@ -1,0 +1,19 @@
+/* Reads the header of a safetensors file: a length in eight bytes, and that much JSON. */
+#ifndef QD_API_FORMATS_BINARY_SAFETENSORS_H
+#define QD_API_FORMATS_BINARY_SAFETENSORS_H
+
+#include "api/formats/binary/binary_file.h"
+
+#define QD_SAFETENSORS_METADATA "__metadata__"
+
+enum { QD_SAFETENSORS_PREFIX = 8 };
+
+/* Where the data starts, from a file's first QD_SAFETENSORS_PREFIX bytes or more. */
+qd_status qd_safetensors_header_size(qd_bytes start, size_t *out, qd_error *err);
+
+/* Reads those bytes into a layout: the tensors, then the metadata. Nothing in it points into `header`. */
+qd_status qd_safetensors_read_header(qd_arena *arena, qd_bytes header, qd_binary_file *out, qd_error *err);
+
+const char *qd_safetensors_dtype(qd_element element); /* "F32". */
+
+#endif

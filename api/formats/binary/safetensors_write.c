@@ -1,0 +1,107 @@
+#include <stdio.h>
+#include <string.h>
+
+#include "api/formats/binary/safetensors.h"
+#include "api/formats/json/json_write.h"
+#include "api/formats/write.h"
+
+enum { LARGEST_ELEMENT = 8 };
+
+typedef struct tensor_members {
+    const qd_value **items; /* In the order of their bytes. */
+    size_t count;
+} tensor_members;
+
+/* With `largest_first`, every tensor lies aligned, and a reader can use it in place. */
+static qd_status list_tensors(qd_arena *arena, const qd_value *root, bool largest_first, tensor_members *out,
+                              qd_error *err)
+{
+    size_t count = 0;
+    for (const qd_value *member = root->as.children.first; member; member = member->next)
+        count += member->kind == QD_VALUE_TENSOR;
+    *out = (tensor_members){qd_arena_alloc(arena, count, sizeof(const qd_value *), err), 0};
+    if (!out->items)
+        return qd_failure(err);
+    for (size_t size = LARGEST_ELEMENT; out->count < count; size /= 2)
+        for (const qd_value *member = root->as.children.first; member; member = member->next)
+            if (member->kind == QD_VALUE_TENSOR &&
+                (!largest_first || qd_element_size(member->as.tensor->element) == size))
+                out->items[out->count++] = member;
+    return QD_OK;
+}
+
+/* Each member of the header is written with a comma after it. */
+static qd_status append_metadata(qd_buffer *header, const qd_context *context, const qd_value *root, qd_error *err)
+{
+    qd_buffer json = {.arena = context->arena};
+    bool any = false;
+    for (const qd_value *member = root->as.children.first; member; member = member->next) {
+        if (member->kind == QD_VALUE_TENSOR || member->kind == QD_VALUE_NULL)
+            continue;
+        QD_TRY(qd_json_append_raw(header, any ? "," : "\"" QD_SAFETENSORS_METADATA "\":{", err));
+        any = true;
+        QD_TRY(qd_json_append_string(header, member->name, err));
+        QD_TRY(qd_json_append_raw(header, ":", err));
+        if (member->kind != QD_VALUE_TEXT) {
+            json.size = 0;
+            QD_TRY(qd_json_append_value(&json, context->kernels, member, err));
+            QD_TRY(qd_buffer_append(&json, "", 1, err));
+        }
+        QD_TRY(qd_json_append_string(header, member->kind == QD_VALUE_TEXT ? member->as.text : (char *)json.data, err));
+    }
+    return qd_json_append_raw(header, any ? "}," : "", err);
+}
+
+static qd_status append_description(qd_buffer *header, const qd_value *member, size_t offset, qd_error *err)
+{
+    if (strcmp(member->name, QD_SAFETENSORS_METADATA) == 0)
+        return qd_fail(err, QD_INVALID, member->name, "safetensors keeps this name for itself; rename the tensor");
+    const qd_tensor *tensor = member->as.tensor;
+    char text[sizeof(qd_label) + 128];
+    snprintf(text, sizeof text, ":{\"dtype\":\"%s\",\"shape\":%s,\"data_offsets\":[%zu,%zu]},",
+             qd_safetensors_dtype(tensor->element), qd_shape_text(&tensor->shape).text, offset,
+             offset + qd_tensor_size(tensor));
+    QD_TRY(qd_json_append_string(header, member->name, err));
+    return qd_json_append_raw(header, text, err);
+}
+
+static qd_status write_header(const qd_context *context, const qd_value *root, tensor_members tensors, qd_bytes *out,
+                              qd_error *err)
+{
+    static const uint8_t opening[] = {[QD_SAFETENSORS_PREFIX] = '{'};
+    qd_buffer header = {.arena = context->arena};
+    QD_TRY(qd_buffer_reserve(&header, 512, err));
+    QD_TRY(qd_buffer_append(&header, opening, sizeof opening, err));
+    QD_TRY(append_metadata(&header, context, root, err));
+    for (size_t i = 0, offset = 0; i < tensors.count; offset += qd_tensor_size(tensors.items[i++]->as.tensor))
+        QD_TRY(append_description(&header, tensors.items[i], offset, err));
+    header.size -= header.size > sizeof opening;
+    QD_TRY(qd_json_append_raw(&header, "}", err));
+    while (header.size % LARGEST_ELEMENT != 0)
+        QD_TRY(qd_json_append_raw(&header, " ", err));
+    qd_write_little_endian(header.size - QD_SAFETENSORS_PREFIX, QD_SAFETENSORS_PREFIX, header.data);
+    *out = qd_buffer_bytes(&header);
+    return QD_OK;
+}
+
+qd_status qd_write_safetensors_header(const qd_context *context, const qd_value *root, qd_bytes *out, qd_error *err)
+{
+    tensor_members tensors;
+    QD_TRY(list_tensors(context->arena, root, false, &tensors, err));
+    return write_header(context, root, tensors, out, err);
+}
+
+qd_status qd_write_safetensors(const qd_context *context, const qd_value *root, qd_pieces *out, qd_error *err)
+{
+    tensor_members tensors;
+    QD_TRY(list_tensors(context->arena, root, true, &tensors, err));
+    *out = (qd_pieces){qd_arena_alloc(context->arena, tensors.count + 1, sizeof *out->items, err), 1};
+    if (!out->items)
+        return qd_failure(err);
+    for (size_t i = 0; i < tensors.count; i++) {
+        const qd_tensor *tensor = tensors.items[i]->as.tensor;
+        if (qd_tensor_size(tensor) > 0)
+            out->items[out->count++] = (qd_bytes){tensor->data, qd_tensor_size(tensor)};
+    }
+    return write_header(context, root, tensors, &out->items[0], err);
+}

@@ -1,0 +1,238 @@
+#include "api/formats/json/json_write.h"
+
+#include <math.h>
+#include <string.h>
+
+#include "api/formats/json/json_string.h"
+#include "api/formats/text/integer_text.h"
+#include "api/formats/text/number_text.h"
+#include "api/formats/write.h"
+#include "api/limits.h"
+#include "core/convert.h"
+
+enum {
+    TILE = 128,                            /* Elements printed between two checks for room. */
+    NUMBER_ROOM = QD_NUMBER_TEXT_SIZE + 1, /* With its comma. */
+};
+
+qd_status qd_json_append_raw(qd_buffer *out, const char *text, qd_error *err)
+{
+    return qd_buffer_append(out, text, strlen(text), err);
+}
+
+qd_status qd_json_append_string(qd_buffer *out, const char *text, qd_error *err)
+{
+    QD_TRY(qd_buffer_reserve(out, 6 * strlen(text) + 2, err));
+    char *const start = (char *)out->data + out->size;
+    out->size += (size_t)(qd_print_json_string(text, start) - start);
+    return QD_OK;
+}
+
+/* Codes are mostly below 1000, and their sign and length are unpredictable, so those take no branch on either. */
+static inline char *print_integer(int64_t value, char *out)
+{
+    const uint64_t sign = (uint64_t)(value >> 63);
+    const uint64_t magnitude = ((uint64_t)value ^ sign) - sign;
+    *out = '-';
+    out += sign & 1;
+    if (magnitude >= 1000)
+        return qd_print_unsigned(magnitude, out);
+    const uint32_t small = (uint32_t)magnitude;
+    const uint32_t zeros = (uint32_t)(small < 100) + (small < 10);
+    const uint32_t digits = ((small / 100 | (small / 10 % 10) << 8 | (small % 10) << 16) | 0x303030) >> (8 * zeros);
+    memcpy(out, &digits, sizeof digits);
+    return out + 3 - zeros;
+}
+
+/* The text of each number from -128 to 255, first character lowest, with its length in the highest byte. */
+#define DIGIT(number, place) ((uint64_t)((number) / (place) % 10 + '0'))
+#define LENGTH(number) (1 + ((number) >= 10) + ((number) >= 100))
+#define DIGITS(number)                                                                                                 \
+    ((DIGIT(number, 100) | DIGIT(number, 10) << 8 | DIGIT(number, 1) << 16) >> 8 * (3 - LENGTH(number)))
+#define TEXT(number)                                                                                                   \
+    ((number) < 0 ? '-' | DIGITS(-(number)) << 8 | (uint64_t)(LENGTH(-(number)) + 1) << 56                             \
+                  : DIGITS(number) | (uint64_t)LENGTH(number) << 56)
+#define TEXTS_4(first) TEXT(first), TEXT((first) + 1), TEXT((first) + 2), TEXT((first) + 3)
+#define TEXTS_16(first) TEXTS_4(first), TEXTS_4((first) + 4), TEXTS_4((first) + 8), TEXTS_4((first) + 12)
+#define TEXTS_64(first) TEXTS_16(first), TEXTS_16((first) + 16), TEXTS_16((first) + 32), TEXTS_16((first) + 48)
+static const uint64_t byte_texts[] = {TEXTS_64(-128), TEXTS_64(-64), TEXTS_64(0),
+                                      TEXTS_64(64),   TEXTS_64(128), TEXTS_64(192)};
+
+static inline char *print_byte(int value, char *out)
+{
+    const uint64_t text = byte_texts[value + 128];
+    memcpy(out, &text, sizeof text);
+    return out + (text >> 56);
+}
+
+static char *print_float(float value, char *out)
+{
+    return isfinite(value) ? qd_print_float(value, out) : stpcpy(out, "null");
+}
+
+static char *print_double(double value, char *out)
+{
+    return isfinite(value) ? qd_print_double(value, out) : stpcpy(out, "null");
+}
+
+static char *print_bool(bool value, char *out)
+{
+    return stpcpy(out, value ? "true" : "false");
+}
+
+/* Prints up to TILE elements, each with a comma after it. */
+static char *print_elements(const qd_kernels *kernels, qd_element element, size_t n, const void *data, char *out)
+{
+#define PRINT_EACH(type, print)                                                                                        \
+    for (size_t i = 0; i < n; i++) {                                                                                   \
+        out = print(((const type *)data)[i], out);                                                                     \
+        *out++ = ',';                                                                                                  \
+    }                                                                                                                  \
+    return out
+
+    float widened[TILE];
+    switch (element) {
+    case QD_I8:
+        PRINT_EACH(int8_t, print_byte);
+    case QD_U8:
+        PRINT_EACH(uint8_t, print_byte);
+    case QD_I16:
+        PRINT_EACH(int16_t, print_integer);
+    case QD_U16:
+        PRINT_EACH(uint16_t, print_integer);
+    case QD_I32:
+        PRINT_EACH(int32_t, print_integer);
+    case QD_U32:
+        PRINT_EACH(uint32_t, print_integer);
+    case QD_I64:
+        PRINT_EACH(int64_t, print_integer);
+    case QD_U64:
+        PRINT_EACH(uint64_t, qd_print_unsigned);
+    case QD_BOOL:
+        PRINT_EACH(uint8_t, print_bool);
+    case QD_F64:
+        PRINT_EACH(double, print_double);
+    case QD_F32:
+        break;
+    default:
+        qd_widen(kernels, element, n, data, widened);
+        data = widened;
+    }
+    PRINT_EACH(float, print_float);
+#undef PRINT_EACH
+}
+
+typedef struct tensor_writer {
+    qd_buffer *out;
+    const qd_kernels *kernels;
+    const qd_tensor *tensor;
+    size_t written; /* Elements. */
+} tensor_writer;
+
+static qd_status append_elements(tensor_writer *w, size_t count, qd_error *err)
+{
+    const size_t size = qd_element_size(w->tensor->element);
+    while (count > 0) {
+        const size_t n = qd_min_size(count, TILE);
+        QD_TRY(qd_buffer_reserve(w->out, n * NUMBER_ROOM, err));
+        char *const start = (char *)w->out->data + w->out->size;
+        const uint8_t *elements = (const uint8_t *)w->tensor->data + w->written * size;
+        w->out->size += (size_t)(print_elements(w->kernels, w->tensor->element, n, elements, start) - start);
+        w->written += n;
+        count -= n;
+    }
+    return QD_OK;
+}
+
+/* Leaves a comma after the array, as after an element. */
+static qd_status append_axis(tensor_writer *w, size_t axis, qd_error *err)
+{
+    const size_t length = w->tensor->shape.dims[axis];
+    QD_TRY(qd_json_append_raw(w->out, "[", err));
+    if (axis + 1 == w->tensor->shape.rank)
+        QD_TRY(append_elements(w, length, err));
+    else
+        for (size_t i = 0; i < length; i++)
+            QD_TRY(append_axis(w, axis + 1, err));
+    w->out->size -= length > 0;
+    return qd_json_append_raw(w->out, "],", err);
+}
+
+static qd_status append_tensor(qd_buffer *out, const qd_kernels *kernels, const qd_tensor *tensor, const char *name,
+                               qd_error *err)
+{
+    const size_t count = qd_tensor_count(tensor);
+    size_t arrays = 1;
+    for (size_t i = 0; count == 0 && tensor->shape.dims[i] > 0; i++)
+        arrays *= tensor->shape.dims[i];
+    if (arrays > QD_MAX_EMPTY_ARRAYS)
+        return qd_fail(err, QD_TOO_LARGE, name, "the shape %s is %zu empty arrays in JSON; ask for format=npy",
+                       qd_shape_text(&tensor->shape).text, arrays);
+
+    /* Room for the usual length at once, so that a large reply is seldom moved. */
+    const size_t usual = qd_element_is_float(tensor->element) ? 13 : 3 + 2 * qd_element_size(tensor->element);
+    if (count > TILE)
+        QD_TRY(qd_buffer_reserve(out, count * usual + (size_t)TILE * NUMBER_ROOM, err));
+    tensor_writer w = {out, kernels, tensor, 0};
+    QD_TRY(tensor->shape.rank == 0 ? append_elements(&w, 1, err) : append_axis(&w, 0, err));
+    out->size--;
+    return QD_OK;
+}
+
+static qd_status append_children(qd_buffer *out, const qd_kernels *kernels, const qd_value *parent, qd_error *err)
+{
+    const bool named = parent->kind == QD_VALUE_OBJECT;
+    QD_TRY(qd_json_append_raw(out, named ? "{" : "[", err));
+    for (const qd_value *child = parent->as.children.first; child; child = child->next) {
+        if (named) {
+            QD_TRY(qd_json_append_string(out, child->name, err));
+            QD_TRY(qd_json_append_raw(out, ":", err));
+        }
+        QD_TRY(qd_json_append_value(out, kernels, child, err));
+        if (child->next)
+            QD_TRY(qd_json_append_raw(out, ",", err));
+    }
+    return qd_json_append_raw(out, named ? "}" : "]", err);
+}
+
+qd_status qd_json_append_value(qd_buffer *out, const qd_kernels *kernels, const qd_value *value, qd_error *err)
+{
+    char text[NUMBER_ROOM];
+    const char *end = NULL;
+    switch (value->kind) {
+    case QD_VALUE_NULL:
+        return qd_json_append_raw(out, "null", err);
+    case QD_VALUE_TEXT:
+        return qd_json_append_string(out, value->as.text, err);
+    case QD_VALUE_TENSOR:
+        return append_tensor(out, kernels, value->as.tensor, value->name, err);
+    case QD_VALUE_ARRAY:
+    case QD_VALUE_OBJECT:
+        return append_children(out, kernels, value, err);
+    case QD_VALUE_BOOL:
+        end = print_bool(value->as.flag, text);
+        break;
+    case QD_VALUE_INT:
+        end = print_integer(value->as.integer, text);
+        break;
+    case QD_VALUE_DOUBLE:
+        end = print_double(value->as.number, text);
+        break;
+    case QD_VALUE_FLOAT:
+        end = print_float((float)value->as.number, text);
+        break;
+    }
+    return qd_buffer_append(out, text, (size_t)(end - text), err);
+}
+
+qd_status qd_write_json(const qd_context *context, const qd_value *root, qd_pieces *out, qd_error *err)
+{
+    enum { SMALL_REPLY = 4096 };
+    qd_buffer text = {.arena = context->arena};
+    QD_TRY(qd_buffer_reserve(&text, SMALL_REPLY, err));
+    QD_TRY(qd_json_append_value(&text, context->kernels, root, err));
+    QD_TRY(qd_json_append_raw(&text, "\n", err));
+    const qd_bytes piece = qd_buffer_bytes(&text);
+    *out = (qd_pieces){qd_arena_copy(context->arena, &piece, 1, sizeof piece, err), 1};
+    return out->items ? QD_OK : qd_failure(err);
+}

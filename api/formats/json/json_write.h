@@ -1,0 +1,11 @@
+/* The parts of the JSON writer, for formats that hold JSON. */
+#ifndef QD_API_FORMATS_JSON_JSON_WRITE_H
+#define QD_API_FORMATS_JSON_JSON_WRITE_H
+
+#include "api/formats/value.h"
+
+qd_status qd_json_append_raw(qd_buffer *out, const char *text, qd_error *err);
+qd_status qd_json_append_string(qd_buffer *out, const char *text, qd_error *err);
+qd_status qd_json_append_value(qd_buffer *out, const qd_kernels *kernels, const qd_value *value, qd_error *err);
+
+#endif

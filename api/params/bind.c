@@ -1,0 +1,288 @@
+#include "api/params/bind.h"
+
+#include <assert.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "api/formats/text/text.h"
+#include "api/params/parameter.h"
+#include "api/params/suggest.h"
+
+void qd_binder_add(qd_binder *binder, const qd_field *fields, void *args)
+{
+    for (const qd_field *field = fields; field && (field->name || field->fields); field++) {
+        void *arg = (uint8_t *)args + field->offset;
+        if (field->type == QD_FIELD_GROUP) {
+            qd_binder_add(binder, field->fields, arg);
+        } else {
+            assert(binder->count < QD_MAX_FIELDS);
+            binder->bindings[binder->count++] = (qd_binding){field, arg};
+        }
+    }
+}
+
+static bool is_given(const qd_binding *binding)
+{
+    return binding && binding->field->type != QD_FIELD_IGNORED && *(const bool *)binding->arg;
+}
+
+static const qd_binding *find_by_name(const qd_binder *binder, const char *name, size_t length)
+{
+    for (size_t i = 0; i < binder->count; i++) {
+        const char *known = binder->bindings[i].field->name;
+        if (strncmp(known, name, length) == 0 && known[length] == '\0')
+            return &binder->bindings[i];
+    }
+    return NULL;
+}
+
+static const qd_binding *find_main(const qd_binder *binder)
+{
+    for (size_t i = 0; i < binder->count; i++) {
+        if (binder->bindings[i].field->main)
+            return &binder->bindings[i];
+    }
+    return NULL;
+}
+
+static const qd_binding *find_named_tensors(const qd_binder *binder)
+{
+    for (size_t i = 0; i < binder->count; i++) {
+        if (binder->bindings[i].field->type == QD_FIELD_NAMED)
+            return &binder->bindings[i];
+    }
+    return NULL;
+}
+
+static qd_status refuse_any_tensor(qd_error *err)
+{
+    return qd_fail(err, QD_INVALID, "body", "this route takes no tensor; send its parameters as a JSON object");
+}
+
+static qd_status refuse_unknown(const qd_binder *binder, const qd_entry *entry, qd_error *err)
+{
+    const bool is_tensor = entry->kind == QD_ENTRY_TENSOR;
+    qd_suggestion suggestion = {.word = entry->name};
+    for (size_t i = 0; i < binder->count; i++) {
+        const qd_field *field = binder->bindings[i].field;
+        if (field->type != QD_FIELD_IGNORED && (!is_tensor || qd_field_holds_tensors(field)))
+            qd_suggestion_offer(&suggestion, field->name);
+    }
+    if (!suggestion.nearest)
+        return refuse_any_tensor(err);
+    return qd_fail(err, QD_UNKNOWN_PARAMETER, NULL, "unknown %s '%.100s'; did you mean '%s'? This route takes %s",
+                   is_tensor ? "tensor" : "parameter", entry->name, suggestion.nearest, suggestion.list);
+}
+
+static qd_status refuse_twice(const qd_field *field, qd_error *err)
+{
+    return qd_fail(err, QD_INVALID, field->name, "is given twice, with different values; give it once%s",
+                   field->type == QD_FIELD_INTS || field->type == QD_FIELD_TEXTS ? ", with commas between the items"
+                                                                                 : "");
+}
+
+static qd_status bind_entry(const qd_binder *binder, const qd_binding *binding, const qd_entry *entry, qd_error *err)
+{
+    const qd_field *field = binding->field;
+    if (field->type == QD_FIELD_IGNORED || qd_entry_is_null(field, entry))
+        return QD_OK;
+
+    qd_arg value;
+    memset(&value, 0, sizeof value);
+    QD_TRY(qd_read_arg(binder->context, field, entry, &value, err));
+    if (is_given(binding)) {
+        qd_arg earlier;
+        memcpy(&earlier, binding->arg, qd_arg_size(field->type));
+        return qd_args_equal(field->type, &earlier, &value) ? QD_OK : refuse_twice(field, err);
+    }
+    memcpy(binding->arg, &value, qd_arg_size(field->type));
+    *(bool *)binding->arg = true;
+    return QD_OK;
+}
+
+static qd_status bind_main(const qd_binder *binder, const qd_entry *entry, qd_error *err)
+{
+    const qd_binding *main = find_main(binder);
+    if (main)
+        return bind_entry(binder, main, entry, err);
+    if (find_named_tensors(binder))
+        return qd_fail(err, QD_INVALID, "body", "holds a tensor with no name; send a safetensors file");
+    return refuse_any_tensor(err);
+}
+
+static qd_status bind_by_name(const qd_binder *binder, const qd_entry *entry, qd_error *err)
+{
+    if (!entry->name)
+        return bind_main(binder, entry, err);
+    const qd_binding *binding = find_by_name(binder, entry->name, strlen(entry->name));
+    return binding ? bind_entry(binder, binding, entry, err) : refuse_unknown(binder, entry, err);
+}
+
+qd_status qd_bind_entries(qd_binder *binder, const qd_entries *entries, qd_error *err)
+{
+    for (size_t i = 0; i < entries->count; i++)
+        QD_TRY(bind_by_name(binder, &entries->items[i], err));
+    return QD_OK;
+}
+
+/* A reply of quantd's carries its parameters with it. Those that this route has no use for are passed over, and
+ * so is an object, such as `report`, which is a result. */
+static qd_status bind_metadata(const qd_binder *binder, const qd_entries *entries, qd_error *err)
+{
+    bool is_ours = false;
+    for (size_t i = 0; i < entries->count; i++)
+        is_ours |= entries->items[i].kind == QD_ENTRY_METADATA && strcmp(entries->items[i].name, QD_METADATA_MARK) == 0;
+    for (size_t i = 0; is_ours && i < entries->count; i++) {
+        const qd_entry *entry = &entries->items[i];
+        const bool is_parameter = entry->kind == QD_ENTRY_METADATA && !qd_bytes_start_with(entry->text, "{");
+        const qd_binding *binding = is_parameter ? find_by_name(binder, entry->name, strlen(entry->name)) : NULL;
+        if (binding)
+            QD_TRY(bind_entry(binder, binding, entry, err));
+    }
+    return QD_OK;
+}
+
+static qd_status bind_all_tensors(const qd_binder *binder, const qd_binding *binding, const qd_entries *entries,
+                                  qd_error *err)
+{
+    qd_tensors_arg *tensors = binding->arg;
+    *tensors =
+        (qd_tensors_arg){true, 0, qd_arena_alloc(binder->context->arena, entries->count, sizeof *tensors->items, err)};
+    if (!tensors->items)
+        return qd_failure(err);
+    for (size_t i = 0; i < entries->count; i++) {
+        const qd_entry *entry = &entries->items[i];
+        if (entry->kind != QD_ENTRY_TENSOR)
+            continue;
+        QD_TRY(qd_check_name(entry->name, "body", err));
+        tensors->items[tensors->count++] = (qd_named_tensor){entry->name, entry->tensor};
+    }
+    return QD_OK;
+}
+
+/* The list that a tensor such as `values.1` is an item of, or NULL. */
+static const qd_binding *find_list(const qd_binder *binder, const qd_entry *entry, size_t *index)
+{
+    const char *dot = entry->kind == QD_ENTRY_TENSOR ? strrchr(entry->name, '.') : NULL;
+    if (!dot || dot[1] == '\0' || dot[1 + strspn(dot + 1, "0123456789")] != '\0')
+        return NULL;
+    const qd_binding *binding = find_by_name(binder, entry->name, (size_t)(dot - entry->name));
+    if (!binding || (binding->field->type != QD_FIELD_FLOATS_LIST && binding->field->type != QD_FIELD_CODES_LIST))
+        return NULL;
+    *index = strtoull(dot + 1, NULL, 10);
+    return binding;
+}
+
+static qd_status bind_list(const qd_binder *binder, const qd_binding *list, const qd_entries *entries, qd_error *err)
+{
+    size_t count = 0, index = 0;
+    for (size_t i = 0; i < entries->count; i++)
+        count += find_list(binder, &entries->items[i], &index) == list;
+    if (count == 0)
+        return QD_OK;
+    if (is_given(list))
+        return refuse_twice(list->field, err);
+
+    qd_named_tensor *items = qd_arena_zeroed(binder->context->arena, count, sizeof *items, err);
+    if (!items)
+        return qd_failure(err);
+    for (size_t i = 0; i < entries->count; i++) {
+        const qd_entry *entry = &entries->items[i];
+        if (find_list(binder, entry, &index) != list)
+            continue;
+        if (index >= count || items[index].tensor.data)
+            return qd_fail(err, QD_INVALID, entry->name, "number the %zu tensors of this list from 0, with no gap",
+                           count);
+        QD_TRY(qd_read_tensor(binder->context, list->field, entry, entry->name, &items[index].tensor, err));
+    }
+    *(qd_tensors_arg *)list->arg = (qd_tensors_arg){true, count, items};
+    return QD_OK;
+}
+
+static qd_status bind_archive(const qd_binder *binder, const qd_entries *entries, qd_error *err)
+{
+    QD_TRY(bind_metadata(binder, entries, err));
+    const qd_binding *named = find_named_tensors(binder);
+    if (named)
+        return bind_all_tensors(binder, named, entries, err);
+
+    size_t tensor_count = 0, index = 0;
+    for (size_t i = 0; i < entries->count; i++)
+        tensor_count += entries->items[i].kind == QD_ENTRY_TENSOR;
+    for (size_t i = 0; i < entries->count; i++) {
+        const qd_entry *entry = &entries->items[i];
+        if (entry->kind != QD_ENTRY_TENSOR || find_list(binder, entry, &index))
+            continue;
+        if (tensor_count > 1 && !entry->tensor.data)
+            return qd_fail(err, QD_INVALID, "body", "holds %zu tensors; send this route one", tensor_count);
+        QD_TRY(tensor_count == 1 ? bind_main(binder, entry, err) : bind_by_name(binder, entry, err));
+    }
+    for (size_t i = 0; i < binder->count; i++) {
+        if (qd_field_holds_tensors(binder->bindings[i].field))
+            QD_TRY(bind_list(binder, &binder->bindings[i], entries, err));
+    }
+    return QD_OK;
+}
+
+qd_status qd_bind_body(qd_binder *binder, const qd_body *body, qd_error *err)
+{
+    if (body->format == QD_FORMAT_SAFETENSORS || body->format == QD_FORMAT_NPZ)
+        return bind_archive(binder, &body->entries, err);
+    return qd_bind_entries(binder, &body->entries, err);
+}
+
+static qd_status refuse_missing(const qd_field *field, qd_error *err)
+{
+    if (field->main)
+        return qd_fail(err, QD_INVALID, field->name,
+                       "is missing; send {\"%s\": [...]}, or a file as the body (curl -T x.npy)", field->name);
+    if (field->choices) {
+        qd_suggestion all = {.word = ""};
+        for (size_t i = 0; field->choices[i]; i++)
+            qd_suggestion_offer(&all, field->choices[i]);
+        return qd_fail(err, QD_INVALID, field->name, "is missing; give one of %s", all.list);
+    }
+    return qd_fail(err, QD_INVALID, field->name, "is missing; give it in the body or the query string. %s",
+                   field->help ? field->help : "");
+}
+
+qd_status qd_bind_finish(qd_binder *binder, qd_error *err)
+{
+    for (size_t i = 0; i < binder->count; i++) {
+        const qd_binding *binding = &binder->bindings[i];
+        const qd_field *field = binding->field;
+        if (is_given(binding))
+            continue;
+        if (field->required)
+            return refuse_missing(field, err);
+        if (field->fallback) {
+            const qd_entry entry = {.kind = QD_ENTRY_TEXT,
+                                    .text = {(const uint8_t *)field->fallback, strlen(field->fallback)}};
+            QD_TRY(bind_entry(binder, binding, &entry, err));
+            *(bool *)binding->arg = false;
+        }
+    }
+    return QD_OK;
+}
+
+qd_status qd_bound_tensors(const qd_binder *binder, qd_tensors_arg *out, qd_error *err)
+{
+    const qd_binding *main = find_main(binder);
+    const qd_binding *named = find_named_tensors(binder);
+    if (is_given(main) && is_given(named))
+        return qd_fail(err, QD_INVALID, NULL, "both '%s' and '%s' are given; send one of them", main->field->name,
+                       named->field->name);
+    if (is_given(named)) {
+        *out = *(const qd_tensors_arg *)named->arg;
+        return QD_OK;
+    }
+    if (!main)
+        return qd_fail(err, QD_INVALID, "body",
+                       "holds no tensors; send a safetensors file (curl -T model.safetensors)");
+    if (!is_given(main))
+        return refuse_missing(main->field, err);
+
+    const qd_named_tensor lone = {.tensor = ((const qd_tensor_arg *)main->arg)->value};
+    *out = (qd_tensors_arg){true, 1, qd_arena_copy(binder->context->arena, &lone, 1, sizeof lone, err)};
+    return out->items ? QD_OK : qd_failure(err);
+}

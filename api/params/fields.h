@@ -1,0 +1,107 @@
+/* A route declares its parameters and tensors as fields, and its handler gets them as a filled struct. */
+#ifndef QD_API_PARAMS_FIELDS_H
+#define QD_API_PARAMS_FIELDS_H
+
+#include "api/formats/body.h"
+
+/* `given` is whether the client sent it. If not, `value` is the field's fallback, or zero. */
+typedef struct qd_bool_arg {
+    bool given;
+    bool value;
+} qd_bool_arg;
+
+typedef struct qd_int_arg {
+    bool given;
+    int64_t value;
+} qd_int_arg;
+
+typedef struct qd_number_arg {
+    bool given;
+    double value; /* Finite. */
+} qd_number_arg;
+
+typedef struct qd_text_arg {
+    bool given;
+    const char *value;
+} qd_text_arg;
+
+typedef struct qd_ints_arg {
+    bool given;
+    size_t count;
+    int64_t values[QD_MAX_RANK];
+} qd_ints_arg;
+
+typedef struct qd_texts_arg {
+    bool given;
+    size_t count;
+    const char **values;
+} qd_texts_arg;
+
+typedef struct qd_tensor_arg {
+    bool given;
+    qd_tensor value; /* Not yet checked for NaN. */
+} qd_tensor_arg;
+
+typedef struct qd_named_tensor {
+    const char *name; /* A valid name, or NULL in a list. */
+    qd_tensor tensor;
+} qd_named_tensor;
+
+typedef struct qd_tensors_arg {
+    bool given;
+    size_t count;
+    qd_named_tensor *items;
+} qd_tensors_arg;
+
+typedef enum qd_field_type {
+    QD_FIELD_BOOL,    /* qd_bool_arg */
+    QD_FIELD_INT,     /* qd_int_arg, within `min` and `max` unless both are 0 */
+    QD_FIELD_CHOICE,  /* qd_int_arg: an index into `choices` */
+    QD_FIELD_FLOAT,   /* qd_number_arg, rounded to float32 once */
+    QD_FIELD_DOUBLE,  /* qd_number_arg */
+    QD_FIELD_TEXT,    /* qd_text_arg */
+    QD_FIELD_SESSION, /* qd_text_arg: a valid session id */
+    QD_FIELD_NAME,    /* qd_text_arg: a valid tensor name */
+    QD_FIELD_INTS,    /* qd_ints_arg: one integer or a list, each within `min` and `max` */
+    QD_FIELD_TEXTS,   /* qd_texts_arg: a JSON list, or comma-separated */
+    QD_FIELD_TENSOR,  /* qd_tensor_arg, in the element that it came in; text becomes float32 */
+    QD_FIELD_FLOATS,  /* qd_tensor_arg, converted to float32 */
+    QD_FIELD_CODES,   /* qd_tensor_arg, in the element that it came in; text becomes float64, which holds any code */
+    QD_FIELD_FLOATS_LIST, /* qd_tensors_arg: a JSON list, `name.0`, `name.1`..., or one vector of scalars */
+    QD_FIELD_CODES_LIST,  /* qd_tensors_arg, likewise */
+    QD_FIELD_NAMED,       /* qd_tensors_arg: a JSON object of tensors, or every tensor of a safetensors or .npz body */
+    QD_FIELD_IGNORED,     /* Accepted, and stored nowhere. */
+    QD_FIELD_GROUP,       /* The struct that `fields` describes. Its members count as the route's own. */
+} qd_field_type;
+
+typedef struct qd_field qd_field;
+
+/* A list of fields ends with `{0}`. */
+struct qd_field {
+    const char *name;
+    size_t offset;
+    qd_field_type type;
+    bool required;
+    bool main;            /* Takes a body's lone or unnamed tensor. */
+    bool exact_case;      /* For a choice. Otherwise letter case is ignored. */
+    bool verbatim;        /* For a text. Otherwise `null` and `None` in a URL mean absent. */
+    const char *fallback; /* The default, as a query string would spell it. */
+    int64_t min, max;
+    const char *const *choices; /* Ends with NULL. */
+    const qd_field *fields;
+    const char *help; /* One sentence, for the API reference. */
+};
+
+/* Opens a field whose name is its member's: `{QD_FIELD(reset_args, name, NAME), .help = "..."}`. */
+#define QD_FIELD(args_type, member, field_type)                                                                        \
+    .name = #member, .type = QD_FIELD_##field_type, .offset = offsetof(args_type, member)
+
+static inline const qd_tensor *qd_tensor_if_given(const qd_tensor_arg *arg)
+{
+    return arg->given ? &arg->value : NULL;
+}
+
+/* What QD_FIELD_NAME checks, for names that come another way. */
+qd_status qd_check_name(const char *name, const char *field, qd_error *err);
+
+#endif

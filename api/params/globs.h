@@ -1,0 +1,24 @@
+/* The globs of `include` and `exclude`. */
+#ifndef QD_API_PARAMS_GLOBS_H
+#define QD_API_PARAMS_GLOBS_H
+
+#include <fnmatch.h>
+#include <string.h>
+
+#include "api/params/fields.h"
+
+/* A name also matches itself, so that one with brackets needs no escaping. */
+static inline bool qd_glob_matches(const char *glob, const char *name)
+{
+    return strcmp(glob, name) == 0 || fnmatch(glob, name, 0) == 0;
+}
+
+static inline bool qd_globs_match(const qd_texts_arg *globs, const char *name)
+{
+    for (size_t i = 0; i < globs->count; i++)
+        if (qd_glob_matches(globs->values[i], name))
+            return true;
+    return false;
+}
+
+#endif

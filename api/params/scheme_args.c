@@ -1,0 +1,155 @@
+#include "api/params/scheme_args.h"
+
+#include <math.h>
+
+static const char *const conventions[] = {
+    [QD_ONNX] = "onnx", [QD_PYTORCH] = "pytorch", [QD_PYTORCH_QUANTIZATION] = "pytorch_quantization", NULL};
+
+const qd_field qd_scheme_fields[] = {
+    {QD_FIELD(qd_scheme_args, dtype, TEXT),
+     .help =
+         "int2 to int16, uint2 to uint16, float8_e4m3fn, float8_e5m2, float4_e2m1fn or binary. The default is int8."},
+    {QD_FIELD(qd_scheme_args, num_bits, INT),
+     .help = "The width of an integer dtype, 2 to 16, as MaxCalibrator spells it."},
+    {.name = "unsigned",
+     .type = QD_FIELD_BOOL,
+     .offset = offsetof(qd_scheme_args, is_unsigned),
+     .help = "Chooses a uint dtype whose zero point is 0, and refuses negative data."},
+    {QD_FIELD(qd_scheme_args, symmetric, BOOL),
+     .help = "False derives a zero point from the range. The default is true, but false for a uint dtype."},
+    {QD_FIELD(qd_scheme_args, narrow_range, BOOL),
+     .help = "Drops the lowest code of an int dtype. The default is true only under pytorch_quantization."},
+    {QD_FIELD(qd_scheme_args, axis, INTS), .min = INT32_MIN, .max = INT32_MAX,
+     .help = "The dimension, or dimensions, along which each index has its own scale. Negative counts from the end."},
+    {QD_FIELD(qd_scheme_args, block_size, INT), .min = 1, .max = INT64_MAX,
+     .help = "One scale per block of this many along axis, or along the last dimension."},
+    {QD_FIELD(qd_scheme_args, convention, CHOICE), .choices = conventions,
+     .help = "Whose arithmetic to follow, bit for bit. The default is onnx."},
+    {0},
+};
+
+const char *qd_convention_name(qd_convention convention)
+{
+    return conventions[convention];
+}
+
+static qd_status read_named_dtype(const qd_scheme_args *args, qd_dtype *out, qd_error *err)
+{
+    QD_TRY(qd_dtype_parse(args->dtype.value, out, err));
+    if (args->num_bits.given && args->num_bits.value != out->bits)
+        return qd_fail(err, QD_INVALID, "num_bits", "is %lld, but dtype is %s; give one of the two",
+                       (long long)args->num_bits.value, qd_dtype_name(*out));
+    if (args->is_unsigned.value && out->kind != QD_DTYPE_UINT)
+        return qd_fail(err, QD_INVALID, "unsigned", "is true, but dtype is %s; give a uint dtype, or num_bits",
+                       qd_dtype_name(*out));
+    return QD_OK;
+}
+
+static qd_status read_dtype(const qd_scheme_args *args, const qd_scheme *base, qd_dtype *out, qd_error *err)
+{
+    if (args->dtype.given)
+        return read_named_dtype(args, out, err);
+
+    *out = base->dtype;
+    if (args->num_bits.given) {
+        if (args->num_bits.value < 2 || args->num_bits.value > 16)
+            return qd_fail(err, QD_INVALID, "num_bits", "is %lld; it must be 2 to 16", (long long)args->num_bits.value);
+        *out = (qd_dtype){out->kind == QD_DTYPE_UINT ? QD_DTYPE_UINT : QD_DTYPE_INT, (int)args->num_bits.value};
+    }
+    if (args->is_unsigned.value)
+        out->kind = QD_DTYPE_UINT;
+    else if (args->is_unsigned.given && base->is_unsigned)
+        out->kind = QD_DTYPE_INT;
+    return QD_OK;
+}
+
+/* A switch is what the client says; or else what the base scheme was told, against its own default; or the default. */
+static bool read_switch(qd_bool_arg arg, bool inherits, bool base, bool base_default, bool fallback)
+{
+    if (arg.given)
+        return arg.value;
+    return inherits && base != base_default ? base : fallback;
+}
+
+qd_status qd_scheme_from_args(const qd_scheme_args *args, const qd_scheme *base, qd_scheme *out, qd_error *err)
+{
+    const qd_scheme start = base ? *base : qd_scheme_default((qd_dtype){QD_DTYPE_INT, 8}, QD_ONNX);
+    qd_dtype dtype;
+    QD_TRY(read_dtype(args, &start, &dtype, err));
+    const qd_convention convention = args->convention.given ? (qd_convention)args->convention.value : start.convention;
+
+    const qd_scheme was = qd_scheme_default(start.dtype, start.convention);
+    const qd_scheme usual = qd_scheme_default(dtype, convention);
+    const bool inherits = dtype.kind == start.dtype.kind;
+    qd_scheme scheme = start;
+    scheme.dtype = dtype;
+    scheme.convention = convention;
+    scheme.is_unsigned =
+        read_switch(args->is_unsigned, inherits, start.is_unsigned, was.is_unsigned, usual.is_unsigned);
+    scheme.symmetric = read_switch(args->symmetric, inherits, start.symmetric, was.symmetric, usual.symmetric);
+    scheme.narrow_range =
+        read_switch(args->narrow_range, inherits, start.narrow_range, was.narrow_range, usual.narrow_range);
+
+    if (args->axis.given) {
+        scheme.axis_count = args->axis.count;
+        for (size_t i = 0; i < QD_MAX_RANK; i++)
+            scheme.axes[i] = (int)args->axis.values[i];
+    }
+    if (args->block_size.given)
+        scheme.block_size = (size_t)args->block_size.value;
+    *out = scheme;
+    return qd_scheme_check(out, err);
+}
+
+static void put_axis(qd_value *object, const qd_scheme *scheme)
+{
+    if (scheme->axis_count == 0) {
+        qd_put_null(object, "axis");
+    } else if (scheme->axis_count == 1) {
+        qd_put_int(object, "axis", scheme->axes[0]);
+    } else {
+        qd_value *axes = qd_put_array(object, "axis");
+        for (size_t i = 0; i < scheme->axis_count; i++)
+            qd_put_int(axes, NULL, scheme->axes[i]);
+    }
+}
+
+void qd_put_scheme(qd_value *object, const qd_scheme *scheme)
+{
+    qd_put_text(object, "dtype", qd_dtype_name(scheme->dtype));
+    qd_put_int(object, "num_bits", scheme->dtype.bits);
+    qd_put_bool(object, "unsigned", scheme->is_unsigned);
+    qd_put_bool(object, "symmetric", scheme->symmetric);
+    qd_put_bool(object, "narrow_range", scheme->narrow_range);
+    put_axis(object, scheme);
+    if (scheme->block_size)
+        qd_put_int(object, "block_size", (int64_t)scheme->block_size);
+    else
+        qd_put_null(object, "block_size");
+    qd_put_text(object, "convention", qd_convention_name(scheme->convention));
+}
+
+void qd_put_report(qd_value *object, const qd_report *report)
+{
+    qd_value *members = qd_put_object(object, "report");
+    /* With nothing lost the ratio is infinite, which JSON shows as null. */
+    qd_put_double(members, "sqnr_db", report->noise > 0 ? 10 * log10(report->signal / report->noise) : INFINITY);
+    qd_put_double(members, "max_abs", report->max_abs);
+    qd_put_double(members, "mse", report->count > 0 ? report->noise / (double)report->count : 0);
+    qd_put_int(members, "clipped", (int64_t)report->clipped);
+}
+
+void qd_put_quantized(qd_value *object, const qd_quantized *quantized)
+{
+    qd_put_tensor(object, "values", &quantized->values);
+    if (quantized->scheme.dtype.kind != QD_DTYPE_BINARY) {
+        qd_put_tensor(object, "scale", &quantized->scale);
+        qd_put_tensor(object, "zero_point", &quantized->zero_point);
+    }
+    qd_put_scheme(object, &quantized->scheme);
+    if (quantized->packed)
+        qd_put_bool(object, "packed", true);
+    /* Nested arrays lose the dimensions after an empty one. */
+    if (quantized->packed || (quantized->shape.rank > 1 && qd_shape_count(&quantized->shape) == 0))
+        qd_put_shape(object, "shape", &quantized->shape);
+}

@@ -1,0 +1,33 @@
+/* The scheme parameters, which many routes share. */
+#ifndef QD_API_PARAMS_SCHEME_ARGS_H
+#define QD_API_PARAMS_SCHEME_ARGS_H
+
+#include "api/formats/value.h"
+#include "api/params/fields.h"
+#include "quantd/quantize.h"
+
+typedef struct qd_scheme_args {
+    qd_text_arg dtype;
+    qd_int_arg num_bits;
+    qd_bool_arg is_unsigned;
+    qd_bool_arg symmetric;
+    qd_bool_arg narrow_range;
+    qd_ints_arg axis;
+    qd_int_arg block_size;
+    qd_int_arg convention;
+} qd_scheme_args;
+
+extern const qd_field qd_scheme_fields[]; /* For a QD_FIELD_GROUP. */
+
+/* The checked scheme that `args` ask for. What they leave out comes from `base`, or is the default if that is NULL.
+ * A dtype of another kind, or another convention, brings its own defaults for the fields that depend on it. */
+qd_status qd_scheme_from_args(const qd_scheme_args *args, const qd_scheme *base, qd_scheme *out, qd_error *err);
+
+/* Each adds members to `object`. qd_scheme_from_args reads the first's back as the same scheme. */
+void qd_put_scheme(qd_value *object, const qd_scheme *scheme);
+void qd_put_report(qd_value *object, const qd_report *report);          /* As its member `report`. */
+void qd_put_quantized(qd_value *object, const qd_quantized *quantized); /* As /quantize answers. */
+
+const char *qd_convention_name(qd_convention convention);
+
+#endif

@@ -1,0 +1,50 @@
+#include "api/params/suggest.h"
+
+#include <ctype.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "core/common.h"
+
+enum { LONGEST_COMPARED = 64 };
+
+static bool same_letter(char a, char b)
+{
+    return tolower((unsigned char)a) == tolower((unsigned char)b);
+}
+
+/* How many insertions, deletions, changes and swaps of neighbours turn `a` into `b`, ignoring case. */
+static size_t edit_distance(const char *a, const char *b)
+{
+    const size_t rows = strnlen(a, LONGEST_COMPARED);
+    const size_t columns = strnlen(b, LONGEST_COMPARED);
+    uint8_t cost[LONGEST_COMPARED + 1][LONGEST_COMPARED + 1] = {{0}};
+    for (size_t i = 0; i <= rows; i++) {
+        for (size_t j = 0; j <= columns; j++) {
+            size_t least = i + j;
+            if (i > 0 && j > 0) {
+                least = qd_min_size(cost[i - 1][j], cost[i][j - 1]) + 1;
+                least = qd_min_size(least, cost[i - 1][j - 1] + (same_letter(a[i - 1], b[j - 1]) ? 0U : 1U));
+            }
+            if (i > 1 && j > 1 && same_letter(a[i - 1], b[j - 2]) && same_letter(a[i - 2], b[j - 1]))
+                least = qd_min_size(least, cost[i - 2][j - 2] + 1U);
+            cost[i][j] = (uint8_t)least;
+        }
+    }
+    return cost[rows][columns];
+}
+
+void qd_suggestion_offer(qd_suggestion *suggestion, const char *name)
+{
+    size_t distance = edit_distance(suggestion->word, name);
+    /* A shortened name, such as "bits" for "num_bits", is as near as a slip of one letter. */
+    if (distance > 1 && strlen(suggestion->word) >= 4 && strcasestr(name, suggestion->word))
+        distance = 1;
+
+    const size_t used = strlen(suggestion->list);
+    snprintf(suggestion->list + used, sizeof suggestion->list - used, "%s%s", used ? ", " : "", name);
+    if (!suggestion->nearest || distance < suggestion->distance) {
+        suggestion->nearest = name;
+        suggestion->distance = distance;
+    }
+}

@@ -1,0 +1,204 @@
+#include "api/routes/weight_upload.h"
+
+#include <string.h>
+
+#include "api/params/globs.h"
+#include "api/weights/upload.h"
+
+enum { WORST_SHOWN = 5 };
+
+/* So few are quantized sooner than a wait for a turn would be over. */
+enum { SMALL_UPLOAD_ELEMENTS = 16384 };
+
+typedef struct intake {
+    bool is_checkpoint;
+    qd_weight settings; /* The scheme and the method. */
+    qd_weight *weights;
+    size_t count;
+    qd_upload *upload;
+} intake;
+
+/* `curl -T model.safetensors .../weights/` puts the file's name where a weight's would be. */
+static bool is_checkpoint(const qd_call *call, const qd_intake_args *args)
+{
+    return !args->name.given ||
+           (call->body.format == QD_FORMAT_SAFETENSORS && fnmatch("*.safetensors", args->name.value, 0) == 0);
+}
+
+static qd_status read_settings(const qd_intake_args *args, bool has_rows, qd_weight *out, qd_error *err)
+{
+    out->method = (qd_clip_method)args->method.value;
+    QD_TRY(qd_scheme_from_args(&args->scheme, NULL, &out->scheme, err));
+    if (out->scheme.dtype.kind == QD_DTYPE_BINARY)
+        return qd_fail(err, QD_INVALID, "dtype", "binary has no scale, so it cannot be stored; int2 is the narrowest");
+    if (has_rows && !args->scheme.axis.given && !args->scheme.block_size.given) {
+        out->scheme.axis_count = 1;
+        out->scheme.axes[0] = 0;
+    }
+    return QD_OK;
+}
+
+/* Whether a glob of `include` asks for what QD_DEFAULT_EXCLUDE spares, as `*embed*` does and `model.*` does not. */
+static bool is_asked_for(const qd_texts_arg *include, const char *name)
+{
+    static const char *const words[] = {"embed", "lm_head", "wte", "wpe", "shared"};
+    for (size_t i = 0; i < include->count; i++)
+        for (size_t word = 0; word < QD_COUNT(words); word++)
+            if (strstr(include->values[i], words[word]) && qd_glob_matches(include->values[i], name))
+                return true;
+    return false;
+}
+
+static bool is_chosen(const qd_intake_args *args, const char *name)
+{
+    if (args->include.given && !qd_globs_match(&args->include, name))
+        return false;
+    return !qd_globs_match(&args->exclude, name) || (!args->exclude.given && is_asked_for(&args->include, name));
+}
+
+static bool is_kept(const qd_intake_args *args, const qd_named_tensor *named)
+{
+    /* One-byte floats are codes already. */
+    const qd_tensor *tensor = &named->tensor;
+    if (!qd_element_is_float(tensor->element) || qd_element_size(tensor->element) == 1)
+        return true;
+    return tensor->shape.rank < 2 || qd_tensor_count(tensor) == 0 || !is_chosen(args, named->name);
+}
+
+static qd_status check_lone_tensor(const qd_intake_args *args, const qd_tensors_arg *tensors, qd_error *err)
+{
+    if (tensors->count != 1)
+        return qd_fail(err, QD_INVALID, "body",
+                       "holds %zu tensors, and a weight is one; send a checkpoint to /sessions/%s/weights",
+                       tensors->count, args->session.value);
+    if (args->include.given || args->exclude.given)
+        return qd_fail(err, QD_INVALID, args->include.given ? "include" : "exclude",
+                       "chooses among the tensors of a checkpoint; leave it out for one weight");
+    if (qd_tensor_count(&tensors->items[0].tensor) == 0)
+        return qd_fail(err, QD_INVALID, "input", "has no elements; send at least one value");
+    return QD_OK;
+}
+
+/* In a checkpoint, says which tensor a failure is about. */
+static qd_status blame(const intake *state, const qd_weight *weight, qd_status status, qd_error *err)
+{
+    if (state->is_checkpoint && (status == QD_INVALID || status == QD_NOT_FINITE || status == QD_UNUSABLE))
+        qd_prefix_error(err, "tensor '%s'", weight->name);
+    return status;
+}
+
+/* A held body is quantized within the call's own turn. A streamed one, whose tensors have no data, has none. */
+static const qd_host *host_to_wait_for(const qd_call *call, const qd_tensors_arg *tensors)
+{
+    const qd_host *host = &call->service->host;
+    size_t elements = 0;
+    for (size_t i = 0; i < tensors->count; i++)
+        elements += qd_tensor_count(&tensors->items[i].tensor);
+    return host->take_work_slot && !tensors->items[0].tensor.data && elements >= SMALL_UPLOAD_ELEMENTS ? host : NULL;
+}
+
+static qd_status begin(qd_call *call, const void *arguments, const qd_tensors_arg *tensors, qd_error *err)
+{
+    const qd_intake_args *args = arguments;
+    intake *state = call->state = qd_arena_zeroed(call->context.arena, 1, sizeof(*state), err);
+    if (!state)
+        return qd_failure(err);
+    state->is_checkpoint = is_checkpoint(call, args);
+    if (!state->is_checkpoint)
+        QD_TRY(check_lone_tensor(args, tensors, err));
+    else if (tensors->count == 0)
+        return qd_fail(err, QD_INVALID, "body", "holds no tensors; send a checkpoint (curl -T model.safetensors)");
+    QD_TRY(read_settings(args, state->is_checkpoint || tensors->items[0].tensor.shape.rank > 0, &state->settings, err));
+
+    state->count = tensors->count;
+    state->weights = qd_arena_alloc(call->context.arena, state->count, sizeof(*state->weights), err);
+    if (!state->weights)
+        return qd_failure(err);
+    for (size_t i = 0; i < state->count; i++) {
+        const qd_named_tensor *named = &tensors->items[i];
+        qd_weight *weight = &state->weights[i];
+        *weight = state->settings;
+        weight->name = state->is_checkpoint ? named->name : args->name.value;
+        weight->element = named->tensor.element;
+        weight->shape = named->tensor.shape;
+        weight->kept = state->is_checkpoint && is_kept(args, named);
+        qd_tiling tiling; /* So that a scheme that does not fit is refused before the data comes. */
+        QD_TRY(blame(state, weight, qd_weight_tiling(weight, &tiling, err), err));
+    }
+    return qd_upload_new(&call->context, call->service->store, host_to_wait_for(call, tensors), &state->upload, err);
+}
+
+static qd_status take_elements(qd_call *call, size_t tensor, const void *elements, size_t count, qd_error *err)
+{
+    const intake *state = call->state;
+    qd_weight *weight = &state->weights[tensor];
+    return blame(state, weight, qd_upload_add(state->upload, weight, elements, count, err), err);
+}
+
+const qd_route_sink qd_intake_sink = {begin, take_elements};
+
+static double lost_share(const qd_weight *weight)
+{
+    return weight->kept || weight->report.noise == 0 ? 0 : weight->report.noise / weight->report.signal;
+}
+
+static void put_worst(qd_value *reply, const intake *state)
+{
+    const qd_weight *worst[WORST_SHOWN + 1];
+    size_t count = 0;
+    for (size_t i = 0; i < state->count; i++) {
+        const qd_weight *weight = &state->weights[i];
+        if (lost_share(weight) == 0)
+            continue;
+        size_t place = count;
+        for (; place > 0 && lost_share(worst[place - 1]) < lost_share(weight); place--)
+            worst[place] = worst[place - 1];
+        worst[place] = weight;
+        count = qd_min_size(count + 1, WORST_SHOWN);
+    }
+    qd_value *list = qd_put_array(reply, "worst");
+    for (size_t i = 0; i < count; i++) {
+        qd_value *item = qd_put_object(list, NULL);
+        qd_put_text(item, "name", worst[i]->name);
+        qd_put_report(item, &worst[i]->report);
+    }
+}
+
+static void put_checkpoint(qd_value *reply, const intake *state)
+{
+    qd_report report = {0};
+    size_t kept = 0;
+    for (size_t i = 0; i < state->count; i++) {
+        qd_report_merge(&report, &state->weights[i].report);
+        kept += state->weights[i].kept;
+    }
+    qd_put_int(reply, "quantized", (int64_t)(state->count - kept));
+    qd_put_int(reply, "kept", (int64_t)kept);
+    qd_put_scheme(reply, &state->settings.scheme);
+    qd_put_text(reply, "method", qd_clip_method_names[state->settings.method]);
+    qd_put_weight_sizes(reply, state->weights, state->count);
+    qd_put_report(reply, &report);
+    put_worst(reply, state);
+}
+
+static qd_status publish(qd_call *call, qd_txn *txn, const qd_session *session, void *work_state, qd_error *err)
+{
+    const intake *state = work_state;
+    QD_TRY(qd_upload_publish(state->upload, txn, session->id, state->weights, state->count, err));
+    qd_put_text(call->reply, "session", session->id);
+    if (state->is_checkpoint) {
+        put_checkpoint(call->reply, state);
+    } else {
+        qd_put_text(call->reply, "name", state->weights[0].name);
+        qd_put_weight(call->reply, &state->weights[0]);
+    }
+    return QD_OK;
+}
+
+qd_status qd_handle_intake(qd_call *call, const void *arguments, qd_error *err)
+{
+    const qd_intake_args *args = arguments;
+    const qd_write write = {
+        .kind = QD_WRITE_CREATING, .session = args->session.value, .work = publish, .state = call->state};
+    return qd_call_write(call, &write, err);
+}

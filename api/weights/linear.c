@@ -1,0 +1,182 @@
+#include "api/weights/linear.h"
+
+#include "api/weights/cache.h"
+#include "core/kernels/matmul.h"
+#include "core/weights/blas.h"
+#include "core/weights/int8_matmul.h"
+
+/* How much of a weight is unpacked at a time, where it is not in the cache ready for use. */
+enum { BAND_BYTES = 4 << 20 };
+
+typedef enum cached_form { FORM_PANELS, FORM_CHUNKS } cached_form;
+
+/* The integer product needs int8 codes whose scale does not change along a row. */
+static bool takes_integers(const qd_weight *weight)
+{
+    const qd_scheme *scheme = &weight->scheme;
+    if (weight->kept || scheme->dtype.kind != QD_DTYPE_INT || scheme->dtype.bits != 8 || scheme->block_size != 0)
+        return false;
+    return scheme->axis_count == 0 || (scheme->axis_count == 1 && (scheme->axes[0] == 0 || scheme->axes[0] == -2));
+}
+
+/* Reads the rows of an int8 weight in order. */
+typedef struct row_reader {
+    qd_cursor *codes, *scales, *zero_points;
+    bool per_tensor;
+    size_t rows_read;
+    float scale;
+    int8_t zero_point;
+} row_reader;
+
+static qd_status open_view(const qd_context *context, const qd_weight_source *source, qd_weight_view view,
+                           qd_cursor **out, qd_error *err)
+{
+    QD_TRY(qd_cursor_new(context, out, err));
+    return qd_cursor_start(*out, source, view, err);
+}
+
+static qd_status open_rows(const qd_context *context, const qd_weight_source *source, row_reader *out, qd_error *err)
+{
+    *out = (row_reader){.per_tensor = source->weight.scheme.axis_count == 0};
+    QD_TRY(open_view(context, source, QD_VIEW_CODES, &out->codes, err));
+    QD_TRY(open_view(context, source, QD_VIEW_SCALES, &out->scales, err));
+    return open_view(context, source, QD_VIEW_ZERO_POINTS, &out->zero_points, err);
+}
+
+static qd_status read_panels(row_reader *reader, qd_panels *panels, qd_error *err)
+{
+    for (size_t column = 0; column < panels->columns; column++, reader->rows_read++) {
+        if (reader->rows_read == 0 || !reader->per_tensor) {
+            QD_TRY(qd_cursor_read(reader->scales, sizeof(reader->scale), &reader->scale, err));
+            QD_TRY(qd_cursor_read(reader->zero_points, sizeof(reader->zero_point), &reader->zero_point, err));
+        }
+        const void *codes;
+        QD_TRY(qd_cursor_lend(reader->codes, panels->depth, &codes, err));
+        qd_panels_set_column(panels, column, codes, reader->scale, reader->zero_point);
+    }
+    return QD_OK;
+}
+
+typedef struct cache_source {
+    const qd_context *context;
+    const qd_weight_source *source;
+} cache_source;
+
+static qd_status build_panels(qd_arena *arena, void *state, const void **value, qd_error *err)
+{
+    const cache_source *from = state;
+    const qd_shape *shape = &from->source->weight.shape;
+    qd_panels *panels = qd_arena_alloc(arena, 1, sizeof(*panels), err);
+    if (!panels)
+        return qd_failure(err);
+    *value = panels;
+    row_reader reader;
+    QD_TRY(qd_panels_new(arena, shape->dims[0], shape->dims[1], panels, err));
+    QD_TRY(open_rows(from->context, from->source, &reader, err));
+    return read_panels(&reader, panels, err);
+}
+
+static qd_status build_chunks(qd_arena *arena, void *state, const void **value, qd_error *err)
+{
+    const cache_source *from = state;
+    uint8_t *const *chunks = NULL;
+    const qd_status status = qd_weight_load(arena, from->source, &chunks, err);
+    *value = chunks;
+    return status;
+}
+
+/* Checks the source that has been read, and says under which key its form would be. */
+static qd_status accept_source(const qd_operand_request *request, qd_operand *operand, qd_cache_key *key, qd_error *err)
+{
+    QD_TRY(request->check(&operand->source.weight, request->state, err));
+    operand->mode = takes_integers(&operand->source.weight) ? request->mode : QD_ACTIVATIONS_FLOAT;
+    *key = (qd_cache_key){&operand->source.record, operand->mode == QD_ACTIVATIONS_FLOAT ? FORM_CHUNKS : FORM_PANELS};
+    return QD_OK;
+}
+
+static qd_status add_to_cache(qd_call *call, const qd_weight_source *source, qd_cache_key key, const void **value,
+                              qd_error *err)
+{
+    const qd_weight *weight = &source->weight;
+    const bool is_panels = key.form == FORM_PANELS;
+    const size_t size =
+        is_panels ? qd_panels_size(weight->shape.dims[0], weight->shape.dims[1]) : qd_weight_measure(weight).stored;
+    return qd_weight_cache_add(call->service->weight_cache, key, size, is_panels ? build_panels : build_chunks,
+                               &(cache_source){&call->context, source}, call->context.arena, value, err);
+}
+
+qd_status qd_operand_get(qd_call *call, const qd_operand_request *request, qd_operand *out, qd_error *err)
+{
+    qd_arena *arena = call->context.arena;
+    qd_cache_key key;
+    const void *value;
+    *out = (qd_operand){0};
+    QD_TRY(qd_weight_find(arena, call->service->store, request->session, request->name, &out->source, err));
+    QD_TRY(accept_source(request, out, &key, err));
+    QD_TRY(qd_weight_cache_get(call->service->weight_cache, key, arena, &value, err));
+    if (!value) {
+        /* This may meet a later version, so it is checked again. */
+        QD_TRY(qd_weight_open(arena, call->service->store, request->session, request->name, &out->source, err));
+        QD_TRY(accept_source(request, out, &key, err));
+        QD_TRY(add_to_cache(call, &out->source, key, &value, err));
+    }
+    if (key.form == FORM_PANELS)
+        out->panels = value;
+    else if (value)
+        out->source.chunks = value;
+    return QD_OK;
+}
+
+static qd_status multiply_integers(const qd_context *context, const qd_operand *operand, const qd_tensor *input,
+                                   float *output, qd_error *err)
+{
+    const size_t columns = operand->source.weight.shape.dims[0], depth = input->shape.dims[1];
+    qd_activations activations;
+    QD_TRY(qd_quantize_activations(context, input, operand->mode == QD_ACTIVATIONS_PER_TOKEN, &activations, err));
+    if (operand->panels) {
+        qd_integer_product(context, &activations, operand->panels, output, columns);
+        return QD_OK;
+    }
+
+    const size_t band_columns = qd_divide_up(BAND_BYTES, qd_panels_size(QD_PANEL_COLUMNS, depth)) * QD_PANEL_COLUMNS;
+    row_reader reader;
+    qd_panels band;
+    QD_TRY(open_rows(context, &operand->source, &reader, err));
+    QD_TRY(qd_panels_new(context->arena, qd_min_size(band_columns, columns), depth, &band, err));
+    for (size_t first = 0; first < columns; first += band.columns) {
+        band.columns = qd_min_size(band_columns, columns - first);
+        QD_TRY(read_panels(&reader, &band, err));
+        qd_integer_product(context, &activations, &band, output + first, columns);
+    }
+    return QD_OK;
+}
+
+static qd_status multiply_floats(const qd_context *context, const qd_operand *operand, const qd_tensor *input,
+                                 float *output, qd_error *err)
+{
+    const size_t columns = operand->source.weight.shape.dims[0];
+    qd_float_product product = {
+        .rows = input->shape.dims[0], .depth = input->shape.dims[1], .input = input->data, .stride = columns};
+    /* A few rows are done with each slab while it is in cache. Many rows need a wide tile to be worth their packing. */
+    const size_t tile_floats = product.rows < 16 ? QD_SLAB_ELEMENTS : BAND_BYTES / sizeof(float);
+    const size_t tile_columns = qd_max_size(1, tile_floats / product.depth);
+    qd_cursor *cursor;
+    QD_TRY(open_view(context, &operand->source, QD_VIEW_FLOATS, &cursor, err));
+    for (size_t first = 0; first < columns; first += product.columns) {
+        product.columns = qd_min_size(tile_columns, columns - first);
+        const void *tile;
+        QD_TRY(qd_cursor_lend(cursor, product.columns * product.depth * sizeof(float), &tile, err));
+        product.weights = tile;
+        product.output = output + first;
+        QD_TRY(qd_blas_multiply(context, &product, err));
+    }
+    return QD_OK;
+}
+
+qd_status qd_operand_multiply(const qd_context *context, const qd_operand *operand, const qd_tensor *input,
+                              float *output, qd_error *err)
+{
+    if (operand->mode == QD_ACTIVATIONS_FLOAT)
+        return multiply_floats(context, operand, input, output, err);
+    return multiply_integers(context, operand, input, output, err);
+}

@@ -1,0 +1,211 @@
+/* Codes from anywhere back to floats. Most of the work is in refusing what is not a code. */
+#include "quantd/quantize.h"
+
+#include <math.h>
+
+#include "core/convert.h"
+#include "core/kernels/kernels.h"
+#include "core/schemes/range.h"
+#include "core/split.h"
+
+/* The codes as they were given. `plan.codes` and `plan.packed_bits` say how they are read. */
+typedef struct given_codes {
+    const qd_kernels *kernels;
+    const qd_quantized *quantized;
+    const qd_layout *layout;
+    qd_plan plan;
+} given_codes;
+
+static qd_status refuse_code(const given_codes *given, size_t at, double value, qd_error *err)
+{
+    const qd_scheme *scheme = &given->quantized->scheme;
+    const char *name = qd_dtype_name(scheme->dtype);
+    const qd_label index = qd_index_text(&given->layout->shape, at);
+    if (qd_dtype_is_float(scheme->dtype))
+        return qd_fail(err, QD_UNUSABLE, "values",
+                       "%.9g at %s is not a value of %s; send codes as they were quantized, with their dtype", value,
+                       index.text, name);
+    return qd_fail(err, QD_UNUSABLE, "values",
+                   "%.9g at %s is not a code of %s%s, which has the integers from %g to %g; give the dtype that it was "
+                   "quantized to",
+                   value, index.text, name, scheme->narrow_range ? " with narrow_range" : "", given->plan.low,
+                   given->plan.high);
+}
+
+/* A value is a code if rounding and clamping leave it as it is. */
+static size_t first_non_code(const given_codes *given, size_t n, const float *values)
+{
+    static const float one = 1;
+    qd_plan identity = qd_scheme_codes(&given->quantized->scheme);
+    identity.factor = identity.step = &one;
+    const qd_patch all = qd_single_run(n), single = qd_single_run(1);
+    if (!qd_element_is_float(given->plan.codes) && identity.rounding != QD_ROUND_TO_FORMAT) {
+        float min = identity.low, max = identity.high; /* Integers need only be in range. */
+        if (given->kernels->range(&all, values, &min, &max) && min == identity.low && max == identity.high)
+            return n;
+    }
+    float rounded[QD_TILE];
+    if (given->kernels->fake_quantize(&identity, &all, values, rounded, NULL)) {
+        int changed = 0;
+        for (size_t at = 0; at < n; at++)
+            changed |= rounded[at] != values[at];
+        if (!changed)
+            return n;
+    }
+    size_t at = 0;
+    while (at < n && given->kernels->fake_quantize(&identity, &single, values + at, rounded, NULL) &&
+           rounded[0] == values[at])
+        at++;
+    return at;
+}
+
+static qd_status check_tile(const given_codes *given, const void *data, size_t start, size_t n, qd_error *err)
+{
+    const qd_element element = given->plan.codes;
+    const unsigned bits = given->plan.packed_bits;
+    uint8_t unpacked[QD_TILE];
+    if (bits)
+        given->kernels->unpack(bits, element == QD_I8, n, (const uint8_t *)data + start * bits / 8, unpacked);
+    float room[QD_TILE];
+    const float *values = qd_floats_at(given->kernels, element, bits ? unpacked : data, bits ? 0 : start, n, room);
+
+    const size_t bad = first_non_code(given, n, values);
+    if (bad < n && !isfinite(values[bad]))
+        return qd_piece_check_finite(given->kernels, &given->layout->shape,
+                                     (qd_piece){QD_F32, values + bad, start + bad, 1}, "values", err);
+    if (bad < n)
+        return refuse_code(given, start + bad, values[bad], err);
+
+    /* A float dtype's values are rounded to float32 like any other float, but an integer must be one exactly. */
+    const bool exact = element == QD_F64 && given->plan.rounding != QD_ROUND_TO_FORMAT;
+    for (size_t at = 0; exact && at < n; at++) {
+        if (((const double *)data)[start + at] != values[at])
+            return refuse_code(given, start + at, ((const double *)data)[start + at], err);
+    }
+    for (size_t at = 0; element == QD_F4_E2M1 && !bits && at < n; at++) {
+        if (((const uint8_t *)data)[start + at] > 0xf)
+            return refuse_code(given, start + at, ((const uint8_t *)data)[start + at], err);
+    }
+    return QD_OK;
+}
+
+typedef struct check_job {
+    const given_codes *given;
+    const void *data;
+    qd_split split;
+    bool passed[QD_MOST_PARTS];
+} check_job;
+
+static qd_status check_part(const check_job *job, size_t part, qd_error *err)
+{
+    const size_t first = part * job->split.part_size, end = first + qd_part_count(&job->split, part);
+    for (size_t start = first; start < end; start += QD_TILE)
+        QD_TRY(check_tile(job->given, job->data, start, qd_min_size(QD_TILE, end - start), err));
+    return QD_OK;
+}
+
+static void screen_part(void *argument, size_t part)
+{
+    check_job *job = argument;
+    qd_error ignored;
+    job->passed[part] = check_part(job, part, &ignored) == QD_OK;
+}
+
+static qd_status check_codes(const qd_workers *workers, const given_codes *given, const void *data, qd_error *err)
+{
+    check_job job = {.given = given, .data = data, .split = qd_split_into(given->layout->count, QD_MOST_PARTS)};
+    qd_run_parts(workers, job.split.parts, screen_part, &job);
+    for (size_t part = 0; part < job.split.parts; part++) {
+        if (!job.passed[part])
+            return check_part(&job, part, err);
+    }
+    return QD_OK;
+}
+
+/* Whether all bit patterns are codes, or are not finite, which dequantizing finds by itself. */
+static bool needs_no_check(const given_codes *given)
+{
+    const qd_scheme *scheme = &given->quantized->scheme;
+    const unsigned width =
+        given->plan.packed_bits ? given->plan.packed_bits : 8 * (unsigned)qd_element_size(given->plan.codes);
+    return given->plan.codes == qd_dtype_element(scheme->dtype) && (unsigned)scheme->dtype.bits == width &&
+           !(scheme->narrow_range && scheme->dtype.kind == QD_DTYPE_INT);
+}
+
+/* Packed bytes may have come as any numbers, as they do in JSON. */
+static qd_status narrow_to_bytes(const qd_context *context, const qd_tensor *values, const void **out, qd_error *err)
+{
+    const size_t count = qd_tensor_count(values);
+    uint8_t *bytes = qd_arena_alloc(context->arena, count, 1, err);
+    if (!bytes)
+        return qd_failure(err);
+    float room[QD_TILE];
+    for (size_t start = 0; start < count; start += QD_TILE) {
+        const size_t n = qd_min_size(QD_TILE, count - start);
+        const float *floats = qd_floats_at(context->kernels, values->element, values->data, start, n, room);
+        for (size_t i = 0; i < n; i++) {
+            const double value = values->element == QD_F64 ? ((const double *)values->data)[start + i] : floats[i];
+            if (!(value >= 0 && value <= UINT8_MAX) || value != (int)value)
+                return qd_fail(err, QD_UNUSABLE, "values",
+                               "%.9g at [%zu] is not a byte; send packed codes as integers from 0 to 255", value,
+                               start + i);
+            bytes[start + i] = (uint8_t)value;
+        }
+    }
+    *out = bytes;
+    return QD_OK;
+}
+
+static qd_status read_packed(const qd_context *context, const given_codes *given, const void **out, qd_error *err)
+{
+    const qd_tensor *values = &given->quantized->values;
+    const size_t needed = qd_divide_up(given->layout->count, 8 / given->plan.packed_bits);
+    if (values->shape.rank != 1 || values->shape.dims[0] != needed)
+        return qd_fail(
+            err, QD_INVALID, "values",
+            "has shape %s, but %s codes of shape %s pack into a flat vector of %zu bytes; check shape and dtype",
+            qd_shape_text(&values->shape).text, qd_dtype_name(given->quantized->scheme.dtype),
+            qd_shape_text(&given->layout->shape).text, needed);
+    return values->element == QD_U8 ? QD_OK : narrow_to_bytes(context, values, out, err);
+}
+
+static qd_status read_scale(const qd_context *context, given_codes *given, qd_error *err)
+{
+    const qd_quantized *quantized = given->quantized;
+    /* An empty tensor needs no data. */
+    if (!quantized->scale.data && qd_tensor_count(&quantized->scale) > 0)
+        return qd_fail(err, QD_INVALID, "scale", "is missing; send the one that the codes were made with");
+    const qd_range range = {.scale = &quantized->scale,
+                            .zero_point = quantized->zero_point.data ? &quantized->zero_point : NULL};
+    return qd_range_read_scale(context, &quantized->scheme, &range, &given->layout->group_shape, &given->plan.step,
+                               &given->plan.zero, err);
+}
+
+qd_status qd_dequantize(const qd_context *context, const qd_quantized *quantized, qd_tensor *output, qd_error *err)
+{
+    const qd_scheme *scheme = &quantized->scheme;
+    const qd_tensor *values = &quantized->values;
+    QD_TRY(qd_scheme_check_scaled(scheme, err));
+    QD_TRY(qd_shape_check(&values->shape, "values", err));
+    qd_layout layout;
+    given_codes given = {context->kernels, quantized, &layout, qd_scheme_codes(scheme)};
+    QD_TRY(qd_dtype_packed_bits(scheme->dtype, quantized->packed, &given.plan.packed_bits, err));
+    QD_TRY(qd_scheme_layout(scheme, quantized->packed ? &quantized->shape : &values->shape, &layout, err));
+
+    const void *data = values->data;
+    if (quantized->packed)
+        QD_TRY(read_packed(context, &given, &data, err));
+    else if (!qd_dtype_is_float(scheme->dtype) || values->element != QD_U8)
+        given.plan.codes = values->element;
+    QD_TRY(read_scale(context, &given, err));
+    if (!needs_no_check(&given))
+        QD_TRY(check_codes(context->workers, &given, data, err));
+
+    float *y = qd_tensor_new(context->arena, QD_F32, &layout.shape, output, err);
+    if (!y)
+        return qd_failure(err);
+    const qd_status status = qd_plan_dequantize(&(qd_plan_job){context, &given.plan, &layout, "values"}, data, y, err);
+    if (status != QD_OK)
+        QD_TRY(check_codes(context->workers, &given, data, err)); /* A code that is NaN is the better explanation. */
+    return status;
+}

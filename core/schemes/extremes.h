@@ -1,0 +1,27 @@
+/* The least and greatest value of each group, of a whole tensor or of one that arrives piece by piece. */
+#ifndef QD_CORE_SCHEMES_EXTREMES_H
+#define QD_CORE_SCHEMES_EXTREMES_H
+
+#include "core/convert.h"
+#include "core/layout.h"
+
+/* A group with no values yet has `min` +infinity and `max` -infinity. -0 counts as +0. */
+typedef struct qd_extremes {
+    float *min;
+    float *max;
+    bool skip_non_finite; /* Leaves NaN and infinities out, where they would be refused. */
+    uint64_t skipped;
+} qd_extremes;
+
+qd_status qd_extremes_init(qd_arena *arena, size_t groups, bool skip_non_finite, qd_extremes *out, qd_error *err);
+
+/* Takes in one piece, and leaves nothing in the context's arena. QD_NOT_FINITE names `field`, which may be NULL, and
+ * the index in the whole tensor; `extremes` is then spoilt. */
+qd_status qd_extremes_add(const qd_context *context, const qd_layout *layout, qd_piece piece, const char *field,
+                          qd_extremes *extremes, qd_error *err);
+
+/* Those of a whole tensor, which must be finite. An empty group gets 0 for both. */
+qd_status qd_extremes_of(const qd_context *context, const qd_layout *layout, const qd_tensor *tensor, const char *field,
+                         qd_extremes *out, qd_error *err);
+
+#endif

@@ -1,0 +1,206 @@
+/* The public functions that take floats. */
+#include "quantd/quantize.h"
+
+#include "core/convert.h"
+#include "core/kernels/kernels.h"
+#include "core/schemes/range.h"
+#include "core/split.h"
+
+static qd_status prepare(const qd_context *context, const qd_tensor *input, const qd_scheme *scheme,
+                         const qd_range *range, qd_layout *layout, qd_scaling *scaling, qd_error *err)
+{
+    QD_TRY(qd_shape_check(&input->shape, "input", err));
+    QD_TRY(qd_scheme_layout(scheme, &input->shape, layout, err));
+    return qd_range_resolve_for(context, scheme, range, layout, input, scaling, err);
+}
+
+static qd_status put_scaling(qd_arena *arena, const qd_scheme *scheme, const qd_scaling *scaling, const qd_shape *shape,
+                             qd_tensor *scale, qd_tensor *zero_point, qd_error *err)
+{
+    const size_t groups = qd_shape_count(shape);
+    const qd_element element = qd_dtype_is_float(scheme->dtype) ? QD_I8 : scaling->plan.codes;
+    const size_t size = qd_element_size(element);
+    /* A copy, since the scale may be borrowed from the caller. */
+    const float *scales = qd_arena_copy(arena, scaling->scale, groups, sizeof(float), err);
+    void *zeros = scales ? qd_arena_zeroed(arena, groups, size, err) : NULL;
+    if (!zeros)
+        return qd_failure(err);
+    for (size_t group = 0; scaling->zero_point && group < groups; group++) {
+        const int32_t zero = (int32_t)scaling->zero_point[group];
+        if (size == 1)
+            ((uint8_t *)zeros)[group] = (uint8_t)zero;
+        else
+            ((uint16_t *)zeros)[group] = (uint16_t)zero;
+    }
+    *scale = (qd_tensor){QD_F32, *shape, scales};
+    *zero_point = (qd_tensor){element, *shape, zeros};
+    return QD_OK;
+}
+
+typedef struct sign_job {
+    const qd_kernels *kernels;
+    const qd_tensor *input;
+    size_t row_length; /* Rows with no spare bits run together. */
+    uint8_t *bits;
+    qd_split split;
+    bool finite[QD_MOST_PARTS];
+} sign_job;
+
+/* The first element of the byte that element `at` goes to. */
+static size_t start_of_byte(const sign_job *job, size_t at)
+{
+    return at - at % job->row_length % 8;
+}
+
+static void binarize_part(void *argument, size_t part)
+{
+    sign_job *job = argument;
+    const size_t first = part * job->split.part_size, length = job->row_length;
+    const size_t end = start_of_byte(job, first + qd_part_count(&job->split, part));
+    size_t at = start_of_byte(job, first), column = at % length;
+    uint8_t *bits = job->bits + at / length * qd_divide_up(length, 8) + column / 8;
+    float room[QD_TILE];
+    bool finite = true;
+    while (at < end && finite) {
+        const size_t n = qd_min_size(QD_TILE, qd_min_size(length - column, end - at));
+        const float *x = qd_floats_at(job->kernels, job->input->element, job->input->data, at, n, room);
+        finite = job->kernels->binarize(n, x, bits);
+        bits += qd_divide_up(n, 8);
+        at += n;
+        column = column + n == length ? 0 : column + n;
+    }
+    job->finite[part] = finite;
+}
+
+/* As numpy.packbits(input > 0, axis=-1). */
+static qd_status binarize(const qd_context *context, const qd_tensor *input, qd_tensor *values, qd_error *err)
+{
+    QD_TRY(qd_shape_check(&input->shape, "input", err));
+    if (input->shape.rank == 0)
+        return qd_fail(err, QD_INVALID, "input", "is a scalar, and binary packs along the last axis; send a vector");
+    qd_shape shape = input->shape;
+    const size_t count = qd_tensor_count(input), width = shape.dims[shape.rank - 1];
+    shape.dims[shape.rank - 1] = qd_divide_up(width, 8);
+    uint8_t *bits = qd_tensor_new(context->arena, QD_U8, &shape, values, err);
+    if (!bits)
+        return qd_failure(err);
+
+    sign_job job = {.kernels = context->kernels,
+                    .input = input,
+                    .row_length = width % 8 == 0 ? count : width,
+                    .bits = bits,
+                    .split = qd_split_into(count, QD_MOST_PARTS)};
+    qd_run_parts(context->workers, job.split.parts, binarize_part, &job);
+    for (size_t part = 0; part < job.split.parts; part++) {
+        if (!job.finite[part])
+            return qd_tensor_check_finite(context, input, "input", err);
+    }
+    return QD_OK;
+}
+
+static qd_status quantize(const qd_context *context, const qd_tensor *input, const qd_scheme *scheme,
+                          const qd_range *range, qd_quantize_options asked, qd_quantized *out, qd_error *err)
+{
+    QD_TRY(qd_scheme_check(scheme, err));
+    *out = (qd_quantized){.scheme = *scheme, .shape = input->shape};
+    if (scheme->dtype.kind == QD_DTYPE_BINARY) {
+        const char *field = "report";
+        if (qd_range_first(range, &field) || asked.report)
+            return qd_fail(err, QD_INVALID, field, "binary keeps only x > 0, and has no scale; leave this out");
+        return binarize(context, input, &out->values, err);
+    }
+
+    unsigned packed_bits = 0;
+    QD_TRY(qd_dtype_packed_bits(scheme->dtype, asked.packed, &packed_bits, err));
+    qd_layout layout;
+    qd_scaling scaling;
+    QD_TRY(prepare(context, input, scheme, range, &layout, &scaling, err));
+    QD_TRY(put_scaling(context->arena, scheme, &scaling, &layout.group_shape, &out->scale, &out->zero_point, err));
+    scaling.plan.packed_bits = packed_bits;
+    scaling.plan.after = scaling.zero_point; /* Adding zeros changes no stored code. */
+
+    out->packed = asked.packed;
+    const qd_shape shape = packed_bits ? qd_vector_shape(qd_divide_up(layout.count, 8 / packed_bits)) : input->shape;
+    void *codes = qd_tensor_new(context->arena, packed_bits ? QD_U8 : scaling.plan.codes, &shape, &out->values, err);
+    if (!codes)
+        return qd_failure(err);
+    return qd_plan_quantize(&(qd_plan_job){context, &scaling.plan, &layout, "input"}, input, codes, asked.report, err);
+}
+
+qd_status qd_quantize(const qd_context *context, const qd_tensor *input, const qd_scheme *scheme, const qd_range *range,
+                      const qd_quantize_options *options, qd_quantized *out, qd_error *err)
+{
+    qd_quantized result; /* The arguments may point into `out`. */
+    QD_TRY(quantize(context, input, scheme, range, options ? *options : (qd_quantize_options){0}, &result, err));
+    *out = result;
+    return QD_OK;
+}
+
+qd_status qd_fake_quantize(const qd_context *context, const qd_tensor *input, const qd_scheme *scheme,
+                           const qd_range *range, qd_report *report, qd_tensor *output, qd_error *err)
+{
+    QD_TRY(qd_scheme_check_scaled(scheme, err));
+    qd_layout layout;
+    qd_scaling scaling;
+    QD_TRY(prepare(context, input, scheme, range, &layout, &scaling, err));
+    const qd_tensor source = *input; /* `output` may be `input`. */
+    float *y = qd_tensor_new(context->arena, QD_F32, &source.shape, output, err);
+    if (!y)
+        return qd_failure(err);
+    return qd_plan_fake_quantize(&(qd_plan_job){context, &scaling.plan, &layout, "input"}, &source, y, report, err);
+}
+
+qd_status qd_fake_quantize_gradient(const qd_context *context, const qd_tensor *input, const qd_tensor *output_gradient,
+                                    const qd_scheme *scheme, const qd_range *range, bool learnable, qd_gradients *out,
+                                    qd_error *err)
+{
+    QD_TRY(qd_scheme_check_scaled(scheme, err));
+    if (learnable && scheme->convention == QD_PYTORCH_QUANTIZATION)
+        return qd_fail(err, QD_INVALID, "learnable",
+                       "pytorch_quantization has no gradient for its scale; choose the convention pytorch or onnx");
+    qd_layout layout;
+    qd_scaling scaling;
+    QD_TRY(prepare(context, input, scheme, range, &layout, &scaling, err));
+    QD_TRY(qd_shape_check(&output_gradient->shape, "gradients", err));
+    if (!qd_shape_equal(&output_gradient->shape, &input->shape))
+        return qd_fail(err, QD_INVALID, "gradients", "has shape %s, but input has %s; send one for each element",
+                       qd_shape_text(&output_gradient->shape).text, qd_shape_text(&input->shape).text);
+
+    qd_gradients result = {0}; /* The arguments may point into `out`. */
+    float *passed = qd_tensor_new(context->arena, QD_F32, &input->shape, &result.input, err);
+    if (!passed)
+        return qd_failure(err);
+    qd_sums sums = {.kind = learnable ? QD_SUM_LEARNABLE : QD_SUM_NOTHING};
+    if (learnable) {
+        sums.first = qd_tensor_new(context->arena, QD_F32, &layout.group_shape, &result.scale, err);
+        sums.second =
+            sums.first ? qd_tensor_new(context->arena, QD_F32, &layout.group_shape, &result.zero_point, err) : NULL;
+        if (!sums.second)
+            return qd_failure(err);
+    }
+    scaling.plan.signed_zeros = scheme->convention == QD_PYTORCH; /* It multiplies by a mask. */
+    if (learnable && scheme->convention == QD_PYTORCH) {
+        /* PyTorch's learnable kernel adds the zero point first, and rounds the sum. */
+        scaling.plan.before = scaling.plan.after;
+        scaling.plan.after = NULL;
+    }
+    const qd_plan_job job = {context, &scaling.plan, &layout, "input"};
+    QD_TRY(qd_plan_gradient(&job, input, output_gradient, passed, &sums, err));
+    *out = result;
+    return QD_OK;
+}
+
+qd_status qd_derive_scale(const qd_context *context, const qd_scheme *scheme, const qd_range *range, qd_tensor *scale,
+                          qd_tensor *zero_point, qd_error *err)
+{
+    QD_TRY(qd_scheme_check_scaled(scheme, err));
+    const char *field = NULL;
+    const qd_tensor *first = qd_range_first(range, &field);
+    if (!first)
+        return qd_fail(err, QD_INVALID, "range", "is empty; give scale, amax, or min and max");
+    const qd_shape shape = first->shape;
+    QD_TRY(qd_shape_check(&shape, field, err));
+    qd_scaling scaling;
+    QD_TRY(qd_range_resolve(context, scheme, range, &shape, &scaling, err));
+    return put_scaling(context->arena, scheme, &scaling, &shape, scale, zero_point, err);
+}

@@ -1,0 +1,168 @@
+#include "core/schemes/scale.h"
+
+#include <float.h>
+#include <math.h>
+
+/* Under pytorch_quantization, a group whose amax is at most this has only the code 0. */
+#define DEAD_AMAX 0x1p-24F
+
+static inline float lesser(float a, float b)
+{
+    return a < b ? a : b;
+}
+
+static inline float greater(float a, float b)
+{
+    return a > b ? a : b;
+}
+
+/* Room for `arrays` arrays of one float a group, one after another. */
+static float *new_arrays(qd_arena *arena, size_t arrays, size_t groups, qd_error *err)
+{
+    return qd_arena_alloc(arena, groups, arrays * sizeof(float), err);
+}
+
+static qd_status check_overflow(size_t groups, const float *values, const char *remedy, qd_error *err)
+{
+    for (size_t group = 0; group < groups; group++) {
+        if (isfinite(values[group]))
+            continue;
+        if (groups == 1)
+            return qd_fail(err, QD_NOT_FINITE, "scale", "%s", remedy);
+        return qd_fail(err, QD_NOT_FINITE, "scale", "in group %zu, %s", group, remedy);
+    }
+    return QD_OK;
+}
+
+/* pytorch_quantization. */
+static qd_status scaling_from_amax(qd_arena *arena, const qd_scheme *scheme, size_t groups, const float *amax,
+                                   qd_scaling *out, qd_error *err)
+{
+    float *factor = new_arrays(arena, 4, groups, err);
+    if (!factor)
+        return qd_failure(err);
+    float *step = factor + groups, *scale = step + groups, *negated = scale + groups;
+    qd_plan plan = qd_scheme_codes(scheme);
+    for (size_t group = 0; group < groups; group++) {
+        const bool dead = amax[group] <= DEAD_AMAX;
+        factor[group] = dead ? 0 : plan.high / amax[group];
+        step[group] = dead ? 1 : factor[group];
+        scale[group] = dead ? 1 : amax[group] / plan.high;
+        negated[group] = -amax[group];
+    }
+    plan.factor = factor;
+    plan.step = step;
+    plan.divide_by_step = true;
+    plan.pass_low = negated;
+    plan.pass_high = amax;
+    *out = (qd_scaling){.plan = plan, .scale = scale};
+    return QD_OK;
+}
+
+qd_status qd_scaling_from_scale(qd_arena *arena, const qd_scheme *scheme, size_t groups, const float *scale,
+                                const float *zero_point, qd_scaling *out, qd_error *err)
+{
+    qd_plan plan = qd_scheme_codes(scheme);
+    float *derived = scheme->convention == QD_ONNX ? NULL : new_arrays(arena, 1, groups, err);
+    if (scheme->convention != QD_ONNX && !derived)
+        return qd_failure(err);
+
+    if (scheme->convention == QD_PYTORCH_QUANTIZATION) {
+        for (size_t group = 0; group < groups; group++)
+            derived[group] = scale[group] * plan.high;
+        QD_TRY(check_overflow(groups, derived, "times the highest code it overflows float32; use a smaller one", err));
+        return scaling_from_amax(arena, scheme, groups, derived, out, err);
+    }
+    if (scheme->convention == QD_PYTORCH) {
+        for (size_t group = 0; group < groups; group++)
+            derived[group] = 1 / scale[group];
+        QD_TRY(check_overflow(groups, derived,
+                              "its reciprocal overflows float32; use a larger one, or the convention onnx", err));
+    }
+    plan.factor = derived ? derived : scale;
+    plan.divide_by_factor = !derived;
+    plan.step = scale;
+    if (!qd_dtype_is_float(scheme->dtype)) {
+        /* Even a zero point of 0 is added, since an integer code has no -0 to bring back. */
+        plan.after = zero_point ? zero_point : qd_arena_zeroed(arena, groups, sizeof(float), err);
+        if (!plan.after)
+            return qd_failure(err);
+        plan.zero = zero_point;
+    }
+    *out = (qd_scaling){.plan = plan, .scale = scale, .zero_point = zero_point};
+    return QD_OK;
+}
+
+static inline float usable_scale(bool pytorch, float scale)
+{
+    if (pytorch)
+        return greater(scale, FLT_EPSILON);
+    return scale == 0 ? 1 : scale;
+}
+
+static void derive_affine(const qd_scheme *scheme, size_t groups, const float *min, const float *max, float *scale,
+                          float *zero_point)
+{
+    const qd_plan codes = qd_scheme_codes(scheme);
+    const bool pytorch = scheme->convention == QD_PYTORCH;
+    for (size_t group = 0; group < groups; group++) {
+        const float lo = lesser(min[group], 0), hi = greater(max[group], 0);
+        scale[group] = usable_scale(pytorch, (hi - lo) / (codes.high - codes.low));
+        const float steps = lo / scale[group];
+        const float zero = codes.low - (pytorch ? rintf(steps) : steps);
+        zero_point[group] = rintf(greater(lesser(zero, codes.high), codes.low)) + 0.0F; /* Never -0. */
+    }
+}
+
+static float symmetric_zero_point(const qd_scheme *scheme)
+{
+    const int bits = scheme->dtype.bits;
+    if (scheme->dtype.kind != QD_DTYPE_UINT || scheme->is_unsigned)
+        return 0;
+    const bool one_lower = scheme->convention == QD_PYTORCH && bits != 8 && bits != 16;
+    return (float)((1 << (bits - 1)) - one_lower);
+}
+
+/* How many steps of a symmetric scale make up amax. */
+static float symmetric_steps(const qd_scheme *scheme)
+{
+    const qd_plan codes = qd_scheme_codes(scheme);
+    if (scheme->convention == QD_PYTORCH && !scheme->is_unsigned)
+        return (codes.high - codes.low) / 2;
+    return codes.high - symmetric_zero_point(scheme);
+}
+
+qd_status qd_scaling_from_extremes(qd_arena *arena, const qd_scheme *scheme, size_t groups, const float *min,
+                                   const float *max, qd_scaling *out, qd_error *err)
+{
+    const bool affine = !scheme->symmetric && !scheme->is_unsigned;
+    if (affine && qd_dtype_is_float(scheme->dtype))
+        return qd_fail(err, QD_INVALID, "symmetric", "%s has no zero point to derive; leave this out, or give a scale",
+                       qd_dtype_name(scheme->dtype));
+    const float middle = symmetric_zero_point(scheme);
+    const bool has_zero_point = affine || middle != 0;
+    float *scale = new_arrays(arena, has_zero_point ? 2 : 1, groups, err);
+    if (!scale)
+        return qd_failure(err);
+    float *zero_point = has_zero_point ? scale + groups : NULL;
+
+    if (affine) {
+        derive_affine(scheme, groups, min, max, scale, zero_point);
+        QD_TRY(check_overflow(groups, scale, "max - min overflows float32; use a narrower range, or a symmetric scheme",
+                              err));
+        return qd_scaling_from_scale(arena, scheme, groups, scale, zero_point, out, err);
+    }
+    float *amax = scale;
+    for (size_t group = 0; group < groups; group++)
+        amax[group] = greater(greater(-min[group], max[group]), 0);
+    if (scheme->convention == QD_PYTORCH_QUANTIZATION)
+        return scaling_from_amax(arena, scheme, groups, amax, out, err);
+
+    const float steps = symmetric_steps(scheme);
+    const bool pytorch = scheme->convention == QD_PYTORCH;
+    for (size_t group = 0; group < groups; group++)
+        scale[group] = usable_scale(pytorch, amax[group] / steps);
+    for (size_t group = 0; zero_point && group < groups; group++)
+        zero_point[group] = middle;
+    return qd_scaling_from_scale(arena, scheme, groups, scale, zero_point, out, err);
+}

@@ -1,0 +1,29 @@
+/* What follows from a scheme, for quantd's own code. The scheme must have passed qd_scheme_check. */
+#ifndef QD_CORE_SCHEMES_SCHEME_H
+#define QD_CORE_SCHEMES_SCHEME_H
+
+#include "core/plan.h"
+
+/* qd_scheme_check, which also refuses `binary`. */
+qd_status qd_scheme_check_scaled(const qd_scheme *scheme, qd_error *err);
+
+/* A plan's `packed_bits`. QD_INVALID if `packed`, and the dtype has another width than 2 or 4. */
+qd_status qd_dtype_packed_bits(qd_dtype dtype, bool packed, unsigned *out, qd_error *err);
+
+bool qd_dtype_is_float(qd_dtype dtype);
+
+/* The element of unpacked codes. */
+qd_element qd_dtype_element(qd_dtype dtype);
+
+/* A plan with no arrays yet: the scheme's lowest and highest code, its rounding, and its element. */
+qd_plan qd_scheme_codes(const qd_scheme *scheme);
+
+/* Whether negative data is refused. */
+bool qd_scheme_refuses_negatives(const qd_scheme *scheme);
+
+static inline qd_status qd_scheme_layout(const qd_scheme *scheme, const qd_shape *shape, qd_layout *out, qd_error *err)
+{
+    return qd_layout_init(shape, scheme->axis_count, scheme->axes, scheme->block_size, out, err);
+}
+
+#endif

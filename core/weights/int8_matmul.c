@@ -1,0 +1,205 @@
+#include "core/weights/int8_matmul.h"
+
+#include <string.h>
+
+#include "core/kernels/kernels.h"
+#include "core/kernels/matmul.h"
+#include "core/weights/tasks.h"
+#include "quantd/quantize.h"
+
+enum { TASK_ROWS = QD_MATMUL_MAX_ROWS, TASK_COLUMNS = 16 * QD_PANEL_COLUMNS };
+
+static size_t panel_size(size_t depth)
+{
+    return qd_divide_up(depth, QD_QUAD_DEPTH) * QD_QUAD_BYTES;
+}
+
+static size_t sums_size(size_t depth)
+{
+    return qd_divide_up(depth, QD_MATMUL_MAX_DEPTH) * QD_PANEL_COLUMNS * sizeof(int32_t);
+}
+
+size_t qd_panels_size(size_t columns, size_t depth)
+{
+    return qd_divide_up(columns, QD_PANEL_COLUMNS) * (panel_size(depth) + sums_size(depth)) +
+           columns * (sizeof(float) + sizeof(int8_t));
+}
+
+/* Of the run that begins at `start`. */
+static int32_t *code_sums_from(const qd_panels *panels, size_t start)
+{
+    const size_t width = qd_divide_up(panels->columns, QD_PANEL_COLUMNS) * QD_PANEL_COLUMNS;
+    return panels->code_sums + start / QD_MATMUL_MAX_DEPTH * width;
+}
+
+qd_status qd_panels_new(qd_arena *arena, size_t columns, size_t depth, qd_panels *out, qd_error *err)
+{
+    *out = (qd_panels){.columns = columns, .depth = depth};
+    out->codes = qd_arena_zeroed(arena, qd_divide_up(columns, QD_PANEL_COLUMNS), panel_size(depth), err);
+    out->code_sums = qd_arena_zeroed(arena, qd_divide_up(columns, QD_PANEL_COLUMNS), sums_size(depth), err);
+    out->scales = qd_arena_alloc(arena, columns, sizeof(*out->scales), err);
+    out->zero_points = qd_arena_alloc(arena, columns, sizeof(*out->zero_points), err);
+    return out->codes && out->code_sums && out->scales && out->zero_points ? QD_OK : qd_failure(err);
+}
+
+/* The sum of the bytes, each after an exclusive or with `flip`. Short runs sum in 16 bits, which vectorizes well. */
+static int64_t sum_bytes(size_t n, const uint8_t *bytes, uint8_t flip)
+{
+    int64_t sum = 0;
+    for (size_t start = 0; start < n; start += 256) {
+        const size_t end = qd_min_size(n, start + 256);
+        uint16_t run = 0;
+        for (size_t i = start; i < end; i++)
+            run = (uint16_t)(run + (bytes[i] ^ flip));
+        sum += run;
+    }
+    return sum;
+}
+
+void qd_panels_set_column(qd_panels *panels, size_t column, const int8_t *codes, float scale, int8_t zero_point)
+{
+    const size_t depth = panels->depth, quads = depth / QD_QUAD_DEPTH;
+    int8_t *out =
+        panels->codes + column / QD_PANEL_COLUMNS * panel_size(depth) + column % QD_PANEL_COLUMNS * QD_QUAD_DEPTH;
+    for (size_t quad = 0; quad < quads; quad++)
+        memcpy(out + quad * QD_QUAD_BYTES, codes + quad * QD_QUAD_DEPTH, QD_QUAD_DEPTH);
+    for (size_t k = quads * QD_QUAD_DEPTH; k < depth; k++)
+        out[quads * QD_QUAD_BYTES + k % QD_QUAD_DEPTH] = codes[k];
+    for (size_t start = 0; start < depth; start += QD_MATMUL_MAX_DEPTH) {
+        const size_t n = qd_min_size(QD_MATMUL_MAX_DEPTH, depth - start);
+        code_sums_from(panels, start)[column] =
+            (int32_t)(sum_bytes(n, (const uint8_t *)codes + start, 0x80) - 128 * (int64_t)n);
+    }
+    panels->scales[column] = scale;
+    panels->zero_points[column] = zero_point;
+}
+
+qd_status qd_quantize_activations(const qd_context *context, const qd_tensor *input, bool per_row, qd_activations *out,
+                                  qd_error *err)
+{
+    qd_scheme scheme = qd_scheme_default((qd_dtype){QD_DTYPE_UINT, 8}, QD_ONNX);
+    scheme.symmetric = per_row;
+    scheme.axis_count = per_row ? 1 : 0;
+    qd_quantized quantized;
+    QD_TRY(qd_quantize(context, input, &scheme, &(qd_range){0}, NULL, &quantized, err));
+
+    const size_t rows = input->shape.dims[0], depth = input->shape.dims[1];
+    float *scales = qd_arena_alloc(context->arena, rows, sizeof(*scales), err);
+    uint8_t *zero_points = qd_arena_alloc(context->arena, rows, sizeof(*zero_points), err);
+    int64_t *code_sums = qd_arena_alloc(context->arena, rows, sizeof(*code_sums), err);
+    if (!scales || !zero_points || !code_sums)
+        return qd_failure(err);
+    const uint8_t *codes = quantized.values.data;
+    for (size_t row = 0; row < rows; row++) {
+        scales[row] = ((const float *)quantized.scale.data)[per_row ? row : 0];
+        zero_points[row] = ((const uint8_t *)quantized.zero_point.data)[per_row ? row : 0];
+        code_sums[row] = sum_bytes(depth, codes + row * depth, 0);
+    }
+    *out = (qd_activations){rows, depth, codes, scales, zero_points, code_sums};
+    return QD_OK;
+}
+
+/* A whole product. It goes to `sums` or to `output`. */
+typedef struct product_job {
+    const qd_kernels *kernels;
+    const qd_activations *activations;
+    const qd_panels *weights;
+    int64_t *sums;
+    float *output;
+    size_t stride;
+} product_job;
+
+/* One task's part of it. Doubles hold the sums exactly, to a depth of 2^37, and unlike int64 convert in vectors. */
+typedef struct product_block {
+    size_t first_row, rows;
+    size_t first_column, columns;
+    double sums[TASK_ROWS][TASK_COLUMNS];
+} product_block;
+
+/* sum((a - za) * (w - zw)) = sum(a * w) - za * sum(w) - zw * sum(a - za). This sets the last term. */
+static void start_sums(const product_job *job, product_block *block)
+{
+    const int8_t *weight_zeros = job->weights->zero_points + block->first_column;
+    for (size_t row = 0; row < block->rows; row++) {
+        const int64_t zero = job->activations->zero_points[block->first_row + row];
+        const double centred =
+            (double)(job->activations->code_sums[block->first_row + row] - zero * (int64_t)job->weights->depth);
+        for (size_t column = 0, columns = block->columns; column < columns; column++)
+            block->sums[row][column] = -weight_zeros[column] * centred;
+    }
+}
+
+/* Adds the other two, in runs as deep as 32 bits allow. */
+static void add_products(const product_job *job, product_block *block)
+{
+    const size_t depth = job->weights->depth;
+    qd_matmul product = {.rows = block->rows,
+                         .panels = qd_divide_up(block->columns, QD_PANEL_COLUMNS),
+                         .row_stride = depth,
+                         .panel_stride = panel_size(depth)};
+    const int8_t *first_panel = job->weights->codes + block->first_column / QD_PANEL_COLUMNS * product.panel_stride;
+    for (size_t start = 0; start < depth; start += QD_MATMUL_MAX_DEPTH) {
+        product.depth = qd_min_size(QD_MATMUL_MAX_DEPTH, depth - start);
+        product.activations = job->activations->codes + block->first_row * depth + start;
+        product.weights = first_panel + start * QD_PANEL_COLUMNS;
+        product.weight_sums = code_sums_from(job->weights, start) + block->first_column;
+        int32_t partial[TASK_ROWS * TASK_COLUMNS];
+        job->kernels->matmul(&product, partial);
+        for (size_t row = 0, columns = block->columns; row < block->rows; row++) {
+            const int32_t zero = job->activations->zero_points[block->first_row + row];
+            const int32_t *products = partial + row * product.panels * QD_PANEL_COLUMNS;
+            for (size_t column = 0; column < columns; column++)
+                block->sums[row][column] += products[column] - zero * product.weight_sums[column];
+        }
+    }
+}
+
+static void write_block(const product_job *job, const product_block *block)
+{
+    const float *weight_scales = job->weights->scales + block->first_column;
+    for (size_t row = 0; row < block->rows; row++) {
+        const size_t offset = (block->first_row + row) * job->stride + block->first_column;
+        if (job->sums) {
+            for (size_t column = 0; column < block->columns; column++)
+                job->sums[offset + column] = (int64_t)block->sums[row][column];
+            continue;
+        }
+        const float scale = job->activations->scales[block->first_row + row];
+        for (size_t column = 0; column < block->columns; column++)
+            job->output[offset + column] = (float)block->sums[row][column] * (scale * weight_scales[column]);
+    }
+}
+
+/* Neighbouring tasks share their weights, which then stay in cache. */
+static void multiply_block(void *argument, size_t index)
+{
+    const product_job *job = argument;
+    const size_t row_blocks = qd_divide_up(job->activations->rows, TASK_ROWS);
+    product_block block;
+    block.first_row = index % row_blocks * TASK_ROWS;
+    block.rows = qd_min_size(TASK_ROWS, job->activations->rows - block.first_row);
+    block.first_column = index / row_blocks * TASK_COLUMNS;
+    block.columns = qd_min_size(TASK_COLUMNS, job->weights->columns - block.first_column);
+    start_sums(job, &block);
+    add_products(job, &block);
+    write_block(job, &block);
+}
+
+static void run_job(const qd_context *context, product_job job)
+{
+    const size_t rows = job.activations->rows, columns = job.weights->columns;
+    qd_run_products(context, (double)rows * (double)columns * (double)job.weights->depth,
+                    qd_divide_up(rows, TASK_ROWS) * qd_divide_up(columns, TASK_COLUMNS), multiply_block, &job);
+}
+
+void qd_integer_sums(const qd_context *context, const qd_activations *activations, const qd_panels *weights,
+                     int64_t *sums)
+{
+    run_job(context, (product_job){context->kernels, activations, weights, .sums = sums, .stride = weights->columns});
+}
+
+void qd_integer_product(const qd_context *context, const qd_activations *activations, const qd_panels *weights,
+                        float *output, size_t stride)
+{
+    run_job(context, (product_job){context->kernels, activations, weights, .output = output, .stride = stride});
+}

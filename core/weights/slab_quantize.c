@@ -1,0 +1,249 @@
+#include "core/weights/slab_quantize.h"
+
+#include <math.h>
+#include <string.h>
+
+#include "core/convert.h"
+#include "core/kernels/kernels.h"
+#include "core/schemes/extremes.h"
+#include "core/schemes/scale.h"
+
+/* The search multiplies a group's range by each of the first ratios, and the best of those by each of the second. On
+ * Gaussian groups of 128 this comes within 0.1 dB of trying 200 ratios, at 2, 4 and 8 bits. */
+static const float coarse_ratios[] = {1, .95F, .9F, .85F, .8F, .75F, .68F, .6F, .5F, .4F, .3F, .2F, .1F};
+static const float fine_ratios[] = {.93F, .96F, .975F, .99F, 1.01F, 1.025F, 1.04F, 1.07F};
+
+/* A ratio must win by more than the rounding of the sums could account for. */
+static const double clear_win = 1 - 0x1p-20;
+
+typedef struct set_work {
+    const qd_context *context; /* Its arena lasts for the set. */
+    const qd_slab_job *job;
+    size_t set;
+    size_t groups;
+    qd_shape group_shape;
+    qd_extremes extremes;
+    qd_report *report;
+
+    /* The search, in which each array but `errors` has an item per group. */
+    float *best_ratios;
+    double *least_errors;
+    const float *trials;
+    size_t trial_count;
+    double *errors; /* [trial_count, groups] */
+} set_work;
+
+/* A slab in hand. The context's arena lasts as long. */
+typedef struct slab_work {
+    qd_context context;
+    size_t index;
+    size_t start;
+    qd_tensor tensor;
+    qd_layout layout;
+} slab_work;
+
+typedef qd_status (*slab_step)(set_work *work, const slab_work *slab, qd_error *err);
+
+static qd_status for_each_slab(set_work *work, slab_step step, qd_error *err)
+{
+    const qd_slab_job *job = work->job;
+    const size_t size = qd_tiling_set_size(job->tiling, work->set);
+    for (size_t member = 0; member < size; member++) {
+        slab_work slab = {.context = *work->context, .index = qd_tiling_member(job->tiling, work->set, member)};
+        const qd_slab place = qd_tiling_slab(job->tiling, slab.index);
+        slab.start = place.start;
+        slab.tensor = (qd_tensor){.element = job->element, .shape = place.shape};
+        QD_TRY(qd_scheme_layout(job->scheme, &place.shape, &slab.layout, err));
+        QD_TRY(job->read(job->state, slab.index, &slab.tensor.data, err));
+        slab.context.arena = qd_arena_sibling(work->context->arena, err);
+        if (!slab.context.arena)
+            return qd_failure(err);
+        const qd_status status = step(work, &slab, err);
+        qd_arena_free(slab.context.arena);
+        QD_TRY(status);
+    }
+    return QD_OK;
+}
+
+/* Finds what the slab was refused for, so as to say where that is in the whole tensor. */
+static qd_status refuse_element(const set_work *work, const slab_work *slab, qd_error *err)
+{
+    qd_tensor floats;
+    QD_TRY(qd_tensor_to_floats(&slab->context, &slab->tensor, &floats, err));
+    const float *x = floats.data;
+    const bool unsigned_only = qd_scheme_refuses_negatives(work->job->scheme);
+    size_t i = 0;
+    while (i + 1 < slab->layout.count && isfinite(x[i]) && !(unsigned_only && x[i] < 0))
+        i++;
+    const qd_label index = qd_index_text(&work->job->tiling->shape, slab->start + i);
+    if (isfinite(x[i]))
+        return qd_fail(err, QD_UNUSABLE, "input",
+                       "is negative at %s, which an unsigned scheme cannot hold; use a signed one", index.text);
+    return qd_fail(err, QD_NOT_FINITE, "input", "has %s at %s; only finite float32 values can be quantized",
+                   isnan(x[i]) ? "a NaN" : "an infinity", index.text);
+}
+
+static qd_status extend_extremes(set_work *work, const slab_work *slab, qd_error *err)
+{
+    const qd_status status =
+        qd_extremes_add(&slab->context, &slab->layout, qd_whole_piece(&slab->tensor), "input", &work->extremes, err);
+    if (status != QD_OK)
+        return status == QD_NOT_FINITE ? refuse_element(work, slab, err) : status;
+    if (qd_scheme_refuses_negatives(work->job->scheme))
+        for (size_t group = 0; group < work->groups; group++)
+            if (work->extremes.min[group] < 0)
+                return refuse_element(work, slab, err);
+    return QD_OK;
+}
+
+static float trial_ratio(const set_work *work, size_t trial, size_t group)
+{
+    const float ratio = work->best_ratios[group] * work->trials[trial];
+    return ratio < 1 ? ratio : 1;
+}
+
+static void add_squared_errors(const slab_work *slab, const float *x, const float *y, double *errors)
+{
+    for (size_t at = 0; at < slab->layout.count;) {
+        const qd_patch patch = qd_layout_patch(&slab->layout, at, slab->layout.count - at);
+        for (size_t row = 0; row < patch.rows; row++, at += patch.length) {
+            if (patch.strided) {
+                for (size_t column = 0; column < patch.length; column++) {
+                    const double difference = (double)x[at + column] - y[at + column];
+                    errors[patch.group + column] += difference * difference;
+                }
+            } else {
+                qd_report run = {0};
+                slab->context.kernels->measure(patch.length, x + at, y + at, &run);
+                errors[patch.group + row] += run.noise;
+            }
+        }
+    }
+}
+
+/* Sets `y` to what would be read back if the slab were stored with the ranges of one trial. */
+static qd_status round_trip(const set_work *work, const slab_work *slab, size_t trial, qd_arena *arena,
+                            const qd_tensor *x, float *y, qd_error *err)
+{
+    float *min = qd_arena_alloc(arena, 2 * work->groups, sizeof(*min), err);
+    if (!min)
+        return qd_failure(err);
+    float *max = min + work->groups;
+    for (size_t group = 0; group < work->groups; group++) {
+        min[group] = work->extremes.min[group] * trial_ratio(work, trial, group);
+        max[group] = work->extremes.max[group] * trial_ratio(work, trial, group);
+    }
+    qd_scaling scaling;
+    QD_TRY(qd_scaling_from_extremes(arena, work->job->scheme, work->groups, min, max, &scaling, err));
+    /* Stored codes come back as qd_dequantize gives them, even where the convention's fake quantization divides. */
+    scaling.plan.step = scaling.scale;
+    scaling.plan.divide_by_step = false;
+    return qd_plan_fake_quantize(&(qd_plan_job){&slab->context, &scaling.plan, &slab->layout, "input"}, x, y, NULL,
+                                 err);
+}
+
+static qd_status run_trials(set_work *work, const slab_work *slab, qd_error *err)
+{
+    qd_tensor x;
+    QD_TRY(qd_tensor_to_floats(&slab->context, &slab->tensor, &x, err));
+    float *y = qd_arena_alloc(slab->context.arena, slab->layout.count, sizeof(*y), err);
+    if (!y)
+        return qd_failure(err);
+    for (size_t trial = 0; trial < work->trial_count; trial++) {
+        qd_arena *arena = qd_arena_sibling(slab->context.arena, err);
+        const qd_status status = arena ? round_trip(work, slab, trial, arena, &x, y, err) : qd_failure(err);
+        qd_arena_free(arena);
+        QD_TRY(status);
+        add_squared_errors(slab, x.data, y, work->errors + trial * work->groups);
+    }
+    return QD_OK;
+}
+
+static qd_status keep_best_trials(set_work *work, const float *trials, size_t count, qd_error *err)
+{
+    work->trials = trials;
+    work->trial_count = count;
+    memset(work->errors, 0, count * work->groups * sizeof(*work->errors));
+    QD_TRY(for_each_slab(work, run_trials, err));
+    for (size_t group = 0; group < work->groups; group++) {
+        float best = work->best_ratios[group];
+        for (size_t trial = 0; trial < count; trial++) {
+            const double error = work->errors[trial * work->groups + group];
+            if (error < work->least_errors[group] * clear_win) {
+                work->least_errors[group] = error;
+                best = trial_ratio(work, trial, group);
+            }
+        }
+        work->best_ratios[group] = best;
+    }
+    return QD_OK;
+}
+
+static qd_status shrink_extremes(set_work *work, qd_error *err)
+{
+    _Static_assert(QD_COUNT(fine_ratios) <= QD_COUNT(coarse_ratios), "both rounds use the same room");
+    qd_arena *arena = work->context->arena;
+    work->best_ratios = qd_arena_alloc(arena, work->groups, sizeof(*work->best_ratios), err);
+    work->least_errors = qd_arena_alloc(arena, work->groups, sizeof(*work->least_errors), err);
+    work->errors = qd_arena_alloc(arena, work->groups * QD_COUNT(coarse_ratios), sizeof(*work->errors), err);
+    if (!work->best_ratios || !work->least_errors || !work->errors)
+        return qd_failure(err);
+    for (size_t group = 0; group < work->groups; group++) {
+        work->best_ratios[group] = 1;
+        work->least_errors[group] = INFINITY;
+    }
+    QD_TRY(keep_best_trials(work, coarse_ratios, QD_COUNT(coarse_ratios), err));
+    QD_TRY(keep_best_trials(work, fine_ratios, QD_COUNT(fine_ratios), err));
+    for (size_t group = 0; group < work->groups; group++) {
+        work->extremes.min[group] *= work->best_ratios[group];
+        work->extremes.max[group] *= work->best_ratios[group];
+    }
+    return QD_OK;
+}
+
+static qd_status write_codes(set_work *work, const slab_work *slab, qd_error *err)
+{
+    const qd_tensor min = {QD_F32, work->group_shape, work->extremes.min};
+    const qd_tensor max = {QD_F32, work->group_shape, work->extremes.max};
+    qd_report report = {0};
+    qd_quantized quantized;
+    QD_TRY(qd_quantize(&slab->context, &slab->tensor, work->job->scheme, &(qd_range){.min = &min, .max = &max},
+                       &(qd_quantize_options){.report = &report}, &quantized, err));
+    qd_report_merge(work->report, &report);
+    return work->job->write(work->job->state, slab->index, &quantized, err);
+}
+
+static qd_status quantize_slab_set(set_work *work, qd_error *err)
+{
+    const qd_slab_job *job = work->job;
+    const qd_slab first = qd_tiling_slab(job->tiling, qd_tiling_member(job->tiling, work->set, 0));
+    QD_TRY(qd_scheme_scale_shape(job->scheme, &first.shape, &work->group_shape, err));
+    work->groups = qd_shape_count(&work->group_shape);
+    QD_TRY(qd_extremes_init(work->context->arena, work->groups, false, &work->extremes, err));
+    QD_TRY(for_each_slab(work, extend_extremes, err));
+    if (job->method == QD_CLIP_MSE)
+        QD_TRY(shrink_extremes(work, err));
+    return for_each_slab(work, write_codes, err);
+}
+
+qd_status qd_quantize_slab_set(const qd_context *context, const qd_slab_job *job, size_t set, qd_report *report,
+                               qd_error *err)
+{
+    /* No workers: a slab stays in one core's cache from pass to pass. */
+    const qd_context scratch = {.kernels = context->kernels, .arena = qd_arena_sibling(context->arena, err)};
+    if (!scratch.arena)
+        return qd_failure(err);
+    set_work work = {.context = &scratch, .job = job, .set = set, .report = report};
+    const qd_status status = quantize_slab_set(&work, err);
+    qd_arena_free(scratch.arena);
+    return status;
+}
+
+void qd_report_merge(qd_report *total, const qd_report *part)
+{
+    total->count += part->count;
+    total->clipped += part->clipped;
+    total->signal += part->signal;
+    total->noise += part->noise;
+    total->max_abs = fmax(total->max_abs, part->max_abs);
+}

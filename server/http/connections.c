@@ -1,0 +1,126 @@
+#include "server/http/connections.h"
+
+#include <linux/tcp.h>
+#include <math.h>
+#include <netinet/in.h>
+#include <poll.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <sys/socket.h>
+
+#include "server/resources/system.h"
+
+void qd_connections_init(qd_connections *all, size_t room, double patience, double min_rate)
+{
+    *all =
+        (qd_connections){.lock = PTHREAD_MUTEX_INITIALIZER, .room = room, .patience = patience, .min_rate = min_rate};
+    TAILQ_INIT(&all->list);
+}
+
+static void cut(qd_connection *connection)
+{
+    connection->was_cut = true;
+    connection->all->closing++;
+    connection->all->cut_count++;
+    shutdown(connection->descriptor, SHUT_RDWR);
+}
+
+/* At its limit libmicrohttpd resets every newcomer, a health check too, so idle connections must not fill it. */
+static void make_room(qd_connections *all)
+{
+    qd_connection *chosen = NULL;
+    double earliest = INFINITY;
+    for (qd_connection *each = TAILQ_FIRST(&all->list); each; each = TAILQ_NEXT(each, link)) {
+        const double deadline = each->deadline;
+        if (!each->has_call && !each->was_cut && deadline > 0 && deadline < earliest) {
+            earliest = deadline;
+            chosen = each;
+        }
+    }
+    if (chosen)
+        cut(chosen);
+}
+
+qd_connection *qd_connections_add(qd_connections *all, int descriptor)
+{
+    qd_connection *connection = malloc(sizeof *connection);
+    if (!connection)
+        return NULL;
+    *connection = (qd_connection){.all = all, .descriptor = descriptor, .deadline = qd_seconds() + all->patience};
+    pthread_mutex_lock(&all->lock);
+    if (all->count - all->closing >= all->room)
+        make_room(all);
+    TAILQ_INSERT_TAIL(&all->list, connection, link);
+    all->count++;
+    pthread_mutex_unlock(&all->lock);
+    return connection;
+}
+
+void qd_connections_remove(qd_connection *connection)
+{
+    if (!connection)
+        return;
+    qd_connections *all = connection->all;
+    pthread_mutex_lock(&all->lock);
+    TAILQ_REMOVE(&all->list, connection, link);
+    all->count--;
+    all->closing -= connection->was_cut;
+    pthread_mutex_unlock(&all->lock);
+    free(connection);
+}
+
+/* The bytes that the client has acknowledged, or 0 where the kernel does not count them. */
+static uint64_t count_delivered(const qd_connection *connection)
+{
+    struct tcp_info info = {0};
+    socklen_t size = sizeof info;
+    return getsockopt(connection->descriptor, IPPROTO_TCP, TCP_INFO, &info, &size) == 0 ? info.tcpi_bytes_acked : 0;
+}
+
+/* libmicrohttpd does not say how far a reply has got, and from 1.0 it ignores the timeout of a single connection. */
+static bool is_stuck(qd_connection *connection, bool is_clients_turn, double now)
+{
+    const uint64_t delivered = is_clients_turn && connection->is_replying ? count_delivered(connection) : 0;
+    if (delivered == 0 || delivered != connection->delivered)
+        connection->delivered_at = now;
+    connection->delivered = delivered;
+    return now - connection->delivered_at > connection->all->patience;
+}
+
+void qd_connections_cut_late(qd_connections *all, double now)
+{
+    pthread_mutex_lock(&all->lock);
+    for (qd_connection *each = TAILQ_FIRST(&all->list); each; each = TAILQ_NEXT(each, link)) {
+        const double deadline = each->deadline;
+        const bool is_late = deadline > 0 && deadline < now;
+        if (!each->was_cut && (is_late || is_stuck(each, deadline > 0, now)))
+            cut(each);
+    }
+    pthread_mutex_unlock(&all->lock);
+}
+
+bool qd_connection_has_hung_up(const qd_connection *connection)
+{
+    struct pollfd watched = {.fd = connection->descriptor, .events = POLLRDHUP};
+    return poll(&watched, 1, 0) > 0;
+}
+
+void qd_connection_expect(qd_connection *connection, uint64_t bytes)
+{
+    qd_connection_resume(connection, connection->all->patience + (double)bytes / connection->all->min_rate);
+}
+
+double qd_connection_pause(qd_connection *connection)
+{
+    return atomic_exchange(&connection->deadline, 0) - qd_seconds();
+}
+
+void qd_connection_resume(qd_connection *connection, double seconds_left)
+{
+    connection->deadline = qd_seconds() + seconds_left;
+}
+
+double qd_connection_earn(const qd_connection *connection, double seconds_left, size_t bytes)
+{
+    return fmin(seconds_left + (double)bytes / connection->all->min_rate, connection->all->patience);
+}

@@ -1,0 +1,140 @@
+#include "server/http/http.h"
+
+#include <gnutls/gnutls.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "server/http/head.h"
+#include "server/http/request.h"
+#include "server/resources/system.h"
+
+enum { STACK_SIZE = 2 << 20 };
+
+static void on_connection(void *state, struct MHD_Connection *http, void **context,
+                          enum MHD_ConnectionNotificationCode event)
+{
+    qd_server *server = state;
+    if (event == MHD_CONNECTION_NOTIFY_CLOSED) {
+        qd_connections_remove(*context);
+        return;
+    }
+    const int descriptor = MHD_get_connection_info(http, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
+    *context = qd_connections_add(&server->connections, descriptor);
+    if (!*context)
+        shutdown(descriptor, SHUT_RDWR);
+}
+
+/* The only place where the target is seen as it was sent: the handler's has %2F decoded. */
+static void *on_target(void *state, const char *target, struct MHD_Connection *http)
+{
+    qd_connection *connection = MHD_get_connection_info(http, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context;
+    return connection ? qd_http_request_new(state, http, connection, target ? target : "") : NULL;
+}
+
+static enum MHD_Result on_request(void *state, struct MHD_Connection *http, const char *decoded_path,
+                                  const char *method, const char *version, const char *data, size_t *size,
+                                  void **request)
+{
+    (void)state, (void)http, (void)decoded_path, (void)version;
+    const qd_bytes piece = {(const uint8_t *)data, *size};
+    return *request ? qd_http_request_advance(*request, method, piece, size) : MHD_NO;
+}
+
+static void on_end(void *state, struct MHD_Connection *http, void **request, enum MHD_RequestTerminationCode how)
+{
+    (void)state, (void)http;
+    if (*request)
+        qd_http_request_end(*request, how);
+    *request = NULL;
+}
+
+/* It reports every client that hangs up, which that request's own line already says. */
+QD_PRINTF(2, 0) static void on_library_message(void *log, const char *format, va_list arguments)
+{
+    /* Said of nearly every piece of a large body, whose last few bytes we leave on purpose: see bytes_to_leave. */
+    if (strstr(format, "incomplete upload processing"))
+        return;
+    char message[512];
+    vsnprintf(message, sizeof message, format, arguments);
+    message[strcspn(message, "\n")] = '\0';
+    qd_log_say(log, QD_LOG_DEBUG, "libmicrohttpd: %s", message);
+}
+
+/* libmicrohttpd would fail on the same files without saying why. */
+static qd_status check_certificate(const qd_http *http, qd_error *err)
+{
+    const gnutls_datum_t certificate = {(unsigned char *)http->certificate, (unsigned)strlen(http->certificate)};
+    const gnutls_datum_t key = {(unsigned char *)http->key, (unsigned)strlen(http->key)};
+    gnutls_certificate_credentials_t credentials = NULL;
+    int result = gnutls_certificate_allocate_credentials(&credentials);
+    if (result >= 0) {
+        result = gnutls_certificate_set_x509_key_mem(credentials, &certificate, &key, GNUTLS_X509_FMT_PEM);
+        gnutls_certificate_free_credentials(credentials);
+    }
+    if (result < 0)
+        return qd_fail(err, QD_INVALID, NULL,
+                       "--tls-cert and --tls-key must be a PEM certificate and its key, with no passphrase: %s",
+                       gnutls_strerror(result));
+    return QD_OK;
+}
+
+qd_status qd_http_open(qd_http *http, qd_server *server, qd_error *err)
+{
+    const qd_options *options = &server->options;
+    if (options->tls_cert) {
+        QD_TRY(qd_read_small_file(options->tls_cert, "--tls-cert", &http->certificate, err));
+        QD_TRY(qd_read_small_file(options->tls_key, "--tls-key", &http->key, err));
+        QD_TRY(check_certificate(http, err));
+    }
+    return qd_address_listen(&server->address, &http->listener, err);
+}
+
+qd_status qd_http_start(qd_http *http, qd_server *server, qd_error *err)
+{
+    struct MHD_OptionItem settings[] = {
+        {MHD_OPTION_LISTEN_SOCKET, http->listener, NULL},
+        {MHD_OPTION_CONNECTION_LIMIT, (intptr_t)qd_server_socket_limit(server), NULL},
+        {MHD_OPTION_CONNECTION_MEMORY_LIMIT, QD_CONNECTION_MEMORY, NULL},
+        {MHD_OPTION_THREAD_STACK_SIZE, STACK_SIZE, NULL},
+        {MHD_OPTION_SIGPIPE_HANDLED_BY_APP, 1, NULL},
+        {http->certificate ? MHD_OPTION_HTTPS_MEM_CERT : MHD_OPTION_END, 0, http->certificate},
+        {MHD_OPTION_HTTPS_MEM_KEY, 0, http->key},
+        {MHD_OPTION_HTTPS_PRIORITIES, 0, "NORMAL:-VERS-ALL:+VERS-TLS1.3:+VERS-TLS1.2"},
+        {MHD_OPTION_END, 0, NULL},
+    };
+    const unsigned flags = MHD_USE_THREAD_PER_CONNECTION | MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC |
+                           MHD_USE_ERROR_LOG | (http->certificate ? MHD_USE_TLS : 0);
+    // clang-format off
+    http->daemon = MHD_start_daemon(flags, 0, NULL, NULL, on_request, NULL,
+                                    MHD_OPTION_EXTERNAL_LOGGER, on_library_message, &server->log,
+                                    MHD_OPTION_NOTIFY_CONNECTION, on_connection, server,
+                                    MHD_OPTION_URI_LOG_CALLBACK, on_target, server,
+                                    MHD_OPTION_NOTIFY_COMPLETED, on_end, NULL,
+                                    MHD_OPTION_ARRAY, settings,
+                                    MHD_OPTION_END);
+    // clang-format on
+    http->listener = -1; /* The library has it now. */
+    if (!http->daemon)
+        return qd_fail(err, QD_INTERNAL, NULL, "libmicrohttpd did not start; --log-level debug shows why");
+    return QD_OK;
+}
+
+void qd_http_stop_accepting(qd_http *http)
+{
+    http->listener = MHD_quiesce_daemon(http->daemon);
+    /* Or the kernel would go on accepting clients, who would then hang. It may be closed only after the stop. */
+    if (http->listener >= 0)
+        shutdown(http->listener, SHUT_RDWR);
+}
+
+void qd_http_close(qd_http *http)
+{
+    if (http->daemon)
+        MHD_stop_daemon(http->daemon);
+    if (http->listener >= 0)
+        close(http->listener);
+    free(http->certificate);
+    free(http->key);
+    *http = (qd_http){.listener = -1};
+}

@@ -1,0 +1,221 @@
+#include "server/resources/memory.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#include "server/resources/system.h"
+
+enum { HUGE_PAGES_FROM = 4 << 20, MAX_IDLE_BLOCKS = 256 };
+
+/* Smaller blocks come from malloc. Under AddressSanitizer all do, so that it sees every overrun. */
+#ifdef QD_SEPARATE_ALLOCATIONS
+#define MAPPED_FROM SIZE_MAX
+#else
+#define MAPPED_FROM ((size_t)128 << 10)
+#endif
+
+typedef struct idle_block {
+    void *start;
+    size_t size;
+    double since;
+} idle_block;
+
+struct qd_memory {
+    size_t budget;
+    _Atomic size_t held;
+    _Atomic size_t idle; /* Changed under the lock, which a small block never takes while there is room. */
+    pthread_mutex_t lock;
+    idle_block blocks[MAX_IDLE_BLOCKS]; /* The longest unused first. */
+    size_t block_count;
+};
+
+qd_memory *qd_memory_new(size_t budget, qd_error *err)
+{
+    qd_memory *memory = calloc(1, sizeof *memory);
+    if (!memory) {
+        qd_set_error(err, QD_NO_MEMORY, NULL, "there is no memory to start with");
+        return NULL;
+    }
+    memory->budget = budget;
+    pthread_mutex_init(&memory->lock, NULL);
+    return memory;
+}
+
+/* Mapped blocks come in eight sizes to each doubling, so that calls of about one size share them. */
+static size_t charged_size(size_t size)
+{
+    if (size < MAPPED_FROM)
+        return size;
+    const size_t step = (size_t)1 << (63 - __builtin_clzll(size) - 3);
+    return qd_divide_up(size, step) * step;
+}
+
+/* Idle blocks. */
+
+static idle_block remove_idle(qd_memory *memory, size_t index)
+{
+    const idle_block block = memory->blocks[index];
+    memory->block_count--;
+    memmove(memory->blocks + index, memory->blocks + index + 1, (memory->block_count - index) * sizeof block);
+    memory->idle -= block.size;
+    return block;
+}
+
+/* Unmaps the longest unused block if it has been idle since `time`, and says whether it did. */
+static bool release_oldest(qd_memory *memory, double time)
+{
+    pthread_mutex_lock(&memory->lock);
+    const bool found = memory->block_count > 0 && memory->blocks[0].since <= time;
+    const idle_block block = found ? remove_idle(memory, 0) : (idle_block){0};
+    pthread_mutex_unlock(&memory->lock);
+    if (found)
+        munmap(block.start, block.size);
+    return found;
+}
+
+static bool release_any(qd_memory *memory)
+{
+    return release_oldest(memory, qd_seconds());
+}
+
+/* Takes the most recently used block of this size, which is the likeliest to be in a cache. */
+static void *reuse_idle(qd_memory *memory, size_t size)
+{
+    void *start = NULL;
+    pthread_mutex_lock(&memory->lock);
+    for (size_t i = memory->block_count; i > 0 && !start; i--)
+        if (memory->blocks[i - 1].size == size)
+            start = remove_idle(memory, i - 1).start;
+    pthread_mutex_unlock(&memory->lock);
+    return start;
+}
+
+static void keep_idle(qd_memory *memory, void *start, size_t size)
+{
+    pthread_mutex_lock(&memory->lock);
+    const idle_block dropped = memory->block_count == MAX_IDLE_BLOCKS ? remove_idle(memory, 0) : (idle_block){0};
+    memory->blocks[memory->block_count++] = (idle_block){start, size, qd_seconds()};
+    memory->idle += size;
+    pthread_mutex_unlock(&memory->lock);
+    if (dropped.start)
+        munmap(dropped.start, dropped.size);
+}
+
+/* The budget. */
+
+static qd_status charge(qd_account *account, size_t size, qd_error *err)
+{
+    qd_memory *memory = account->memory;
+    const size_t for_large_calls = memory->budget - memory->budget / 8;
+    const size_t own = account->held + size;
+    if (own > for_large_calls)
+        return qd_fail(err, QD_TOO_LARGE, NULL,
+                       "this call needs at least %zu bytes of memory, and one call may hold %zu; send less at a time, "
+                       "or raise --max-memory",
+                       own, for_large_calls);
+
+    size_t ceiling = for_large_calls;
+    if (own <= QD_SMALL_CALL_BYTES)
+        ceiling = account->is_exempt ? SIZE_MAX : memory->budget;
+    else if (!account->has_been_large)
+        ceiling = qd_min_size(ceiling, own + memory->budget / 2);
+    size_t held = memory->held;
+    do {
+        if (held + size > ceiling)
+            return qd_fail(err, QD_BUSY, NULL,
+                           "other calls hold the memory that this one needs; retry shortly, or raise --max-memory");
+    } while (!atomic_compare_exchange_weak(&memory->held, &held, held + size));
+    account->held += size;
+    if (own > QD_SMALL_CALL_BYTES)
+        account->has_been_large = true;
+    return QD_OK;
+}
+
+static void refund(qd_account *account, size_t size)
+{
+    account->held -= size;
+    account->memory->held -= size;
+}
+
+static void *allocate(size_t size)
+{
+    void *start = NULL;
+    if (size < MAPPED_FROM)
+        return posix_memalign(&start, 64, size) == 0 ? start : NULL;
+    start = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (start == MAP_FAILED)
+        return NULL;
+    if (size >= HUGE_PAGES_FROM)
+        madvise(start, size, MADV_HUGEPAGE); /* Only a hint: one fault in place of 512. */
+    return start;
+}
+
+static void *take(void *state, size_t wanted, qd_error *err)
+{
+    qd_account *account = state;
+    qd_memory *memory = account->memory;
+    const size_t size = charged_size(qd_min_size(wanted, SIZE_MAX / 2));
+    if (charge(account, size, err) != QD_OK)
+        return NULL;
+
+    void *start = size >= MAPPED_FROM ? reuse_idle(memory, size) : NULL;
+    if (start)
+        return start;
+    while (memory->held + memory->idle > memory->budget && release_any(memory))
+        continue;
+    do
+        start = allocate(size);
+    while (!start && release_any(memory));
+    if (!start) {
+        refund(account, size);
+        qd_set_error(err, QD_NO_MEMORY, NULL, "the system has no memory for %zu more bytes; send less at a time", size);
+    }
+    return start;
+}
+
+static void give_back(void *state, void *start, size_t wanted)
+{
+    qd_account *account = state;
+    qd_memory *memory = account->memory;
+    const size_t size = charged_size(wanted);
+    const size_t most_idle = memory->budget / 2;
+    if (size < MAPPED_FROM) {
+        free(start);
+    } else if (size > most_idle) {
+        munmap(start, size);
+    } else {
+        while (memory->idle + size > most_idle && release_any(memory))
+            continue;
+        keep_idle(memory, start, size);
+    }
+    refund(account, size);
+}
+
+qd_allocator qd_account_allocator(qd_account *account)
+{
+    return (qd_allocator){take, give_back, account};
+}
+
+void qd_memory_release_idle(qd_memory *memory, double now)
+{
+    while (release_oldest(memory, now - QD_IDLE_BLOCK_SECONDS))
+        continue;
+}
+
+qd_memory_stats qd_memory_get_stats(qd_memory *memory)
+{
+    return (qd_memory_stats){memory->budget, memory->held, memory->idle};
+}
+
+void qd_memory_free(qd_memory *memory)
+{
+    if (!memory)
+        return;
+    while (release_any(memory))
+        continue;
+    pthread_mutex_destroy(&memory->lock);
+    free(memory);
+}

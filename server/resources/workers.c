@@ -1,0 +1,135 @@
+#include "server/resources/workers.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* Lives on its caller's stack, until the last helper has left it. */
+typedef struct job {
+    struct job *next;
+    void (*task)(void *argument, size_t index);
+    void *argument;
+    size_t count;
+    _Atomic size_t claimed;
+    size_t helpers;
+    pthread_cond_t helpers_left;
+} job;
+
+struct qd_worker_pool {
+    qd_workers workers;
+    pthread_mutex_t lock;
+    pthread_cond_t wake;
+    job *jobs; /* The oldest first. */
+    bool is_stopping;
+    size_t started;
+    pthread_t threads[];
+};
+
+static void work_on(job *current)
+{
+    for (size_t index = current->claimed++; index < current->count; index = current->claimed++)
+        current->task(current->argument, index);
+}
+
+static job *find_unclaimed(const qd_worker_pool *pool)
+{
+    job *found = pool->jobs;
+    while (found && found->claimed >= found->count)
+        found = found->next;
+    return found;
+}
+
+static void *help(void *state)
+{
+    qd_worker_pool *pool = state;
+    pthread_mutex_lock(&pool->lock);
+    while (!pool->is_stopping) {
+        job *current = find_unclaimed(pool);
+        if (!current) {
+            pthread_cond_wait(&pool->wake, &pool->lock);
+            continue;
+        }
+        current->helpers++;
+        pthread_mutex_unlock(&pool->lock);
+        work_on(current);
+        pthread_mutex_lock(&pool->lock);
+        if (--current->helpers == 0)
+            pthread_cond_signal(&current->helpers_left);
+    }
+    pthread_mutex_unlock(&pool->lock);
+    return NULL;
+}
+
+/* The link that points to `wanted`; for NULL, the end of the list. */
+static job **link_to(qd_worker_pool *pool, const job *wanted)
+{
+    job **link = &pool->jobs;
+    while (*link && *link != wanted)
+        link = &(*link)->next;
+    return link;
+}
+
+static void run(void *state, size_t count, void (*task)(void *argument, size_t index), void *argument)
+{
+    qd_worker_pool *pool = state;
+    job own = {.task = task, .argument = argument, .count = count, .helpers_left = PTHREAD_COND_INITIALIZER};
+    if (count < 2 || pool->started == 0) {
+        work_on(&own);
+        return;
+    }
+    pthread_mutex_lock(&pool->lock);
+    *link_to(pool, NULL) = &own;
+    pthread_mutex_unlock(&pool->lock);
+    for (size_t i = 0; i < qd_min_size(count - 1, pool->started); i++)
+        pthread_cond_signal(&pool->wake);
+
+    work_on(&own);
+
+    pthread_mutex_lock(&pool->lock);
+    *link_to(pool, &own) = own.next;
+    while (own.helpers > 0)
+        pthread_cond_wait(&own.helpers_left, &pool->lock);
+    pthread_mutex_unlock(&pool->lock);
+    pthread_cond_destroy(&own.helpers_left);
+}
+
+qd_worker_pool *qd_worker_pool_new(size_t threads, qd_error *err)
+{
+    qd_worker_pool *pool = calloc(1, sizeof *pool + threads * sizeof(pthread_t));
+    if (!pool) {
+        qd_set_error(err, QD_NO_MEMORY, "--threads", "there is no memory for %zu", threads);
+        return NULL;
+    }
+    pool->workers = (qd_workers){threads, run, pool};
+    pthread_mutex_init(&pool->lock, NULL);
+    pthread_cond_init(&pool->wake, NULL);
+    for (; pool->started + 1 < threads; pool->started++) {
+        const int failure = pthread_create(&pool->threads[pool->started], NULL, help, pool);
+        if (failure) {
+            qd_set_error(err, QD_NO_MEMORY, "--threads", "cannot start %zu: %s", threads, strerror(failure));
+            qd_worker_pool_free(pool);
+            return NULL;
+        }
+    }
+    return pool;
+}
+
+void qd_worker_pool_free(qd_worker_pool *pool)
+{
+    if (!pool)
+        return;
+    pthread_mutex_lock(&pool->lock);
+    pool->is_stopping = true;
+    pthread_cond_broadcast(&pool->wake);
+    pthread_mutex_unlock(&pool->lock);
+    for (size_t i = 0; i < pool->started; i++)
+        pthread_join(pool->threads[i], NULL);
+    pthread_cond_destroy(&pool->wake);
+    pthread_mutex_destroy(&pool->lock);
+    free(pool);
+}
+
+const qd_workers *qd_worker_pool_workers(const qd_worker_pool *pool)
+{
+    return &pool->workers;
+}

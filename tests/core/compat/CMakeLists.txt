@@ -1,1 +1,0 @@
-quantd_add_suite(test_compat quantd_core)

@@ -1,0 +1,1 @@
+quantd_add_suite(test_dialects quantd_core)

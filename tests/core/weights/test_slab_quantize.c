@@ -1,0 +1,216 @@
+#include <criterion/criterion.h>
+
+#include "core/schemes/scheme.h"
+#include "core/weights/slab_quantize.h"
+#include "tests/support/random.h"
+
+/* A tensor, and what its slabs came to when put together again. */
+typedef struct assembly {
+    qd_context context;
+    qd_tensor input;
+    qd_tiling tiling;
+    qd_buffer scales, zero_points;
+    uint8_t *codes;
+    size_t written;
+    qd_quantized result;
+    qd_report report;
+} assembly;
+
+static qd_error err;
+static qd_arena *arena;
+
+static void set_up(void)
+{
+    arena = qd_arena_new(NULL, &err);
+}
+
+static void tear_down(void)
+{
+    qd_arena_free(arena);
+}
+
+TestSuite(set, .init = set_up, .fini = tear_down);
+
+static qd_status read_slab(void *state, size_t slab, const void **elements, qd_error *error)
+{
+    (void)error;
+    const assembly *whole = state;
+    *elements = (const float *)whole->input.data + qd_tiling_slab(&whole->tiling, slab).start;
+    return QD_OK;
+}
+
+static qd_status write_slab(void *state, size_t index, const qd_quantized *quantized, qd_error *error)
+{
+    assembly *whole = state;
+    const qd_slab slab = qd_tiling_slab(&whole->tiling, index);
+    memcpy(whole->codes + slab.start * qd_element_size(quantized->values.element), quantized->values.data,
+           qd_tensor_size(&quantized->values));
+    whole->written += slab.count;
+    if (index != qd_tiling_member(&whole->tiling, slab.set, 0))
+        return QD_OK;
+    whole->result.zero_point.element = quantized->zero_point.element;
+    QD_TRY(qd_buffer_append(&whole->scales, quantized->scale.data, qd_tensor_size(&quantized->scale), error));
+    return qd_buffer_append(&whole->zero_points, quantized->zero_point.data, qd_tensor_size(&quantized->zero_point),
+                            error);
+}
+
+static qd_status assemble(const qd_tensor *input, const qd_scheme *scheme, qd_clip_method method, size_t limit,
+                          assembly *out)
+{
+    *out = (assembly){
+        {qd_kernels_best(), arena, NULL}, *input, .scales = {.arena = arena}, .zero_points = {.arena = arena}};
+    out->result.scheme = *scheme;
+    out->codes = qd_tensor_new(arena, qd_dtype_element(scheme->dtype), &input->shape, &out->result.values, &err);
+    QD_TRY(qd_tiling_new(scheme, &input->shape, limit, &out->tiling, &err));
+    const qd_slab_job job = {scheme, &out->tiling, QD_F32, method, read_slab, write_slab, out};
+    for (size_t set = 0; set < out->tiling.set_count; set++)
+        QD_TRY(qd_quantize_slab_set(&out->context, &job, set, &out->report, &err));
+    QD_TRY(qd_scheme_scale_shape(scheme, &input->shape, &out->result.scale.shape, &err));
+    out->result.zero_point.shape = out->result.scale.shape;
+    out->result.scale.data = out->scales.data;
+    out->result.zero_point.data = out->zero_points.data;
+    return QD_OK;
+}
+
+static qd_tensor gaussian(test_random *random, qd_shape shape)
+{
+    qd_tensor tensor;
+    float *x = qd_tensor_new(arena, QD_F32, &shape, &tensor, &err);
+    for (size_t i = 0; i < qd_shape_count(&shape); i++)
+        x[i] = random_gaussian(random);
+    return tensor;
+}
+
+static qd_shape random_shape(test_random *random)
+{
+    qd_shape shape = {.rank = 1 + random_below(random, 4)};
+    for (size_t i = 0; i < shape.rank; i++)
+        shape.dims[i] = 1 + random_below(random, shape.rank > 2 ? 6 : 40);
+    return shape;
+}
+
+static qd_scheme random_scheme(test_random *random, size_t rank)
+{
+    static const qd_dtype dtypes[] = {{QD_DTYPE_INT, 8},  {QD_DTYPE_INT, 4},          {QD_DTYPE_INT, 2},
+                                      {QD_DTYPE_INT, 16}, {QD_DTYPE_UINT, 3},         {QD_DTYPE_FLOAT8_E4M3FN, 8},
+                                      {QD_DTYPE_UINT, 9}, {QD_DTYPE_FLOAT4_E2M1FN, 4}};
+    const qd_dtype dtype = dtypes[random_below(random, QD_COUNT(dtypes))];
+    qd_scheme scheme =
+        qd_scheme_default(dtype, (qd_convention)random_below(random, dtype.kind == QD_DTYPE_INT ? 3 : 2));
+    if (random_below(random, 2)) {
+        scheme.block_size = 1 + random_below(random, 12);
+        scheme.axis_count = random_below(random, 2);
+        scheme.axes[0] = (int)random_below(random, 2 * rank) - (int)rank;
+        return scheme;
+    }
+    for (size_t axis = rank; axis-- > 0;)
+        if (random_below(random, 3) == 0)
+            scheme.axes[scheme.axis_count++] = (int)axis - (int)(rank * random_below(random, 2));
+    return scheme;
+}
+
+static bool are_equal(const qd_tensor *a, const qd_tensor *b)
+{
+    return qd_shape_equal(&a->shape, &b->shape) && memcmp(a->data, b->data, qd_tensor_size(a)) == 0;
+}
+
+Test(set, slabs_of_any_size_give_what_the_whole_tensor_does)
+{
+    for (uint64_t seed = 0; seed < 3000; seed++) {
+        test_random random = {seed};
+        const qd_tensor input = gaussian(&random, random_shape(&random));
+        const qd_scheme scheme = random_scheme(&random, input.shape.rank);
+        const size_t limit = 1 + random_below(&random, 100);
+        assembly slabs;
+        cr_assert_eq(assemble(&input, &scheme, QD_CLIP_MAX, limit, &slabs), QD_OK, "%s", err.detail);
+        qd_quantized whole;
+        qd_report report = {0};
+        cr_assert_eq(qd_quantize(&slabs.context, &input, &scheme, &(qd_range){0},
+                                 &(qd_quantize_options){.report = &report}, &whole, &err),
+                     QD_OK);
+
+        bool same = slabs.written == qd_tensor_count(&input) && slabs.scales.size == qd_tensor_size(&whole.scale) &&
+                    are_equal(&whole.values, &slabs.result.values) && are_equal(&whole.scale, &slabs.result.scale) &&
+                    are_equal(&whole.zero_point, &slabs.result.zero_point) && slabs.report.clipped == report.clipped &&
+                    fabs(slabs.report.noise - report.noise) <= 1e-9 * report.noise;
+        for (size_t i = 0, start = 0; i < slabs.tiling.slab_count; i++) {
+            const qd_slab slab = qd_tiling_slab(&slabs.tiling, i);
+            same = same && slab.start == start && slab.count > 0 && slab.count <= limit;
+            start += slab.count;
+        }
+        cr_assert(same, "seed %llu", (unsigned long long)seed);
+    }
+}
+
+static double *group_errors(const assembly *slabs, size_t *groups)
+{
+    qd_tensor output;
+    qd_layout layout;
+    cr_assert_eq(qd_dequantize(&slabs->context, &slabs->result, &output, &err), QD_OK, "%s", err.detail);
+    cr_assert_eq(qd_scheme_layout(&slabs->result.scheme, &output.shape, &layout, &err), QD_OK);
+    double *errors = qd_arena_zeroed(arena, layout.groups, sizeof(*errors), &err);
+    for (size_t i = 0; i < layout.count; i++) {
+        const double difference = (double)((const float *)slabs->input.data)[i] - ((const float *)output.data)[i];
+        errors[qd_layout_patch(&layout, i, 1).group] += difference * difference;
+    }
+    *groups = layout.groups;
+    return errors;
+}
+
+/* Checks each group, and gives both ratios of signal to noise, from what is read back. */
+static void compare_methods(const qd_tensor *input, const qd_scheme *scheme, size_t limit, double decibels[2])
+{
+    assembly plain, searched;
+    cr_assert_eq(assemble(input, scheme, QD_CLIP_MAX, limit, &plain), QD_OK, "%s", err.detail);
+    cr_assert_eq(assemble(input, scheme, QD_CLIP_MSE, limit, &searched), QD_OK, "%s", err.detail);
+    size_t groups, worse = 0;
+    const double *before = group_errors(&plain, &groups), *after = group_errors(&searched, &groups);
+    double noise[2] = {0};
+    for (size_t group = 0; group < groups; group++) {
+        worse += after[group] > before[group];
+        noise[0] += before[group];
+        noise[1] += after[group];
+    }
+    cr_assert_eq(worse, 0, "%s in %s", qd_dtype_name(scheme->dtype), qd_shape_text(&input->shape).text);
+    for (size_t i = 0; i < 2; i++)
+        decibels[i] = 10 * log10(plain.report.signal / noise[i]);
+}
+
+Test(set, mse_reaches_19_8_db_on_gaussian_int4_groups)
+{
+    test_random random = {1};
+    const qd_tensor input = gaussian(&random, (qd_shape){2, {256, 1024}});
+    qd_scheme scheme = qd_scheme_default((qd_dtype){QD_DTYPE_INT, 4}, QD_ONNX);
+    scheme.block_size = 128;
+    double decibels[2];
+    compare_methods(&input, &scheme, 1 << 17, decibels);
+    cr_assert_float_eq(decibels[0], 18.6, 0.1);
+    cr_assert_geq(decibels[1], 19.8);
+}
+
+Test(set, mse_is_never_worse_in_any_group_of_any_scheme)
+{
+    size_t better = 0;
+    for (uint64_t seed = 0; seed < 300; seed++) {
+        test_random random = {seed};
+        const qd_tensor input = gaussian(&random, random_shape(&random));
+        const qd_scheme scheme = random_scheme(&random, input.shape.rank);
+        double decibels[2];
+        compare_methods(&input, &scheme, 10 + random_below(&random, 200), decibels);
+        better += decibels[1] > decibels[0];
+    }
+    cr_assert_gt(better, 100);
+}
+
+Test(set, a_refused_element_is_placed_in_the_whole_tensor)
+{
+    float x[4][6] = {[2][5] = -1, [3][1] = NAN};
+    const qd_tensor input = {QD_F32, {2, {4, 6}}, x};
+    qd_scheme scheme = qd_scheme_default((qd_dtype){QD_DTYPE_UINT, 8}, QD_ONNX);
+    assembly slabs;
+    cr_assert_eq(assemble(&input, &scheme, QD_CLIP_MAX, 4, &slabs), QD_NOT_FINITE);
+    cr_assert_not_null(strstr(err.detail, "a NaN at [3, 1]"), "%s", err.detail);
+    scheme.is_unsigned = true;
+    cr_assert_eq(assemble(&input, &scheme, QD_CLIP_MAX, 4, &slabs), QD_UNUSABLE);
+    cr_assert_not_null(strstr(err.detail, "negative at [2, 5]"), "%s", err.detail);
+}
