@@ -1,0 +1,6 @@
+#include "quantd/version.h"
+
+const char *qd_version(void)
+{
+    return QD_VERSION;
+}
