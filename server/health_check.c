@@ -6,12 +6,15 @@
 #include <sys/time.h>
 #include <unistd.h>
 
-enum { PATIENCE_SECONDS = 4 };
+#include "server/http/address.h"
+
+enum { TIMEOUT_SECONDS = 4 };
 
 static const char request[] = "GET /readyz HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n";
 static const char ready[] = "HTTP/1.1 200";
 
-/* Each fills `answer` with as many bytes as `ready` has, or leaves it as it is. */
+/* The next two functions send `request`, and read the first strlen(ready) bytes of the reply into `answer`. They report
+ * no error, since after a failure `answer` does not match `ready`. */
 
 static void ask_plainly(int descriptor, char *answer)
 {
@@ -19,7 +22,8 @@ static void ask_plainly(int descriptor, char *answer)
         recv(descriptor, answer, strlen(ready), MSG_WAITALL);
 }
 
-/* The certificate is not verified: it names the service and not this address, and nothing secret is sent. */
+/* The certificate is not verified, since it names the public host and not this local address. Nothing secret is
+ * sent. */
 static void ask_over_tls(int descriptor, char *answer)
 {
     gnutls_certificate_credentials_t credentials = NULL;
@@ -39,10 +43,10 @@ static void ask_over_tls(int descriptor, char *answer)
 
 static qd_status ask(int descriptor, const qd_address *address, bool uses_tls, qd_error *err)
 {
-    const struct timeval patience = {.tv_sec = PATIENCE_SECONDS};
-    setsockopt(descriptor, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
-    setsockopt(descriptor, SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience);
-    /* Linux takes 0.0.0.0 and :: for loopback here. */
+    const struct timeval timeout = {.tv_sec = TIMEOUT_SECONDS};
+    setsockopt(descriptor, SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof timeout);
+    setsockopt(descriptor, SOL_SOCKET, SO_SNDTIMEO, &timeout, sizeof timeout);
+    /* A daemon that listens on 0.0.0.0 or :: is reached too, since Linux connects those addresses to loopback. */
     if (connect(descriptor, &address->socket.any, address->size) != 0)
         return qd_fail(err, QD_UNAVAILABLE, NULL, "cannot be reached: %s", strerror(errno));
 
@@ -53,14 +57,16 @@ static qd_status ask(int descriptor, const qd_address *address, bool uses_tls, q
     return QD_OK;
 }
 
-qd_status qd_health_check(const qd_address *address, bool uses_tls, qd_error *err)
+qd_status qd_health_check(const char *host_and_port, bool uses_tls, qd_error *err)
 {
-    const int descriptor = socket(address->socket.any.sa_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    qd_address address;
+    QD_TRY(qd_address_read(host_and_port, &address, err));
+    const int descriptor = socket(address.socket.any.sa_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
     if (descriptor < 0)
         return qd_fail(err, QD_UNAVAILABLE, NULL, "cannot open a socket: %s", strerror(errno));
-    const qd_status status = ask(descriptor, address, uses_tls, err);
+    const qd_status status = ask(descriptor, &address, uses_tls, err);
     close(descriptor);
     if (status != QD_OK)
-        qd_set_error(err, status, NULL, "the daemon at %s:%u %s", address->host, qd_address_port(address), err->detail);
+        qd_set_error(err, status, NULL, "the daemon at %s %s", host_and_port, err->detail);
     return status;
 }

@@ -1,10 +1,10 @@
-/* --health-check, so that an image needs no HTTP client. */
+/* The client behind --health-check, which lets a container image check the daemon without shipping curl. */
 #ifndef QD_SERVER_HEALTH_CHECK_H
 #define QD_SERVER_HEALTH_CHECK_H
 
-#include "server/http/address.h"
+#include "core/common.h"
 
-/* QD_OK if the daemon that listens on `address` answers /readyz with 200. */
-qd_status qd_health_check(const qd_address *address, bool uses_tls, qd_error *err);
+/* Returns QD_OK if the daemon at `host_and_port`, written as for --listen, answers /readyz with 200. */
+qd_status qd_health_check(const char *host_and_port, bool uses_tls, qd_error *err);
 
 #endif

@@ -1,6 +1,6 @@
-/* What the routes ask of the process: a turn at heavy work, and its state for /readyz, /info and /metrics. */
+#include "server/host.h"
+
 #include "server/http/head.h"
-#include "server/server.h"
 #include "server/store/open.h"
 
 static qd_server *server_of(void *caller)
@@ -8,24 +8,26 @@ static qd_server *server_of(void *caller)
     return ((qd_caller *)caller)->server;
 }
 
-/* Under overload clients time out and call again, and work for those who have gone would keep the queue long. A client
- * that has only closed its sending side looks the same, so it is asked about only after a wait, and is answered. */
+/* Under overload, clients time out and call again, and working for those who have left would keep the queue long. So a
+ * call is refused if its client has hung up. A client that closed only its sending side looks the same, which is why
+ * only a call that had to wait is checked, and why the refusal is still sent. */
 static qd_status take_work_slot(void *state, qd_error *err)
 {
     const qd_caller *caller = state;
     bool has_waited = false;
-    QD_TRY(qd_work_slots_take(&caller->server->gate, &has_waited, err));
+    QD_TRY(qd_work_slots_take(&caller->server->work_slots, &has_waited, err));
     if (!has_waited || !qd_connection_has_hung_up(caller->connection))
         return QD_OK;
-    qd_work_slots_release(&caller->server->gate);
-    return qd_fail(err, QD_BUSY, NULL,
-                   "the client hung up while the call waited for its turn; retry, and keep the connection open until "
-                   "the reply has come");
+    qd_work_slots_release(&caller->server->work_slots);
+    return qd_fail(
+        err, QD_BUSY, NULL,
+        "the client hung up while the call waited for a work slot; retry, and keep the connection open until "
+        "the reply has come");
 }
 
 static void release_work_slot(void *state)
 {
-    qd_work_slots_release(&server_of(state)->gate);
+    qd_work_slots_release(&server_of(state)->work_slots);
 }
 
 static qd_status check_ready(void *state, qd_error *err)
@@ -37,7 +39,6 @@ static qd_status check_ready(void *state, qd_error *err)
 static qd_status write_metrics(void *state, qd_buffer *out, qd_error *err)
 {
     qd_server *server = server_of(state);
-    const qd_memory_stats memory = qd_memory_get_stats(server->memory);
     const qd_store_stats store = qd_store_get_stats(server->service.store);
     char build[128];
     snprintf(build, sizeof build, "version=\"%s\",kernels=\"%s\",store=\"%s\"", QD_VERSION,
@@ -50,11 +51,11 @@ static qd_status write_metrics(void *state, qd_buffer *out, qd_error *err)
         {"quantd_connections_cut_total", "Connections closed for stalling, or for staying idle.",
          (double)server->connections.cut_count, NULL},
         {"quantd_calls", "Calls in progress, which --max-connections bounds.", (double)server->calls, NULL},
-        {"quantd_work_running", "Heavy calls that are computing.", (double)server->gate.running, NULL},
-        {"quantd_work_waiting", "Heavy calls that wait for their turn.", (double)server->gate.waiting, NULL},
-        {"quantd_memory_budget_bytes", "The value of --max-memory.", (double)memory.budget, NULL},
-        {"quantd_memory_held_bytes", "Memory that calls hold.", (double)memory.held, NULL},
-        {"quantd_memory_idle_bytes", "Memory kept for the next large call.", (double)memory.idle, NULL},
+        {"quantd_work_running", "Heavy calls that are computing.", (double)server->work_slots.running, NULL},
+        {"quantd_work_waiting", "Heavy calls that wait for a work slot.", (double)server->work_slots.waiting, NULL},
+        {"quantd_memory_budget_bytes", "The value of --max-memory.", (double)server->memory.budget, NULL},
+        {"quantd_memory_held_bytes", "Memory that calls hold.", (double)server->memory.used, NULL},
+        {"quantd_memory_idle_bytes", "Memory kept for the next large call.", (double)server->memory.idle, NULL},
         {"quantd_store_writes_total", "Writes to the store.", (double)store.writes, NULL},
         {"quantd_store_commits_total", "Commits, each of one or more writes.", (double)store.commits, NULL},
         {"quantd_store_commit_seconds_total", "Time spent committing.", store.commit_seconds, NULL},

@@ -1,4 +1,5 @@
-/* The life of the process, from its command line to its exit code. The main thread keeps the deadlines. */
+/* The life of the process, from its command line to its exit code. While other threads serve, the main thread handles
+ * signals, closes connections that are past their deadline, and frees idle memory. */
 #include <signal.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -11,21 +12,21 @@
 
 enum { EXIT_USAGE = 2, TICK_MILLISECONDS = 250, DRAIN_TICK_MILLISECONDS = 5 };
 
-/* How long the calls that began as the drain ended get, to send their refusal or their reply. */
-static const double last_seconds = 1;
+/* After the drain, calls get this long to send a last reply, such as the 503 of a call that was still queued. */
+static const double grace_seconds = 1;
 
 static void reload_tokens(qd_server *server)
 {
     qd_error err;
-    if (!server->tokens)
+    if (!server->options.token_file)
         qd_log_say(&server->log, QD_LOG_INFO, "SIGHUP changes nothing without --token-file");
-    else if (qd_tokens_reload(server->tokens, &err) == QD_OK)
+    else if (qd_tokens_load(&server->tokens, &err) == QD_OK)
         qd_log_say(&server->log, QD_LOG_INFO, "read the tokens again");
     else
         qd_log_say(&server->log, QD_LOG_ERROR, "kept the earlier tokens: %s", err.detail);
 }
 
-/* Waits a little and does the chores. Returns false if it was told to stop. */
+/* Waits up to `milliseconds` for a signal, then does the periodic work. Returns false on SIGTERM or SIGINT. */
 static bool tick(qd_server *server, int milliseconds)
 {
     const int caught = qd_signals_wait(milliseconds);
@@ -33,11 +34,11 @@ static bool tick(qd_server *server, int milliseconds)
         reload_tokens(server);
     const double now = qd_seconds();
     qd_connections_cut_late(&server->connections, now);
-    qd_memory_release_idle(server->memory, now);
+    qd_memory_release_idle(&server->memory, now);
     return caught != SIGTERM && caught != SIGINT;
 }
 
-/* Another signal to stop ends the wait. */
+/* Waits until no request is in progress, `seconds` have passed, or another SIGTERM or SIGINT arrives. */
 static void wait_for_requests(qd_server *server, double seconds)
 {
     const double deadline = qd_seconds() + seconds;
@@ -53,14 +54,14 @@ static void drain(qd_server *server, qd_http *http)
     wait_for_requests(server, server->options.drain_timeout);
 
     server->phase = QD_CLOSED;
-    qd_work_slots_close(&server->gate);
-    wait_for_requests(server, last_seconds);
+    qd_work_slots_close(&server->work_slots);
+    wait_for_requests(server, grace_seconds);
     const size_t unfinished = server->requests;
     if (unfinished > 0)
         qd_log_say(&server->log, QD_LOG_WARNING, "dropping the requests that have not ended: %zu", unfinished);
 }
 
-/* Written at any log level, since scripts wait for it. */
+/* This line is written at every log level, since scripts wait for it to learn that the daemon is serving. */
 static void log_start(const qd_server *server)
 {
     char message[sizeof server->address.host + 64];
@@ -72,7 +73,7 @@ static void log_start(const qd_server *server)
     qd_log_text(&line, "kernels", qd_kernels_name(server->service.kernels));
     qd_log_number(&line, "threads", (double)server->options.threads, 0);
     qd_log_text(&line, "store", qd_store_kind(server->service.store));
-    qd_log_text(&line, "access", server->tokens ? "token" : "open");
+    qd_log_text(&line, "access", server->options.token_file ? "token" : "open");
     qd_log_end(&line);
 }
 
@@ -80,7 +81,8 @@ static qd_status start(qd_server *server, qd_http *http, const qd_options *optio
 {
     QD_TRY(qd_server_open(server, options, err));
     QD_TRY(qd_signals_catch(err));
-    /* The port comes first, so that a start that fails on it leaves no new store behind. */
+    /* The port is opened before the store, so that a start that finds the port taken leaves no new store file
+     * behind. */
     QD_TRY(qd_http_open(http, server, err));
     QD_TRY(qd_server_open_store(server, err));
     return qd_http_start(http, server, err);
@@ -104,13 +106,6 @@ static qd_status serve(const qd_options *options, qd_error *err)
     return status;
 }
 
-static qd_status check_health(const qd_options *options, qd_error *err)
-{
-    qd_address address;
-    QD_TRY(qd_address_read(options->listen, &address, err));
-    return qd_health_check(&address, options->tls_cert != NULL, err);
-}
-
 static qd_status run(const qd_options *options, qd_error *err)
 {
     if (options->help)
@@ -118,7 +113,7 @@ static qd_status run(const qd_options *options, qd_error *err)
     else if (options->version)
         puts("quantd " QD_VERSION);
     else if (options->health_check)
-        return check_health(options, err);
+        return qd_health_check(options->listen, options->tls_cert != NULL, err);
     else if (options->backup)
         return qd_store_backup(options->store, options->backup, err);
     else

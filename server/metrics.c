@@ -10,7 +10,7 @@ enum { FIRST_STATUS = 100, STATUS_COUNT = 500, LONGEST_LINE = 512 };
 
 static const double bucket_bounds[] = {0.0001, 0.00025, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1, 2.5, 10, 60, 600};
 
-/* One for each route and method that has been seen. */
+/* The counts for one pair of route and method, allocated when the first such request ends. */
 typedef struct qd_route_series {
     struct qd_route_series *next;
     const char *route;
@@ -24,6 +24,7 @@ typedef struct qd_route_series {
     uint64_t by_status[STATUS_COUNT];
 } series;
 
+/* Returns a static string, so that the results can be compared by address. */
 static const char *known_method(const char *method)
 {
     static const char *const methods[] = {"POST", "PUT", "GET", "HEAD", "DELETE"};
@@ -46,19 +47,19 @@ static series *find_series(qd_metrics *metrics, const char *route, const char *m
     return *link;
 }
 
-void qd_metrics_count(qd_metrics *metrics, const qd_request_record *record)
+void qd_metrics_count(qd_metrics *metrics, const qd_request_stats *stats)
 {
-    const char *method = known_method(record->method);
+    const char *method = known_method(stats->method);
     pthread_mutex_lock(&metrics->lock);
-    series *found = find_series(metrics, record->route ? record->route : "unmatched", method);
-    if (found && record->status >= FIRST_STATUS && record->status < FIRST_STATUS + STATUS_COUNT) {
+    series *found = find_series(metrics, stats->route ? stats->route : "unmatched", method);
+    if (found && stats->status >= FIRST_STATUS && stats->status < FIRST_STATUS + STATUS_COUNT) {
         found->count++;
-        found->by_status[record->status - FIRST_STATUS]++;
-        found->seconds += record->seconds;
-        found->received_bytes += record->received_bytes;
-        found->sent_bytes += record->sent_bytes;
+        found->by_status[stats->status - FIRST_STATUS]++;
+        found->seconds += stats->seconds;
+        found->received_bytes += stats->received_bytes;
+        found->sent_bytes += stats->sent_bytes;
         for (size_t i = 0; i < QD_COUNT(bucket_bounds); i++)
-            found->within_bound[i] += record->seconds <= bucket_bounds[i];
+            found->within_bound[i] += stats->seconds <= bucket_bounds[i];
     }
     pthread_mutex_unlock(&metrics->lock);
 }
@@ -72,9 +73,7 @@ void qd_metrics_clear(qd_metrics *metrics)
     }
 }
 
-static qd_status print(qd_buffer *out, qd_error *err, const char *format, ...) QD_PRINTF(3, 4);
-
-static qd_status print(qd_buffer *out, qd_error *err, const char *format, ...)
+QD_PRINTF(3, 4) static qd_status print(qd_buffer *out, qd_error *err, const char *format, ...)
 {
     char line[LONGEST_LINE];
     va_list arguments;

@@ -1,4 +1,5 @@
-/* Counts of requests, and Prometheus' text format. No label holds anything that a client wrote. */
+/* Counts requests, and writes metrics in Prometheus' text format. No label holds text that a client chose, so clients
+ * cannot make the number of series grow without bound. */
 #ifndef QD_SERVER_METRICS_H
 #define QD_SERVER_METRICS_H
 
@@ -6,32 +7,32 @@
 
 #include "core/arena.h"
 
-/* Start from `{.lock = PTHREAD_MUTEX_INITIALIZER}`. Shared by all threads. */
+/* Start from `{.lock = PTHREAD_MUTEX_INITIALIZER}`. All threads share it. */
 typedef struct qd_metrics {
     pthread_mutex_t lock;
     struct qd_route_series *series;
 } qd_metrics;
 
-typedef struct qd_request_record {
-    const char *route;  /* A route's pattern, which lasts for ever; NULL if none matched. */
-    const char *method; /* As it was sent. */
+typedef struct qd_request_stats {
+    const char *route;  /* The route's pattern, a static string; NULL if no route matched. */
+    const char *method; /* As the client sent it. Unknown methods are counted as "other". */
     int status;
     double seconds;
     uint64_t received_bytes;
     uint64_t sent_bytes;
-} qd_request_record;
+} qd_request_stats;
 
-void qd_metrics_count(qd_metrics *metrics, const qd_request_record *record);
+void qd_metrics_count(qd_metrics *metrics, const qd_request_stats *stats);
 void qd_metrics_clear(qd_metrics *metrics);
 
 qd_status qd_metrics_write(qd_metrics *metrics, qd_buffer *out, qd_error *err);
 
-/* A metric with one value. It is a counter if its name ends in _total, and else a gauge. */
+/* A metric with a single value. It is typed as a counter if its name ends in _total, and as a gauge otherwise. */
 typedef struct qd_metric {
     const char *name;
     const char *help;
     double value;
-    const char *labels; /* Between the braces; may be NULL. */
+    const char *labels; /* The text between the braces, such as store="sqlite"; NULL for no labels. */
 } qd_metric;
 
 qd_status qd_metric_write(const qd_metric *metric, qd_buffer *out, qd_error *err);

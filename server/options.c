@@ -9,26 +9,27 @@
 #include "api/params/suggest.h"
 #include "server/resources/system.h"
 
+/* Beside each type is the C type of its member in qd_options. */
 typedef enum option_type {
     OPTION_TEXT,    /* const char * */
     OPTION_SWITCH,  /* bool */
-    OPTION_CHOICE,  /* unsigned: an index among the words of the placeholder, "a|b" */
+    OPTION_CHOICE,  /* unsigned: the index of the chosen word in the placeholder, which is written "a|b" */
     OPTION_COUNT,   /* uint64_t */
     OPTION_BYTES,   /* uint64_t */
     OPTION_SECONDS, /* double */
 } option_type;
 
 typedef struct option {
-    const char *member; /* Its flag has hyphens for the underscores, and its variable is in capitals. */
+    const char *member; /* The name in qd_options. "max_body" gives --max-body and QUANTD_MAX_BODY. */
     size_t offset;
     const char *placeholder;
     const char *help;
-    const char *fallback;
-    const char *machine_fallback; /* In words, for a default that set_machine_defaults works out. */
-    const char *heading;          /* Begins a part of the help. */
-    uint64_t min, max;            /* A `max` of 0 leaves only the type's own bound. */
+    const char *default_value;
+    const char *default_in_words; /* What --help shows for a default that depends on the machine. */
+    const char *heading;          /* If set, --help starts a new section with this title. */
+    uint64_t min, max;            /* Bounds on a number. A `max` of 0 stands for 2^53. */
     option_type type;
-    bool is_command; /* Done in place of serving, so no variable can set it. */
+    bool is_command; /* The flag runs a command instead of the daemon, and has no environment variable. */
 } option;
 
 #define OPTION(name, kind, value, sentence)                                                                            \
@@ -36,23 +37,23 @@ typedef struct option {
     .help = (sentence)
 
 static const option table[] = {
-    {OPTION(listen, TEXT, "HOST:PORT", "Where to serve; port 0 picks a free one"), .fallback = "127.0.0.1:8080",
+    {OPTION(listen, TEXT, "HOST:PORT", "Where to serve; port 0 picks a free one"), .default_value = "127.0.0.1:8080",
      .heading = "Serving"},
     {OPTION(threads, COUNT, "N", "Threads that one large tensor is split over"), .min = 1, .max = 1024,
-     .machine_fallback = "the CPUs"},
-    {OPTION(kernels, TEXT, "NAME", "A table of kernels, such as scalar or avx2"), .machine_fallback = "the fastest"},
-    {OPTION(log_format, CHOICE, "text|json", "The form of the log, on standard error"), .fallback = "text"},
+     .default_in_words = "the CPUs"},
+    {OPTION(kernels, TEXT, "NAME", "A table of kernels, such as scalar or avx2"), .default_in_words = "the fastest"},
+    {OPTION(log_format, CHOICE, "text|json", "The form of the log, on standard error"), .default_value = "text"},
     {OPTION(log_level, CHOICE, "debug|info|warning|error", "The least that is logged; requests are info"),
-     .fallback = "info"},
+     .default_value = "info"},
 
-    {OPTION(store, TEXT, "PATH|URL|memory", "A SQLite file, a postgresql:// URL, or memory"), .fallback = "quantd.db",
-     .heading = "Store"},
+    {OPTION(store, TEXT, "PATH|URL|memory", "A SQLite file, a postgresql:// URL, or memory"),
+     .default_value = "quantd.db", .heading = "Store"},
     {OPTION(store_password_file, TEXT, "FILE", "Holds the password for PostgreSQL")},
-    {OPTION(store_connections, COUNT, "N", "Database connections; 0 lets the store choose"), .fallback = "0",
+    {OPTION(store_connections, COUNT, "N", "Database connections; 0 lets the store choose"), .default_value = "0",
      .max = 1024},
-    {OPTION(max_sessions, COUNT, "N", "Quota of sessions; 0 for none"), .fallback = "0"},
-    {OPTION(max_calibrators, COUNT, "N", "Quota of calibrators in one session; 0 for none"), .fallback = "0"},
-    {OPTION(max_stored, BYTES, "BYTES", "Quota of stored bytes; 0 for none"), .fallback = "0"},
+    {OPTION(max_sessions, COUNT, "N", "Quota of sessions; 0 for none"), .default_value = "0"},
+    {OPTION(max_calibrators, COUNT, "N", "Quota of calibrators in one session; 0 for none"), .default_value = "0"},
+    {OPTION(max_stored, BYTES, "BYTES", "Quota of stored bytes; 0 for none"), .default_value = "0"},
 
     {OPTION(token_file, TEXT, "FILE", "Bearer tokens, one a line; read again on SIGHUP"), .heading = "Access"},
     {OPTION(tls_cert, TEXT, "FILE", "Serve HTTPS with this PEM certificate chain")},
@@ -60,24 +61,24 @@ static const option table[] = {
     {OPTION(allow_no_token, SWITCH, NULL, "Listen beyond loopback although there is no token")},
     {OPTION(allow_hosts, TEXT, "NAME,...", "With no token, more names that Host may hold")},
 
-    {OPTION(max_body, BYTES, "BYTES", "The largest body that is held in memory"), .fallback = "1GiB", .min = 1,
+    {OPTION(max_body, BYTES, "BYTES", "The largest body that is buffered in memory"), .default_value = "1GiB", .min = 1,
      .heading = "Limits"},
-    {OPTION(max_stream, BYTES, "BYTES", "The largest streamed batch or checkpoint"), .fallback = "1TiB", .min = 1},
+    {OPTION(max_stream, BYTES, "BYTES", "The largest streamed batch or checkpoint"), .default_value = "1TiB", .min = 1},
     {OPTION(max_memory, BYTES, "BYTES", "What all calls together may hold"), .min = 8 << 20,
-     .machine_fallback = "half of the memory"},
+     .default_in_words = "half of the memory"},
     {OPTION(weight_cache, BYTES, "BYTES", "Weights kept ready for /linear"),
-     .machine_fallback = "an eighth of the memory"},
-    {OPTION(max_connections, COUNT, "N", "Connections that may have a call in progress"), .fallback = "1024", .min = 1,
-     .max = 65536},
-    {OPTION(max_work, COUNT, "N", "Heavy calls that compute at once"), .min = 1, .max = 65536,
-     .machine_fallback = "twice --threads"},
-    {OPTION(queue_timeout, SECONDS, "SECONDS", "How long a heavy call waits for its turn"), .fallback = "30",
+     .default_in_words = "an eighth of the memory"},
+    {OPTION(max_connections, COUNT, "N", "Connections that may have a call in progress"), .default_value = "1024",
+     .min = 1, .max = 65536},
+    {OPTION(max_work, COUNT, "N", "Work slots: heavy calls that compute at once"), .min = 1, .max = 65536,
+     .default_in_words = "twice --threads"},
+    {OPTION(queue_timeout, SECONDS, "SECONDS", "How long a heavy call waits for a work slot"), .default_value = "30",
      .max = 86400},
-    {OPTION(client_timeout, SECONDS, "SECONDS", "How long a client may stall or stay idle"), .fallback = "60", .min = 1,
-     .max = 86400},
-    {OPTION(min_rate, BYTES, "BYTES", "The slowest transfer, per second, that is not a stall"), .fallback = "8KiB",
+    {OPTION(client_timeout, SECONDS, "SECONDS", "How long a client may stall or stay idle"), .default_value = "60",
+     .min = 1, .max = 86400},
+    {OPTION(min_rate, BYTES, "BYTES", "The slowest transfer, per second, that is not a stall"), .default_value = "8KiB",
      .min = 1},
-    {OPTION(drain_timeout, SECONDS, "SECONDS", "How long calls may go on after SIGTERM"), .fallback = "25",
+    {OPTION(drain_timeout, SECONDS, "SECONDS", "How long calls may go on after SIGTERM"), .default_value = "25",
      .max = 86400},
 
     {OPTION(backup, TEXT, "FILE", "Copy the SQLite store, even while in use, to a new file"), .is_command = true,
@@ -112,7 +113,7 @@ static option_name variable_name(const option *entry)
     return name;
 }
 
-/* Values. */
+/* Reading one value. */
 
 typedef struct unit {
     const char *suffix;
@@ -153,7 +154,8 @@ static qd_status read_number(const option *entry, const char *text, void *target
     if (entry->type == OPTION_SECONDS && !read_amount(text, time_units, &amount))
         return qd_fail(err, QD_INVALID, NULL, "'%s' is not a time; write it like 30, 500ms or 2m", text);
 
-    /* Up to 2^53 a double holds every whole number, and sums of limits cannot overflow. */
+    /* The default bound is 2^53: a double holds every whole number up to there, and adding a few such limits cannot
+     * overflow 64 bits. */
     const uint64_t max = entry->max ? entry->max : (uint64_t)1 << 53;
     if (amount < (double)entry->min)
         return qd_fail(err, QD_INVALID, NULL, "'%s' is too small; the least is %" PRIu64, text, entry->min);
@@ -207,7 +209,7 @@ static qd_status set_option(const option *entry, option_name source, const char 
     return status;
 }
 
-/* The command line. */
+/* Reading the command line. getopt_long would accept abbreviations, which a later flag could make ambiguous. */
 
 static qd_status explain_unknown_flag(const char *given, qd_error *err)
 {
@@ -226,7 +228,7 @@ static qd_status explain_unknown_flag(const char *given, qd_error *err)
 
 static qd_status find_flag(const char *argument, const option **out, qd_error *err)
 {
-    /* An error repeats no more than this of an argument, which may be a URL with a password. */
+    /* Errors quote the argument only up to its first = or :, since the rest may be a URL with a password. */
     option_name given;
     snprintf(given.text, sizeof given.text, "%.*s", (int)strcspn(argument, "=:"), argument);
     if (argument[0] != '-')
@@ -282,7 +284,7 @@ qd_status qd_options_read(int argc, char *const *argv, qd_options *out, qd_error
         if (given[entry - table] || entry->is_command)
             continue;
         const char *variable = getenv(variable_name(entry).text);
-        const char *text = variable && *variable ? variable : entry->fallback;
+        const char *text = variable && *variable ? variable : entry->default_value;
         if (text)
             QD_TRY(set_option(entry, variable_name(entry), text, out, err));
     }
@@ -301,8 +303,8 @@ void qd_options_print_help(FILE *out)
             fprintf(out, "\n%s:\n", entry->heading);
         const int width = fprintf(out, "  %s %s", flag_name(entry).text, entry->placeholder ? entry->placeholder : "");
         fprintf(out, "%*s%s", width < 30 ? 30 - width : 2, "", entry->help);
-        if (entry->fallback || entry->machine_fallback)
-            fprintf(out, " (default: %s)", entry->fallback ? entry->fallback : entry->machine_fallback);
+        if (entry->default_value || entry->default_in_words)
+            fprintf(out, " (default: %s)", entry->default_value ? entry->default_value : entry->default_in_words);
         fputc('\n', out);
     }
     fputs("\nEvery flag but the last four is also a variable: --max-body is QUANTD_MAX_BODY. The flag wins.\n"

@@ -1,4 +1,4 @@
-/* The command line and the QUANTD_* variables. */
+/* Reads the daemon's settings from the command line and the QUANTD_* environment variables. */
 #ifndef QD_SERVER_OPTIONS_H
 #define QD_SERVER_OPTIONS_H
 
@@ -6,7 +6,7 @@
 
 #include "core/common.h"
 
-/* Texts point into the arguments or the environment, and are NULL when not given. Times are in seconds. */
+/* Strings point into argv, the environment or the defaults, and are NULL if unset. Times are in seconds. */
 typedef struct qd_options {
     const char *listen;
     const char *kernels;
@@ -45,7 +45,7 @@ typedef struct qd_options {
     bool help;
 } qd_options;
 
-/* A flag wins over its variable, and that over the default. `argv[0]` is skipped. */
+/* A flag overrides its environment variable, which overrides the default. `argv[0]` is skipped. */
 qd_status qd_options_read(int argc, char *const *argv, qd_options *out, qd_error *err);
 
 void qd_options_print_help(FILE *out);

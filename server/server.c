@@ -1,9 +1,9 @@
 #include "server/server.h"
 
+#include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/random.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -15,22 +15,24 @@
 #include "server/web/page.h"
 
 enum {
-    WAITING_SOCKETS = 128, /* Beyond twice the calls: idle connections, health checks, and calls being refused. */
-    CLOSING_SOCKETS = 128, /* Cut to make room, but not yet gone. */
-    OTHER_FILES = 128,     /* The store's, and the standard ones. */
+    WAITING_SOCKETS = 128, /* Spare sockets for idle connections, health checks and refused calls. */
+    CLOSING_SOCKETS = 128, /* Sockets that we have shut down, but whose threads have not yet closed them. */
+    OTHER_FILES = 128,     /* Descriptors that are not client sockets, such as standard error. */
 };
 
-static size_t socket_room(const qd_options *options)
+/* Past this many sockets, each new connection makes the daemon close one that has no call in progress. */
+static size_t soft_socket_limit(const qd_options *options)
 {
     return 2 * options->max_connections + WAITING_SOCKETS;
 }
 
 size_t qd_server_socket_limit(const qd_server *server)
 {
-    return socket_room(&server->options) + CLOSING_SOCKETS;
+    return soft_socket_limit(&server->options) + CLOSING_SOCKETS;
 }
 
-/* Running out of descriptors would fail the store too, so serve fewer clients instead. */
+/* If clients used up the file descriptors, the store could not open its files either. So where the limit on open files
+ * cannot be raised far enough, --max-connections is lowered to fit. */
 static void fit_file_limit(qd_server *server)
 {
     qd_options *options = &server->options;
@@ -48,10 +50,8 @@ static qd_status open_access(qd_server *server, qd_error *err)
 {
     const qd_options *options = &server->options;
     QD_TRY(qd_address_read(options->listen, &server->address, err));
-    if (options->token_file) {
-        server->tokens = qd_tokens_open(options->token_file, err);
-        return server->tokens ? QD_OK : qd_failure(err);
-    }
+    if (options->token_file)
+        return qd_tokens_load(&server->tokens, err);
     if (!qd_address_is_loopback(&server->address) && !options->allow_no_token)
         return qd_fail(err, QD_INVALID, NULL,
                        "on %s anyone who can reach this machine could read and delete every session; give "
@@ -72,12 +72,11 @@ static qd_status open_service(qd_server *server, qd_error *err)
         QD_TRY(qd_kernels_find(options->kernels, &service->kernels, err));
     qd_blas_start();
 
-    if (!(server->memory = qd_memory_new(options->max_memory, err)) ||
-        !(server->pool = qd_worker_pool_new(options->threads, err)) ||
+    if (!(server->worker_pool = qd_worker_pool_new(options->threads, err)) ||
         !(service->threshold_cache = qd_threshold_cache_new(err)) ||
         !(service->weight_cache = qd_weight_cache_new(options->weight_cache, err)))
         return qd_failure(err);
-    service->workers = qd_worker_pool_workers(server->pool);
+    service->workers = qd_worker_pool_workers(server->worker_pool);
     return QD_OK;
 }
 
@@ -86,22 +85,23 @@ qd_status qd_server_open(qd_server *server, const qd_options *options, qd_error 
     *server = (qd_server){
         .options = *options,
         .log = {STDERR_FILENO, (qd_log_format)options->log_format, (qd_log_level)options->log_level},
+        .tokens = {.path = options->token_file, .lock = PTHREAD_MUTEX_INITIALIZER},
+        .memory = {.budget = options->max_memory, .lock = PTHREAD_MUTEX_INITIALIZER},
         .metrics = {.lock = PTHREAD_MUTEX_INITIALIZER},
         .start_time = time(NULL),
     };
-    uint64_t bits = 0;
-    if (getrandom(&bits, sizeof bits, 0) < 0)
-        bits = (uint64_t)server->start_time << 16 ^ (uint64_t)getpid();
-    snprintf(server->id_prefix, sizeof server->id_prefix, "%012" PRIx64 "-", bits & 0xffffffffffff);
+    if (getentropy(&server->id_prefix, sizeof server->id_prefix) != 0)
+        return qd_fail(err, QD_INTERNAL, NULL, "cannot get random bytes from the kernel: %s", strerror(errno));
+    server->id_prefix >>= 16;
     QD_TRY(open_access(server, err));
     fit_file_limit(server);
-    qd_work_slots_init(&server->gate, options->max_work, options->queue_timeout);
-    qd_connections_init(&server->connections, socket_room(&server->options), options->client_timeout,
+    qd_work_slots_init(&server->work_slots, options->max_work, options->queue_timeout);
+    qd_connections_init(&server->connections, soft_socket_limit(&server->options), options->client_timeout,
                         (double)options->min_rate);
     return open_service(server, err);
 }
 
-/* libpq reads the password from its variable, so it is in no URL that an error could quote. */
+/* Gives libpq the password through PGPASSWORD. That keeps it out of the store's URL, which an error could quote. */
 static qd_status pass_on_password(const char *path, qd_error *err)
 {
     char *text = NULL;
@@ -141,8 +141,8 @@ void qd_server_close(qd_server *server)
     qd_store_close(server->service.store);
     qd_threshold_cache_free(server->service.threshold_cache);
     qd_weight_cache_free(server->service.weight_cache);
-    qd_worker_pool_free(server->pool);
-    qd_memory_free(server->memory);
-    qd_tokens_free(server->tokens);
+    qd_worker_pool_free(server->worker_pool);
+    qd_memory_clear(&server->memory);
+    qd_tokens_clear(&server->tokens);
     qd_metrics_clear(&server->metrics);
 }

@@ -1,4 +1,4 @@
-/* All that the process shares between requests. */
+/* The state that all requests share, and the opening and closing of it. */
 #ifndef QD_SERVER_SERVER_H
 #define QD_SERVER_SERVER_H
 
@@ -15,44 +15,36 @@
 
 typedef enum qd_phase {
     QD_SERVING,
-    QD_DRAINING, /* No new connection is accepted, and each open one closes after its next reply. */
-    QD_CLOSED,   /* No new call begins. */
+    QD_DRAINING, /* New connections are refused, and each open connection closes after its next reply. */
+    QD_CLOSED,   /* The drain is over, and new calls get 503. */
 } qd_phase;
 
 typedef struct qd_server {
     qd_options options;
     qd_log log;
     qd_address address;
-    qd_service service; /* With no allocator and no host: each call gets a copy that has its own. */
-    qd_tokens *tokens;  /* NULL if none is needed. */
-    qd_memory *memory;
-    qd_worker_pool *pool;
-    qd_work_slots gate;
+    qd_service service; /* A template: each call copies it, and fills in its own allocator and host. */
+    qd_tokens tokens;   /* Empty without --token-file. */
+    qd_memory memory;
+    qd_worker_pool *worker_pool;
+    qd_work_slots work_slots;
     qd_connections connections;
     qd_metrics metrics;
     int64_t start_time; /* In seconds since 1970. */
-    char id_prefix[16]; /* Random, so that replicas' request ids differ. */
+    uint64_t id_prefix; /* 48 random bits that begin every request id, so that replicas' ids differ. */
 
     _Atomic qd_phase phase;
     _Atomic uint64_t next_id;
-    _Atomic size_t requests; /* From their first line until they are logged. */
-    _Atomic size_t calls;    /* Those of them that count against --max-connections. */
+    _Atomic size_t requests; /* Requests in progress, each from its first line until it has been logged. */
+    _Atomic size_t calls;    /* Those requests that count against --max-connections. */
 } qd_server;
 
-/* Opens everything but the socket and the store. Close the server even if this fails. */
+/* Opens everything but the listening socket and the store. Call qd_server_close even if this fails. */
 qd_status qd_server_open(qd_server *server, const qd_options *options, qd_error *err);
 qd_status qd_server_open_store(qd_server *server, qd_error *err);
 void qd_server_close(qd_server *server);
 
-/* The most sockets that may be open, with those that only wait or are being refused. */
+/* The most client sockets that may be open at once, counting those that are idle, refused or closing. */
 size_t qd_server_socket_limit(const qd_server *server);
-
-typedef struct qd_caller {
-    qd_server *server;
-    const qd_connection *connection;
-} qd_caller;
-
-/* What the routes ask of the process during one call, which `caller` must outlast. */
-qd_host qd_caller_host(qd_caller *caller);
 
 #endif

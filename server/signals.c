@@ -16,7 +16,7 @@ static void pass_on(int number)
     const int saved_errno = errno;
     const uint8_t byte = (uint8_t)number;
     const ssize_t written = write(writing_end, &byte, 1);
-    (void)written; /* A full pipe already holds more signals than matter. */
+    (void)written; /* The write fails only if the pipe is full of unread signals, and then one more adds nothing. */
     errno = saved_errno;
 }
 

@@ -9,7 +9,8 @@ typedef struct host_name {
     char text[256];
 } host_name;
 
-/* The name in "name:port", without a final dot; an IPv6 address without its brackets. Empty if it is too long. */
+/* Returns the name in "name:port", without a final dot or an IPv6 address's brackets. The result is empty if the name
+ * is too long. */
 static host_name name_in(const char *authority, size_t size)
 {
     const bool is_bracketed = authority[0] == '[';
@@ -22,7 +23,8 @@ static host_name name_in(const char *authority, size_t size)
     return name;
 }
 
-/* Nobody else's DNS can answer for these. */
+/* IP addresses and localhost names are not looked up in public DNS, so another site cannot point them at this
+ * machine. */
 static bool cannot_be_rebound(const char *name)
 {
     struct in6_addr address;
@@ -42,7 +44,8 @@ static bool is_listed(const char *name, const char *list)
     return false;
 }
 
-/* The scheme is not compared, since a proxy in front may have ended TLS. */
+/* Whether `url` has the host and port of the Host header. Its scheme is ignored, since the browser may speak HTTPS to a
+ * proxy that speaks HTTP to us. */
 static bool is_own_url(const char *url, const char *host)
 {
     const char *separator = strstr(url, "://");
@@ -52,7 +55,8 @@ static bool is_own_url(const char *url, const char *host)
     return strcspn(authority, "/") == strlen(host) && strncasecmp(authority, host, strlen(host)) == 0;
 }
 
-/* An image or a script tag sends no Origin, and Sec-Fetch-Site only to loopback or over TLS. */
+/* Checking Origin is not enough, since a request made by an image or script tag has none. Sec-Fetch-Site reveals those,
+ * but browsers send it only to loopback or over TLS, so elsewhere Referer is checked. */
 static bool comes_from_elsewhere(const qd_site_headers *headers)
 {
     if (headers->fetch_site)
@@ -60,7 +64,8 @@ static bool comes_from_elsewhere(const qd_site_headers *headers)
     return headers->referer && !is_own_url(headers->referer, headers->host);
 }
 
-/* That is harmless: it takes a click, and the other site sees nothing of the reply. A frame navigates too. */
+/* Following a link from another site is allowed: the user has to click, and that site cannot read the reply. Loading a
+ * frame also counts as "navigate" but takes no click, so Sec-Fetch-Dest must not show a frame. */
 static bool follows_link(const qd_site_headers *headers)
 {
     if (!headers->fetch_site)

@@ -1,5 +1,6 @@
-/* Keeps another site's page from using a browser against a daemon that has no token. Such a page either calls across
- * origins, which the browser admits to, or points a name of its own at this machine, which Host shows. */
+/* Stops a web page of another site from calling, through the user's browser, a daemon that has no token. Such a page
+ * can call across origins, which the browser reveals in Origin, Sec-Fetch-Site or Referer. Or it can point its own DNS
+ * name at this machine (DNS rebinding), and then that name shows in Host. */
 #ifndef QD_SERVER_ACCESS_SITE_GUARD_H
 #define QD_SERVER_ACCESS_SITE_GUARD_H
 
@@ -16,8 +17,9 @@ typedef struct qd_site_headers {
     const char *accept;
 } qd_site_headers;
 
-/* QD_FORBIDDEN unless the request is for an IP address, localhost, `own_host` or one of `allowed_hosts` (separated by
- * commas; may be NULL), and comes from no page or from one that this daemon served. */
+/* Returns QD_FORBIDDEN unless both of these hold. Host is an IP address, localhost, `own_host`, or one of
+ * `allowed_hosts` (separated by commas; may be NULL). And the request comes from a program, from this daemon's own
+ * page, or from a link that the user followed. */
 qd_status qd_check_site(const qd_site_headers *headers, const char *own_host, const char *allowed_hosts, qd_error *err);
 
 #endif

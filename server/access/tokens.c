@@ -2,7 +2,6 @@
 
 #include <gnutls/crypto.h>
 #include <gnutls/gnutls.h>
-#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -10,21 +9,6 @@
 #include "server/resources/system.h"
 
 #define FLAG "--token-file"
-
-typedef struct digest {
-    uint8_t bytes[32];
-} digest;
-
-typedef struct digests {
-    digest *items;
-    size_t count;
-} digests;
-
-struct qd_tokens {
-    const char *path;
-    pthread_mutex_t lock;
-    digests known;
-};
 
 static qd_bytes trimmed(const char *text, size_t length)
 {
@@ -34,27 +18,27 @@ static qd_bytes trimmed(const char *text, size_t length)
     return (qd_bytes){(const uint8_t *)text + skipped, length - skipped};
 }
 
-static qd_status hash_token(qd_bytes token, digest *out, qd_error *err)
+static qd_status hash_token(qd_bytes token, qd_token_digest *out, qd_error *err)
 {
     if (gnutls_hash_fast(GNUTLS_DIG_SHA256, token.data, token.size, out->bytes) < 0)
         return qd_fail(err, QD_INTERNAL, NULL, "GnuTLS cannot compute SHA-256");
     return QD_OK;
 }
 
-static qd_status add_token(digests *list, qd_bytes token, size_t line, qd_error *err)
+static qd_status add_token(qd_token_list *list, qd_bytes token, size_t line, qd_error *err)
 {
     for (size_t i = 0; i < token.size; i++)
         if (token.data[i] <= ' ' || token.data[i] > '~')
             return qd_fail(err, QD_INVALID, FLAG,
                            "line %zu holds a space or a character that is not ASCII; write one token a line", line);
-    digest *grown = reallocarray(list->items, list->count + 1, sizeof *grown);
+    qd_token_digest *grown = reallocarray(list->items, list->count + 1, sizeof *grown);
     if (!grown)
         return qd_fail(err, QD_NO_MEMORY, FLAG, "there is no memory for the tokens");
     list->items = grown;
     return hash_token(token, &list->items[list->count++], err);
 }
 
-static qd_status add_tokens(digests *list, const char *text, qd_error *err)
+static qd_status add_tokens(qd_token_list *list, const char *text, qd_error *err)
 {
     static const char byte_order_mark[] = "\xef\xbb\xbf";
     if (strncmp(text, byte_order_mark, strlen(byte_order_mark)) == 0)
@@ -71,17 +55,17 @@ static qd_status add_tokens(digests *list, const char *text, qd_error *err)
     return QD_OK;
 }
 
-qd_status qd_tokens_reload(qd_tokens *tokens, qd_error *err)
+qd_status qd_tokens_load(qd_tokens *tokens, qd_error *err)
 {
     char *text = NULL;
     QD_TRY(qd_read_small_file(tokens->path, FLAG, &text, err));
-    digests list = {0};
+    qd_token_list list = {0};
     const qd_status status = add_tokens(&list, text, err);
     explicit_bzero(text, strlen(text));
     free(text);
     if (status == QD_OK) {
         pthread_mutex_lock(&tokens->lock);
-        const digests earlier = tokens->known;
+        const qd_token_list earlier = tokens->known;
         tokens->known = list;
         list = earlier;
         pthread_mutex_unlock(&tokens->lock);
@@ -90,25 +74,10 @@ qd_status qd_tokens_reload(qd_tokens *tokens, qd_error *err)
     return status;
 }
 
-qd_tokens *qd_tokens_open(const char *path, qd_error *err)
+void qd_tokens_clear(qd_tokens *tokens)
 {
-    qd_tokens *tokens = malloc(sizeof *tokens);
-    if (!tokens) {
-        qd_set_error(err, QD_NO_MEMORY, FLAG, "there is no memory for the tokens");
-        return NULL;
-    }
-    *tokens = (qd_tokens){.path = path, .lock = PTHREAD_MUTEX_INITIALIZER};
-    if (qd_tokens_reload(tokens, err) == QD_OK)
-        return tokens;
-    free(tokens);
-    return NULL;
-}
-
-void qd_tokens_free(qd_tokens *tokens)
-{
-    if (tokens)
-        free(tokens->known.items);
-    free(tokens);
+    free(tokens->known.items);
+    tokens->known = (qd_token_list){0};
 }
 
 qd_status qd_tokens_check(qd_tokens *tokens, const char *authorization, qd_error *err)
@@ -118,7 +87,7 @@ qd_status qd_tokens_check(qd_tokens *tokens, const char *authorization, qd_error
         return qd_fail(err, QD_UNAUTHORIZED, "Authorization",
                        "this daemon needs a token; send the header 'Authorization: Bearer TOKEN'");
     const char *text = authorization + strlen(scheme);
-    digest given;
+    qd_token_digest given;
     QD_TRY(hash_token(trimmed(text, strlen(text)), &given, err));
 
     unsigned matches = 0;

@@ -1,19 +1,34 @@
-/* Bearer tokens. Only their SHA-256 digests are kept, and a check takes the same time whichever bytes differ. */
+/* The bearer tokens of --token-file. Only their SHA-256 digests are kept, and they are compared in constant time, so
+ * that the time of a refusal tells nothing about a token. */
 #ifndef QD_SERVER_ACCESS_TOKENS_H
 #define QD_SERVER_ACCESS_TOKENS_H
 
+#include <pthread.h>
+
 #include "core/common.h"
 
-typedef struct qd_tokens qd_tokens; /* Shared by all threads. */
+typedef struct qd_token_digest {
+    uint8_t bytes[32];
+} qd_token_digest;
 
-/* The file has one token a line; blank lines and those that begin with # are skipped. `path` is borrowed. */
-qd_tokens *qd_tokens_open(const char *path, qd_error *err);
-void qd_tokens_free(qd_tokens *tokens); /* Accepts NULL. */
+typedef struct qd_token_list {
+    qd_token_digest *items;
+    size_t count;
+} qd_token_list;
 
-/* Reads the file again. On failure the earlier tokens stay. */
-qd_status qd_tokens_reload(qd_tokens *tokens, qd_error *err);
+/* Start from `{.path = path, .lock = PTHREAD_MUTEX_INITIALIZER}`. All threads share it. */
+typedef struct qd_tokens {
+    const char *path;
+    pthread_mutex_t lock;
+    qd_token_list known;
+} qd_tokens;
 
-/* QD_UNAUTHORIZED unless `authorization`, a header or NULL, holds one of the tokens. */
+/* Replaces the known tokens with those in the file, or keeps them if that fails. The file has one token a line; blank
+ * lines and lines that begin with # are skipped. */
+qd_status qd_tokens_load(qd_tokens *tokens, qd_error *err);
+void qd_tokens_clear(qd_tokens *tokens);
+
+/* Returns QD_UNAUTHORIZED unless `authorization`, the Authorization header or NULL, holds a known token. */
 qd_status qd_tokens_check(qd_tokens *tokens, const char *authorization, qd_error *err);
 
 #endif

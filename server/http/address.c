@@ -61,7 +61,7 @@ static bool bind_and_listen(int descriptor, qd_address *address)
 {
     const int on = 1;
     const int off = 0;
-    /* So that a restart need not wait for the last run's connections to time out. */
+    /* SO_REUSEADDR lets a restarted daemon take the port while the old connections are still in TIME_WAIT. */
     setsockopt(descriptor, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
     if (address->socket.any.sa_family == AF_INET6)
         setsockopt(descriptor, IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof off);

@@ -10,10 +10,10 @@
 
 #include "server/resources/system.h"
 
-void qd_connections_init(qd_connections *all, size_t room, double patience, double min_rate)
+void qd_connections_init(qd_connections *all, size_t soft_limit, double timeout, double min_rate)
 {
-    *all =
-        (qd_connections){.lock = PTHREAD_MUTEX_INITIALIZER, .room = room, .patience = patience, .min_rate = min_rate};
+    *all = (qd_connections){
+        .lock = PTHREAD_MUTEX_INITIALIZER, .soft_limit = soft_limit, .timeout = timeout, .min_rate = min_rate};
     TAILQ_INIT(&all->list);
 }
 
@@ -25,7 +25,8 @@ static void cut(qd_connection *connection)
     shutdown(connection->descriptor, SHUT_RDWR);
 }
 
-/* At its limit libmicrohttpd resets every newcomer, a health check too, so idle connections must not fill it. */
+/* Cuts the connection that has no call and is nearest to its deadline. At its connection limit libmicrohttpd resets
+ * every new connection, even a health check, so idle connections must not be allowed to reach that limit. */
 static void make_room(qd_connections *all)
 {
     qd_connection *chosen = NULL;
@@ -46,9 +47,9 @@ qd_connection *qd_connections_add(qd_connections *all, int descriptor)
     qd_connection *connection = malloc(sizeof *connection);
     if (!connection)
         return NULL;
-    *connection = (qd_connection){.all = all, .descriptor = descriptor, .deadline = qd_seconds() + all->patience};
+    *connection = (qd_connection){.all = all, .descriptor = descriptor, .deadline = qd_seconds() + all->timeout};
     pthread_mutex_lock(&all->lock);
-    if (all->count - all->closing >= all->room)
+    if (all->count - all->closing >= all->soft_limit)
         make_room(all);
     TAILQ_INSERT_TAIL(&all->list, connection, link);
     all->count++;
@@ -69,7 +70,7 @@ void qd_connections_remove(qd_connection *connection)
     free(connection);
 }
 
-/* The bytes that the client has acknowledged, or 0 where the kernel does not count them. */
+/* Returns the bytes that the client has acknowledged, or 0 if the kernel does not count them. */
 static uint64_t count_delivered(const qd_connection *connection)
 {
     struct tcp_info info = {0};
@@ -77,14 +78,15 @@ static uint64_t count_delivered(const qd_connection *connection)
     return getsockopt(connection->descriptor, IPPROTO_TCP, TCP_INFO, &info, &size) == 0 ? info.tcpi_bytes_acked : 0;
 }
 
-/* libmicrohttpd does not say how far a reply has got, and from 1.0 it ignores the timeout of a single connection. */
-static bool is_stuck(qd_connection *connection, bool is_clients_turn, double now)
+/* Whether the client has acknowledged no byte of its reply for the whole timeout. The kernel is asked because
+ * libmicrohttpd does not report a reply's progress, and from version 1.0 ignores a timeout set on one connection. */
+static bool is_stuck(qd_connection *connection, bool is_waiting_for_client, double now)
 {
-    const uint64_t delivered = is_clients_turn && connection->is_replying ? count_delivered(connection) : 0;
+    const uint64_t delivered = is_waiting_for_client && connection->is_replying ? count_delivered(connection) : 0;
     if (delivered == 0 || delivered != connection->delivered)
         connection->delivered_at = now;
     connection->delivered = delivered;
-    return now - connection->delivered_at > connection->all->patience;
+    return now - connection->delivered_at > connection->all->timeout;
 }
 
 void qd_connections_cut_late(qd_connections *all, double now)
@@ -107,7 +109,7 @@ bool qd_connection_has_hung_up(const qd_connection *connection)
 
 void qd_connection_expect(qd_connection *connection, uint64_t bytes)
 {
-    qd_connection_resume(connection, connection->all->patience + (double)bytes / connection->all->min_rate);
+    qd_connection_resume(connection, connection->all->timeout + (double)bytes / connection->all->min_rate);
 }
 
 double qd_connection_pause(qd_connection *connection)
@@ -120,7 +122,8 @@ void qd_connection_resume(qd_connection *connection, double seconds_left)
     connection->deadline = qd_seconds() + seconds_left;
 }
 
-double qd_connection_earn(const qd_connection *connection, double seconds_left, size_t bytes)
+void qd_connection_resume_upload(qd_connection *connection, double seconds_left, size_t bytes)
 {
-    return fmin(seconds_left + (double)bytes / connection->all->min_rate, connection->all->patience);
+    const qd_connections *all = connection->all;
+    qd_connection_resume(connection, fmin(seconds_left + (double)bytes / all->min_rate, all->timeout));
 }

@@ -7,7 +7,7 @@
 typedef struct known_header {
     const char *name;
     size_t offset;
-    bool may_repeat; /* Then the first counts. */
+    bool may_repeat; /* The header may come again with another value, which is ignored. */
 } known_header;
 
 static const known_header known_headers[] = {
@@ -45,8 +45,8 @@ static enum MHD_Result note_header(void *state, enum MHD_ValueKind kind, const c
     return MHD_YES;
 }
 
-/* The reply's headers and its list of pieces are built in the same buffer. With no room left for them, a call would
- * be carried out and never answered. */
+/* libmicrohttpd builds the reply's headers in the buffer that holds the request's. If the request nearly filled that
+ * buffer, the call would be carried out and its reply could not be sent, so such a request is refused first. */
 static qd_status check_room(struct MHD_Connection *connection, qd_error *err)
 {
     enum { BYTES_PER_FIELD = 64 };
@@ -69,14 +69,15 @@ qd_status qd_head_read(struct MHD_Connection *connection, qd_head *out, qd_error
     if (out->contradicted)
         return qd_fail(err, QD_UNREADABLE, out->contradicted, "came twice, with different values; send it once");
     if (!out->transfer_encoding) {
-        /* libmicrohttpd has refused what is not a number, and one past INT64_MAX is read as that. */
+        /* libmicrohttpd has already refused a length that is not a number. strtoll caps a huge one at INT64_MAX. */
         out->request.content_length = out->content_length ? strtoll(out->content_length, NULL, 10) : 0;
         return QD_OK;
     }
-    /* The library would wait for ever on the first, and a proxy might read the second another way than we do. */
+    /* With any encoding but chunked, libmicrohttpd would wait for ever for the body to end. */
     if (strcasecmp(out->transfer_encoding, "chunked") != 0)
         return qd_fail(err, QD_UNREADABLE, "Transfer-Encoding",
                        "only chunked is read; for gzip, send Content-Encoding: gzip");
+    /* Given both headers, a proxy and the daemon could disagree on where the body ends (request smuggling). */
     if (out->content_length)
         return qd_fail(err, QD_UNREADABLE, "Transfer-Encoding", "came with Content-Length; send one of the two");
     out->request.content_length = -1;

@@ -1,6 +1,7 @@
 #include "server/http/http.h"
 
 #include <gnutls/gnutls.h>
+#include <netdb.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -20,12 +21,18 @@ static void on_connection(void *state, struct MHD_Connection *http, void **conte
         return;
     }
     const int descriptor = MHD_get_connection_info(http, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
-    *context = qd_connections_add(&server->connections, descriptor);
-    if (!*context)
+    const struct sockaddr *client = MHD_get_connection_info(http, MHD_CONNECTION_INFO_CLIENT_ADDRESS)->client_addr;
+    qd_connection *connection = qd_connections_add(&server->connections, descriptor);
+    if (connection)
+        getnameinfo(client, server->address.size, connection->client, sizeof connection->client, NULL, 0,
+                    NI_NUMERICHOST);
+    else
         shutdown(descriptor, SHUT_RDWR);
+    *context = connection;
 }
 
-/* The only place where the target is seen as it was sent: the handler's has %2F decoded. */
+/* A request is created here because only this callback sees the URL as it was sent. on_request gets it decoded, where a
+ * %2F inside a name can no longer be told from a slash. */
 static void *on_target(void *state, const char *target, struct MHD_Connection *http)
 {
     qd_connection *connection = MHD_get_connection_info(http, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context;
@@ -49,10 +56,12 @@ static void on_end(void *state, struct MHD_Connection *http, void **request, enu
     *request = NULL;
 }
 
-/* It reports every client that hangs up, which that request's own line already says. */
+/* libmicrohttpd's messages are logged at debug level only, since most report a client that hung up, and the request's
+ * own log line says that already. */
 QD_PRINTF(2, 0) static void on_library_message(void *log, const char *format, va_list arguments)
 {
-    /* Said of nearly every piece of a large body, whose last few bytes we leave on purpose: see bytes_to_leave. */
+    /* This warning comes for nearly every piece of a large body, because bytes_to_leave in request.c leaves a few bytes
+     * unread on purpose. */
     if (strstr(format, "incomplete upload processing"))
         return;
     char message[512];
@@ -61,7 +70,7 @@ QD_PRINTF(2, 0) static void on_library_message(void *log, const char *format, va
     qd_log_say(log, QD_LOG_DEBUG, "libmicrohttpd: %s", message);
 }
 
-/* libmicrohttpd would fail on the same files without saying why. */
+/* Loads the certificate and key once as a trial, because libmicrohttpd refuses bad ones without saying why. */
 static qd_status check_certificate(const qd_http *http, qd_error *err)
 {
     const gnutls_datum_t certificate = {(unsigned char *)http->certificate, (unsigned)strlen(http->certificate)};
@@ -98,6 +107,7 @@ qd_status qd_http_start(qd_http *http, qd_server *server, qd_error *err)
         {MHD_OPTION_CONNECTION_MEMORY_LIMIT, QD_CONNECTION_MEMORY, NULL},
         {MHD_OPTION_THREAD_STACK_SIZE, STACK_SIZE, NULL},
         {MHD_OPTION_SIGPIPE_HANDLED_BY_APP, 1, NULL},
+        /* Without a certificate the list ends here, before the TLS options. */
         {http->certificate ? MHD_OPTION_HTTPS_MEM_CERT : MHD_OPTION_END, 0, http->certificate},
         {MHD_OPTION_HTTPS_MEM_KEY, 0, http->key},
         {MHD_OPTION_HTTPS_PRIORITIES, 0, "NORMAL:-VERS-ALL:+VERS-TLS1.3:+VERS-TLS1.2"},
@@ -114,7 +124,7 @@ qd_status qd_http_start(qd_http *http, qd_server *server, qd_error *err)
                                     MHD_OPTION_ARRAY, settings,
                                     MHD_OPTION_END);
     // clang-format on
-    http->listener = -1; /* The library has it now. */
+    http->listener = -1; /* libmicrohttpd owns the socket now. */
     if (!http->daemon)
         return qd_fail(err, QD_INTERNAL, NULL, "libmicrohttpd did not start; --log-level debug shows why");
     return QD_OK;
@@ -123,7 +133,8 @@ qd_status qd_http_start(qd_http *http, qd_server *server, qd_error *err)
 void qd_http_stop_accepting(qd_http *http)
 {
     http->listener = MHD_quiesce_daemon(http->daemon);
-    /* Or the kernel would go on accepting clients, who would then hang. It may be closed only after the stop. */
+    /* Without the shutdown, the kernel would go on accepting connections that nobody serves. libmicrohttpd forbids
+     * closing the socket before MHD_stop_daemon. */
     if (http->listener >= 0)
         shutdown(http->listener, SHUT_RDWR);
 }

@@ -1,20 +1,20 @@
 #include "server/http/request.h"
 
 #include <inttypes.h>
-#include <netdb.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 #include <unistd.h>
 
-#include "api/formats/text/integer_text.h"
+#include "server/host.h"
 #include "server/http/head.h"
 #include "server/http/send.h"
 #include "server/resources/system.h"
 
-/* Many clients read no reply until they have sent their whole body, so this much of a refused one is read. */
-#define MOST_DISCARDED ((uint64_t)2 << 30)
+/* Many clients read no reply until they have sent their whole body. So that they see why a request was refused, up to
+ * this much of its body is read and discarded. */
+#define MAX_DISCARDED ((uint64_t)2 << 30)
 
 enum { LONGEST_ID = 64, STATUS_CLIENT_LEFT = 499 };
 
@@ -26,7 +26,7 @@ struct qd_http_request {
     char id[LONGEST_ID + 1];
     char method[16]; /* Empty until the headers have come. */
     const qd_route *route;
-    bool is_counted; /* In the server's `calls`. */
+    bool is_counted; /* Whether this request is included in the server's `calls`. */
 
     qd_account account;
     qd_allocator allocator;
@@ -34,18 +34,17 @@ struct qd_http_request {
     qd_service service;
     qd_call *call;
 
-    uint64_t length; /* Of the body, or 0 if it is not known. */
+    uint64_t length; /* The body's Content-Length, or 0 if it is not known. */
     uint64_t received;
-    uint64_t discardable; /* How much more is read once the request has failed. */
-    bool has_failed;
-    qd_error error;
+    uint64_t discardable; /* How many more bytes of the body may be discarded after a failure. */
+    qd_error error;       /* Its status is QD_OK until the request fails. */
     qd_problem problem;
     qd_sender reply;
-    int status; /* 0 until there is a reply. */
+    int status; /* The reply's HTTP status, or 0 until a reply has been queued. */
     char target[];
 };
 
-/* A client that takes us for a proxy sends "http://host/path". */
+/* Strips "http://host" from a target. A client sends that absolute form when it takes the daemon for a proxy. */
 static const char *origin_form(const char *target)
 {
     if (strncasecmp(target, "http://", 7) != 0 && strncasecmp(target, "https://", 8) != 0)
@@ -68,15 +67,16 @@ qd_http_request *qd_http_request_new(qd_server *server, struct MHD_Connection *h
     request->connection = connection;
     request->started = qd_seconds();
     memcpy(request->target, target, size);
-    *qd_print_unsigned(++server->next_id, stpcpy(request->id, server->id_prefix)) = '\0';
+    snprintf(request->id, sizeof request->id, "%012" PRIx64 "-%" PRIu64, server->id_prefix, ++server->next_id);
     server->requests++;
     qd_connection_expect(connection, 0);
     return request;
 }
 
-/* The headers. */
+/* Handling the headers. */
 
-/* The client's or the proxy's own id is kept if it is plain, so that their logs and ours can be joined. */
+/* Uses the request's own X-Request-Id, so that the client's or the proxy's log can be matched with ours. An id that is
+ * too long or has unusual characters is ignored. */
 static void adopt_id(qd_http_request *request, const char *id)
 {
     const size_t length = id ? strspn(id, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_.") : 0;
@@ -84,7 +84,7 @@ static void adopt_id(qd_http_request *request, const char *id)
         memcpy(request->id, id, length + 1);
 }
 
-static bool take_place(qd_server *server)
+static bool try_count_call(qd_server *server)
 {
     size_t calls = server->calls;
     while (calls < server->options.max_connections)
@@ -93,17 +93,18 @@ static bool take_place(qd_server *server)
     return false;
 }
 
-/* A call keeps its place for a moment after its reply, by when its client may be back on another connection. */
+/* Counts the call against --max-connections. At the limit it retries for 100 ms before refusing: a call stays counted
+ * for a moment after its reply is sent, and that client may already be calling again on another connection. */
 static qd_status count_call(qd_http_request *request, qd_error *err)
 {
-    enum { NAPS = 20, NAP_MICROSECONDS = 5000 };
+    enum { RETRIES = 20, RETRY_MICROSECONDS = 5000 };
     qd_server *server = request->server;
-    for (int naps = 0; !take_place(server); naps++) {
-        if (naps == NAPS)
+    for (int retries = 0; !try_count_call(server); retries++) {
+        if (retries == RETRIES)
             return qd_fail(err, QD_BUSY, NULL,
                            "%" PRIu64 " other calls are in progress; retry shortly, or raise --max-connections",
                            server->options.max_connections);
-        usleep(NAP_MICROSECONDS);
+        usleep(RETRY_MICROSECONDS);
     }
     request->is_counted = true;
     request->connection->has_call = true;
@@ -113,12 +114,12 @@ static qd_status count_call(qd_http_request *request, qd_error *err)
 static qd_status admit(qd_http_request *request, const qd_head *head, bool is_never_shed, qd_error *err)
 {
     qd_server *server = request->server;
-    if (!server->tokens)
+    if (!server->options.token_file)
         QD_TRY(qd_check_site(&head->site, server->address.host, server->options.allow_hosts, err));
     else if (!request->route || !qd_route_is_open(request->route))
-        QD_TRY(qd_tokens_check(server->tokens, head->authorization, err));
+        QD_TRY(qd_tokens_check(&server->tokens, head->authorization, err));
     if (is_never_shed) {
-        /* No bound holds these calls back, so bodies could fill the memory. */
+        /* These routes are exempt from the limits on load, so bodies sent to them could fill the memory. */
         if (head->request.content_length != 0)
             return qd_fail(err, QD_INVALID, NULL, "%s takes no body; send none", qd_route_path(request->route));
         return QD_OK;
@@ -132,7 +133,7 @@ static qd_status begin_call(qd_http_request *request, const qd_head *head, qd_er
 {
     const bool is_never_shed = request->route && qd_route_is_never_shed(request->route);
     QD_TRY(admit(request, head, is_never_shed, err));
-    request->account.memory = request->server->memory;
+    request->account.memory = &request->server->memory;
     request->account.is_exempt = is_never_shed;
     request->allocator = qd_account_allocator(&request->account);
     request->service = request->server->service;
@@ -143,14 +144,17 @@ static qd_status begin_call(qd_http_request *request, const qd_head *head, qd_er
     return request->call ? QD_OK : qd_failure(err);
 }
 
-static bool note_call_failure(qd_http_request *request)
+static bool has_failed(const qd_http_request *request)
+{
+    return request->error.status != QD_OK;
+}
+
+/* Copies the call's error, if it has one, since the call is freed before the request is logged. */
+static void note_call_failure(qd_http_request *request)
 {
     const qd_error *error = request->call ? qd_call_error(request->call) : NULL;
-    if (error) {
+    if (error)
         request->error = *error;
-        request->has_failed = true;
-    }
-    return error != NULL;
 }
 
 static enum MHD_Result answer(qd_http_request *request)
@@ -159,8 +163,7 @@ static enum MHD_Result answer(qd_http_request *request)
     qd_connection_pause(request->connection);
     const qd_response *response =
         request->call ? qd_call_finish(request->call) : qd_problem_response(&request->error, &request->problem);
-    if (!note_call_failure(request) && request->call)
-        request->error.status = QD_OK;
+    note_call_failure(request);
     request->status = response->status;
     request->reply = (qd_sender){
         .response = response,
@@ -173,7 +176,8 @@ static enum MHD_Result answer(qd_http_request *request)
     return qd_sender_queue(&request->reply);
 }
 
-/* A reply can be queued now or when the body has ended. One that is queued now closes the connection. */
+/* libmicrohttpd accepts a reply either now or after the whole body, and replying now closes the connection. So a
+ * refusal normally waits for the body, unless the client asked first (Expect) or the body is too long to discard. */
 static enum MHD_Result take_head(qd_http_request *request, const char *method)
 {
     strncat(request->method, *method ? method : "-", sizeof request->method - 1);
@@ -187,49 +191,54 @@ static enum MHD_Result take_head(qd_http_request *request, const char *method)
         return answer(request);
 
     qd_connection_pause(request->connection);
-    request->has_failed = begin_call(request, &head, &request->error) != QD_OK;
-    note_call_failure(request);
+    if (begin_call(request, &head, &request->error) == QD_OK)
+        note_call_failure(request);
     const uint64_t length = head.request.content_length > 0 ? (uint64_t)head.request.content_length : 0;
-    if (request->has_failed && (head.expect || length > MOST_DISCARDED))
+    if (has_failed(request) && (head.expect || length > MAX_DISCARDED))
         return answer(request);
 
     request->length = length;
-    /* A length that was accepted is read to its end, so that a NaN early in a huge batch is still explained. */
-    request->discardable = length > MOST_DISCARDED ? length : MOST_DISCARDED;
+    /* A huge body whose length was accepted may be discarded to its end, so that the client still gets the error for,
+     * say, a NaN near its start. */
+    request->discardable = length > MAX_DISCARDED ? length : MAX_DISCARDED;
     qd_connection_expect(request->connection, 0);
     return MHD_YES;
 }
 
-/* The body. */
+/* Handling the body. */
 
 static enum MHD_Result take_piece(qd_http_request *request, qd_bytes piece)
 {
     const double seconds_left = qd_connection_pause(request->connection);
     request->received += piece.size;
-    if (request->has_failed) {
+    if (has_failed(request)) {
         if (piece.size > request->discardable)
             return MHD_NO;
         request->discardable -= piece.size;
     } else {
         qd_call_feed(request->call, piece);
-        if (note_call_failure(request)) {
-            /* The rest may take long to arrive, and other calls may be short of this one's memory. */
+        note_call_failure(request);
+        if (has_failed(request)) {
+            /* The call's memory is freed now, since the rest of the body may take a long time to arrive. */
             qd_call_free(request->call);
             request->call = NULL;
         }
     }
-    qd_connection_resume(request->connection, qd_connection_earn(request->connection, seconds_left, piece.size));
+    qd_connection_resume_upload(request->connection, seconds_left, piece.size);
     return MHD_YES;
 }
 
-/* The library's buffer starts wherever the headers ended, so elements would be out of line in it, and need copying.
- * What we leave of a piece is moved to that start. So we leave the few bytes that put all later pieces in line, but
- * only if more are sure to come, since the library waits for them before it calls again. */
+/* Returns how many bytes to leave unread at the end of a piece, so that later pieces are aligned in memory and their
+ * elements can be used without a copy.
+ *
+ * libmicrohttpd reads each piece to the address where the headers ended, which has no particular alignment, and moves
+ * unread bytes back to that address. Leaving the right number makes each later byte's address equal to its offset in
+ * the body, modulo 64. Nothing is left of the last piece, because libmicrohttpd calls again only when more arrives. */
 static size_t bytes_to_leave(const qd_http_request *request, qd_bytes piece)
 {
-    enum { LINE = 64, LARGE_PIECE = 4096 };
+    enum { ALIGNMENT = 64, LARGE_PIECE = 4096 };
     const uint64_t end = request->received + piece.size;
-    return piece.size >= LARGE_PIECE && end < request->length ? (end - (uintptr_t)piece.data) % LINE : 0;
+    return piece.size >= LARGE_PIECE && end < request->length ? (end - (uintptr_t)piece.data) % ALIGNMENT : 0;
 }
 
 enum MHD_Result qd_http_request_advance(qd_http_request *request, const char *method, qd_bytes piece, size_t *left)
@@ -237,24 +246,25 @@ enum MHD_Result qd_http_request_advance(qd_http_request *request, const char *me
     *left = bytes_to_leave(request, piece);
     piece.size -= *left;
     if (request->status)
-        return MHD_NO; /* The library is stopping, and has dropped the reply. */
+        return MHD_NO; /* We are called after queueing a reply only if libmicrohttpd is stopping and dropped it. */
     if (!request->method[0])
         return take_head(request, method);
     return piece.size > 0 ? take_piece(request, piece) : answer(request);
 }
 
-/* The end. */
+/* Ending the request. */
 
-/* For the log and the metrics alone, where we sent no reply. */
+/* Chooses the status that the log and the metrics show for a request to which we sent no reply. */
 static int unanswered_status(qd_http_request *request, enum MHD_RequestTerminationCode how)
 {
-    if (request->has_failed)
+    if (has_failed(request))
         return qd_problem_response(&request->error, &request->problem)->status;
     if (request->connection->was_cut)
         return MHD_HTTP_REQUEST_TIMEOUT;
     if (how == MHD_REQUEST_TERMINATED_DAEMON_SHUTDOWN || request->server->phase == QD_CLOSED)
         return MHD_HTTP_SERVICE_UNAVAILABLE;
-    /* The library answers headers that it cannot parse by itself. Later on, an error is a reset. */
+    /* An error before the headers reached us means that libmicrohttpd could not parse them, and sent 400 itself. A
+     * later error means that the client reset the connection. */
     return how == MHD_REQUEST_TERMINATED_WITH_ERROR && !request->method[0] ? MHD_HTTP_BAD_REQUEST : STATUS_CLIENT_LEFT;
 }
 
@@ -269,29 +279,11 @@ static const char *interruption(const qd_http_request *request, enum MHD_Request
     return how == MHD_REQUEST_TERMINATED_WITH_ERROR ? "broken" : "disconnected";
 }
 
-/* NULL if it is not known. */
-static const char *client_address(const qd_http_request *request)
-{
-    qd_connection *connection = request->connection;
-    if (connection->client[0])
-        return connection->client;
-    const union MHD_ConnectionInfo *info = MHD_get_connection_info(request->http, MHD_CONNECTION_INFO_CLIENT_ADDRESS);
-    if (!info || !info->client_addr)
-        return NULL;
-    const socklen_t size =
-        info->client_addr->sa_family == AF_INET ? sizeof(struct sockaddr_in) : sizeof(struct sockaddr_in6);
-    if (getnameinfo(info->client_addr, size, connection->client, sizeof connection->client, NULL, 0, NI_NUMERICHOST) ==
-        0)
-        return connection->client;
-    connection->client[0] = '\0';
-    return NULL;
-}
-
-static void log_request(qd_http_request *request, const qd_request_record *record, const char *cut_short)
+static void log_request(qd_http_request *request, const qd_request_stats *stats, const char *cut_short)
 {
     const qd_log *log = &request->server->log;
-    const bool stream_failed = record->status < 400 && request->error.status != QD_OK;
-    const qd_log_level level = record->status >= 500 || stream_failed ? QD_LOG_ERROR : QD_LOG_INFO;
+    const bool stream_failed = stats->status < 400 && has_failed(request);
+    const qd_log_level level = stats->status >= 500 || stream_failed ? QD_LOG_ERROR : QD_LOG_INFO;
     if (level < log->level)
         return;
     /* The query string is left out: it can hold thousands of numbers, or a token that a client put there. */
@@ -300,15 +292,15 @@ static void log_request(qd_http_request *request, const qd_request_record *recor
     qd_log_line line;
     qd_log_begin(&line, log, level, "request");
     qd_log_text(&line, "id", request->id);
-    qd_log_text(&line, "client", client_address(request));
-    qd_log_text(&line, "method", record->method);
+    qd_log_text(&line, "client", request->connection->client);
+    qd_log_text(&line, "method", stats->method);
     qd_log_text(&line, "path", request->target);
-    qd_log_number(&line, "status", record->status, 0);
-    qd_log_number(&line, "ms", record->seconds * 1000, 3);
-    qd_log_number(&line, "bytes_in", (double)record->received_bytes, 0);
-    qd_log_number(&line, "bytes_out", (double)record->sent_bytes, 0);
+    qd_log_number(&line, "status", stats->status, 0);
+    qd_log_number(&line, "ms", stats->seconds * 1000, 3);
+    qd_log_number(&line, "bytes_in", (double)stats->received_bytes, 0);
+    qd_log_number(&line, "bytes_out", (double)stats->sent_bytes, 0);
     qd_log_text(&line, "cut_short", cut_short);
-    if (request->error.status != QD_OK) {
+    if (has_failed(request)) {
         qd_log_text(&line, "code", qd_problem_code(request->error.status));
         qd_log_text(&line, "detail", request->error.detail);
     }
@@ -320,11 +312,12 @@ void qd_http_request_end(qd_http_request *request, enum MHD_RequestTerminationCo
     qd_server *server = request->server;
     qd_connection_pause(request->connection);
     request->connection->is_replying = false;
-    /* Before the log, since the client has its reply and may already be calling again. */
+    /* The call is released before logging, since the client has its reply and may already need the room for its next
+     * call. */
     qd_call_free(request->call);
     if (request->is_counted)
         server->calls--;
-    const qd_request_record record = {
+    const qd_request_stats stats = {
         .route = request->route ? qd_route_path(request->route) : NULL,
         .method = request->method[0] ? request->method : "-",
         .status = request->status ? request->status : unanswered_status(request, how),
@@ -332,8 +325,8 @@ void qd_http_request_end(qd_http_request *request, enum MHD_RequestTerminationCo
         .received_bytes = request->received,
         .sent_bytes = strcmp(request->method, "HEAD") == 0 ? 0 : request->reply.size,
     };
-    qd_metrics_count(&server->metrics, &record);
-    log_request(request, &record, interruption(request, how));
+    qd_metrics_count(&server->metrics, &stats);
+    log_request(request, &stats, interruption(request, how));
 
     request->connection->has_call = false;
     qd_connection_expect(request->connection, 0);

@@ -3,7 +3,9 @@
 #include <string.h>
 
 enum {
-    MAX_PIECES_IN_PLACE = 256, /* The library copies their list into the connection's small buffer. */
+    /* Up to this many pieces are sent without copying their bytes. libmicrohttpd keeps the list of them in the
+     * connection's small buffer, which a longer list might not fit. */
+    MAX_PIECES_IN_PLACE = 256,
     BLOCK_SIZE = 256 << 10,
 };
 
@@ -65,14 +67,14 @@ static struct MHD_Response *make_body(qd_sender *reply)
     return MHD_create_response_from_iovec(pieces->count > 0 ? vector : NULL, (unsigned)pieces->count, NULL, NULL);
 }
 
-/* The library refuses a value that holds a line break. */
+/* Returns false if libmicrohttpd refuses a header, as it does when the value holds a line break. */
 static bool add_headers(struct MHD_Response *made, const qd_sender *reply)
 {
     const qd_response *response = reply->response;
     const qd_header own[] = {
         {"Content-Type", response->content_type},
         {"X-Request-Id", reply->request_id},
-        {"X-Content-Type-Options", "nosniff"}, /* A name that holds markup must never be taken for a page. */
+        {"X-Content-Type-Options", "nosniff"}, /* Stops a browser from rendering markup in a reply as HTML. */
         {"Connection", reply->closes_connection ? "close" : NULL},
     };
     bool is_whole = true;

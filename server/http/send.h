@@ -7,17 +7,18 @@
 #include "api/api.h"
 #include "server/http/connections.h"
 
-/* Fill the first group. It and its response must stay where they are until the request has ended. */
+/* The caller fills the fields down to `err`, and zeroes the rest. libmicrohttpd reads this struct and the response
+ * while it sends, so neither may move or be freed until the request has ended. */
 typedef struct qd_sender {
     const qd_response *response;
     struct MHD_Connection *http;
     qd_connection *connection;
     const char *request_id;
     bool closes_connection;
-    qd_error *err; /* Where a stream that fails midway says why. */
+    qd_error *err; /* Receives the error if the reply cannot be queued, or its stream fails midway. */
 
     uint64_t size;
-    size_t piece; /* How far the pieces have been copied, if there are too many to send in place. */
+    size_t piece; /* With `piece_offset`, how far a reply of very many pieces has been copied out. */
     size_t piece_offset;
 } qd_sender;
 

@@ -1,6 +1,5 @@
 #include "server/resources/memory.h"
 
-#include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
@@ -8,43 +7,18 @@
 
 #include "server/resources/system.h"
 
-enum { HUGE_PAGES_FROM = 4 << 20, MAX_IDLE_BLOCKS = 256 };
+enum { HUGE_PAGES_FROM = 4 << 20 };
 
-/* Smaller blocks come from malloc. Under AddressSanitizer all do, so that it sees every overrun. */
+/* Blocks of this size and up come from mmap, and smaller ones from malloc. Under AddressSanitizer every block comes
+ * from malloc, where overruns are detected. */
 #ifdef QD_SEPARATE_ALLOCATIONS
 #define MAPPED_FROM SIZE_MAX
 #else
 #define MAPPED_FROM ((size_t)128 << 10)
 #endif
 
-typedef struct idle_block {
-    void *start;
-    size_t size;
-    double since;
-} idle_block;
-
-struct qd_memory {
-    size_t budget;
-    _Atomic size_t held;
-    _Atomic size_t idle; /* Changed under the lock, which a small block never takes while there is room. */
-    pthread_mutex_t lock;
-    idle_block blocks[MAX_IDLE_BLOCKS]; /* The longest unused first. */
-    size_t block_count;
-};
-
-qd_memory *qd_memory_new(size_t budget, qd_error *err)
-{
-    qd_memory *memory = calloc(1, sizeof *memory);
-    if (!memory) {
-        qd_set_error(err, QD_NO_MEMORY, NULL, "there is no memory to start with");
-        return NULL;
-    }
-    memory->budget = budget;
-    pthread_mutex_init(&memory->lock, NULL);
-    return memory;
-}
-
-/* Mapped blocks come in eight sizes to each doubling, so that calls of about one size share them. */
+/* Rounds the size of a mapped block up to one of eight steps between powers of two, so that a freed block also fits a
+ * later call of slightly different size. */
 static size_t charged_size(size_t size)
 {
     if (size < MAPPED_FROM)
@@ -53,23 +27,23 @@ static size_t charged_size(size_t size)
     return qd_divide_up(size, step) * step;
 }
 
-/* Idle blocks. */
+/* Keeping freed blocks for reuse. */
 
-static idle_block remove_idle(qd_memory *memory, size_t index)
+static qd_idle_block remove_idle(qd_memory *memory, size_t index)
 {
-    const idle_block block = memory->blocks[index];
+    const qd_idle_block block = memory->blocks[index];
     memory->block_count--;
     memmove(memory->blocks + index, memory->blocks + index + 1, (memory->block_count - index) * sizeof block);
     memory->idle -= block.size;
     return block;
 }
 
-/* Unmaps the longest unused block if it has been idle since `time`, and says whether it did. */
+/* Unmaps the oldest idle block if it was freed at or before `time`. Returns whether a block was unmapped. */
 static bool release_oldest(qd_memory *memory, double time)
 {
     pthread_mutex_lock(&memory->lock);
     const bool found = memory->block_count > 0 && memory->blocks[0].since <= time;
-    const idle_block block = found ? remove_idle(memory, 0) : (idle_block){0};
+    const qd_idle_block block = found ? remove_idle(memory, 0) : (qd_idle_block){0};
     pthread_mutex_unlock(&memory->lock);
     if (found)
         munmap(block.start, block.size);
@@ -81,7 +55,8 @@ static bool release_any(qd_memory *memory)
     return release_oldest(memory, qd_seconds());
 }
 
-/* Takes the most recently used block of this size, which is the likeliest to be in a cache. */
+/* Takes the most recently freed block of this size, which is the likeliest to be in a CPU cache. Returns NULL if there
+ * is none. */
 static void *reuse_idle(qd_memory *memory, size_t size)
 {
     void *start = NULL;
@@ -96,48 +71,49 @@ static void *reuse_idle(qd_memory *memory, size_t size)
 static void keep_idle(qd_memory *memory, void *start, size_t size)
 {
     pthread_mutex_lock(&memory->lock);
-    const idle_block dropped = memory->block_count == MAX_IDLE_BLOCKS ? remove_idle(memory, 0) : (idle_block){0};
-    memory->blocks[memory->block_count++] = (idle_block){start, size, qd_seconds()};
+    const qd_idle_block dropped =
+        memory->block_count == QD_MAX_IDLE_BLOCKS ? remove_idle(memory, 0) : (qd_idle_block){0};
+    memory->blocks[memory->block_count++] = (qd_idle_block){start, size, qd_seconds()};
     memory->idle += size;
     pthread_mutex_unlock(&memory->lock);
     if (dropped.start)
         munmap(dropped.start, dropped.size);
 }
 
-/* The budget. */
+/* Charging calls against the budget. */
 
 static qd_status charge(qd_account *account, size_t size, qd_error *err)
 {
     qd_memory *memory = account->memory;
     const size_t for_large_calls = memory->budget - memory->budget / 8;
-    const size_t own = account->held + size;
-    if (own > for_large_calls)
+    const size_t call_total = account->used + size;
+    if (call_total > for_large_calls)
         return qd_fail(err, QD_TOO_LARGE, NULL,
                        "this call needs at least %zu bytes of memory, and one call may hold %zu; send less at a time, "
                        "or raise --max-memory",
-                       own, for_large_calls);
+                       call_total, for_large_calls);
 
     size_t ceiling = for_large_calls;
-    if (own <= QD_SMALL_CALL_BYTES)
+    if (call_total <= QD_SMALL_CALL_BYTES)
         ceiling = account->is_exempt ? SIZE_MAX : memory->budget;
     else if (!account->has_been_large)
-        ceiling = qd_min_size(ceiling, own + memory->budget / 2);
-    size_t held = memory->held;
+        ceiling = qd_min_size(ceiling, call_total + memory->budget / 2);
+    size_t used = memory->used;
     do {
-        if (held + size > ceiling)
+        if (used + size > ceiling)
             return qd_fail(err, QD_BUSY, NULL,
                            "other calls hold the memory that this one needs; retry shortly, or raise --max-memory");
-    } while (!atomic_compare_exchange_weak(&memory->held, &held, held + size));
-    account->held += size;
-    if (own > QD_SMALL_CALL_BYTES)
+    } while (!atomic_compare_exchange_weak(&memory->used, &used, used + size));
+    account->used += size;
+    if (call_total > QD_SMALL_CALL_BYTES)
         account->has_been_large = true;
     return QD_OK;
 }
 
 static void refund(qd_account *account, size_t size)
 {
-    account->held -= size;
-    account->memory->held -= size;
+    account->used -= size;
+    account->memory->used -= size;
 }
 
 static void *allocate(size_t size)
@@ -149,7 +125,7 @@ static void *allocate(size_t size)
     if (start == MAP_FAILED)
         return NULL;
     if (size >= HUGE_PAGES_FROM)
-        madvise(start, size, MADV_HUGEPAGE); /* Only a hint: one fault in place of 512. */
+        madvise(start, size, MADV_HUGEPAGE); /* One huge page saves 511 page faults. A refusal does no harm. */
     return start;
 }
 
@@ -164,7 +140,7 @@ static void *take(void *state, size_t wanted, qd_error *err)
     void *start = size >= MAPPED_FROM ? reuse_idle(memory, size) : NULL;
     if (start)
         return start;
-    while (memory->held + memory->idle > memory->budget && release_any(memory))
+    while (memory->used + memory->idle > memory->budget && release_any(memory))
         continue;
     do
         start = allocate(size);
@@ -205,17 +181,8 @@ void qd_memory_release_idle(qd_memory *memory, double now)
         continue;
 }
 
-qd_memory_stats qd_memory_get_stats(qd_memory *memory)
+void qd_memory_clear(qd_memory *memory)
 {
-    return (qd_memory_stats){memory->budget, memory->held, memory->idle};
-}
-
-void qd_memory_free(qd_memory *memory)
-{
-    if (!memory)
-        return;
     while (release_any(memory))
         continue;
-    pthread_mutex_destroy(&memory->lock);
-    free(memory);
 }

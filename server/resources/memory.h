@@ -1,43 +1,54 @@
-/* The memory behind every call's arena: one budget for all, and large blocks kept for the next call.
+/* The allocator behind every call's arena. It keeps all calls within one budget, --max-memory, and keeps large freed
+ * blocks for the next call, which saves faulting their pages in again.
  *
- * An eighth of the budget is only for small calls, so large ones cannot starve them. And a call may become large only
- * while the others hold at most half: if bodies could fill the budget, none would find room for its result. */
+ * The last eighth of the budget is reserved for small calls, so that large calls cannot starve them. A call may grow
+ * from small to large only while the other calls use at most half of the budget. Otherwise request bodies could fill
+ * the budget, and no call would have room for its result. */
 #ifndef QD_SERVER_RESOURCES_MEMORY_H
 #define QD_SERVER_RESOURCES_MEMORY_H
 
+#include <pthread.h>
+
 #include "core/arena.h"
 
-typedef struct qd_memory qd_memory; /* Shared by all threads. */
-
 enum {
-    QD_SMALL_CALL_BYTES = 512 << 10, /* A call is small while it holds no more than this. */
-    QD_IDLE_BLOCK_SECONDS = 10,      /* How long an unused block is kept. */
+    QD_SMALL_CALL_BYTES = 512 << 10, /* A call counts as small while it uses no more than this. */
+    QD_IDLE_BLOCK_SECONDS = 10,      /* How long a freed block is kept for reuse. */
+    QD_MAX_IDLE_BLOCKS = 256,
 };
 
-/* What one call holds. Start from `{.memory = memory}`. */
+typedef struct qd_idle_block {
+    void *start;
+    size_t size;
+    double since;
+} qd_idle_block;
+
+/* Start from `{.budget = bytes, .lock = PTHREAD_MUTEX_INITIALIZER}`. All threads share it. */
+typedef struct qd_memory {
+    size_t budget;
+    _Atomic size_t used;  /* The bytes that all calls together are using. */
+    _Atomic size_t idle;  /* The bytes in `blocks`. They count against the budget until a call needs the room. */
+    pthread_mutex_t lock; /* Guards `blocks`, and changes to `idle`. */
+    qd_idle_block blocks[QD_MAX_IDLE_BLOCKS]; /* Freed blocks that are kept for reuse, the oldest first. */
+    size_t block_count;
+} qd_memory;
+
+/* One call's share of the budget. Start from `{.memory = memory}`. */
 typedef struct qd_account {
     qd_memory *memory;
-    bool is_exempt; /* While it is small, it is served even past the budget: a health check, or /metrics. */
+    bool is_exempt; /* Lets a small call exceed the budget, so that health checks and /metrics are always answered. */
     _Atomic bool has_been_large;
-    _Atomic size_t held;
+    _Atomic size_t used;
 } qd_account;
 
-qd_memory *qd_memory_new(size_t budget, qd_error *err);
-void qd_memory_free(qd_memory *memory); /* Accepts NULL. */
-
-/* Fails with QD_BUSY while other calls hold too much, and with QD_TOO_LARGE if this one alone would.
- * `account` must outlast every block. */
+/* Returns an allocator that charges `account`, which must outlast every block. An allocation fails with QD_BUSY if
+ * other calls are using the memory, and with QD_TOO_LARGE if this call would not fit even alone. */
 qd_allocator qd_account_allocator(qd_account *account);
 
-/* Returns to the system the blocks that were long unused at `now`, a time from qd_seconds. */
+/* Returns to the system each block that has been idle for QD_IDLE_BLOCK_SECONDS at `now`, a time from qd_seconds. */
 void qd_memory_release_idle(qd_memory *memory, double now);
 
-typedef struct qd_memory_stats {
-    size_t budget;
-    size_t held; /* By calls. */
-    size_t idle; /* Kept for reuse. It counts against the budget, and is dropped when a call needs the room. */
-} qd_memory_stats;
-
-qd_memory_stats qd_memory_get_stats(qd_memory *memory);
+/* Returns every idle block to the system. */
+void qd_memory_clear(qd_memory *memory);
 
 #endif

@@ -7,19 +7,19 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
-#include <time.h>
 #include <unistd.h>
+
+#include "server/store/clock.h"
 
 enum { LARGEST_SMALL_FILE = 1 << 20 };
 
 double qd_seconds(void)
 {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return 1 + (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+    return 1 + (double)qd_clock_us(CLOCK_MONOTONIC) * 1e-6;
 }
 
-/* The number at `index` on the first line of a control group's file, or 0: "max" and -1 both mean no limit. */
+/* Returns the number at position `index` on the first line of a control group's file. Returns 0 for no limit, which is
+ * a missing file, "max" or -1. */
 static uint64_t read_limit(const char *folder, const char *name, size_t index)
 {
     char path[PATH_MAX + 32];
@@ -61,7 +61,8 @@ void qd_fit_control_groups(FILE *memberships, const char *mount, qd_resources *r
         const char *group = strsep(&rest, "\n");
         if (!group || snprintf(folder, sizeof folder, "%s/%s%s", mount, controllers, group) >= PATH_MAX)
             continue;
-        /* The groups above bind it too. A container may see its own as the topmost, and none of the path. */
+        /* The limits of parent groups apply too, so each folder up to the mount is read. That also covers a container,
+         * whose own group may appear at the top while the listed path does not exist. */
         for (char *end = folder + strlen(folder); end > folder + strlen(mount); end = strrchr(folder, '/')) {
             *end = '\0';
             fit_group(folder, resources);
@@ -72,6 +73,7 @@ void qd_fit_control_groups(FILE *memberships, const char *mount, qd_resources *r
 qd_resources qd_usable_resources(void)
 {
     cpu_set_t allowed;
+    /* sched_getaffinity fails on a machine with more CPUs than a cpu_set_t holds, which is 1024. */
     const long cpus =
         sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : sysconf(_SC_NPROCESSORS_ONLN);
     qd_resources resources = {
@@ -97,32 +99,22 @@ uint64_t qd_raise_file_limit(uint64_t wanted)
     return limit.rlim_cur;
 }
 
-static qd_status read_text(FILE *file, const char *path, char *text, qd_error *err)
-{
-    if (!text)
-        return qd_fail(err, QD_NO_MEMORY, NULL, "there is no memory to read %s", path);
-    const size_t size = fread(text, 1, LARGEST_SMALL_FILE + 1, file);
-    if (ferror(file))
-        return qd_fail(err, QD_INVALID, NULL, "cannot read %s: %s", path, strerror(errno));
-    if (size > LARGEST_SMALL_FILE || memchr(text, '\0', size))
-        return qd_fail(err, QD_INVALID, NULL, "%s is not a text file of at most 1 MiB", path);
-    text[size] = '\0';
-    return QD_OK;
-}
-
 qd_status qd_read_small_file(const char *path, const char *flag, char **out, qd_error *err)
 {
     FILE *file = fopen(path, "re");
     if (!file)
         return qd_fail(err, QD_INVALID, flag, "cannot read %s: %s", path, strerror(errno));
-    char *text = malloc(LARGEST_SMALL_FILE + 1);
-    const qd_status status = read_text(file, path, text, err);
+    char *text = calloc(LARGEST_SMALL_FILE + 1, 1);
+    const size_t size = text ? fread(text, 1, LARGEST_SMALL_FILE + 1, file) : 0;
+    qd_status status = QD_OK;
+    if (!text || ferror(file))
+        status = qd_fail(err, QD_INVALID, flag, "cannot read %s: %s", path, strerror(errno));
+    else if (size > LARGEST_SMALL_FILE || strlen(text) != size)
+        status = qd_fail(err, QD_INVALID, flag, "%s is not a text file of at most 1 MiB", path);
     fclose(file);
-    if (status != QD_OK) {
-        qd_prefix_error(err, "%s", flag);
+    if (status == QD_OK)
+        *out = text;
+    else
         free(text);
-        return status;
-    }
-    *out = text;
-    return QD_OK;
+    return status;
 }

@@ -1,4 +1,4 @@
-/* What the process asks of the machine: the time, its share of CPUs and memory, and small files. */
+/* What the process asks of the operating system: the time, its share of CPUs and memory, and small files. */
 #ifndef QD_SERVER_RESOURCES_SYSTEM_H
 #define QD_SERVER_RESOURCES_SYSTEM_H
 
@@ -6,7 +6,7 @@
 
 #include "core/common.h"
 
-/* Seconds on a clock that never goes back. Always above 0. */
+/* Returns seconds on a monotonic clock. The result is always above 0, so 0 can stand for "no time". */
 double qd_seconds(void);
 
 typedef struct qd_resources {
@@ -14,16 +14,18 @@ typedef struct qd_resources {
     uint64_t memory; /* In bytes. */
 } qd_resources;
 
-/* The machine's, or less where a container, a systemd unit or a job scheduler sets a limit. */
+/* Returns the machine's CPUs and memory, or less if a container, a systemd unit or a job scheduler limits the
+ * process. */
 qd_resources qd_usable_resources(void);
 
-/* Lowers `resources` to the limits of the groups under `mount` that `memberships` lists, as /proc/self/cgroup does. */
+/* Lowers `resources` to the limits of the control groups that `memberships` lists in the format of /proc/self/cgroup.
+ * `mount` is the folder where the groups are mounted. */
 void qd_fit_control_groups(FILE *memberships, const char *mount, qd_resources *resources);
 
-/* Raises the limit on open files as far as `wanted` if it can, and returns the limit. */
+/* Raises the limit on open files to `wanted`, or as near as is allowed. Returns the limit then in force. */
 uint64_t qd_raise_file_limit(uint64_t wanted);
 
-/* Reads a file of up to 1 MiB as text, which the caller frees. `flag` names it in an error. */
+/* Reads a text file of up to 1 MiB into a string that the caller frees. Errors begin with `flag`. */
 qd_status qd_read_small_file(const char *path, const char *flag, char **out, qd_error *err);
 
 #endif

@@ -3,23 +3,25 @@
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/queue.h>
 
-/* Lives on its caller's stack, until the last helper has left it. */
+/* The tasks of one call to run(). The struct is on that caller's stack, so run() must not return while a worker is
+ * still using it. */
 typedef struct job {
-    struct job *next;
+    TAILQ_ENTRY(job) link;
     void (*task)(void *argument, size_t index);
     void *argument;
     size_t count;
     _Atomic size_t claimed;
-    size_t helpers;
-    pthread_cond_t helpers_left;
+    size_t active_workers;
+    pthread_cond_t all_left;
 } job;
 
 struct qd_worker_pool {
     qd_workers workers;
     pthread_mutex_t lock;
     pthread_cond_t wake;
-    job *jobs; /* The oldest first. */
+    TAILQ_HEAD(, job) jobs; /* The oldest first. */
     bool is_stopping;
     size_t started;
     pthread_t threads[];
@@ -33,13 +35,13 @@ static void work_on(job *current)
 
 static job *find_unclaimed(const qd_worker_pool *pool)
 {
-    job *found = pool->jobs;
+    job *found = TAILQ_FIRST(&pool->jobs);
     while (found && found->claimed >= found->count)
-        found = found->next;
+        found = TAILQ_NEXT(found, link);
     return found;
 }
 
-static void *help(void *state)
+static void *run_worker(void *state)
 {
     qd_worker_pool *pool = state;
     pthread_mutex_lock(&pool->lock);
@@ -49,36 +51,27 @@ static void *help(void *state)
             pthread_cond_wait(&pool->wake, &pool->lock);
             continue;
         }
-        current->helpers++;
+        current->active_workers++;
         pthread_mutex_unlock(&pool->lock);
         work_on(current);
         pthread_mutex_lock(&pool->lock);
-        if (--current->helpers == 0)
-            pthread_cond_signal(&current->helpers_left);
+        if (--current->active_workers == 0)
+            pthread_cond_signal(&current->all_left);
     }
     pthread_mutex_unlock(&pool->lock);
     return NULL;
 }
 
-/* The link that points to `wanted`; for NULL, the end of the list. */
-static job **link_to(qd_worker_pool *pool, const job *wanted)
-{
-    job **link = &pool->jobs;
-    while (*link && *link != wanted)
-        link = &(*link)->next;
-    return link;
-}
-
 static void run(void *state, size_t count, void (*task)(void *argument, size_t index), void *argument)
 {
     qd_worker_pool *pool = state;
-    job own = {.task = task, .argument = argument, .count = count, .helpers_left = PTHREAD_COND_INITIALIZER};
+    job own = {.task = task, .argument = argument, .count = count, .all_left = PTHREAD_COND_INITIALIZER};
     if (count < 2 || pool->started == 0) {
         work_on(&own);
         return;
     }
     pthread_mutex_lock(&pool->lock);
-    *link_to(pool, NULL) = &own;
+    TAILQ_INSERT_TAIL(&pool->jobs, &own, link);
     pthread_mutex_unlock(&pool->lock);
     for (size_t i = 0; i < qd_min_size(count - 1, pool->started); i++)
         pthread_cond_signal(&pool->wake);
@@ -86,11 +79,11 @@ static void run(void *state, size_t count, void (*task)(void *argument, size_t i
     work_on(&own);
 
     pthread_mutex_lock(&pool->lock);
-    *link_to(pool, &own) = own.next;
-    while (own.helpers > 0)
-        pthread_cond_wait(&own.helpers_left, &pool->lock);
+    TAILQ_REMOVE(&pool->jobs, &own, link);
+    while (own.active_workers > 0)
+        pthread_cond_wait(&own.all_left, &pool->lock);
     pthread_mutex_unlock(&pool->lock);
-    pthread_cond_destroy(&own.helpers_left);
+    pthread_cond_destroy(&own.all_left);
 }
 
 qd_worker_pool *qd_worker_pool_new(size_t threads, qd_error *err)
@@ -101,10 +94,11 @@ qd_worker_pool *qd_worker_pool_new(size_t threads, qd_error *err)
         return NULL;
     }
     pool->workers = (qd_workers){threads, run, pool};
+    TAILQ_INIT(&pool->jobs);
     pthread_mutex_init(&pool->lock, NULL);
     pthread_cond_init(&pool->wake, NULL);
     for (; pool->started + 1 < threads; pool->started++) {
-        const int failure = pthread_create(&pool->threads[pool->started], NULL, help, pool);
+        const int failure = pthread_create(&pool->threads[pool->started], NULL, run_worker, pool);
         if (failure) {
             qd_set_error(err, QD_NO_MEMORY, "--threads", "cannot start %zu: %s", threads, strerror(failure));
             qd_worker_pool_free(pool);

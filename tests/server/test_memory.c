@@ -6,21 +6,20 @@
 
 #define MIB ((size_t)1 << 20)
 
-static qd_memory *memory;
+static qd_memory memory = {.budget = 16 * MIB, .lock = PTHREAD_MUTEX_INITIALIZER};
 static qd_account accounts[3];
 static qd_error err;
 
 static void set_up(void)
 {
-    memory = qd_memory_new(16 * MIB, &err);
     for (size_t i = 0; i < QD_COUNT(accounts); i++)
-        accounts[i].memory = memory;
+        accounts[i].memory = &memory;
 }
 
 static void tear_down(void)
 {
-    cr_expect_eq(qd_memory_get_stats(memory).held, 0);
-    qd_memory_free(memory);
+    cr_expect_eq(memory.used, 0);
+    qd_memory_clear(&memory);
 }
 
 TestSuite(memory, .init = set_up, .fini = tear_down);
@@ -67,7 +66,7 @@ Test(memory, large_calls_cannot_starve_small_ones)
     qd_account small[5] = {0};
     void *blocks[QD_COUNT(small)];
     for (size_t i = 0; i < QD_COUNT(small); i++) {
-        small[i].memory = memory;
+        small[i].memory = &memory;
         blocks[i] = qd_account_allocator(&small[i]).take(&small[i], QD_SMALL_CALL_BYTES, &err);
         cr_assert_eq(blocks[i] != NULL, i < 4, "2 MiB are kept for small calls");
     }
@@ -88,23 +87,22 @@ Test(memory, a_large_block_is_reused_and_then_released)
     give_back(0, first, 4 * MIB + 100);
     void *second = take(1, 4 * MIB + 5000);
     cr_assert_eq(second, first);
-    cr_assert_eq(qd_memory_get_stats(memory).idle, 0);
+    cr_assert_eq(memory.idle, 0);
     give_back(1, second, 4 * MIB + 5000);
 
-    qd_memory_release_idle(memory, qd_seconds() - 1000);
-    cr_assert_eq(qd_memory_get_stats(memory).idle, 4 * MIB + MIB / 2);
-    qd_memory_release_idle(memory, qd_seconds() + QD_IDLE_BLOCK_SECONDS + 1);
-    cr_assert_eq(qd_memory_get_stats(memory).idle, 0);
+    qd_memory_release_idle(&memory, qd_seconds() - 1000);
+    cr_assert_eq(memory.idle, 4 * MIB + MIB / 2);
+    qd_memory_release_idle(&memory, qd_seconds() + QD_IDLE_BLOCK_SECONDS + 1);
+    cr_assert_eq(memory.idle, 0);
 }
 
 Test(memory, idle_blocks_stay_within_the_budget)
 {
     for (size_t size = MIB; size <= 14 * MIB; size += MIB) {
         void *block = take(0, size);
-        const qd_memory_stats stats = qd_memory_get_stats(memory);
-        cr_assert_leq(stats.held + stats.idle, stats.budget);
+        cr_assert_leq(memory.used + memory.idle, memory.budget);
         give_back(0, block, size);
-        cr_assert_leq(qd_memory_get_stats(memory).idle, stats.budget / 2);
+        cr_assert_leq(memory.idle, memory.budget / 2);
     }
 }
 

@@ -5,7 +5,7 @@
 #include "server/resources/workers.h"
 
 TestSuite(pool, .timeout = 60);
-TestSuite(gate, .timeout = 60);
+TestSuite(work_slots, .timeout = 60);
 
 static qd_error err;
 
@@ -62,13 +62,13 @@ Test(pool, runs_as_many_tasks_at_once_as_it_says)
     qd_worker_pool_free(pool);
 }
 
-static qd_work_slots gate;
+static qd_work_slots slots;
 static size_t entered;
 static bool has_waited;
 
 typedef struct visitor {
     pthread_t thread;
-    size_t turn;
+    size_t position;
     qd_status status;
     bool has_waited;
 } visitor;
@@ -77,53 +77,53 @@ static void *visit(void *state)
 {
     visitor *own = state;
     qd_error own_err;
-    own->status = qd_work_slots_take(&gate, &own->has_waited, &own_err);
+    own->status = qd_work_slots_take(&slots, &own->has_waited, &own_err);
     if (own->status == QD_OK) {
-        own->turn = entered++;
-        qd_work_slots_release(&gate);
+        own->position = entered++;
+        qd_work_slots_release(&slots);
     }
     return NULL;
 }
 
 static void queue_behind_one(visitor *visitors, size_t count)
 {
-    qd_work_slots_init(&gate, 1, 1000);
-    cr_assert_eq(qd_work_slots_take(&gate, &has_waited, &err), QD_OK);
+    qd_work_slots_init(&slots, 1, 1000);
+    cr_assert_eq(qd_work_slots_take(&slots, &has_waited, &err), QD_OK);
     for (size_t i = 0; i < count; i++) {
         pthread_create(&visitors[i].thread, NULL, visit, &visitors[i]);
-        while (gate.waiting <= i)
+        while (slots.waiting <= i)
             usleep(1000);
     }
 }
 
-Test(gate, serves_in_order)
+Test(work_slots, serves_in_order)
 {
     visitor visitors[8];
     queue_behind_one(visitors, QD_COUNT(visitors));
-    qd_work_slots_release(&gate);
+    qd_work_slots_release(&slots);
     for (size_t i = 0; i < QD_COUNT(visitors); i++) {
         pthread_join(visitors[i].thread, NULL);
-        cr_assert(visitors[i].status == QD_OK && visitors[i].turn == i && visitors[i].has_waited);
+        cr_assert(visitors[i].status == QD_OK && visitors[i].position == i && visitors[i].has_waited);
     }
-    cr_assert(gate.running == 0 && !has_waited);
+    cr_assert(slots.running == 0 && !has_waited);
 }
 
-Test(gate, closing_sends_waiters_away)
+Test(work_slots, closing_sends_waiters_away)
 {
     visitor waiter;
     queue_behind_one(&waiter, 1);
-    qd_work_slots_close(&gate);
+    qd_work_slots_close(&slots);
     pthread_join(waiter.thread, NULL);
     cr_assert_eq(waiter.status, QD_UNAVAILABLE);
 }
 
-Test(gate, a_waiter_that_gives_up_takes_no_place)
+Test(work_slots, a_waiter_that_gives_up_takes_no_slot)
 {
-    qd_work_slots_init(&gate, 2, 0.01);
-    cr_assert_eq(qd_work_slots_take(&gate, &has_waited, &err), QD_OK);
-    cr_assert_eq(qd_work_slots_take(&gate, &has_waited, &err), QD_OK);
-    cr_assert_eq(qd_work_slots_take(&gate, &has_waited, &err), QD_BUSY);
-    qd_work_slots_release(&gate);
-    cr_assert_eq(qd_work_slots_take(&gate, &has_waited, &err), QD_OK);
-    cr_assert(gate.running == 2 && gate.waiting == 0);
+    qd_work_slots_init(&slots, 2, 0.01);
+    cr_assert_eq(qd_work_slots_take(&slots, &has_waited, &err), QD_OK);
+    cr_assert_eq(qd_work_slots_take(&slots, &has_waited, &err), QD_OK);
+    cr_assert_eq(qd_work_slots_take(&slots, &has_waited, &err), QD_BUSY);
+    qd_work_slots_release(&slots);
+    cr_assert_eq(qd_work_slots_take(&slots, &has_waited, &err), QD_OK);
+    cr_assert(slots.running == 2 && slots.waiting == 0);
 }

@@ -1,0 +1,16 @@
+/* The process's side of qd_host. Through it a route takes a work slot, and reads the process's state for /readyz, /info
+ * and /metrics. */
+#ifndef QD_SERVER_HOST_H
+#define QD_SERVER_HOST_H
+
+#include "server/server.h"
+
+typedef struct qd_caller {
+    qd_server *server;
+    const qd_connection *connection;
+} qd_caller;
+
+/* Returns the host for one call. It points to `caller`, which must outlast the call. */
+qd_host qd_caller_host(qd_caller *caller);
+
+#endif
