@@ -27,4 +27,16 @@ static inline float qd_power_of_two(int exponent)
     return qd_float_from_bits((uint32_t)(exponent + QD_F32_BIAS) << QD_F32_MANTISSA_BITS);
 }
 
+/* Drops the lowest `count` bits, rounding to nearest and a tie to even. */
+static inline uint32_t qd_round_off(uint32_t bits, unsigned count)
+{
+    return (bits + (1U << (count - 1)) - 1 + (bits >> count & 1)) >> count;
+}
+
+/* The bits of the bfloat16 that is nearest to a finite `value`. The very largest values become infinite. */
+static inline uint16_t qd_bfloat16_bits(float value)
+{
+    return (uint16_t)qd_round_off(qd_float_bits(value), 16);
+}
+
 #endif

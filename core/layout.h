@@ -24,6 +24,10 @@ typedef struct qd_layout {
     size_t period; /* Elements this far apart are in the same group. */
     size_t level_count;
     qd_level levels[QD_MAX_RANK + 1]; /* Innermost first; at least two. */
+    /* For a slab of a larger tensor, the tensor's shape and the index of the slab's first element in it, so that a
+     * plan's errors can say where an element is. NULL and 0 for a whole tensor. */
+    const qd_shape *whole;
+    size_t start;
 } qd_layout;
 
 /* Keeps `axes`; or, if `block_size` is not 0, makes blocks along the one axis, or the last if there is none.

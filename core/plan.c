@@ -183,19 +183,29 @@ static size_t find_fault(const pass *self, size_t part)
 
 static qd_status explain_fault(const pass *self, size_t part, qd_error *err)
 {
-    const qd_shape *shape = &self->job->layout->shape;
+    const qd_layout *layout = self->job->layout;
+    const qd_shape *shape = layout->whole ? layout->whole : &layout->shape;
     const char *field = self->job->field;
     const size_t at = find_fault(self, part);
-    if (self->input)
-        QD_TRY(qd_piece_check_finite(self->kernels, shape, qd_piece_slice(qd_whole_piece(self->input), at, 1), field,
-                                     err));
-    if (self->gradients)
-        QD_TRY(qd_piece_check_finite(self->kernels, shape, qd_piece_slice(qd_whole_piece(self->gradients), at, 1),
-                                     "gradients", err));
+    const qd_tensor *const given[] = {self->input, self->gradients};
+    for (size_t i = 0; i < QD_COUNT(given) && given[i]; i++) {
+        qd_piece element = qd_piece_slice(qd_whole_piece(given[i]), at, 1);
+        element.first += layout->start;
+        QD_TRY(qd_piece_check_finite(self->kernels, shape, element, i == 0 ? field : "gradients", err));
+    }
     return qd_fail(err, QD_NOT_FINITE, field,
                    "the element at %s would give NaN or an infinity; use a scale or a range that is neither zero nor "
                    "so large that float32 overflows",
-                   qd_index_text(shape, at).text);
+                   qd_index_text(shape, layout->start + at).text);
+}
+
+void qd_report_merge(qd_report *total, const qd_report *part)
+{
+    total->count += part->count;
+    total->clipped += part->clipped;
+    total->signal += part->signal;
+    total->noise += part->noise;
+    total->max_abs = fmax(total->max_abs, part->max_abs);
 }
 
 /* The parts depend on the count alone, so a report's sums are the same on any number of threads. */
@@ -211,14 +221,10 @@ static qd_status run(pass *self, size_t most_parts, qd_report *report, qd_error 
     qd_status status = QD_OK;
     qd_report total = {.count = self->split.count};
     for (size_t part = 0; part < self->split.parts && status == QD_OK; part++) {
-        if (!self->finite[part]) {
+        if (!self->finite[part])
             status = explain_fault(self, part, err);
-        } else if (report) {
-            total.clipped += reports[part].clipped;
-            total.signal += reports[part].signal;
-            total.noise += reports[part].noise;
-            total.max_abs = fmax(total.max_abs, reports[part].max_abs);
-        }
+        else if (report)
+            qd_report_merge(&total, &reports[part]);
     }
     self->reports = NULL;
     if (report)

@@ -91,6 +91,9 @@ qd_status qd_plan_dequantize(const qd_plan_job *job, const void *codes, float *o
 qd_status qd_plan_fake_quantize(const qd_plan_job *job, const qd_tensor *input, float *output, qd_report *report,
                                 qd_error *err);
 
+/* Makes `total` the report of its own elements and those of `part` together. */
+void qd_report_merge(qd_report *total, const qd_report *part);
+
 typedef enum qd_sum_kind {
     QD_SUM_NOTHING,
     /* first: g * (passes ? (y - x) * factor : q - zero), dividing if the plan does. second: passes ? 0 : g * -step.

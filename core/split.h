@@ -39,4 +39,11 @@ static inline void qd_run_parts(const qd_workers *workers, size_t parts, void (*
         task(argument, part);
 }
 
+/* The workers for a matrix product, or NULL for one so small that waking a thread would cost more than it saves. */
+static inline const qd_workers *qd_workers_for_product(const qd_context *context, size_t rows, size_t columns,
+                                                       size_t depth)
+{
+    return (double)rows * (double)columns * (double)depth >= 4e6 ? context->workers : NULL;
+}
+
 #endif

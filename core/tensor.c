@@ -3,42 +3,33 @@
 #include <stdio.h>
 #include <string.h>
 
-static const struct {
-    const char *name;
-    size_t size;
-    bool is_float;
-} element_traits[] = {
-    [QD_F32] = {"float32", 4, true},
-    [QD_F16] = {"float16", 2, true},
-    [QD_BF16] = {"bfloat16", 2, true},
-    [QD_F64] = {"float64", 8, true},
-    [QD_I8] = {"int8", 1, false},
-    [QD_U8] = {"uint8", 1, false},
-    [QD_I16] = {"int16", 2, false},
-    [QD_U16] = {"uint16", 2, false},
-    [QD_I32] = {"int32", 4, false},
-    [QD_U32] = {"uint32", 4, false},
-    [QD_I64] = {"int64", 8, false},
-    [QD_U64] = {"uint64", 8, false},
-    [QD_BOOL] = {"bool", 1, false},
-    [QD_F8_E4M3] = {"float8_e4m3fn", 1, true},
-    [QD_F8_E5M2] = {"float8_e5m2", 1, true},
-    [QD_F4_E2M1] = {"float4_e2m1fn", 1, true},
-};
+#include "core/small_floats.h"
+
+/* numpy has no small floats, so an .npy file holds their bit patterns as bytes. */
+#define SMALL_FLOAT_ROW(element, kind, name, short_name, safetensors, ...)                                             \
+    [element] = {name, 1, true, "u1", safetensors},
+
+const qd_element_traits qd_elements[] = {
+    [QD_F32] = {"float32", 4, true, "f4", "F32"},
+    [QD_F16] = {"float16", 2, true, "f2", "F16"},
+    [QD_BF16] = {"bfloat16", 2, true, "V2", "BF16"}, /* ml_dtypes saves bfloat16 as two bytes of no type. */
+    [QD_F64] = {"float64", 8, true, "f8", "F64"},
+    [QD_I8] = {"int8", 1, false, "i1", "I8"},
+    [QD_U8] = {"uint8", 1, false, "u1", "U8"},
+    [QD_I16] = {"int16", 2, false, "i2", "I16"},
+    [QD_U16] = {"uint16", 2, false, "u2", "U16"},
+    [QD_I32] = {"int32", 4, false, "i4", "I32"},
+    [QD_U32] = {"uint32", 4, false, "u4", "U32"},
+    [QD_I64] = {"int64", 8, false, "i8", "I64"},
+    [QD_U64] = {"uint64", 8, false, "u8", "U64"},
+    [QD_BOOL] = {"bool", 1, false, "b1", "BOOL"},
+    QD_SMALL_FLOATS(SMALL_FLOAT_ROW)};
+
+const size_t qd_element_count = QD_COUNT(qd_elements);
 
 size_t qd_element_size(qd_element element)
 {
-    return element_traits[element].size;
-}
-
-const char *qd_element_name(qd_element element)
-{
-    return element_traits[element].name;
-}
-
-bool qd_element_is_float(qd_element element)
-{
-    return element_traits[element].is_float;
+    return qd_elements[element].size;
 }
 
 size_t qd_shape_count(const qd_shape *shape)

@@ -5,8 +5,27 @@
 #include "core/arena.h"
 #include "quantd/tensor.h"
 
-const char *qd_element_name(qd_element element); /* As numpy spells it: "float32". */
-bool qd_element_is_float(qd_element element);
+typedef struct qd_element_traits {
+    const char *name; /* As numpy spells it: "float32". */
+    size_t size;
+    bool is_float;
+    /* The element's type in the two kinds of file. Where elements share one, a reader takes the first of them. */
+    const char *npy_code;
+    const char *safetensors_dtype;
+} qd_element_traits;
+
+extern const qd_element_traits qd_elements[]; /* Indexed by qd_element. */
+extern const size_t qd_element_count;
+
+static inline const char *qd_element_name(qd_element element)
+{
+    return qd_elements[element].name;
+}
+
+static inline bool qd_element_is_float(qd_element element)
+{
+    return qd_elements[element].is_float;
+}
 
 /* QD_TOO_LARGE if the product of the non-zero dimensions, in bytes of any element, could overflow.
  * Every shape from a client passes here before anything multiplies it. */

@@ -1,20 +1,9 @@
 #include "api/calibration/settings_args.h"
 
-#include <stdio.h>
-
-static const char *const method_names[] = {
-    [QD_CALIBRATE_MAX] = "max",
-    [QD_CALIBRATE_MOVING_AVERAGE] = "moving_average",
-    [QD_CALIBRATE_PERCENTILE] = "percentile",
-    [QD_CALIBRATE_ENTROPY] = "entropy",
-    [QD_CALIBRATE_MSE] = "mse",
-    NULL,
-};
-
 static const char *const non_finite_names[] = {[false] = "error", [true] = "skip", NULL};
 
 const qd_field qd_method_fields[] = {
-    {QD_FIELD(qd_method_args, method, CHOICE), .choices = method_names, .fallback = "max",
+    {QD_FIELD(qd_method_args, method, CHOICE), .choices = qd_method_names, .fallback = "max",
      .help = "How the calibrator chooses its range. The last three keep a histogram, and take no axis."},
     {QD_FIELD(qd_method_args, percentile, DOUBLE), .fallback = "99.99",
      .help = "The percentile of magnitudes that method=percentile clips at: above 0, and at most 100."},
@@ -34,22 +23,12 @@ const qd_field qd_settings_fields[] = {
 };
 
 const qd_field qd_reading_fields[] = {
-    {QD_FIELD(qd_reading_args, method, CHOICE), .choices = method_names,
+    {QD_FIELD(qd_reading_args, method, CHOICE), .choices = qd_method_names,
      .help = "Read a histogram by this method, in place of the calibrator's own."},
     {QD_FIELD(qd_reading_args, percentile, DOUBLE),
      .help = "Read a histogram at this percentile. Without method, it means method=percentile."},
     {0},
 };
-
-qd_label qd_axes_text(const qd_scheme *scheme)
-{
-    qd_label label = {"none"};
-    size_t length = 0;
-    for (size_t i = 0; i < scheme->axis_count; i++)
-        length += (size_t)snprintf(label.text + length, sizeof label.text - length, "%s%d%s", i == 0 ? "[" : ", ",
-                                   scheme->axes[i], i + 1 == scheme->axis_count ? "]" : "");
-    return label;
-}
 
 /* Lays what was given over `settings`. The scheme's defaults come from `base`, which may be NULL. */
 static qd_status lay_over(const qd_settings_args *args, const qd_scheme *base, qd_calibrator_settings *settings,
@@ -72,7 +51,7 @@ static qd_status lay_over(const qd_settings_args *args, const qd_scheme *base, q
 static qd_status check_parameters_are_read(const qd_method_args *given, const qd_calibrator_settings *settings,
                                            qd_status refusal, qd_error *err)
 {
-    const char *method = method_names[settings->method];
+    const char *method = qd_method_names[settings->method];
     if (!given->method.given && given->percentile.given && !qd_keeps_histogram(settings))
         return qd_fail(err, refusal, "percentile", "is not read by method=%s; use a calibrator with method=percentile",
                        method);
@@ -89,36 +68,11 @@ qd_status qd_calibrator_from_args(const qd_settings_args *args, qd_stored_calibr
         .track_amax = args->method.track_amax.value,
     };
     QD_TRY(lay_over(args, NULL, &out->settings, err));
-    QD_TRY(qd_settings_check(&out->settings, err));
+    QD_TRY(qd_settings_check_new(&out->settings, err));
     if (out->track_amax && out->settings.scheme.axis_count == QD_MAX_RANK)
         return qd_fail(err, QD_INVALID, "track_amax", "adds a dimension to the channels; keep fewer than %d axes",
                        QD_MAX_RANK);
     return check_parameters_are_read(&args->method, &out->settings, QD_INVALID, err);
-}
-
-static qd_label setting_text(const qd_stored_calibrator *stored, const char *setting)
-{
-    const qd_calibrator_settings *settings = &stored->settings;
-    const qd_scheme *scheme = &settings->scheme;
-    const char *const texts[][2] = {
-        {"method", method_names[settings->method]},
-        {"non_finite", non_finite_names[settings->skip_non_finite]},
-        {"track_amax", stored->track_amax ? "true" : "false"},
-        {"convention", qd_convention_name(scheme->convention)},
-        {"dtype", qd_dtype_name(scheme->dtype)},
-        {"unsigned", scheme->is_unsigned ? "true" : "false"},
-        {"symmetric", scheme->symmetric ? "true" : "false"},
-        {"narrow_range", scheme->narrow_range ? "true" : "false"},
-    };
-    qd_label label = qd_axes_text(scheme);
-    for (size_t i = 0; i < QD_COUNT(texts); i++)
-        if (strcmp(setting, texts[i][0]) == 0)
-            snprintf(label.text, sizeof label.text, "%s", texts[i][1]);
-    if (strcmp(setting, "percentile") == 0)
-        snprintf(label.text, sizeof label.text, "%.15g", settings->percentile);
-    if (strcmp(setting, "averaging_constant") == 0)
-        snprintf(label.text, sizeof label.text, "%.7g", (double)settings->averaging_constant);
-    return label;
 }
 
 /* What is wrong whatever is stored is a 400, before any 409. */
@@ -136,16 +90,17 @@ qd_status qd_check_same_settings(const qd_settings_args *args, const qd_stored_c
     QD_TRY(lay_over(args, &stored->settings.scheme, &asked, err));
     QD_TRY(check_given_alone(&asked, err));
 
-    const char *setting = qd_settings_difference(&stored->settings, &asked, rank);
+    qd_label value;
+    const char *setting = qd_settings_compare(&stored->settings, &asked, rank, &value);
     if (!setting && args->method.track_amax.given && args->method.track_amax.value != stored->track_amax)
-        setting = "track_amax";
+        setting = qd_differs_in("track_amax", &value, stored->track_amax ? "true" : "false");
     if (!setting)
         return check_parameters_are_read(&args->method, &asked, QD_CONFLICT, err);
     const bool by_width = strcmp(setting, "dtype") == 0 && !args->scheme.dtype.given && args->scheme.num_bits.given;
     return qd_fail(err, QD_CONFLICT, by_width ? "num_bits" : setting,
                    "contradicts the calibrator's %s, which is %s; leave it out, use another name, or delete the "
                    "calibrator",
-                   setting, setting_text(stored, setting).text);
+                   setting, value.text);
 }
 
 static qd_status lay_reading_over(const qd_reading_args *reading, qd_calibrator_settings *settings, qd_error *err)
@@ -163,7 +118,7 @@ static qd_status lay_reading_over(const qd_reading_args *reading, qd_calibrator_
     return qd_fail(err, QD_CONFLICT, reading->method.given ? "method" : "percentile",
                    "%s cannot be read from what method=%s keeps; only a histogram (percentile, entropy, mse) answers "
                    "for other methods, and none for moving_average",
-                   method_names[settings->method], method_names[stored.method]);
+                   qd_method_names[settings->method], qd_method_names[stored.method]);
 }
 
 qd_status qd_settings_for_reading(const qd_stored_calibrator *stored, const qd_reading_args *reading,
@@ -180,7 +135,7 @@ qd_status qd_settings_for_reading(const qd_stored_calibrator *stored, const qd_r
 
 void qd_put_settings(qd_value *object, const qd_calibrator_settings *settings, bool track_amax)
 {
-    qd_put_text(object, "method", method_names[settings->method]);
+    qd_put_text(object, "method", qd_method_names[settings->method]);
     if (qd_keeps_histogram(settings))
         qd_put_double(object, "percentile", settings->percentile);
     if (qd_keeps_average(settings))

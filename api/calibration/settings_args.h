@@ -47,7 +47,4 @@ qd_status qd_settings_for_reading(const qd_stored_calibrator *stored, const qd_r
 /* Adds members to `object`, which qd_calibrator_from_args reads back as the same settings. */
 void qd_put_settings(qd_value *object, const qd_calibrator_settings *settings, bool track_amax);
 
-/* For `axis` in messages: "[0, 2]", or "none". */
-qd_label qd_axes_text(const qd_scheme *scheme);
-
 #endif

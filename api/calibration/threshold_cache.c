@@ -40,16 +40,17 @@ void qd_threshold_cache_free(qd_threshold_cache *cache)
 
 static XXH128_hash_t key_of(XXH64_hash_t seed, const qd_calibrator_settings *settings, const qd_summary *summary)
 {
-    const qd_scheme *scheme = &settings->scheme;
+    const qd_quant_format format = qd_format_of(&settings->scheme);
     const qd_histogram *histogram = &summary->histogram;
     const struct {
         XXH128_hash_t buckets;
-        double rest[12]; /* A double holds each exactly, and they leave no padding. */
+        qd_encoded_format format;
+        double rest[6]; /* A double holds each exactly, and they leave no padding. */
     } inputs = {
         XXH3_128bits_withSeed(histogram->bytes.data, histogram->bytes.size, seed),
+        qd_format_encode(&format),
         {(double)histogram->zeros, (double)summary->count, summary->min[0], summary->max[0], settings->method,
-         settings->percentile, scheme->dtype.kind, scheme->dtype.bits, scheme->convention, scheme->symmetric,
-         scheme->is_unsigned, scheme->narrow_range},
+         settings->percentile},
     };
     return XXH3_128bits_withSeed(&inputs, sizeof inputs, seed);
 }

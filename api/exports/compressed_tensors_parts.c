@@ -3,6 +3,8 @@
 #include <math.h>
 #include <string.h>
 
+#include "core/float_bits.h"
+
 /* How many codes or scales are converted at a time. A multiple of what any word holds. */
 enum { RUN = 16384 };
 
@@ -65,21 +67,14 @@ qd_status qd_pack_columns(const qd_stream_part *part, qd_cursor *cursor, size_t 
     return QD_OK;
 }
 
-/* Drops the lowest `shift` bits, rounding to nearest even. */
-static uint32_t round_off(uint32_t bits, unsigned shift)
-{
-    return (bits + (1U << (shift - 1)) - 1 + (bits >> shift & 1)) >> shift;
-}
-
 /* A scale is positive, and well below the largest value of the weight's own element. */
 static uint16_t narrow_scale(float scale, qd_element element)
 {
     uint32_t bits;
-    memcpy(&bits, &scale, sizeof(bits));
     if (element == QD_BF16)
-        bits = round_off(bits, 16);
+        bits = qd_bfloat16_bits(scale);
     else if (scale >= 0x1p-14F)
-        bits = round_off(bits - ((127U - 15) << 23), 13);
+        bits = qd_round_off(qd_float_bits(scale) - ((127U - 15) << 23), 13);
     else
         bits = (uint32_t)rintf(scale * 0x1p24F);
     return bits != 0 ? (uint16_t)bits : 1;

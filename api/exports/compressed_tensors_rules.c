@@ -7,6 +7,7 @@
 
 #include "api/limits.h"
 #include "api/routes/weight_upload.h"
+#include "core/schemes/quant_format.h"
 
 size_t qd_module_length(const qd_weight *weight)
 {
@@ -71,12 +72,21 @@ static bool has_short_block(const subject *at)
     return block_size != 0 && at->weight->shape.dims[1] % block_size != 0;
 }
 
-/* The convention and narrow_range only chose the codes; a loader need not know them. */
+/* The format with only what a loader needs to know. The convention and narrow_range merely chose the codes, and the
+ * rule on schemes has left one meaning for the axis. */
+static qd_quant_format format_to_load(const qd_weight *weight)
+{
+    qd_quant_format format = qd_format_of(&weight->scheme);
+    format.scheme.convention = QD_ONNX;
+    format.scheme.narrow_range = false;
+    format.scheme.axis_count = 0;
+    return format;
+}
+
 static bool has_other_scheme(const subject *at)
 {
-    const qd_scheme *ours = &at->weight->scheme, *theirs = &at->first->scheme;
-    return ours->dtype.kind != theirs->dtype.kind || ours->dtype.bits != theirs->dtype.bits ||
-           ours->symmetric != theirs->symmetric || ours->block_size != theirs->block_size;
+    const qd_quant_format ours = format_to_load(at->weight), theirs = format_to_load(at->first);
+    return qd_format_difference(&ours, &theirs, 2, NULL) != NULL;
 }
 
 static bool has_taken_name(const subject *at)

@@ -2,13 +2,10 @@
 
 #include <math.h>
 
-static const char *const conventions[] = {
-    [QD_ONNX] = "onnx", [QD_PYTORCH] = "pytorch", [QD_PYTORCH_QUANTIZATION] = "pytorch_quantization", NULL};
+#include "core/schemes/scheme.h"
 
 const qd_field qd_scheme_fields[] = {
-    {QD_FIELD(qd_scheme_args, dtype, TEXT),
-     .help =
-         "int2 to int16, uint2 to uint16, float8_e4m3fn, float8_e5m2, float4_e2m1fn or binary. The default is int8."},
+    {QD_FIELD(qd_scheme_args, dtype, TEXT), .help = QD_DTYPE_NAMES ". The default is int8."},
     {QD_FIELD(qd_scheme_args, num_bits, INT),
      .help = "The width of an integer dtype, 2 to 16, as MaxCalibrator spells it."},
     {.name = "unsigned",
@@ -23,15 +20,10 @@ const qd_field qd_scheme_fields[] = {
      .help = "The dimension, or dimensions, along which each index has its own scale. Negative counts from the end."},
     {QD_FIELD(qd_scheme_args, block_size, INT), .min = 1, .max = INT64_MAX,
      .help = "One scale per block of this many along axis, or along the last dimension."},
-    {QD_FIELD(qd_scheme_args, convention, CHOICE), .choices = conventions,
+    {QD_FIELD(qd_scheme_args, convention, CHOICE), .choices = qd_convention_names,
      .help = "Whose arithmetic to follow, bit for bit. The default is onnx."},
     {0},
 };
-
-const char *qd_convention_name(qd_convention convention)
-{
-    return conventions[convention];
-}
 
 static qd_status read_named_dtype(const qd_scheme_args *args, qd_dtype *out, qd_error *err)
 {
@@ -52,7 +44,7 @@ static qd_status read_dtype(const qd_scheme_args *args, const qd_scheme *base, q
 
     *out = base->dtype;
     if (args->num_bits.given) {
-        if (args->num_bits.value < 2 || args->num_bits.value > 16)
+        if (args->num_bits.value < QD_MIN_BITS || args->num_bits.value > QD_MAX_BITS)
             return qd_fail(err, QD_INVALID, "num_bits", "is %lld; it must be 2 to 16", (long long)args->num_bits.value);
         *out = (qd_dtype){out->kind == QD_DTYPE_UINT ? QD_DTYPE_UINT : QD_DTYPE_INT, (int)args->num_bits.value};
     }
@@ -126,7 +118,7 @@ void qd_put_scheme(qd_value *object, const qd_scheme *scheme)
         qd_put_int(object, "block_size", (int64_t)scheme->block_size);
     else
         qd_put_null(object, "block_size");
-    qd_put_text(object, "convention", qd_convention_name(scheme->convention));
+    qd_put_text(object, "convention", qd_convention_names[scheme->convention]);
 }
 
 void qd_put_report(qd_value *object, const qd_report *report)

@@ -28,6 +28,4 @@ void qd_put_scheme(qd_value *object, const qd_scheme *scheme);
 void qd_put_report(qd_value *object, const qd_report *report);          /* As its member `report`. */
 void qd_put_quantized(qd_value *object, const qd_quantized *quantized); /* As /quantize answers. */
 
-const char *qd_convention_name(qd_convention convention);
-
 #endif

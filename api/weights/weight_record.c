@@ -3,18 +3,20 @@
 #include <string.h>
 
 #include "api/params/scheme_args.h"
-#include "core/schemes/scheme.h"
+#include "core/schemes/quant_format.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "numbers are stored as they lie in memory");
+_Static_assert(sizeof(size_t) == sizeof(uint64_t), "dimensions are stored as they lie in memory");
 _Static_assert(QD_SLAB_ELEMENTS == 1 << 17, "other slabs are another version of the stored form");
 
-enum { FORM_VERSION = 1 };
+enum { VERSION = 1, FORMAT_FIELDS = QD_FORMAT_BLOCK_SIZE + 1 };
 
-/* The start of a header. The dimensions follow, then the axes. */
+/* The start of a record's header. The dimensions follow, and then the axes, each as a 64-bit word. */
 typedef struct stored_header {
     uint64_t version;
     uint64_t element, rank, kept;
-    uint64_t dtype_kind, bits, convention, symmetric, is_unsigned, narrow_range, axis_count, block_size, method;
+    uint64_t format[FORMAT_FIELDS];
+    uint64_t method;
     uint64_t clipped;
     double signal, noise, max_abs;
 } stored_header;
@@ -25,85 +27,73 @@ const char *const qd_clip_method_names[] = {[QD_CLIP_MAX] = "max", [QD_CLIP_MSE]
 
 qd_status qd_weight_encode(qd_arena *arena, const qd_weight *weight, qd_record *out, qd_error *err)
 {
-    const qd_scheme *scheme = &weight->scheme;
-    const stored_header header = {
-        .version = FORM_VERSION,
+    const qd_quant_format format = qd_format_of(&weight->scheme);
+    const qd_encoded_format encoded = qd_format_encode(&format);
+    stored_header header = {
+        .version = VERSION,
         .element = weight->element,
         .rank = weight->shape.rank,
         .kept = weight->kept,
-        .dtype_kind = scheme->dtype.kind,
-        .bits = (uint64_t)scheme->dtype.bits,
-        .convention = scheme->convention,
-        .symmetric = scheme->symmetric,
-        .is_unsigned = scheme->is_unsigned,
-        .narrow_range = scheme->narrow_range,
-        .axis_count = scheme->axis_count,
-        .block_size = scheme->block_size,
         .method = weight->method,
         .clipped = weight->report.clipped,
         .signal = weight->report.signal,
         .noise = weight->report.noise,
         .max_abs = weight->report.max_abs,
     };
-    const size_t size = sizeof(header) + (header.rank + header.axis_count) * sizeof(int64_t);
-    uint8_t *bytes = qd_arena_alloc(arena, size, 1, err);
-    if (!bytes)
-        return qd_failure(err);
-    memcpy(bytes, &header, sizeof(header));
-    int64_t *words = (int64_t *)(bytes + sizeof(header));
-    for (size_t i = 0; i < header.rank; i++)
-        *words++ = (int64_t)weight->shape.dims[i];
-    for (size_t i = 0; i < header.axis_count; i++)
-        *words++ = scheme->axes[i];
-    *out = (qd_record){.name = weight->name, .header = {bytes, size}, .blob = weight->blob};
+    memcpy(header.format, encoded.fields, sizeof header.format);
+    qd_buffer bytes = {.arena = arena};
+    const size_t dims_size = header.rank * sizeof(uint64_t), axes_size = format.scheme.axis_count * sizeof(int64_t);
+    QD_TRY(qd_buffer_reserve(&bytes, sizeof header + dims_size + axes_size, err));
+    QD_TRY(qd_buffer_append(&bytes, &header, sizeof header, err));
+    QD_TRY(qd_buffer_append(&bytes, weight->shape.dims, dims_size, err));
+    QD_TRY(qd_buffer_append(&bytes, encoded.axes, axes_size, err));
+    *out = (qd_record){.name = weight->name, .header = qd_buffer_bytes(&bytes), .blob = weight->blob};
     return QD_OK;
 }
 
-static bool is_sound(const stored_header *header, size_t size)
+/* QD_CONFLICT if a newer release wrote the header. Any other failure means that it is damaged. */
+static qd_status read_header(qd_bytes bytes, qd_weight *out, qd_error *err)
 {
-    return header->rank <= QD_MAX_RANK && header->axis_count <= QD_MAX_RANK && header->element <= QD_F4_E2M1 &&
-           header->dtype_kind < QD_DTYPE_BINARY && header->bits <= 16 &&
-           header->convention <= QD_PYTORCH_QUANTIZATION && header->method <= QD_CLIP_MSE &&
-           size == sizeof(*header) + (header->rank + header->axis_count) * sizeof(int64_t);
-}
+    stored_header header = {0};
+    if (bytes.size > 0)
+        memcpy(&header, bytes.data, qd_min_size(sizeof header, bytes.size));
+    if (header.version > VERSION)
+        return QD_CONFLICT;
+    const uint64_t axis_count = header.format[QD_FORMAT_AXIS_COUNT];
+    if (header.version == 0 || header.rank > QD_MAX_RANK || axis_count > QD_MAX_RANK ||
+        bytes.size != sizeof header + (header.rank + axis_count) * sizeof(uint64_t))
+        return QD_INTERNAL;
+    if (header.element >= qd_element_count || header.method >= QD_COUNT(qd_clip_method_names) - 1)
+        return QD_CONFLICT;
 
-static qd_status read_header(const stored_header *header, const uint8_t *rest, qd_weight *out, qd_error *err)
-{
-    out->element = (qd_element)header->element;
-    out->shape.rank = header->rank;
-    out->kept = header->kept;
-    out->method = (qd_clip_method)header->method;
-    out->scheme = (qd_scheme){.dtype = {(qd_dtype_kind)header->dtype_kind, (int)header->bits},
-                              .convention = (qd_convention)header->convention,
-                              .symmetric = header->symmetric,
-                              .is_unsigned = header->is_unsigned,
-                              .narrow_range = header->narrow_range,
-                              .axis_count = header->axis_count,
-                              .block_size = header->block_size};
-    int64_t words[2 * QD_MAX_RANK];
-    memcpy(words, rest, (header->rank + header->axis_count) * sizeof(*words));
-    for (size_t i = 0; i < header->rank; i++)
-        out->shape.dims[i] = (size_t)words[i];
-    for (size_t i = 0; i < header->axis_count; i++)
-        out->scheme.axes[i] = (int)words[header->rank + i];
+    const uint8_t *dims = bytes.data + sizeof header, *axes = dims + header.rank * sizeof(uint64_t);
+    qd_encoded_format encoded = {0};
+    memcpy(encoded.fields, header.format, sizeof header.format);
+    memcpy(encoded.axes, axes, axis_count * sizeof(int64_t));
+    qd_quant_format format;
+    QD_TRY(qd_format_decode(&encoded, &format));
+    out->scheme = format.scheme;
+    out->element = (qd_element)header.element;
+    out->kept = header.kept;
+    out->method = (qd_clip_method)header.method;
+    out->shape.rank = header.rank;
+    memcpy(out->shape.dims, dims, header.rank * sizeof(uint64_t));
     QD_TRY(qd_shape_check(&out->shape, NULL, err));
-    out->report =
-        (qd_report){qd_shape_count(&out->shape), header->clipped, header->signal, header->noise, header->max_abs};
+    out->report = (qd_report){qd_shape_count(&out->shape), header.clipped, header.signal, header.noise, header.max_abs};
+    if (!out->kept)
+        QD_TRY(qd_scheme_check_scaled(&out->scheme, err));
     qd_tiling tiling;
     return qd_weight_tiling(out, &tiling, err);
 }
 
 qd_status qd_weight_decode(const qd_record *record, qd_weight *out, qd_error *err)
 {
-    stored_header header = {0};
-    if (record->header.size > 0)
-        memcpy(&header, record->header.data, qd_min_size(sizeof(header), record->header.size));
-    if (header.version > FORM_VERSION)
+    *out = (qd_weight){.name = record->name, .blob = record->blob};
+    const qd_status status = read_header(record->header, out, err);
+    if (status == QD_CONFLICT)
         return qd_fail(err, QD_CONFLICT, NULL, "the weight '%s' was stored by a newer quantd; upgrade this one",
                        record->name);
-    *out = (qd_weight){.name = record->name, .blob = record->blob};
-    if (header.version != FORM_VERSION || !is_sound(&header, record->header.size) ||
-        read_header(&header, record->header.data + sizeof(header), out, err) != QD_OK)
+    if (status != QD_OK)
         return qd_fail(err, QD_INTERNAL, NULL, "the stored weight '%s' is damaged; send it again", record->name);
     return QD_OK;
 }
@@ -131,7 +121,7 @@ qd_element qd_weight_code_element(const qd_weight *weight)
 
 qd_element qd_weight_zero_element(const qd_weight *weight)
 {
-    return qd_dtype_is_float(weight->scheme.dtype) ? QD_I8 : qd_dtype_element(weight->scheme.dtype);
+    return qd_dtype_zero_point_element(weight->scheme.dtype);
 }
 
 unsigned qd_weight_packed_bits(const qd_weight *weight)

@@ -14,7 +14,7 @@ struct qd_calibrator {
 
 qd_status qd_calibrator_new(const qd_calibrator_settings *settings, qd_calibrator **out, qd_error *err)
 {
-    QD_TRY(qd_settings_check(settings, err));
+    QD_TRY(qd_settings_check_new(settings, err));
     *out = calloc(1, sizeof **out);
     if (!*out)
         return qd_fail(err, QD_NO_MEMORY, NULL, "there is no memory for a calibrator");

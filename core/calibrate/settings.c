@@ -1,7 +1,5 @@
 #include "core/calibrate/settings.h"
 
-#include "core/schemes/scheme.h"
-
 qd_calibrator_settings qd_calibrator_settings_default(const qd_scheme *scheme)
 {
     return (qd_calibrator_settings){
@@ -17,7 +15,7 @@ qd_status qd_settings_check(const qd_calibrator_settings *settings, qd_error *er
                        "a calibrator keeps one range per tensor or per channel, not per block; leave it out");
     if (scheme->dtype.kind == QD_DTYPE_BINARY)
         return qd_fail(err, QD_INVALID, "dtype", "binary has no range to calibrate; quantize to it directly");
-    if ((unsigned)settings->method > QD_CALIBRATE_MSE)
+    if ((unsigned)settings->method >= qd_method_count)
         return qd_fail(err, QD_INVALID, "method", "%d is not a qd_calibration_method", (int)settings->method);
     if (!(settings->percentile > 0 && settings->percentile <= 100))
         return qd_fail(err, QD_INVALID, "percentile", "%.10g is out of range; give one above 0 and at most 100",
@@ -29,59 +27,39 @@ qd_status qd_settings_check(const qd_calibrator_settings *settings, qd_error *er
         return qd_fail(err, QD_INVALID, "axis",
                        "percentile, entropy and mse keep one histogram for the whole tensor; leave axis out, or use "
                        "method=max");
-    if (settings->method == QD_CALIBRATE_ENTROPY && qd_dtype_is_float(scheme->dtype))
-        return qd_fail(err, QD_INVALID, "method",
-                       "entropy needs evenly spaced codes, which %s lacks; use mse or percentile",
-                       qd_dtype_name(scheme->dtype));
+    if (qd_methods[settings->method].needs_integer_codes && qd_dtype_is_float(scheme->dtype))
+        return qd_fail(err, QD_INVALID, "method", "%s needs evenly spaced codes, which %s lacks; use mse or percentile",
+                       qd_method_names[settings->method], qd_dtype_name(scheme->dtype));
     return QD_OK;
 }
 
-static int axis_at_rank(int axis, size_t rank)
+qd_status qd_settings_check_new(const qd_calibrator_settings *settings, qd_error *err)
 {
-    return axis < 0 && rank != QD_UNKNOWN_RANK && axis >= -(int)rank ? axis + (int)rank : axis;
-}
-
-static bool keeps_all_axes_of(const qd_scheme *a, const qd_scheme *b, size_t rank)
-{
-    for (size_t i = 0; i < b->axis_count; i++) {
-        bool found = false;
-        for (size_t j = 0; j < a->axis_count; j++)
-            found |= axis_at_rank(a->axes[j], rank) == axis_at_rank(b->axes[i], rank);
-        if (!found)
-            return false;
+    QD_TRY(qd_settings_check(settings, err));
+    /* Whether 0 and -2 are one axis depends on the batch's rank, so the axes pass if any rank suits them. */
+    qd_error refusal;
+    qd_layout unused;
+    for (qd_shape shape = {0}; qd_scheme_layout(&settings->scheme, &shape, &unused, &refusal) != QD_OK;) {
+        if (shape.rank == QD_MAX_RANK)
+            return qd_fail(err, QD_INVALID, "axis",
+                           "%s fits no batch; name each dimension once, with a number from -%d to %d",
+                           qd_axes_text(&settings->scheme).text, QD_MAX_RANK, QD_MAX_RANK - 1);
+        shape.dims[shape.rank++] = 1;
     }
-    return true;
+    return QD_OK;
 }
 
-bool qd_same_axes(const qd_scheme *a, const qd_scheme *b, size_t rank)
-{
-    return a->axis_count == b->axis_count && keeps_all_axes_of(a, b, rank) && keeps_all_axes_of(b, a, rank);
-}
-
-static const char *scheme_difference(const qd_scheme *a, const qd_scheme *b, size_t rank)
-{
-    if (a->convention != b->convention)
-        return "convention";
-    if (a->is_unsigned != b->is_unsigned)
-        return "unsigned";
-    if (a->dtype.kind != b->dtype.kind || a->dtype.bits != b->dtype.bits)
-        return "dtype";
-    if (a->symmetric != b->symmetric && !a->is_unsigned)
-        return "symmetric";
-    if (a->narrow_range != b->narrow_range && a->dtype.kind == QD_DTYPE_INT)
-        return "narrow_range";
-    return qd_same_axes(a, b, rank) ? NULL : "axis";
-}
-
-const char *qd_settings_difference(const qd_calibrator_settings *a, const qd_calibrator_settings *b, size_t rank)
+const char *qd_settings_compare(const qd_calibrator_settings *a, const qd_calibrator_settings *b, size_t rank,
+                                qd_label *value)
 {
     if (a->method != b->method)
-        return "method";
+        return qd_differs_in("method", value, "%s", qd_method_names[a->method]);
     if (qd_keeps_histogram(a) && a->percentile != b->percentile)
-        return "percentile";
+        return qd_differs_in("percentile", value, "%.15g", a->percentile);
     if (qd_keeps_average(a) && a->averaging_constant != b->averaging_constant)
-        return "averaging_constant";
+        return qd_differs_in("averaging_constant", value, "%.7g", (double)a->averaging_constant);
     if (a->skip_non_finite != b->skip_non_finite)
-        return "non_finite";
-    return scheme_difference(&a->scheme, &b->scheme, rank);
+        return qd_differs_in("non_finite", value, a->skip_non_finite ? "skip" : "error");
+    const qd_quant_format ours = qd_format_of(&a->scheme), theirs = qd_format_of(&b->scheme);
+    return qd_format_difference(&ours, &theirs, rank, value);
 }

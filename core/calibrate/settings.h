@@ -1,29 +1,21 @@
-/* What follows from a calibrator's settings. */
+/* Checks and compares calibrators' settings. */
 #ifndef QD_CORE_CALIBRATE_SETTINGS_H
 #define QD_CORE_CALIBRATE_SETTINGS_H
 
-#include "core/common.h"
-#include "quantd/calibrator.h"
+#include "core/calibrate/methods/methods.h"
+#include "core/schemes/quant_format.h"
 
-static inline bool qd_keeps_histogram(const qd_calibrator_settings *settings)
-{
-    return settings->method >= QD_CALIBRATE_PERCENTILE;
-}
-
-static inline bool qd_keeps_average(const qd_calibrator_settings *settings)
-{
-    return settings->method == QD_CALIBRATE_MOVING_AVERAGE;
-}
-
+/* QD_INVALID if a setting is out of range, or contradicts another. */
 qd_status qd_settings_check(const qd_calibrator_settings *settings, qd_error *err);
 
-#define QD_UNKNOWN_RANK SIZE_MAX
+/* qd_settings_check for a calibrator that is being made, which also refuses axes that fit no batch, such as 0 twice.
+ * Stores may hold such calibrators, and they must still open, so only new ones are checked for this. */
+qd_status qd_settings_check_new(const qd_calibrator_settings *settings, qd_error *err);
 
-/* Whether both keep the same dimensions of a tensor of `rank`, however they spell and order them. */
-bool qd_same_axes(const qd_scheme *a, const qd_scheme *b, size_t rank);
+/* As qd_format_difference, for all the settings. A setting that the method of `a` never reads is not compared. */
+const char *qd_settings_compare(const qd_calibrator_settings *a, const qd_calibrator_settings *b, size_t rank,
+                                qd_label *value);
 
-/* The name of the first setting in which they differ for a tensor of `rank`, or NULL. One that the method never reads
- * does not count. */
-const char *qd_settings_difference(const qd_calibrator_settings *a, const qd_calibrator_settings *b, size_t rank);
+#define qd_settings_difference(a, b, rank) qd_settings_compare(a, b, rank, NULL)
 
 #endif

@@ -1,6 +1,6 @@
-/* Format 1. Numbers are varints, and floats are little-endian.
+/* The stored form of a calibrator, version 1. Numbers are varints, and floats are little-endian.
  *
- *     header  format, dtype kind, bits, convention, method, flags, axis count, each axis as 32 unsigned bits,
+ *     header  version, dtype kind, bits, convention, method, flags, axis count, each axis as 32 unsigned bits,
  *             percentile (float64), averaging constant (float32)
  *     state   batches; then, unless that is 0: count, skipped, rank, each kept dimension, min, max,
  *             for a moving average: peak; for a histogram: zeros, bucket count, the buckets
@@ -9,8 +9,13 @@
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "floats are stored as they lie in memory");
 
-enum { FORMAT = 1 };
-enum { SYMMETRIC = 1, UNSIGNED = 2, NARROW_RANGE = 4, SKIP_NON_FINITE = 8, TRACK_AMAX = 16, FROZEN = 32, FLAGS = 63 };
+enum { VERSION = 1 };
+
+/* Where the format's fields go: these follow the version, and these are the lowest bits of the flags. */
+static const qd_format_field leading_fields[] = {QD_FORMAT_DTYPE_KIND, QD_FORMAT_BITS, QD_FORMAT_CONVENTION};
+static const qd_format_field flag_fields[] = {QD_FORMAT_SYMMETRIC, QD_FORMAT_UNSIGNED, QD_FORMAT_NARROW_RANGE};
+enum { SKIP_NON_FINITE = 8, TRACK_AMAX = 16, FROZEN = 32, KNOWN_FLAGS = 63 };
+
 enum { NUMBERS_SIZE = (10 + QD_MAX_RANK) * QD_VARINT_SIZE }; /* Room for either part, less the state's arrays. */
 
 static uint8_t *write_raw(uint8_t *at, const void *data, size_t size)
@@ -23,18 +28,22 @@ static uint8_t *write_raw(uint8_t *at, const void *data, size_t size)
 static uint8_t *write_header(uint8_t *at, const qd_stored_calibrator *calibrator)
 {
     const qd_calibrator_settings *settings = &calibrator->settings;
-    const qd_scheme *scheme = &settings->scheme;
-    const unsigned flags = (scheme->symmetric ? SYMMETRIC : 0U) | (scheme->is_unsigned ? UNSIGNED : 0U) |
-                           (scheme->narrow_range ? NARROW_RANGE : 0U) |
-                           (settings->skip_non_finite ? SKIP_NON_FINITE : 0U) |
-                           (calibrator->track_amax ? TRACK_AMAX : 0U) | (calibrator->frozen ? FROZEN : 0U);
-    const uint64_t numbers[] = {
-        FORMAT, scheme->dtype.kind, (uint64_t)scheme->dtype.bits, scheme->convention, settings->method,
-        flags,  scheme->axis_count};
-    for (size_t i = 0; i < QD_COUNT(numbers); i++)
-        at = qd_varint_write(at, numbers[i]);
-    for (size_t i = 0; i < scheme->axis_count; i++)
-        at = qd_varint_write(at, (uint32_t)scheme->axes[i]);
+    const qd_quant_format format = qd_format_of(&settings->scheme);
+    const qd_encoded_format encoded = qd_format_encode(&format);
+    const uint64_t *fields = encoded.fields;
+    uint64_t flags = (settings->skip_non_finite ? SKIP_NON_FINITE : 0U) | (calibrator->track_amax ? TRACK_AMAX : 0U) |
+                     (calibrator->frozen ? FROZEN : 0U);
+    for (size_t bit = 0; bit < QD_COUNT(flag_fields); bit++)
+        flags |= fields[flag_fields[bit]] << bit;
+
+    at = qd_varint_write(at, VERSION);
+    for (size_t i = 0; i < QD_COUNT(leading_fields); i++)
+        at = qd_varint_write(at, fields[leading_fields[i]]);
+    at = qd_varint_write(at, settings->method);
+    at = qd_varint_write(at, flags);
+    at = qd_varint_write(at, fields[QD_FORMAT_AXIS_COUNT]);
+    for (size_t i = 0; i < fields[QD_FORMAT_AXIS_COUNT]; i++)
+        at = qd_varint_write(at, (uint32_t)encoded.axes[i]);
     at = write_raw(at, &settings->percentile, sizeof settings->percentile);
     return write_raw(at, &settings->averaging_constant, sizeof settings->averaging_constant);
 }
@@ -103,29 +112,41 @@ static qd_status refuse_damaged(qd_error *err)
     return qd_fail(err, QD_INTERNAL, NULL, "a stored calibrator is damaged; delete it, or restore the store");
 }
 
+static qd_status refuse_newer(qd_error *err)
+{
+    return qd_fail(err, QD_CONFLICT, NULL, "was stored by a newer quantd; upgrade this one");
+}
+
 static qd_status read_header(reader *in, qd_stored_calibrator *out, qd_error *err)
 {
-    if (read_number(in, INT64_MAX) > FORMAT)
-        return qd_fail(err, QD_INTERNAL, NULL, "a calibrator was stored by a later quantd; upgrade this one");
+    if (read_number(in, INT64_MAX) > VERSION)
+        return refuse_newer(err);
+    qd_encoded_format encoded = {0};
+    for (size_t i = 0; i < QD_COUNT(leading_fields); i++)
+        encoded.fields[leading_fields[i]] = read_number(in, INT64_MAX);
+    const uint64_t method = read_number(in, INT64_MAX);
+    const uint64_t flags = read_number(in, INT64_MAX);
+    for (size_t bit = 0; bit < QD_COUNT(flag_fields); bit++)
+        encoded.fields[flag_fields[bit]] = flags >> bit & 1;
+    encoded.fields[QD_FORMAT_AXIS_COUNT] = read_number(in, QD_MAX_RANK);
+    for (size_t i = 0; i < encoded.fields[QD_FORMAT_AXIS_COUNT]; i++)
+        encoded.axes[i] = (int32_t)(uint32_t)read_number(in, UINT32_MAX);
     qd_calibrator_settings *settings = &out->settings;
-    qd_scheme *scheme = &settings->scheme;
-    scheme->dtype.kind = (qd_dtype_kind)read_number(in, QD_DTYPE_BINARY);
-    scheme->dtype.bits = (int)read_number(in, 16);
-    scheme->convention = (qd_convention)read_number(in, QD_PYTORCH_QUANTIZATION);
-    settings->method = (qd_calibration_method)read_number(in, QD_CALIBRATE_MSE);
-    const uint64_t flags = read_number(in, FLAGS);
-    scheme->symmetric = flags & SYMMETRIC;
-    scheme->is_unsigned = flags & UNSIGNED;
-    scheme->narrow_range = flags & NARROW_RANGE;
+    read_raw(in, &settings->percentile, sizeof settings->percentile);
+    read_raw(in, &settings->averaging_constant, sizeof settings->averaging_constant);
+
+    qd_quant_format format;
+    const qd_status decoded = qd_format_decode(&encoded, &format);
+    if (!in->damaged && (decoded == QD_CONFLICT || method >= qd_method_count || flags > KNOWN_FLAGS))
+        return refuse_newer(err);
+    if (in->damaged || decoded != QD_OK || in->rest.size > 0)
+        return refuse_damaged(err);
+    settings->scheme = format.scheme;
+    settings->method = (qd_calibration_method)method;
     settings->skip_non_finite = flags & SKIP_NON_FINITE;
     out->track_amax = flags & TRACK_AMAX;
     out->frozen = flags & FROZEN;
-    scheme->axis_count = (size_t)read_number(in, QD_MAX_RANK);
-    for (size_t i = 0; i < scheme->axis_count; i++)
-        scheme->axes[i] = (int)(uint32_t)read_number(in, UINT32_MAX);
-    read_raw(in, &settings->percentile, sizeof settings->percentile);
-    read_raw(in, &settings->averaging_constant, sizeof settings->averaging_constant);
-    return in->damaged || in->rest.size > 0 || qd_settings_check(settings, err) != QD_OK ? refuse_damaged(err) : QD_OK;
+    return qd_settings_check(settings, err) == QD_OK ? QD_OK : refuse_damaged(err);
 }
 
 static qd_status read_summary(qd_arena *arena, reader *in, const qd_calibrator_settings *settings, qd_summary *out,

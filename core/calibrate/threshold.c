@@ -6,20 +6,16 @@ qd_status qd_find_threshold(const qd_context *context, const qd_calibrator_setti
                             const qd_summary *summary, float *out, qd_error *err)
 {
     *out = INFINITY;
-    if (!qd_keeps_histogram(settings) || qd_observed_amax(summary, 0) == 0)
+    qd_threshold_search *search = qd_methods[settings->method].search;
+    if (!search || qd_observed_amax(summary, 0) == 0)
         return QD_OK;
     qd_context scratch = *context;
     scratch.arena = qd_arena_sibling(context->arena, err);
     if (!scratch.arena)
         return qd_failure(err);
 
-    qd_status status;
-    if (settings->method == QD_CALIBRATE_PERCENTILE)
-        status = qd_percentile_threshold(scratch.arena, summary, settings->percentile, out, err);
-    else if (settings->method == QD_CALIBRATE_ENTROPY)
-        status = qd_entropy_threshold(scratch.arena, summary, &settings->scheme, out, err);
-    else
-        status = qd_mse_threshold(&scratch, summary, &settings->scheme, out, err);
+    const qd_distribution data = {&summary->histogram, summary->count, summary->min[0], summary->max[0]};
+    const qd_status status = search(&scratch, settings, &data, out, err);
     qd_arena_free(scratch.arena);
     return status;
 }

@@ -26,18 +26,4 @@ static inline qd_range qd_range_of(const qd_chosen_range *chosen)
     return (qd_range){.min = &chosen->min, .max = &chosen->max};
 }
 
-/* `value` within -limit..limit, and never -0. */
-static inline float qd_clamp_magnitude(float value, float limit)
-{
-    return (value > limit ? limit : value < -limit ? -limit : value) + 0.0F;
-}
-
-/* The histogram methods, for a summary whose largest magnitude is above 0. They use the arena for scratch space. */
-qd_status qd_percentile_threshold(qd_arena *arena, const qd_summary *summary, double percentile, float *out,
-                                  qd_error *err);
-qd_status qd_entropy_threshold(qd_arena *arena, const qd_summary *summary, const qd_scheme *scheme, float *out,
-                               qd_error *err);
-qd_status qd_mse_threshold(const qd_context *context, const qd_summary *summary, const qd_scheme *scheme, float *out,
-                           qd_error *err);
-
 #endif

@@ -82,8 +82,10 @@ static qd_status check_tile(const given_codes *given, const void *data, size_t s
         if (((const double *)data)[start + at] != values[at])
             return refuse_code(given, start + at, ((const double *)data)[start + at], err);
     }
-    for (size_t at = 0; element == QD_F4_E2M1 && !bits && at < n; at++) {
-        if (((const uint8_t *)data)[start + at] > 0xf)
+    /* A float of under 8 bits lies in the low bits of its byte, and widening has ignored the others. */
+    const int width = qd_small_float_of(element).bits;
+    for (size_t at = 0; width > 0 && width < 8 && !bits && at < n; at++) {
+        if (((const uint8_t *)data)[start + at] >> width)
             return refuse_code(given, start + at, ((const uint8_t *)data)[start + at], err);
     }
     return QD_OK;

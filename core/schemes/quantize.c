@@ -14,29 +14,6 @@ static qd_status prepare(const qd_context *context, const qd_tensor *input, cons
     return qd_range_resolve_for(context, scheme, range, layout, input, scaling, err);
 }
 
-static qd_status put_scaling(qd_arena *arena, const qd_scheme *scheme, const qd_scaling *scaling, const qd_shape *shape,
-                             qd_tensor *scale, qd_tensor *zero_point, qd_error *err)
-{
-    const size_t groups = qd_shape_count(shape);
-    const qd_element element = qd_dtype_is_float(scheme->dtype) ? QD_I8 : scaling->plan.codes;
-    const size_t size = qd_element_size(element);
-    /* A copy, since the scale may be borrowed from the caller. */
-    const float *scales = qd_arena_copy(arena, scaling->scale, groups, sizeof(float), err);
-    void *zeros = scales ? qd_arena_zeroed(arena, groups, size, err) : NULL;
-    if (!zeros)
-        return qd_failure(err);
-    for (size_t group = 0; scaling->zero_point && group < groups; group++) {
-        const int32_t zero = (int32_t)scaling->zero_point[group];
-        if (size == 1)
-            ((uint8_t *)zeros)[group] = (uint8_t)zero;
-        else
-            ((uint16_t *)zeros)[group] = (uint16_t)zero;
-    }
-    *scale = (qd_tensor){QD_F32, *shape, scales};
-    *zero_point = (qd_tensor){element, *shape, zeros};
-    return QD_OK;
-}
-
 typedef struct sign_job {
     const qd_kernels *kernels;
     const qd_tensor *input;
@@ -115,7 +92,8 @@ static qd_status quantize(const qd_context *context, const qd_tensor *input, con
     qd_layout layout;
     qd_scaling scaling;
     QD_TRY(prepare(context, input, scheme, range, &layout, &scaling, err));
-    QD_TRY(put_scaling(context->arena, scheme, &scaling, &layout.group_shape, &out->scale, &out->zero_point, err));
+    QD_TRY(
+        qd_scaling_tensors(context->arena, scheme, &scaling, &layout.group_shape, &out->scale, &out->zero_point, err));
     scaling.plan.packed_bits = packed_bits;
     scaling.plan.after = scaling.zero_point; /* Adding zeros changes no stored code. */
 
@@ -202,5 +180,5 @@ qd_status qd_derive_scale(const qd_context *context, const qd_scheme *scheme, co
     QD_TRY(qd_shape_check(&shape, field, err));
     qd_scaling scaling;
     QD_TRY(qd_range_resolve(context, scheme, range, &shape, &scaling, err));
-    return put_scaling(context->arena, scheme, &scaling, &shape, scale, zero_point, err);
+    return qd_scaling_tensors(context->arena, scheme, &scaling, &shape, scale, zero_point, err);
 }

@@ -166,3 +166,26 @@ qd_status qd_scaling_from_extremes(qd_arena *arena, const qd_scheme *scheme, siz
         zero_point[group] = middle;
     return qd_scaling_from_scale(arena, scheme, groups, scale, zero_point, out, err);
 }
+
+qd_status qd_scaling_tensors(qd_arena *arena, const qd_scheme *scheme, const qd_scaling *scaling, const qd_shape *shape,
+                             qd_tensor *scale, qd_tensor *zero_point, qd_error *err)
+{
+    const size_t groups = qd_shape_count(shape);
+    const qd_element element = qd_dtype_zero_point_element(scheme->dtype);
+    const size_t size = qd_element_size(element);
+    /* A copy, since the scale may be borrowed from the caller. */
+    const float *scales = qd_arena_copy(arena, scaling->scale, groups, sizeof(float), err);
+    void *zeros = scales ? qd_arena_zeroed(arena, groups, size, err) : NULL;
+    if (!zeros)
+        return qd_failure(err);
+    for (size_t group = 0; scaling->zero_point && group < groups; group++) {
+        const int32_t zero = (int32_t)scaling->zero_point[group];
+        if (size == 1)
+            ((uint8_t *)zeros)[group] = (uint8_t)zero;
+        else
+            ((uint16_t *)zeros)[group] = (uint16_t)zero;
+    }
+    *scale = (qd_tensor){QD_F32, *shape, scales};
+    *zero_point = (qd_tensor){element, *shape, zeros};
+    return QD_OK;
+}

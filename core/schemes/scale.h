@@ -19,4 +19,8 @@ qd_status qd_scaling_from_extremes(qd_arena *arena, const qd_scheme *scheme, siz
 qd_status qd_scaling_from_scale(qd_arena *arena, const qd_scheme *scheme, size_t groups, const float *scale,
                                 const float *zero_point, qd_scaling *out, qd_error *err);
 
+/* Copies the scales and zero points into tensors of `shape`, as qd_quantize returns them. */
+qd_status qd_scaling_tensors(qd_arena *arena, const qd_scheme *scheme, const qd_scaling *scaling, const qd_shape *shape,
+                             qd_tensor *scale, qd_tensor *zero_point, qd_error *err);
+
 #endif

@@ -3,17 +3,13 @@
 #define QD_CORE_SCHEMES_SCHEME_H
 
 #include "core/plan.h"
+#include "core/schemes/dtype.h"
+
+extern const char *const qd_convention_names[]; /* Indexed by qd_convention, and ended by NULL. */
+extern const size_t qd_convention_count;
 
 /* qd_scheme_check, which also refuses `binary`. */
 qd_status qd_scheme_check_scaled(const qd_scheme *scheme, qd_error *err);
-
-/* A plan's `packed_bits`. QD_INVALID if `packed`, and the dtype has another width than 2 or 4. */
-qd_status qd_dtype_packed_bits(qd_dtype dtype, bool packed, unsigned *out, qd_error *err);
-
-bool qd_dtype_is_float(qd_dtype dtype);
-
-/* The element of unpacked codes. */
-qd_element qd_dtype_element(qd_dtype dtype);
 
 /* A plan with no arrays yet: the scheme's lowest and highest code, its rounding, and its element. */
 qd_plan qd_scheme_codes(const qd_scheme *scheme);

@@ -4,7 +4,7 @@
 #include <limits.h>
 #include <string.h>
 
-#include "core/weights/tasks.h"
+#include "core/split.h"
 
 /* The blocks do not depend on the number of threads, so neither does the order of any sum. */
 enum { BLOCK_ROWS = 256, BLOCK_COLUMNS = 128 };
@@ -45,8 +45,7 @@ qd_status qd_blas_multiply(const qd_context *context, const qd_float_product *pr
         return qd_fail(err, QD_TOO_LARGE, "weights", "a float product takes dimensions up to %d; split the matrix",
                        INT_MAX);
     qd_float_product job = *product;
-    qd_run_products(context, (double)job.rows * (double)job.columns * (double)job.depth,
-                    qd_divide_up(job.rows, BLOCK_ROWS) * qd_divide_up(job.columns, BLOCK_COLUMNS), multiply_block,
-                    &job);
+    qd_run_parts(qd_workers_for_product(context, job.rows, job.columns, job.depth),
+                 qd_divide_up(job.rows, BLOCK_ROWS) * qd_divide_up(job.columns, BLOCK_COLUMNS), multiply_block, &job);
     return QD_OK;
 }

@@ -4,7 +4,7 @@
 
 #include "core/kernels/kernels.h"
 #include "core/kernels/matmul.h"
-#include "core/weights/tasks.h"
+#include "core/split.h"
 #include "quantd/quantize.h"
 
 enum { TASK_ROWS = QD_MATMUL_MAX_ROWS, TASK_COLUMNS = 16 * QD_PANEL_COLUMNS };
@@ -188,8 +188,8 @@ static void multiply_block(void *argument, size_t index)
 static void run_job(const qd_context *context, product_job job)
 {
     const size_t rows = job.activations->rows, columns = job.weights->columns;
-    qd_run_products(context, (double)rows * (double)columns * (double)job.weights->depth,
-                    qd_divide_up(rows, TASK_ROWS) * qd_divide_up(columns, TASK_COLUMNS), multiply_block, &job);
+    qd_run_parts(qd_workers_for_product(context, rows, columns, job.weights->depth),
+                 qd_divide_up(rows, TASK_ROWS) * qd_divide_up(columns, TASK_COLUMNS), multiply_block, &job);
 }
 
 void qd_integer_sums(const qd_context *context, const qd_activations *activations, const qd_panels *weights,

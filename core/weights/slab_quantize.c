@@ -20,6 +20,7 @@ typedef struct set_work {
     const qd_context *context; /* Its arena lasts for the set. */
     const qd_slab_job *job;
     size_t set;
+    size_t first_element; /* The index in the tensor at which the set's first slab starts. */
     size_t groups;
     qd_shape group_shape;
     qd_extremes extremes;
@@ -37,7 +38,6 @@ typedef struct set_work {
 typedef struct slab_work {
     qd_context context;
     size_t index;
-    size_t start;
     qd_tensor tensor;
     qd_layout layout;
 } slab_work;
@@ -51,9 +51,10 @@ static qd_status for_each_slab(set_work *work, slab_step step, qd_error *err)
     for (size_t member = 0; member < size; member++) {
         slab_work slab = {.context = *work->context, .index = qd_tiling_member(job->tiling, work->set, member)};
         const qd_slab place = qd_tiling_slab(job->tiling, slab.index);
-        slab.start = place.start;
         slab.tensor = (qd_tensor){.element = job->element, .shape = place.shape};
         QD_TRY(qd_scheme_layout(job->scheme, &place.shape, &slab.layout, err));
+        slab.layout.whole = &job->tiling->shape;
+        slab.layout.start = place.start;
         QD_TRY(job->read(job->state, slab.index, &slab.tensor.data, err));
         slab.context.arena = qd_arena_sibling(work->context->arena, err);
         if (!slab.context.arena)
@@ -75,7 +76,7 @@ static qd_status refuse_element(const set_work *work, const slab_work *slab, qd_
     size_t i = 0;
     while (i + 1 < slab->layout.count && isfinite(x[i]) && !(unsigned_only && x[i] < 0))
         i++;
-    const qd_label index = qd_index_text(&work->job->tiling->shape, slab->start + i);
+    const qd_label index = qd_index_text(slab->layout.whole, slab->layout.start + i);
     if (isfinite(x[i]))
         return qd_fail(err, QD_UNUSABLE, "input",
                        "is negative at %s, which an unsigned scheme cannot hold; use a signed one", index.text);
@@ -94,6 +95,26 @@ static qd_status extend_extremes(set_work *work, const slab_work *slab, qd_error
             if (work->extremes.min[group] < 0)
                 return refuse_element(work, slab, err);
     return QD_OK;
+}
+
+/* qd_scaling_from_extremes for the set's groups. If a scale overflows, the error numbers its group in the whole tensor.
+ */
+static qd_status scale_groups(const set_work *work, qd_arena *arena, const float *min, const float *max,
+                              qd_scaling *out, qd_error *err)
+{
+    const qd_scheme *scheme = work->job->scheme;
+    const qd_status status = qd_scaling_from_extremes(arena, scheme, work->groups, min, max, out, err);
+    if (status != QD_NOT_FINITE)
+        return status;
+    qd_layout whole;
+    QD_TRY(qd_scheme_layout(scheme, &work->job->tiling->shape, &whole, err));
+    size_t group = 0;
+    while (group < work->groups &&
+           qd_scaling_from_extremes(arena, scheme, 1, min + group, max + group, out, err) == QD_OK)
+        group++;
+    if (whole.groups > 1)
+        qd_prefix_error(err, "in group %zu", qd_layout_patch(&whole, work->first_element, 1).group + group);
+    return qd_failure(err);
 }
 
 static float trial_ratio(const set_work *work, size_t trial, size_t group)
@@ -134,7 +155,7 @@ static qd_status round_trip(const set_work *work, const slab_work *slab, size_t 
         max[group] = work->extremes.max[group] * trial_ratio(work, trial, group);
     }
     qd_scaling scaling;
-    QD_TRY(qd_scaling_from_extremes(arena, work->job->scheme, work->groups, min, max, &scaling, err));
+    QD_TRY(scale_groups(work, arena, min, max, &scaling, err));
     /* Stored codes come back as qd_dequantize gives them, even where the convention's fake quantization divides. */
     scaling.plan.step = scaling.scale;
     scaling.plan.divide_by_step = false;
@@ -203,12 +224,20 @@ static qd_status shrink_extremes(set_work *work, qd_error *err)
 
 static qd_status write_codes(set_work *work, const slab_work *slab, qd_error *err)
 {
-    const qd_tensor min = {QD_F32, work->group_shape, work->extremes.min};
-    const qd_tensor max = {QD_F32, work->group_shape, work->extremes.max};
-    qd_report report = {0};
-    qd_quantized quantized;
-    QD_TRY(qd_quantize(&slab->context, &slab->tensor, work->job->scheme, &(qd_range){.min = &min, .max = &max},
-                       &(qd_quantize_options){.report = &report}, &quantized, err));
+    const qd_scheme *scheme = work->job->scheme;
+    qd_arena *arena = slab->context.arena;
+    qd_scaling scaling;
+    qd_quantized quantized = {.scheme = *scheme, .shape = slab->tensor.shape};
+    QD_TRY(scale_groups(work, arena, work->extremes.min, work->extremes.max, &scaling, err));
+    QD_TRY(
+        qd_scaling_tensors(arena, scheme, &scaling, &work->group_shape, &quantized.scale, &quantized.zero_point, err));
+    void *codes = qd_tensor_new(arena, scaling.plan.codes, &quantized.shape, &quantized.values, err);
+    if (!codes)
+        return qd_failure(err);
+    scaling.plan.after = scaling.zero_point; /* Where all zero points are 0, the kernels need not add them. */
+    qd_report report;
+    QD_TRY(qd_plan_quantize(&(qd_plan_job){&slab->context, &scaling.plan, &slab->layout, "input"}, &slab->tensor, codes,
+                            &report, err));
     qd_report_merge(work->report, &report);
     return work->job->write(work->job->state, slab->index, &quantized, err);
 }
@@ -218,6 +247,7 @@ static qd_status quantize_slab_set(set_work *work, qd_error *err)
     const qd_slab_job *job = work->job;
     const qd_slab first = qd_tiling_slab(job->tiling, qd_tiling_member(job->tiling, work->set, 0));
     QD_TRY(qd_scheme_scale_shape(job->scheme, &first.shape, &work->group_shape, err));
+    work->first_element = first.start;
     work->groups = qd_shape_count(&work->group_shape);
     QD_TRY(qd_extremes_init(work->context->arena, work->groups, false, &work->extremes, err));
     QD_TRY(for_each_slab(work, extend_extremes, err));
@@ -237,13 +267,4 @@ qd_status qd_quantize_slab_set(const qd_context *context, const qd_slab_job *job
     const qd_status status = quantize_slab_set(&work, err);
     qd_arena_free(scratch.arena);
     return status;
-}
-
-void qd_report_merge(qd_report *total, const qd_report *part)
-{
-    total->count += part->count;
-    total->clipped += part->clipped;
-    total->signal += part->signal;
-    total->noise += part->noise;
-    total->max_abs = fmax(total->max_abs, part->max_abs);
 }

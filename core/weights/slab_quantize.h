@@ -2,8 +2,8 @@
 #ifndef QD_CORE_WEIGHTS_SLAB_QUANTIZE_H
 #define QD_CORE_WEIGHTS_SLAB_QUANTIZE_H
 
+#include "core/plan.h"
 #include "core/weights/tiling.h"
-#include "quantd/quantize.h"
 
 /* Where a group's range comes from. The numbers are stored, so they are append-only. */
 typedef enum qd_clip_method {
@@ -26,7 +26,5 @@ typedef struct qd_slab_job {
 /* Adds what was lost to `report`, and leaves nothing in the context's arena. */
 qd_status qd_quantize_slab_set(const qd_context *context, const qd_slab_job *job, size_t set, qd_report *report,
                                qd_error *err);
-
-void qd_report_merge(qd_report *total, const qd_report *part);
 
 #endif

@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "core/kernels/small_float.h"
+#include "core/small_floats.h"
 
 void *unaligned_room(qd_arena *arena, test_random *random, size_t size, size_t alignment)
 {
@@ -64,20 +64,19 @@ static float *perhaps_array(test_case *made, test_random *random, float (*draw)(
     return one_in(random, 2) ? some_array(made, random, draw) : NULL;
 }
 
+#define SMALL_FLOAT_CODES(element, kind, name, short_name, safetensors, bits, mantissa_bits, bias, code, largest)      \
+    {.codes = (element), .low = -(largest), .high = (largest), .rounding = QD_ROUND_TO_FORMAT},
+
 static qd_plan some_codes(test_random *random)
 {
-    static const qd_plan choices[] = {
-        {.codes = QD_I8, .low = -128, .high = 127},
-        {.codes = QD_I8, .low = -7, .high = 7},
-        {.codes = QD_U8, .low = 0, .high = 255},
-        {.codes = QD_U8, .low = 0, .high = 3},
-        {.codes = QD_I16, .low = -32768, .high = 32767},
-        {.codes = QD_U16, .low = 0, .high = 65535},
-        {.codes = QD_I32, .low = -0x1p31F, .high = 0x1p31F},
-        {.codes = QD_F8_E4M3, .low = -448, .high = 448, .rounding = QD_ROUND_TO_FORMAT},
-        {.codes = QD_F8_E5M2, .low = -57344, .high = 57344, .rounding = QD_ROUND_TO_FORMAT},
-        {.codes = QD_F4_E2M1, .low = -6, .high = 6, .rounding = QD_ROUND_TO_FORMAT},
-    };
+    static const qd_plan choices[] = {{.codes = QD_I8, .low = -128, .high = 127},
+                                      {.codes = QD_I8, .low = -7, .high = 7},
+                                      {.codes = QD_U8, .low = 0, .high = 255},
+                                      {.codes = QD_U8, .low = 0, .high = 3},
+                                      {.codes = QD_I16, .low = -32768, .high = 32767},
+                                      {.codes = QD_U16, .low = 0, .high = 65535},
+                                      {.codes = QD_I32, .low = -0x1p31F, .high = 0x1p31F},
+                                      QD_SMALL_FLOATS(SMALL_FLOAT_CODES)};
     return choices[random_below(random, QD_COUNT(choices))];
 }
 

@@ -28,7 +28,7 @@ static uint64_t run_widen(const qd_kernels *kernels, const test_case *c, void *o
 {
     float *floats = out;
     uint64_t digest = 0;
-    for (qd_element element = QD_F32; element <= QD_F4_E2M1; element++) {
+    for (qd_element element = QD_F32; element < qd_element_count; element++) {
         kernels->widen(element, c->n, c->raw, floats);
         for (size_t at = 0; at < c->n; at++) {
             uint32_t bits = 0;

@@ -8,16 +8,6 @@
 
 enum { VERSION_OFFSET = 6, LENGTH_OFFSET = 8, LONGEST_PREFIX = 12, DATA_ALIGNMENT = 64 };
 
-/* A reader takes the first row with its code. ml_dtypes saves bfloat16 as two bytes of no type. */
-static const struct {
-    const char *code;
-    qd_element element;
-} types[] = {
-    {"f4", QD_F32},  {"f2", QD_F16},     {"V2", QD_BF16},    {"f8", QD_F64},     {"i1", QD_I8},  {"u1", QD_U8},
-    {"i2", QD_I16},  {"u2", QD_U16},     {"i4", QD_I32},     {"u4", QD_U32},     {"i8", QD_I64}, {"u8", QD_U64},
-    {"b1", QD_BOOL}, {"u1", QD_F8_E4M3}, {"u1", QD_F8_E5M2}, {"u1", QD_F4_E2M1},
-};
-
 static size_t prefix_size(qd_bytes start)
 {
     return start.data[VERSION_OFFSET] == 1 ? LENGTH_OFFSET + 2 : LENGTH_OFFSET + 4;
@@ -151,9 +141,9 @@ static qd_status read_type(qd_bytes descr, const char *field, qd_element *out, q
 {
     const bool has_order = descr.size > 0 && descr.data[0] != 0 && strchr("<>|=", descr.data[0]);
     const qd_bytes code = qd_bytes_after(descr, has_order);
-    for (size_t i = 0; i < QD_COUNT(types); i++) {
-        if (qd_bytes_spell(code, types[i].code)) {
-            *out = types[i].element;
+    for (size_t i = 0; i < qd_element_count; i++) {
+        if (qd_bytes_spell(code, qd_elements[i].npy_code)) {
+            *out = (qd_element)i;
             return QD_OK;
         }
     }
@@ -203,15 +193,12 @@ qd_status qd_write_npy(qd_arena *arena, const qd_tensor *tensor, qd_pieces *out,
     if (!pieces)
         return qd_failure(err);
 
-    size_t type = 0;
-    while (types[type].element != tensor->element)
-        type++;
     const qd_label dims = qd_shape_text(&tensor->shape);
-    const size_t length =
-        PREFIX + (size_t)snprintf((char *)header + PREFIX, ROOM - PREFIX,
-                                  "{'descr': '%c%s', 'fortran_order': False, 'shape': (%.*s%s), }",
-                                  qd_element_size(tensor->element) > 1 ? '<' : '|', types[type].code,
-                                  (int)strlen(dims.text) - 2, dims.text + 1, tensor->shape.rank == 1 ? "," : "");
+    const size_t length = PREFIX + (size_t)snprintf((char *)header + PREFIX, ROOM - PREFIX,
+                                                    "{'descr': '%c%s', 'fortran_order': False, 'shape': (%.*s%s), }",
+                                                    qd_element_size(tensor->element) > 1 ? '<' : '|',
+                                                    qd_elements[tensor->element].npy_code, (int)strlen(dims.text) - 2,
+                                                    dims.text + 1, tensor->shape.rank == 1 ? "," : "");
     const size_t size = qd_divide_up(length + 1, DATA_ALIGNMENT) * DATA_ALIGNMENT;
     memcpy(header, QD_NPY_MAGIC "\1", LENGTH_OFFSET);
     qd_write_little_endian(size - PREFIX, 2, header + LENGTH_OFFSET);

@@ -8,19 +8,6 @@
 #include "api/formats/json/json_read.h"
 #include "api/formats/text/text.h"
 
-/* The format's own F4 is packed two to a byte, and ours is not. */
-static const char *const dtypes[] = {
-    [QD_F32] = "F32",   [QD_F16] = "F16",         [QD_BF16] = "BF16",       [QD_F64] = "F64",
-    [QD_I8] = "I8",     [QD_U8] = "U8",           [QD_I16] = "I16",         [QD_U16] = "U16",
-    [QD_I32] = "I32",   [QD_U32] = "U32",         [QD_I64] = "I64",         [QD_U64] = "U64",
-    [QD_BOOL] = "BOOL", [QD_F8_E4M3] = "F8_E4M3", [QD_F8_E5M2] = "F8_E5M2", [QD_F4_E2M1] = "U8",
-};
-
-const char *qd_safetensors_dtype(qd_element element)
-{
-    return dtypes[element];
-}
-
 qd_status qd_safetensors_header_size(qd_bytes start, size_t *out, qd_error *err)
 {
     const uint64_t length = qd_read_little_endian(start.data, QD_SAFETENSORS_PREFIX);
@@ -54,8 +41,8 @@ static bool read_sizes(const json_t *list, size_t capacity, size_t *out, size_t 
 
 static qd_status read_dtype(const char *dtype, const char *name, qd_element *out, qd_error *err)
 {
-    for (size_t i = 0; i < QD_COUNT(dtypes); i++) {
-        if (strcmp(dtype, dtypes[i]) == 0) {
+    for (size_t i = 0; i < qd_element_count; i++) {
+        if (strcmp(dtype, qd_elements[i].safetensors_dtype) == 0) {
             *out = (qd_element)i;
             return QD_OK;
         }

@@ -14,6 +14,4 @@ qd_status qd_safetensors_header_size(qd_bytes start, size_t *out, qd_error *err)
 /* Reads those bytes into a layout: the tensors, then the metadata. Nothing in it points into `header`. */
 qd_status qd_safetensors_read_header(qd_arena *arena, qd_bytes header, qd_binary_file *out, qd_error *err);
 
-const char *qd_safetensors_dtype(qd_element element); /* "F32". */
-
 #endif

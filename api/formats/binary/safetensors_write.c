@@ -59,7 +59,7 @@ static qd_status append_description(qd_buffer *header, const qd_value *member, s
     const qd_tensor *tensor = member->as.tensor;
     char text[sizeof(qd_label) + 128];
     snprintf(text, sizeof text, ":{\"dtype\":\"%s\",\"shape\":%s,\"data_offsets\":[%zu,%zu]},",
-             qd_safetensors_dtype(tensor->element), qd_shape_text(&tensor->shape).text, offset,
+             qd_elements[tensor->element].safetensors_dtype, qd_shape_text(&tensor->shape).text, offset,
              offset + qd_tensor_size(tensor));
     QD_TRY(qd_json_append_string(header, member->name, err));
     return qd_json_append_raw(header, text, err);

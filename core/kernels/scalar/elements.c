@@ -27,6 +27,10 @@ static inline float decode(qd_small_float format, unsigned code)
     }                                                                                                                  \
     break
 
+#define WIDEN_SMALL_FLOAT(element, ...)                                                                                \
+    case element:                                                                                                      \
+        WIDEN(uint8_t, decode(qd_small_float_of(element), value));
+
 void qd_scalar_widen(qd_element element, size_t n, const void *source, float *out)
 {
     const qd_small_float half = {16, 10, 15, 0x7bff, 65504};
@@ -57,12 +61,7 @@ void qd_scalar_widen(qd_element element, size_t n, const void *source, float *ou
         WIDEN(uint64_t, (float)value);
     case QD_BOOL:
         WIDEN(uint8_t, value ? 1.0F : 0.0F);
-    case QD_F8_E4M3:
-        WIDEN(uint8_t, decode(qd_small_float_of(QD_F8_E4M3), value));
-    case QD_F8_E5M2:
-        WIDEN(uint8_t, decode(qd_small_float_of(QD_F8_E5M2), value));
-    case QD_F4_E2M1:
-        WIDEN(uint8_t, decode(qd_small_float_of(QD_F4_E2M1), value));
+        QD_SMALL_FLOATS(WIDEN_SMALL_FLOAT)
     }
 }
 

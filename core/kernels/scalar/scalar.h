@@ -3,7 +3,7 @@
 #define QD_CORE_KERNELS_SCALAR_SCALAR_H
 
 #include "core/kernels/kernels.h"
-#include "core/kernels/small_float.h"
+#include "core/small_floats.h"
 
 void qd_scalar_widen(qd_element element, size_t n, const void *source, float *out);
 void qd_scalar_pack(unsigned bits, size_t n, const uint8_t *codes, uint8_t *packed);

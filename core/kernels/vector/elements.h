@@ -29,6 +29,10 @@ INLINE bool has_vector_load(qd_element element)
     }                                                                                                                  \
     break
 
+#define LOAD_SMALL_FLOAT(element, ...)                                                                                 \
+    case element:                                                                                                      \
+        LOAD(uint8_t, decode(qd_small_float_of(element), load_u8(from)));
+
 /* The block that starts at element `at`. */
 INLINE void load_elements(qd_element element, const void *source, size_t at, floats v[VECTORS])
 {
@@ -49,12 +53,7 @@ INLINE void load_elements(qd_element element, const void *source, size_t at, flo
         LOAD(uint16_t, to_floats(load_u16(from)));
     case QD_I32:
         LOAD(int32_t, to_floats((ints)load(from)));
-    case QD_F8_E4M3:
-        LOAD(uint8_t, decode(qd_small_float_of(QD_F8_E4M3), load_u8(from)));
-    case QD_F8_E5M2:
-        LOAD(uint8_t, decode(qd_small_float_of(QD_F8_E5M2), load_u8(from)));
-    case QD_F4_E2M1:
-        LOAD(uint8_t, decode(qd_small_float_of(QD_F4_E2M1), load_u8(from)));
+        QD_SMALL_FLOATS(LOAD_SMALL_FLOAT)
     default:
         LOAD(float, load(from));
     }

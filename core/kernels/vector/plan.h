@@ -165,30 +165,31 @@ INLINE void encode(qd_small_float format, const floats v[VECTORS], ints codes[VE
     }
 }
 
+/* Each small float gets a case of its own, so that its widths are constants in the compiled loop. */
+#define STORE_SMALL_FLOAT(element, ...)                                                                                \
+    case element:                                                                                                      \
+        encode(qd_small_float_of(element), v, codes);                                                                  \
+        store_bytes((uint8_t *)out + here.at, codes);                                                                  \
+        return;
+
 INLINE void store_codes(qd_element element, place here, const floats v[VECTORS], void *out)
 {
     ints codes[VECTORS];
-    if (element == QD_I8 || element == QD_U8) {
+    switch (element) {
+        QD_SMALL_FLOATS(STORE_SMALL_FLOAT)
+    default:
         EACH (i)
             codes[i] = to_ints(v[i]);
-    } else if (element == QD_F8_E4M3) {
-        encode(qd_small_float_of(QD_F8_E4M3), v, codes);
-    } else if (element == QD_F8_E5M2) {
-        encode(qd_small_float_of(QD_F8_E5M2), v, codes);
-    } else if (element == QD_F4_E2M1) {
-        encode(qd_small_float_of(QD_F4_E2M1), v, codes);
+    }
+    if (element == QD_I8 || element == QD_U8) {
+        store_bytes((uint8_t *)out + here.at, codes);
     } else if (!here.plain && element == QD_I32) {
         const floats largest = (floats)((ints){0} + INT32_MAX);
         EACH (i)
-            store((int32_t *)out + here.at + i * LANES, choose(v[i] >= 0x1p31F, largest, (floats)to_ints(v[i])));
-        return;
+            store((int32_t *)out + here.at + i * LANES, choose(v[i] >= 0x1p31F, largest, (floats)codes[i]));
     } else {
-        EACH (i)
-            codes[i] = to_ints(v[i]);
         store_words((uint16_t *)out + here.at, codes);
-        return;
     }
-    store_bytes((uint8_t *)out + here.at, codes);
 }
 
 /* A plain loop watches u alone, which is not finite if x is not. That also raises the alarm for a u that merely

@@ -1,4 +1,5 @@
 #include "api/formats/text/text.h"
+#include "core/small_floats.h"
 #include "tests/api/formats/fixture.h"
 
 FORMAT_SUITE(binary);
@@ -87,14 +88,14 @@ Test(binary, every_element_survives_both_writers)
     static const _Alignas(8) uint8_t data[48] = "the bytes of up to six elements of any type ...";
     const qd_context context = {qd_kernels_best(), arena, NULL};
     qd_value *root = qd_value_new_root(arena, &err);
-    for (qd_element element = QD_F32; element <= QD_F4_E2M1; element++) {
+    for (qd_element element = QD_F32; element < qd_element_count; element++) {
         qd_tensor tensor = {element, {2, {1, 3}}, data};
         qd_put_tensor(root, qd_element_name(element), &tensor);
         qd_pieces pieces;
         cr_assert(qd_write_npy(arena, &tensor, &pieces, &err) == QD_OK);
         cr_expect(pieces.items[0].size % 64 == 0 && pieces.items[1].data == data);
         const qd_tensor read = tensor_in(join_pieces(arena, pieces));
-        tensor.element = element >= QD_F8_E4M3 ? QD_U8 : element;
+        tensor.element = qd_element_is_small_float(element) ? QD_U8 : element;
         cr_expect(same_tensor(&read, &tensor), "%s", qd_element_name(element));
     }
     qd_put_null(root, "absent");
@@ -104,11 +105,12 @@ Test(binary, every_element_survives_both_writers)
     qd_pieces pieces;
     cr_assert(qd_write_safetensors(&context, root, &pieces, &err) == QD_OK);
     const qd_entries entries = read_body(arena, join_pieces(arena, pieces), (delivery){0}).body.entries;
-    cr_assert(entries.count == QD_F4_E2M1 + 3);
+    cr_assert(entries.count == qd_element_count + 2);
     size_t offset = pieces.items[0].size;
     for (const qd_entry *entry = entries.items; entry->kind == QD_ENTRY_TENSOR; entry++) {
         const qd_element element = entry->tensor.element;
-        cr_expect_str_eq(qd_element_name(element), strcmp(entry->name, "float4_e2m1fn") == 0 ? "uint8" : entry->name);
+        const bool is_under_a_byte = strstr(entry->name, "_e") && !strstr(entry->name, "float8_");
+        cr_expect_str_eq(qd_element_name(element), is_under_a_byte ? "uint8" : entry->name);
         cr_expect(same_tensor(&entry->tensor, &(qd_tensor){element, {2, {1, 3}}, data}));
         cr_expect(offset % qd_element_size(element) == 0);
         offset += qd_tensor_size(&entry->tensor);

@@ -16,7 +16,7 @@ static qd_status decode(const uint64_t *words, size_t size, qd_weight *out)
     return qd_weight_decode(&(qd_record){.name = "w", .header = {(const uint8_t *)words, size}}, out, &err);
 }
 
-Test(weight_form, version_1_is_read_and_written)
+Test(weight_record, version_1_is_read_and_written)
 {
     qd_weight weight;
     cr_assert_eq(decode(version_1, sizeof(version_1), &weight), QD_OK);
@@ -39,7 +39,7 @@ Test(weight_form, version_1_is_read_and_written)
 }
 
 /* Chunks are found by these numbers alone. */
-Test(weight_form, version_1_cuts_slabs_of_whole_rows)
+Test(weight_record, version_1_cuts_slabs_of_whole_rows)
 {
     qd_weight weight;
     qd_tiling tiling;
@@ -50,7 +50,7 @@ Test(weight_form, version_1_cuts_slabs_of_whole_rows)
     cr_assert(qd_codes_chunk(2) == 4 && qd_scales_chunk(2) == 5);
 }
 
-Test(weight_form, a_newer_or_damaged_header_is_refused)
+Test(weight_record, a_newer_or_damaged_header_is_refused)
 {
     qd_weight weight;
     for (size_t size = 0; size < sizeof(version_1); size++)
@@ -61,4 +61,18 @@ Test(weight_form, a_newer_or_damaged_header_is_refused)
     cr_assert_eq(decode(words, sizeof(words), &weight), QD_INTERNAL);
     words[0] = 2;
     cr_assert_eq(decode(words, sizeof(words), &weight), QD_CONFLICT);
+}
+
+Test(weight_record, what_a_newer_release_has_appended_is_not_called_damaged)
+{
+    enum { ELEMENT = 1, DTYPE_KIND = 4, CONVENTION = 6, METHOD = 12 };
+    const size_t places[] = {ELEMENT, DTYPE_KIND, CONVENTION, METHOD};
+    for (size_t i = 0; i < QD_COUNT(places); i++) {
+        uint64_t words[QD_COUNT(version_1)];
+        memcpy(words, version_1, sizeof(words));
+        words[places[i]] = 100;
+        qd_weight weight;
+        cr_assert_eq(decode(words, sizeof(words), &weight), QD_CONFLICT, "word %zu", places[i]);
+        cr_assert_not_null(strstr(err.detail, "newer quantd"));
+    }
 }

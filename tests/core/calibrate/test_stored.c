@@ -69,8 +69,44 @@ Test(stored, cut_bytes_and_later_formats_are_refused)
         cr_assert_eq(decode((qd_bytes){header.data, size}, state, &read), QD_INTERNAL);
     for (size_t size = 0; size < state.size; size++)
         cr_assert_eq(decode(header, (qd_bytes){state.data, size}, &read), QD_INTERNAL);
-    cr_assert_eq(decode((qd_bytes){(const uint8_t[]){2}, 1}, state, &read), QD_INTERNAL);
-    cr_assert_not_null(strstr(err.detail, "later"));
+    cr_assert_eq(decode((qd_bytes){(const uint8_t[]){2}, 1}, state, &read), QD_CONFLICT);
+}
+
+Test(stored, what_a_newer_release_has_appended_is_not_called_damaged)
+{
+    enum { VERSION, DTYPE_KIND, BITS, CONVENTION, METHOD, FLAGS };
+    const qd_bytes state = {state_bytes, sizeof state_bytes};
+    for (size_t place = VERSION; place <= FLAGS; place++) {
+        uint8_t header[sizeof header_bytes];
+        memcpy(header, header_bytes, sizeof header);
+        header[place] = 100;
+        qd_stored_calibrator read;
+        cr_assert_eq(decode((qd_bytes){header, sizeof header}, state, &read),
+                     place == BITS ? QD_INTERNAL : QD_CONFLICT);
+        cr_assert_not_null(strstr(err.detail, place == BITS ? "damaged" : "newer quantd"), "%s", err.detail);
+    }
+}
+
+Test(stored, axes_that_fit_no_batch_are_refused_when_new_and_open_when_stored)
+{
+    const struct {
+        int axes[2];
+        qd_status status;
+    } cases[] = {{{0, 0}, QD_INVALID},   {{-1, -1}, QD_INVALID}, {{0, 16}, QD_INVALID}, {{-17, 0}, QD_INVALID},
+                 {{15, -1}, QD_INVALID}, {{0, -2}, QD_OK},       {{0, -1}, QD_OK},      {{15, -16}, QD_OK}};
+    for (size_t i = 0; i < QD_COUNT(cases); i++) {
+        qd_stored_calibrator made = {.settings = settings_for(QD_CALIBRATE_MAX)}, read;
+        made.settings.scheme.axis_count = 2;
+        memcpy(made.settings.scheme.axes, cases[i].axes, sizeof cases[i].axes);
+        qd_calibrator *calibrator = NULL;
+        cr_assert_eq(qd_calibrator_new(&made.settings, &calibrator, &err), cases[i].status, "case %zu", i);
+        qd_calibrator_free(calibrator);
+
+        qd_bytes header, state;
+        MUST(qd_calibrator_encode(context.arena, &made, &header, &state, &err));
+        MUST(decode(header, state, &read));
+        cr_assert_arr_eq(read.settings.scheme.axes, cases[i].axes, sizeof cases[i].axes);
+    }
 }
 
 Test(stored, a_million_gaussian_values_take_under_20_kilobytes)

@@ -1,4 +1,5 @@
 #include <criterion/criterion.h>
+#include <float.h>
 
 #include "core/schemes/scheme.h"
 #include "core/weights/slab_quantize.h"
@@ -29,7 +30,7 @@ static void tear_down(void)
     qd_arena_free(arena);
 }
 
-TestSuite(set, .init = set_up, .fini = tear_down);
+TestSuite(slab_quantize, .init = set_up, .fini = tear_down);
 
 static qd_status read_slab(void *state, size_t slab, const void **elements, qd_error *error)
 {
@@ -114,7 +115,7 @@ static bool are_equal(const qd_tensor *a, const qd_tensor *b)
     return qd_shape_equal(&a->shape, &b->shape) && memcmp(a->data, b->data, qd_tensor_size(a)) == 0;
 }
 
-Test(set, slabs_of_any_size_give_what_the_whole_tensor_does)
+Test(slab_quantize, slabs_of_any_size_give_what_the_whole_tensor_does)
 {
     for (uint64_t seed = 0; seed < 3000; seed++) {
         test_random random = {seed};
@@ -176,7 +177,7 @@ static void compare_methods(const qd_tensor *input, const qd_scheme *scheme, siz
         decibels[i] = 10 * log10(plain.report.signal / noise[i]);
 }
 
-Test(set, mse_reaches_19_8_db_on_gaussian_int4_groups)
+Test(slab_quantize, mse_reaches_19_8_db_on_gaussian_int4_groups)
 {
     test_random random = {1};
     const qd_tensor input = gaussian(&random, (qd_shape){2, {256, 1024}});
@@ -188,7 +189,7 @@ Test(set, mse_reaches_19_8_db_on_gaussian_int4_groups)
     cr_assert_geq(decibels[1], 19.8);
 }
 
-Test(set, mse_is_never_worse_in_any_group_of_any_scheme)
+Test(slab_quantize, mse_is_never_worse_in_any_group_of_any_scheme)
 {
     size_t better = 0;
     for (uint64_t seed = 0; seed < 300; seed++) {
@@ -202,7 +203,7 @@ Test(set, mse_is_never_worse_in_any_group_of_any_scheme)
     cr_assert_gt(better, 100);
 }
 
-Test(set, a_refused_element_is_placed_in_the_whole_tensor)
+Test(slab_quantize, a_refused_element_is_placed_in_the_whole_tensor)
 {
     float x[4][6] = {[2][5] = -1, [3][1] = NAN};
     const qd_tensor input = {QD_F32, {2, {4, 6}}, x};
@@ -213,4 +214,23 @@ Test(set, a_refused_element_is_placed_in_the_whole_tensor)
     scheme.is_unsigned = true;
     cr_assert_eq(assemble(&input, &scheme, QD_CLIP_MAX, 4, &slabs), QD_UNUSABLE);
     cr_assert_not_null(strstr(err.detail, "negative at [2, 5]"), "%s", err.detail);
+}
+
+Test(slab_quantize, an_overflow_is_placed_in_the_whole_tensor)
+{
+    /* FLT_MAX / 127 rounds up, so that the highest code comes back infinite. */
+    float x[4][6] = {[2][5] = FLT_MAX};
+    const qd_tensor input = {QD_F32, {2, {4, 6}}, x};
+    for (qd_clip_method method = QD_CLIP_MAX; method <= QD_CLIP_MSE; method++) {
+        qd_scheme scheme = qd_scheme_default((qd_dtype){QD_DTYPE_INT, 8}, QD_ONNX);
+        scheme.block_size = 2;
+        assembly slabs;
+        x[2][4] = 0;
+        cr_assert_eq(assemble(&input, &scheme, method, 4, &slabs), QD_NOT_FINITE);
+        cr_assert_not_null(strstr(err.detail, "element at [2, 5]"), "%s", err.detail);
+        x[2][4] = -FLT_MAX;
+        scheme.symmetric = false;
+        cr_assert_eq(assemble(&input, &scheme, method, 4, &slabs), QD_NOT_FINITE);
+        cr_assert_not_null(strstr(err.detail, "in group 8:"), "%s", err.detail);
+    }
 }

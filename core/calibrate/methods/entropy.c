@@ -1,7 +1,8 @@
 /* TensorRT's method: the threshold at which clipping and rounding lose the least, as a Kullback-Leibler divergence. */
 #include <math.h>
 
-#include "core/calibrate/threshold.h"
+#include "core/calibrate/methods/search.h"
+#include "core/schemes/scheme.h"
 
 enum { BINS = 2048, FEWEST_KEPT = 128 };
 
@@ -91,18 +92,18 @@ static double divergence(bins *b, size_t kept, int bits)
     return loss / total + log(b->mass[kept] / total);
 }
 
-qd_status qd_entropy_threshold(qd_arena *arena, const qd_summary *summary, const qd_scheme *scheme, float *out,
-                               qd_error *err)
+qd_status qd_entropy_threshold(const qd_context *context, const qd_calibrator_settings *settings,
+                               const qd_distribution *data, float *out, qd_error *err)
 {
-    bins *b = qd_arena_zeroed(arena, 1, sizeof *b, err);
+    const qd_scheme *scheme = &settings->scheme;
+    bins *b = qd_arena_zeroed(context->arena, 1, sizeof *b, err);
     if (!b)
         return qd_failure(err);
-    const double largest = qd_observed_amax(summary, 0);
-    fill_bins(&summary->histogram, largest, b->count);
+    const double largest = qd_largest_magnitude(data);
+    fill_bins(data->histogram, largest, b->count);
     sum_bins(b);
 
-    const bool one_sided = scheme->is_unsigned || (!scheme->symmetric && summary->min[0] >= 0) ||
-                           (scheme->convention == QD_PYTORCH_QUANTIZATION && scheme->dtype.kind == QD_DTYPE_UINT);
+    const bool one_sided = qd_scheme_refuses_negatives(scheme) || (!scheme->symmetric && data->min >= 0);
     const int bits = scheme->dtype.bits - !one_sided;
     size_t best = BINS;
     double least = INFINITY;

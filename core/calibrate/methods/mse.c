@@ -1,7 +1,7 @@
 /* The threshold at which the scheme's own fake quantization has the least squared error. */
 #include <math.h>
 
-#include "core/calibrate/threshold.h"
+#include "core/calibrate/methods/search.h"
 #include "core/schemes/scale.h"
 
 enum {
@@ -20,21 +20,21 @@ typedef struct samples {
     double *weights;
 } samples;
 
-static qd_status make_samples(qd_arena *arena, const qd_summary *summary, samples *out, qd_error *err)
+static qd_status make_samples(qd_arena *arena, const qd_distribution *data, samples *out, qd_error *err)
 {
-    const size_t count = summary->histogram.buckets;
-    const qd_bucket *buckets = qd_histogram_by_magnitude(arena, &summary->histogram, err);
+    const size_t count = data->histogram->buckets;
+    const qd_bucket *buckets = qd_histogram_by_magnitude(arena, data->histogram, err);
     out->values = buckets ? qd_arena_alloc(arena, count, sizeof *out->values, err) : NULL;
     out->weights = out->values ? qd_arena_alloc(arena, count, sizeof *out->weights, err) : NULL;
     if (!out->weights)
         return qd_failure(err);
 
-    const double smallest = ldexp(qd_observed_amax(summary, 0), -OCTAVES_THAT_COUNT);
+    const double smallest = ldexp(qd_largest_magnitude(data), -OCTAVES_THAT_COUNT);
     for (out->count = 0; out->count < count; out->count++) {
         const qd_bucket bucket = buckets[out->count];
         if (fabsf(qd_key_middle(bucket.key)) < smallest)
             break;
-        out->values[out->count] = fminf(fmaxf(qd_key_middle(bucket.key), summary->min[0]), summary->max[0]);
+        out->values[out->count] = fminf(fmaxf(qd_key_middle(bucket.key), data->min), data->max);
         out->weights[out->count] = (double)bucket.count;
     }
     return QD_OK;
@@ -58,42 +58,43 @@ static double squared_error(size_t n, const float *x, const float *y, const doub
 }
 
 /* Stops once the cost reaches `bound`. The clipped values come first, so a threshold too low is soon dropped. */
-static double cost_of(const qd_kernels *kernels, const qd_plan *plan, const samples *data, double bound)
+static double cost_of(const qd_kernels *kernels, const qd_plan *plan, const samples *sampled, double bound)
 {
     float rounded[CHUNK];
     double cost = 0;
-    for (size_t done = 0; done < data->count && cost < bound; done += CHUNK) {
-        const qd_patch run = qd_single_run(qd_min_size(CHUNK, data->count - done));
-        if (!kernels->fake_quantize(plan, &run, data->values + done, rounded, NULL))
+    for (size_t done = 0; done < sampled->count && cost < bound; done += CHUNK) {
+        const qd_patch run = qd_single_run(qd_min_size(CHUNK, sampled->count - done));
+        if (!kernels->fake_quantize(plan, &run, sampled->values + done, rounded, NULL))
             return INFINITY;
-        cost += squared_error(run.length, data->values + done, rounded, data->weights + done);
+        cost += squared_error(run.length, sampled->values + done, rounded, sampled->weights + done);
     }
     return cost;
 }
 
-qd_status qd_mse_threshold(const qd_context *context, const qd_summary *summary, const qd_scheme *scheme, float *out,
-                           qd_error *err)
+qd_status qd_mse_threshold(const qd_context *context, const qd_calibrator_settings *settings,
+                           const qd_distribution *data, float *out, qd_error *err)
 {
-    samples data;
-    QD_TRY(make_samples(context->arena, summary, &data, err));
+    samples sampled;
+    QD_TRY(make_samples(context->arena, data, &sampled, err));
 
-    *out = qd_observed_amax(summary, 0);
+    *out = qd_largest_magnitude(data);
     const uint32_t largest = qd_float_bits(*out);
     double least = INFINITY;
     for (uint32_t drop = 0; drop < CANDIDATES * CANDIDATE_STEP && drop < largest; drop += CANDIDATE_STEP) {
         const float threshold = qd_float_from_bits(largest - drop);
-        const float min = qd_clamp_magnitude(summary->min[0], threshold);
-        const float max = qd_clamp_magnitude(summary->max[0], threshold);
+        const float min = qd_clamp_magnitude(data->min, threshold);
+        const float max = qd_clamp_magnitude(data->max, threshold);
         qd_scaling scaling;
         qd_error failure;
-        const qd_status status = qd_scaling_from_extremes(context->arena, scheme, 1, &min, &max, &scaling, &failure);
+        const qd_status status =
+            qd_scaling_from_extremes(context->arena, &settings->scheme, 1, &min, &max, &scaling, &failure);
         if (status == QD_NOT_FINITE) /* Its scale overflows, but a lower threshold's may not. */
             continue;
         if (status != QD_OK) {
             *err = failure;
             return status;
         }
-        const double cost = cost_of(context->kernels, &scaling.plan, &data, least);
+        const double cost = cost_of(context->kernels, &scaling.plan, &sampled, least);
         if (cost < least) {
             least = cost;
             *out = threshold;
