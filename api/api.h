@@ -6,6 +6,7 @@
 #include "api/limits.h"
 #include "api/store.h"
 
+typedef struct qd_route qd_route;
 typedef struct qd_weight_cache qd_weight_cache;
 typedef struct qd_threshold_cache qd_threshold_cache;
 
@@ -22,6 +23,7 @@ typedef struct qd_host {
 
 /* Shared by all calls, and constant while any runs. */
 typedef struct qd_service {
+    const qd_route *const *routes; /* The route table: qd_routes of api/routes/routes.h. */
     const qd_kernels *kernels;
     const qd_workers *workers;     /* May be NULL. */
     const qd_allocator *allocator; /* May be NULL. Behind every call's arena. */
@@ -72,10 +74,8 @@ typedef struct qd_response {
 /* Both texts are borrowed. There must be room. */
 void qd_response_add_header(qd_response *response, const char *name, const char *value);
 
-typedef struct qd_route qd_route;
-
 /* The route for a request, or NULL. Allocates nothing, so access can be decided before a call begins. */
-const qd_route *qd_route_find(const char *method, const char *target);
+const qd_route *qd_route_find(const qd_route *const *routes, const char *method, const char *target);
 const char *qd_route_path(const qd_route *route);   /* Its pattern: "/sessions/{session}". */
 bool qd_route_is_open(const qd_route *route);       /* Needs no token. */
 bool qd_route_is_never_shed(const qd_route *route); /* Takes no body, and is answered under any load. */

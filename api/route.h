@@ -54,6 +54,15 @@ struct qd_route {
     const void *variant; /* For routes that share a handler. */
 };
 
+/* Walks a route table: `for (qd_route_cursor cursor = {.lists = routes}; qd_route_next(&cursor);)` sets `cursor.route`
+ * to each route. */
+typedef struct qd_route_cursor {
+    const qd_route *const *lists;
+    const qd_route *route;
+} qd_route_cursor;
+
+bool qd_route_next(qd_route_cursor *cursor);
+
 struct qd_call {
     const qd_service *service;
     const qd_route *route;

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "api/calibration/threshold_cache.h"
+#include "api/routes/routes.h"
 #include "api/weights/cache.h"
 #include "core/weights/blas.h"
 #include "server/resources/system.h"
@@ -64,6 +65,7 @@ static qd_status open_service(qd_server *server, qd_error *err)
 {
     const qd_options *options = &server->options;
     qd_service *service = &server->service;
+    service->routes = qd_routes;
     service->limits = (qd_limits){options->max_body, options->max_stream};
     service->page = qd_page_html;
     service->page_policy = qd_page_policy;

@@ -117,9 +117,9 @@ static qd_status begin(qd_exchange *exchange, const qd_request *request, qd_erro
 {
     qd_call *call = &exchange->call;
     qd_arena *arena = call->context.arena;
-    call->route = qd_route_find(request->method, request->target);
+    call->route = qd_route_find(call->service->routes, request->method, request->target);
     if (!call->route)
-        return qd_route_explain_miss(request->method, request->target, exchange->allow, err);
+        return qd_route_explain_miss(call->service->routes, request->method, request->target, exchange->allow, err);
 
     call->reply = qd_value_new_root(arena, err);
     exchange->args = call->reply ? qd_arena_zeroed(arena, 1, call->route->args_size, err) : NULL;

@@ -5,7 +5,6 @@
 
 #include "api/formats/url.h"
 #include "api/params/suggest.h"
-#include "api/routes/routes.h"
 
 enum { MAX_PATH_FIELDS = 2 };
 
@@ -51,11 +50,19 @@ static bool match_path(const char *pattern, const char *target, path_match *matc
     return *target == '\0' || *target == '?';
 }
 
-const qd_route *qd_route_find(const char *method, const char *target)
+bool qd_route_next(qd_route_cursor *cursor)
+{
+    cursor->route = cursor->route ? cursor->route + 1 : *cursor->lists;
+    while (cursor->route && !cursor->route->path)
+        cursor->route = *++cursor->lists;
+    return cursor->route != NULL;
+}
+
+const qd_route *qd_route_find(const qd_route *const *routes, const char *method, const char *target)
 {
     const unsigned bit = method_bit(method);
     path_match match;
-    for (qd_route_cursor cursor = {0}; qd_route_next(&cursor);) {
+    for (qd_route_cursor cursor = {.lists = routes}; qd_route_next(&cursor);) {
         if ((cursor.route->methods & bit) && match_path(cursor.route->path, target, &match))
             return cursor.route;
     }
@@ -77,7 +84,7 @@ bool qd_route_is_never_shed(const qd_route *route)
     return (route->flags & (QD_ROUTE_OPEN | QD_ROUTE_NEVER_SHED)) != 0;
 }
 
-static qd_status explain_unknown_path(const char *path, qd_error *err)
+static qd_status explain_unknown_path(const qd_route *const *routes, const char *path, qd_error *err)
 {
     const size_t length = strlen(path);
     if (length > 1 && path[length - 1] == '/')
@@ -89,24 +96,25 @@ static qd_status explain_unknown_path(const char *path, qd_error *err)
         return qd_fail(err, QD_NOT_FOUND, NULL, "there is no route %s; write each / inside a name as %%2F", path);
 
     qd_suggestion suggestion = {.word = path};
-    for (qd_route_cursor cursor = {0}; qd_route_next(&cursor);)
+    for (qd_route_cursor cursor = {.lists = routes}; qd_route_next(&cursor);)
         qd_suggestion_offer(&suggestion, cursor.route->path);
     return qd_fail(err, QD_NOT_FOUND, NULL, "there is no route %s; the nearest is %s", path, suggestion.nearest);
 }
 
-qd_status qd_route_explain_miss(const char *method, const char *target, char allow[QD_ALLOW_SIZE], qd_error *err)
+qd_status qd_route_explain_miss(const qd_route *const *routes, const char *method, const char *target,
+                                char allow[QD_ALLOW_SIZE], qd_error *err)
 {
     char path[256];
     snprintf(path, sizeof path, "%.*s", (int)qd_min_size(strcspn(target, "?"), sizeof path - 1), target);
 
     size_t length = 0;
     for (size_t i = 0; i < QD_COUNT(methods); i++) {
-        if (qd_route_find(methods[i].name, target))
+        if (qd_route_find(routes, methods[i].name, target))
             length +=
                 (size_t)snprintf(allow + length, QD_ALLOW_SIZE - length, "%s%s", length ? ", " : "", methods[i].name);
     }
     if (length == 0)
-        return explain_unknown_path(path, err);
+        return explain_unknown_path(routes, path, err);
     return qd_fail(err, QD_WRONG_METHOD, NULL, "%s does not take %.16s; use %s", path, method, allow);
 }
 

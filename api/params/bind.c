@@ -5,8 +5,8 @@
 #include <string.h>
 
 #include "api/formats/text/text.h"
-#include "api/params/parameter.h"
 #include "api/params/suggest.h"
+#include "api/params/tensor_parameter.h"
 
 void qd_binder_add(qd_binder *binder, const qd_field *fields, void *args)
 {
@@ -89,7 +89,8 @@ static qd_status bind_entry(const qd_binder *binder, const qd_binding *binding, 
 
     qd_arg value;
     memset(&value, 0, sizeof value);
-    QD_TRY(qd_read_arg(binder->context, field, entry, &value, err));
+    QD_TRY(qd_field_holds_tensors(field) ? qd_read_tensor_arg(binder->context, field, entry, &value, err)
+                                         : qd_read_arg(binder->context->arena, field, entry, &value, err));
     if (is_given(binding)) {
         qd_arg earlier;
         memcpy(&earlier, binding->arg, qd_arg_size(field->type));

@@ -96,6 +96,11 @@ struct qd_field {
 #define QD_FIELD(args_type, member, field_type)                                                                        \
     .name = #member, .type = QD_FIELD_##field_type, .offset = offsetof(args_type, member)
 
+static inline bool qd_field_holds_tensors(const qd_field *field)
+{
+    return field->type >= QD_FIELD_TENSOR && field->type <= QD_FIELD_NAMED;
+}
+
 static inline const qd_tensor *qd_tensor_if_given(const qd_tensor_arg *arg)
 {
     return arg->given ? &arg->value : NULL;

@@ -239,11 +239,8 @@ static qd_status read_texts(qd_arena *arena, const qd_field *field, const qd_ent
     return QD_OK;
 }
 
-qd_status qd_read_arg(const qd_context *context, const qd_field *field, const qd_entry *entry, qd_arg *out,
-                      qd_error *err)
+qd_status qd_read_arg(qd_arena *arena, const qd_field *field, const qd_entry *entry, qd_arg *out, qd_error *err)
 {
-    if (qd_field_holds_tensors(field))
-        return qd_read_tensor_arg(context, field, entry, out, err);
     if (entry->kind == QD_ENTRY_TENSOR)
         return qd_fail(err, QD_INVALID, field->name,
                        "is a parameter, not a tensor; put it in the query string: ?%s=", field->name);
@@ -251,7 +248,6 @@ qd_status qd_read_arg(const qd_context *context, const qd_field *field, const qd
         return qd_fail(err, QD_TOO_LARGE, field->name, "has %zu bytes; a parameter may have %d", entry->text.size,
                        QD_MAX_PARAMETER_BYTES);
 
-    qd_arena *arena = context->arena;
     if (field->type == QD_FIELD_INTS)
         return read_ints(arena, field, entry, &out->integers, err);
     if (field->type == QD_FIELD_TEXTS)

@@ -17,22 +17,13 @@ typedef union qd_arg {
 } qd_arg;
 
 /* Fills the member of `out` that the field's type has, but for `given`. */
-qd_status qd_read_arg(const qd_context *context, const qd_field *field, const qd_entry *entry, qd_arg *out,
-                      qd_error *err);
+qd_status qd_read_arg(qd_arena *arena, const qd_field *field, const qd_entry *entry, qd_arg *out, qd_error *err);
 
 /* Whether the entry spells "absent". */
 bool qd_entry_is_null(const qd_field *field, const qd_entry *entry);
 
 size_t qd_arg_size(qd_field_type type);
 bool qd_args_equal(qd_field_type type, const qd_arg *a, const qd_arg *b);
-
-/* The part of qd_read_arg for fields of one tensor or several. */
-bool qd_field_holds_tensors(const qd_field *field);
-qd_status qd_read_tensor_arg(const qd_context *context, const qd_field *field, const qd_entry *entry, qd_arg *out,
-                             qd_error *err);
-/* One tensor of the field, which may be a list. */
-qd_status qd_read_tensor(const qd_context *context, const qd_field *field, const qd_entry *entry, const char *label,
-                         qd_tensor *out, qd_error *err);
 
 /* A comma-separated list, its items trimmed, or a JSON array, as entries. Anything else is a list of one. */
 qd_status qd_read_list(qd_arena *arena, const qd_entry *entry, const char *field, qd_entries *out, qd_error *err);

@@ -1,15 +1,10 @@
-/* The part of parameter.h that reads tensors. */
+#include "api/params/tensor_parameter.h"
+
 #include <stdlib.h>
 #include <string.h>
 
 #include "api/formats/json/json_read.h"
-#include "api/params/parameter.h"
 #include "core/convert.h"
-
-bool qd_field_holds_tensors(const qd_field *field)
-{
-    return field->type >= QD_FIELD_TENSOR && field->type <= QD_FIELD_NAMED;
-}
 
 /* A number, or a comma-separated vector. */
 static qd_status read_short_tensor(qd_arena *arena, const qd_entry *entry, qd_element element, const char *label,

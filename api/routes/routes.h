@@ -15,12 +15,7 @@ extern const qd_route qd_weight_routes[];
 extern const qd_route qd_linear_routes[];
 extern const qd_route qd_status_routes[];
 
-/* Walks the table: `for (qd_route_cursor cursor = {0}; qd_route_next(&cursor);)` visits each `cursor.route`. */
-typedef struct qd_route_cursor {
-    size_t resource;
-    const qd_route *route;
-} qd_route_cursor;
-
-bool qd_route_next(qd_route_cursor *cursor);
+/* All of those lists, and then NULL: the value for qd_service.routes. */
+extern const qd_route *const qd_routes[];
 
 #endif

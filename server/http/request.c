@@ -186,7 +186,7 @@ static enum MHD_Result take_head(qd_http_request *request, const char *method)
     adopt_id(request, head.request_id);
     head.request.method = method;
     head.request.target = request->target;
-    request->route = qd_route_find(head.request.method, request->target);
+    request->route = qd_route_find(request->server->service.routes, head.request.method, request->target);
     if (framing != QD_OK)
         return answer(request);
 

@@ -11,7 +11,7 @@ typedef void (*route_check)(const qd_route *route, qd_binder *binder, const uint
 static void check_every_route(route_check check)
 {
     size_t count = 0;
-    for (qd_route_cursor cursor = {0}; qd_route_next(&cursor); count++) {
+    for (qd_route_cursor cursor = {.lists = qd_routes}; qd_route_next(&cursor); count++) {
         qd_error err;
         const qd_context context = {qd_kernels_best(), qd_arena_new(NULL, &err), NULL};
         uint8_t *args = qd_arena_zeroed(context.arena, 1, cursor.route->args_size, &err);
@@ -48,12 +48,11 @@ static void check_fallbacks(const qd_route *route, qd_binder *binder, const uint
         const qd_field *field = binder->bindings[i].field;
         if (!field->fallback)
             continue;
-        const qd_entry entry = {.kind = QD_ENTRY_TEXT,
-                                .text = {(const uint8_t *)field->fallback, strlen(field->fallback)}};
-        qd_arg value;
+        qd_entry entry = {.name = field->name,
+                          .kind = QD_ENTRY_TEXT,
+                          .text = {(const uint8_t *)field->fallback, strlen(field->fallback)}};
         qd_error err = {0};
-        cr_expect_eq(qd_read_arg(binder->context, field, &entry, &value, &err), QD_OK, "%s: %s", route->path,
-                     err.detail);
+        cr_expect_eq(qd_bind_entries(binder, &(qd_entries){&entry, 1}, &err), QD_OK, "%s: %s", route->path, err.detail);
     }
 }
 
@@ -68,7 +67,8 @@ static void check_reachable(const qd_route *route, qd_binder *binder, const uint
     static const char *const names[] = {[QD_GET] = "GET", [QD_POST] = "POST", [QD_PUT] = "PUT", [QD_DELETE] = "DELETE"};
     for (unsigned bit = QD_GET; bit <= QD_DELETE; bit <<= 1) {
         if (route->methods & bit)
-            cr_expect_eq(qd_route_find(names[bit], route->path), route, "%s %s is hidden", names[bit], route->path);
+            cr_expect_eq(qd_route_find(qd_routes, names[bit], route->path), route, "%s %s is hidden", names[bit],
+                         route->path);
     }
     for (size_t i = 0; i < binder->count; i++) {
         if ((route->methods & QD_POST) && qd_field_holds_tensors(binder->bindings[i].field))
@@ -84,7 +84,7 @@ Test(route_table, every_route_can_be_reached)
 Test(route_table, paths_match_before_they_are_decoded)
 {
     const char *target = "/sessions/a%20b/calibrators/%2Fconv%2F1+2?axis=0";
-    const qd_route *route = qd_route_find("GET", target);
+    const qd_route *route = qd_route_find(qd_routes, "GET", target);
     cr_assert_not_null(route);
 
     qd_error err;
@@ -96,7 +96,7 @@ Test(route_table, paths_match_before_they_are_decoded)
     cr_expect_str_eq((const char *)entries.items[1].text.data, "/conv/1+2");
     qd_arena_free(arena);
 
-    cr_expect_null(qd_route_find("GET", "/sessions//calibrators"));
-    cr_expect_null(qd_route_find("GET", "/inf"));
-    cr_expect_null(qd_route_find("GET", "/infos"));
+    cr_expect_null(qd_route_find(qd_routes, "GET", "/sessions//calibrators"));
+    cr_expect_null(qd_route_find(qd_routes, "GET", "/inf"));
+    cr_expect_null(qd_route_find(qd_routes, "GET", "/infos"));
 }

@@ -23,7 +23,7 @@ static void start_afresh(void)
 
 static bool may_write(const qd_request *request)
 {
-    const qd_route *route = qd_route_find(request->method, request->target);
+    const qd_route *route = qd_route_find(qd_routes, request->method, request->target);
     return route && route->methods != QD_GET &&
            (!(route->flags & QD_ROUTE_TENSORS) || strcmp(route->path, "/fake-quantize") == 0);
 }

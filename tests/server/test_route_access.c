@@ -52,7 +52,7 @@ Test(route_access, every_route_but_the_health_checks_and_the_page_needs_the_toke
         const char *name;
     } methods[] = {{QD_GET, "GET"}, {QD_GET, "HEAD"}, {QD_POST, "POST"}, {QD_PUT, "PUT"}, {QD_DELETE, "DELETE"}};
     size_t count = 0;
-    for (qd_route_cursor cursor = {0}; qd_route_next(&cursor); count++)
+    for (qd_route_cursor cursor = {.lists = qd_routes}; qd_route_next(&cursor); count++)
         for (size_t i = 0; i < QD_COUNT(methods); i++)
             if (cursor.route->methods & methods[i].bit)
                 check_route(methods[i].name, cursor.route->path);

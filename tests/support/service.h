@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "api/api.h"
+#include "api/routes/routes.h"
 #include "api/weights/cache.h"
 #include "server/store/open.h"
 
@@ -25,7 +25,8 @@ static inline qd_bytes test_text(const char *text)
 
 static inline qd_service test_service_open(const qd_allocator *allocator)
 {
-    qd_service service = {.kernels = qd_kernels_best(), .allocator = allocator, .limits = {1 << 20, 1 << 22}};
+    qd_service service = {
+        .routes = qd_routes, .kernels = qd_kernels_best(), .allocator = allocator, .limits = {1 << 20, 1 << 22}};
     qd_error err;
     service.weight_cache = qd_weight_cache_new(1 << 20, &err);
     if (!service.weight_cache ||

@@ -52,7 +52,7 @@ int main(void)
 {
     json_t *routes = json_array();
     int failed = 0;
-    for (qd_route_cursor cursor = {0}; qd_route_next(&cursor);)
+    for (qd_route_cursor cursor = {.lists = qd_routes}; qd_route_next(&cursor);)
         failed |= json_array_append_new(routes, describe_route(cursor.route));
     json_t *table = json_pack("{ss si si so}", "version", QD_VERSION, "max_name_bytes", QD_MAX_NAME_BYTES,
                               "max_session_bytes", QD_MAX_SESSION_BYTES, "routes", routes);

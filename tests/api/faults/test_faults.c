@@ -163,13 +163,13 @@ Test(faults, one_allocation_in_a_read)
 
 Test(faults, every_route_that_writes_has_a_scenario)
 {
-    for (qd_route_cursor cursor = {0}; qd_route_next(&cursor);) {
+    for (qd_route_cursor cursor = {.lists = qd_routes}; qd_route_next(&cursor);) {
         const qd_route *route = cursor.route;
         if (route->methods == QD_GET || (route->flags & QD_ROUTE_TENSORS))
             continue;
         bool is_covered = false;
         for (size_t i = 0; i < QD_COUNT(writes); i++)
-            is_covered |= qd_route_find(writes[i].method, writes[i].target) == route;
+            is_covered |= qd_route_find(qd_routes, writes[i].method, writes[i].target) == route;
         cr_expect(is_covered, "%s", route->path);
     }
 }
