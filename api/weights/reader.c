@@ -113,7 +113,7 @@ qd_status qd_weight_open(qd_arena *arena, qd_store *store, const char *session, 
 
     qd_lease *hold;
     QD_TRY(qd_lease_in_arena(arena, store, &hold, err));
-    QD_TRY(qd_store_lease_weight(hold, arena, session, name, &out->record, err));
+    QD_TRY(qd_store_lease_record(hold, arena, QD_RECORD_WEIGHT, session, name, false, &out->record, err));
     return qd_weight_decode(&out->record, &out->weight, err);
 }
 

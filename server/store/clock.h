@@ -1,3 +1,4 @@
+/* The clocks that the store reads for timeouts and for expiry. */
 #ifndef QD_SERVER_STORE_CLOCK_H
 #define QD_SERVER_STORE_CLOCK_H
 
@@ -16,7 +17,7 @@ static inline int64_t qd_steady_ms(void)
     return qd_clock_us(CLOCK_MONOTONIC) / 1000;
 }
 
-/* For pthread_cond_clockwait on CLOCK_MONOTONIC. */
+/* The time `ms` from now, in the form that pthread_cond_clockwait takes for CLOCK_MONOTONIC. */
 static inline struct timespec qd_deadline_after(int64_t ms)
 {
     const int64_t us = qd_clock_us(CLOCK_MONOTONIC) + ms * 1000;

@@ -2,8 +2,13 @@
 
 #include <stdlib.h>
 
-#include "server/store/internal.h"
-#include "server/store/sqlite/sqlite_file.h"
+#include "server/store/drivers/postgres.h"
+#include "server/store/drivers/sqlite.h"
+#include "server/store/drivers/sqlite_file.h"
+#include "server/store/sweep/sweeper.h"
+#include "server/store/tables/leases.h"
+#include "server/store/transactions/dispatch.h"
+#include "server/store/transactions/totals.h"
 
 static bool is_postgres_url(const char *location)
 {
@@ -16,30 +21,22 @@ static qd_status open_database(const char *location, qd_database **out, qd_error
         return qd_postgres_open(location, out, err);
     if (strcmp(location, "memory") == 0)
         return qd_sqlite_open_memory(out, err);
-    /* Neither is repeated, since it may hold a password. */
+    /* This error does not quote the location, which may contain a password. */
     if (strstr(location, "://") || strstr(location, "password="))
         return qd_fail(err, QD_INVALID, NULL, "the store must be a file's path, 'memory', or a postgresql:// URL");
     return qd_sqlite_open_file(location, out, err);
 }
 
-static qd_status measure(qd_txn *txn, void *state, qd_error *err)
-{
-    (void)state;
-    return qd_measure_totals(txn, err);
-}
-
 static qd_status start(qd_store *store, const char *location, qd_error *err)
 {
-    QD_TRY(open_database(location, &store->database, err));
-    qd_database *database = store->database;
+    QD_TRY(open_database(location, &store->context.database, err));
+    const qd_database *database = store->context.database;
     store->pool.limit = database->default_connections;
-    if (store->pool.limit > 0 && store->options.connections > 0)
-        store->pool.limit = store->options.connections;
-    if (!database->is_shared) {
-        QD_TRY(database->driver->connect(database, true, &store->writer.connection, err));
-        QD_TRY(qd_writer_start(store, err));
-    }
-    QD_TRY(qd_run_in_background(store, QD_ACCESS_READ, measure, NULL, err));
+    if (store->pool.limit > 0 && store->context.options.connections > 0)
+        store->pool.limit = store->context.options.connections;
+    if (!database->is_shared)
+        QD_TRY(qd_writer_start(&store->writer, err));
+    QD_TRY(qd_run_in_background(store, QD_ACCESS_READ, qd_measure_totals, NULL, err));
     return qd_sweeper_start(store, err);
 }
 
@@ -49,14 +46,14 @@ qd_status qd_store_open(const qd_store_options *options, qd_store **out, qd_erro
     if (!store)
         return qd_store_out_of_memory(err);
     *store = (qd_store){
-        .options = *options,
-        .pool = {.mutex = PTHREAD_MUTEX_INITIALIZER, .has_room = PTHREAD_COND_INITIALIZER},
-        .writer = {.mutex = PTHREAD_MUTEX_INITIALIZER},
-        .sweeper = {.mutex = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER},
-        .uses = {.mutex = PTHREAD_MUTEX_INITIALIZER},
-        .holds = {.mutex = PTHREAD_MUTEX_INITIALIZER},
+        .context = {.options = *options,
+                    .uses = {.mutex = PTHREAD_MUTEX_INITIALIZER},
+                    .sweeps = {.mutex = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER}},
+        .pool = {.context = &store->context, .mutex = PTHREAD_MUTEX_INITIALIZER, .has_room = PTHREAD_COND_INITIALIZER},
+        .writer = {.context = &store->context, .mutex = PTHREAD_MUTEX_INITIALIZER},
+        .leases_mutex = PTHREAD_MUTEX_INITIALIZER,
     };
-    store->options.location = NULL;
+    store->context.options.location = NULL;
 
     const qd_status status = start(store, options->location, err);
     if (status == QD_OK)
@@ -72,15 +69,12 @@ void qd_store_close(qd_store *store)
         return;
     qd_sweeper_stop(store);
     qd_free_leases(store);
-    qd_writer_stop(store);
-    free(store->uses.items);
-    if (store->database) {
-        /* The writer goes last, since the last connection to close folds SQLite's log into the file. */
-        qd_connection_pool_drain(store);
-        if (store->writer.connection)
-            store->database->driver->disconnect(store->writer.connection);
-        store->database->driver->close(store->database);
-    }
+    /* The writer closes after the readers, because SQLite's last connection copies the log into the main file. */
+    qd_connection_pool_close(&store->pool);
+    qd_writer_stop(&store->writer);
+    if (store->context.database)
+        store->context.database->driver->close(store->context.database);
+    free(store->context.uses.items);
     free(store);
 }
 
@@ -93,22 +87,22 @@ qd_status qd_store_backup(const char *location, const char *destination, qd_erro
 
 qd_status qd_store_ping(qd_store *store, qd_error *err)
 {
-    return qd_store_read(store, measure, NULL, err);
+    return qd_store_read(store, qd_measure_totals, NULL, err);
 }
 
 const char *qd_store_kind(const qd_store *store)
 {
-    return store->database->kind;
+    return store->context.database->kind;
 }
 
 qd_store_stats qd_store_get_stats(qd_store *store)
 {
     return (qd_store_stats){
         .writes = store->writes,
-        .commits = store->commits,
+        .commits = store->context.commits,
         .failures = store->failures,
-        .commit_seconds = (double)store->commit_us / 1e6,
-        .sessions = store->sessions,
-        .stored_bytes = store->stored_bytes,
+        .commit_seconds = (double)store->context.commit_us / 1e6,
+        .sessions = store->context.sessions,
+        .stored_bytes = store->context.stored_bytes,
     };
 }

@@ -1,20 +1,21 @@
-/* For test programs. The daemon calls none of these, so no flag and no request can reach them. */
+/* Lets a test program make the store fail, and move its clock. The daemon never calls these functions, so no flag or
+ * request can reach them. */
 #ifndef QD_SERVER_STORE_TESTING_H
 #define QD_SERVER_STORE_TESTING_H
 
 #include "api/store.h"
 
-/* Makes step `n` from now, counting from 1, fail with `status`, and all later ones too if `persists`. A step is a
- * statement or the commit of a qd_store_write or qd_store_remove. With `n` 0, no step fails. */
+/* Makes the `n`th step from now fail with `status`, and every later step too if `persists`. A step is one statement, or
+ * the commit, of a qd_store_write or a qd_store_remove. Steps count from 1; with `n` 0, none fails. */
 void qd_store_fail_step(qd_store *store, int64_t n, qd_status status, bool persists);
 
-/* Whether that step has been reached. Try n = 1, 2, ... until it has not. */
+/* Whether the step chosen above has been reached. A test tries n = 1, 2, ... until this returns false. */
 bool qd_store_step_failed(const qd_store *store);
 
-/* Moves this process's view of the store's clock forward. */
+/* Moves the clock forward for this store alone. Other stores on the same database do not see the change. */
 void qd_store_skip_time(qd_store *store, int64_t ms);
 
-/* Returns after a whole sweep that began after the call, or with false after a minute. */
+/* Waits for a whole sweep that starts after this call. Returns false if that takes over a minute. */
 bool qd_store_sweep_now(qd_store *store);
 
 #endif

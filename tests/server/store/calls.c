@@ -139,7 +139,7 @@ qd_status get_receipt(const char *session, const char *key, qd_receipt *out)
 }
 
 typedef struct chunk_call {
-    qd_lease *hold;
+    qd_lease *lease;
     int64_t blob, index;
 } chunk_call;
 
@@ -155,13 +155,13 @@ static qd_status put_chunk_work(qd_txn *txn, void *state, qd_error *err)
 {
     chunk_call *chunk = state;
     if (chunk->index == 0)
-        QD_TRY(qd_store_create_blob(txn, chunk->hold, &chunk->blob, err));
+        QD_TRY(qd_store_create_blob(txn, chunk->lease, &chunk->blob, err));
     return qd_store_put_chunk(txn, chunk->blob, chunk->index, chunk_of(chunk), err);
 }
 
-qd_status stage_blob(qd_lease *hold, int chunks, int64_t *blob)
+qd_status stage_blob(qd_lease *lease, int chunks, int64_t *blob)
 {
-    chunk_call chunk = {.hold = hold};
+    chunk_call chunk = {.lease = lease};
     for (; chunk.index < chunks; chunk.index++)
         QD_TRY(qd_store_write(store, put_chunk_work, &chunk, &error));
     *blob = chunk.blob;
@@ -188,11 +188,11 @@ qd_status check_blob(int64_t blob, int chunks)
 
 qd_status put_weight(const char *session, const char *name, int chunks, int64_t *blob)
 {
-    qd_lease *hold = NULL;
-    QD_TRY(qd_store_begin_lease(store, &hold, &error));
-    qd_status status = stage_blob(hold, chunks, blob);
+    qd_lease *lease = NULL;
+    QD_TRY(qd_store_begin_lease(store, &lease, &error));
+    qd_status status = stage_blob(lease, chunks, blob);
     if (status == QD_OK)
         status = put_record(QD_RECORD_WEIGHT, session, &(qd_record){.name = name, .blob = *blob});
-    qd_store_end_lease(hold);
+    qd_store_end_lease(lease);
     return status;
 }

@@ -66,7 +66,7 @@ qd_status put_receipt(const char *session, const char *key, const char *body);
 qd_status get_receipt(const char *session, const char *key, qd_receipt *out);
 
 /* Chunks are whole, and their bytes follow from the blob and the index. Each has its own transaction. */
-qd_status stage_blob(qd_lease *hold, int chunks, int64_t *blob);
+qd_status stage_blob(qd_lease *lease, int chunks, int64_t *blob);
 qd_status check_blob(int64_t blob, int chunks);
 qd_status put_weight(const char *session, const char *name, int chunks, int64_t *blob);
 

@@ -69,23 +69,23 @@ TEST_ON(postgresql, a_full_disk_stops_neither_an_export_nor_a_delete)
     ask_database("CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE disk_full; END';"
                  "CREATE TRIGGER no_room BEFORE INSERT ON holds EXECUTE FUNCTION refuse()");
     FAILS(put_weight("a", "v", 1, &(int64_t){0}), QD_FULL, "disk is full");
-    qd_lease *hold = NULL;
-    qd_record *held = NULL;
+    qd_lease *lease = NULL;
+    qd_record *leased = NULL;
     size_t count = 0;
-    OK(qd_store_begin_lease(store, &hold, &error));
-    OK(qd_store_lease_weights(hold, arena, "a", &held, &count, &error));
-    cr_assert(count == 1 && held[0].blob == blob);
-    qd_store_end_lease(hold);
+    OK(qd_store_begin_lease(store, &lease, &error));
+    OK(qd_store_lease_records(lease, arena, QD_RECORD_WEIGHT, "a", false, &leased, &count, &error));
+    cr_assert(count == 1 && leased[0].blob == blob);
+    qd_store_end_lease(lease);
     OK(delete_session("a"));
 }
 
 TEST_ON(postgresql, a_lease_keeps_a_blob_from_other_sweepers_while_it_is_renewed)
 {
     qd_store *replica = open_store((qd_store_options){0});
-    qd_lease *hold = NULL;
+    qd_lease *lease = NULL;
     int64_t blob = 0;
-    OK(qd_store_begin_lease(store, &hold, &error));
-    OK(stage_blob(hold, 1, &blob));
+    OK(qd_store_begin_lease(store, &lease, &error));
+    OK(stage_blob(lease, 1, &blob));
     for (int round = 0; round < 5; round++) {
         qd_store_skip_time(store, 20000);
         cr_assert(qd_store_sweep_now(store));
@@ -99,6 +99,6 @@ TEST_ON(postgresql, a_lease_keeps_a_blob_from_other_sweepers_while_it_is_renewed
     cr_assert(qd_store_sweep_now(replica));
     qd_store_close(replica);
     FAILS(put_record(QD_RECORD_WEIGHT, "a", &(qd_record){.name = "w", .blob = blob}), QD_UNAVAILABLE, "send it again");
-    qd_store_end_lease(hold);
+    qd_store_end_lease(lease);
     cr_assert(count_rows() == 0 && swept_stats().stored_bytes == 0);
 }

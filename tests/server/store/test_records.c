@@ -87,7 +87,7 @@ TEST_ON_ALL(a_history_grows_in_order_and_goes_with_its_calibrator)
     cr_assert(swept_stats().stored_bytes == strlen("a") + strlen("y") + strlen("other"));
 }
 
-TEST_ON_ALL(a_blob_stays_while_a_hold_or_a_record_keeps_it)
+TEST_ON_ALL(a_blob_stays_while_a_lease_or_a_record_keeps_it)
 {
     qd_lease *upload = NULL, *export = NULL;
     int64_t old = 0, abandoned = 0, replacement = 0;
@@ -102,12 +102,13 @@ TEST_ON_ALL(a_blob_stays_while_a_hold_or_a_record_keeps_it)
     FAILS(check_blob(abandoned, 1), QD_NOT_FOUND, NULL);
     FAILS(put_record(QD_RECORD_WEIGHT, "a", &(qd_record){.name = "v", .blob = abandoned}), QD_UNAVAILABLE, "again");
 
-    qd_record *held = NULL;
+    qd_record *leased = NULL;
     size_t count = 0;
     OK(qd_store_begin_lease(store, &export, &error));
-    FAILS(qd_store_lease_weights(export, arena, "b", &held, &count, &error), QD_NOT_FOUND, "'b'");
-    OK(qd_store_lease_weights(export, arena, "a", &held, &count, &error));
-    cr_assert(count == 1 && held[0].blob == old);
+    FAILS(qd_store_lease_records(export, arena, QD_RECORD_WEIGHT, "b", false, &leased, &count, &error), QD_NOT_FOUND,
+          "'b'");
+    OK(qd_store_lease_records(export, arena, QD_RECORD_WEIGHT, "a", false, &leased, &count, &error));
+    cr_assert(count == 1 && leased[0].blob == old);
     OK(put_weight("a", "w", 1, &replacement));
     OK(delete_session("a"));
     cr_assert(swept_stats().stored_bytes == 0);
@@ -118,22 +119,23 @@ TEST_ON_ALL(a_blob_stays_while_a_hold_or_a_record_keeps_it)
     FAILS(check_blob(old, 2), QD_NOT_FOUND, NULL);
 }
 
-TEST_ON_ALL(holding_one_weight_keeps_no_other)
+TEST_ON_ALL(leasing_one_weight_keeps_no_other)
 {
-    qd_lease *hold = NULL;
-    qd_record held;
+    qd_lease *lease = NULL;
+    qd_record leased;
     int64_t wanted = 0, other = 0;
     OK(put_weight("a", "wanted", 1, &wanted));
     OK(put_weight("a", "other", 1, &other));
-    OK(qd_store_begin_lease(store, &hold, &error));
-    FAILS(qd_store_lease_weight(hold, arena, "a", "none", &held, &error), QD_NOT_FOUND, "'none'");
-    OK(qd_store_lease_weight(hold, arena, "a", "wanted", &held, &error));
+    OK(qd_store_begin_lease(store, &lease, &error));
+    FAILS(qd_store_lease_record(lease, arena, QD_RECORD_WEIGHT, "a", "none", false, &leased, &error), QD_NOT_FOUND,
+          "'none'");
+    OK(qd_store_lease_record(lease, arena, QD_RECORD_WEIGHT, "a", "wanted", false, &leased, &error));
     OK(delete_session("a"));
     swept_stats();
-    cr_assert(held.blob == wanted);
+    cr_assert(leased.blob == wanted);
     OK(check_blob(wanted, 1));
     FAILS(check_blob(other, 1), QD_NOT_FOUND, NULL);
-    qd_store_end_lease(hold);
+    qd_store_end_lease(lease);
 }
 
 static qd_status fill_session(qd_txn *txn, void *state, qd_error *err)

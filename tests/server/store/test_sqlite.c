@@ -73,13 +73,13 @@ TEST_ON(sqlite, ids_stay_fresh_if_the_clock_goes_back)
 TEST_ON(sqlite, the_log_stays_small_and_space_comes_back)
 {
     const char *log = in_directory("store.db-wal");
-    qd_lease *hold = NULL;
+    qd_lease *lease = NULL;
     int64_t abandoned = 0, kept = 0;
-    OK(qd_store_begin_lease(store, &hold, &error));
-    OK(stage_blob(hold, 48, &abandoned));
+    OK(qd_store_begin_lease(store, &lease, &error));
+    OK(stage_blob(lease, 48, &abandoned));
     OK(put_weight("a", "w", 3, &kept)); /* At the end of the file, from where it has to move. */
     cr_assert(file_size(location) > INT64_C(51) * MIB && file_size(log) <= INT64_C(14) * MIB);
-    qd_store_end_lease(hold);
+    qd_store_end_lease(lease);
     swept_stats();
     cr_assert(file_size(location) < INT64_C(4) * MIB && file_size(log) <= INT64_C(2) * MIB);
     OK(check_blob(kept, 3));

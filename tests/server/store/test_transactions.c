@@ -24,17 +24,17 @@ static qd_status write_everything(qd_txn *txn, void *state, qd_error *err)
 TEST_ON_ALL(a_failure_at_any_step_changes_nothing)
 {
     int64_t blob = 0;
-    qd_lease *hold = NULL;
+    qd_lease *lease = NULL;
     qd_record record;
     OK(put_calibrator("a", "x", "old"));
     OK(put_weight("a", "w", 1, &blob));
-    OK(qd_store_begin_lease(store, &hold, &error));
+    OK(qd_store_begin_lease(store, &lease, &error));
     const uint64_t bytes_before = swept_stats().stored_bytes;
 
     int64_t step = 1;
     for (;; step++) {
         qd_store_fail_step(store, step, QD_FULL, step % 2);
-        const qd_status status = qd_store_write(store, write_everything, hold, &error);
+        const qd_status status = qd_store_write(store, write_everything, lease, &error);
         if (!qd_store_step_failed(store))
             break;
         FAILS(status, QD_FULL, "a test");
@@ -44,7 +44,7 @@ TEST_ON_ALL(a_failure_at_any_step_changes_nothing)
         cr_assert(swept_stats().stored_bytes == bytes_before);
         OK(check_blob(blob, 1));
     }
-    qd_store_end_lease(hold);
+    qd_store_end_lease(lease);
     cr_assert(step > 15 && has_text(history_of("a", "x"), "new"));
     OK(get_receipt("a", "key", &(qd_receipt){0}));
 }
@@ -140,7 +140,7 @@ static void check_nothing_shows(void)
     FAILS(get_session("a", &(qd_session){0}), QD_NOT_FOUND, NULL);
 }
 
-TEST_ON(sqlite, waiting_writers_share_a_commit_and_hold_up_no_reader)
+TEST_ON(sqlite, waiting_writers_share_a_commit_and_delay_no_reader)
 {
     writer writers[4];
     swept_stats();

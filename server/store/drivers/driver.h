@@ -1,0 +1,96 @@
+/* What the store needs of a database: connections that run transactions and prepared statements. */
+#ifndef QD_SERVER_STORE_DRIVERS_DRIVER_H
+#define QD_SERVER_STORE_DRIVERS_DRIVER_H
+
+#include "core/common.h"
+
+typedef enum qd_access {
+    QD_ACCESS_READ,
+    QD_ACCESS_WRITE,
+    QD_ACCESS_REMOVE, /* A write that must succeed on a full disk, such as a deletion. */
+    QD_ACCESS_DIRECT, /* No transaction is begun, because VACUUM and checkpoints cannot run inside one. */
+} qd_access;
+
+typedef struct qd_sql_argument {
+    enum { QD_SQL_INTEGER, QD_SQL_TEXT, QD_SQL_BYTES } type;
+    int64_t integer;
+    qd_bytes bytes;
+} qd_sql_argument;
+
+enum { QD_SQL_MAX_ARGUMENTS = 12, QD_SQL_MAX_STATEMENTS = 96 };
+
+/* `text` must be a string literal, because its address is the key of the prepared statement. It uses only SQL that both
+ * databases accept, with the arguments $1, $2, ..., except that it may end in " FOR UPDATE". */
+typedef struct qd_statement {
+    const char *text;
+    const qd_sql_argument *arguments;
+    size_t argument_count;
+} qd_statement;
+
+typedef struct qd_driver qd_driver;
+
+/* A driver's own structs start with a qd_database or a qd_sql_connection, so that the driver can cast the pointer. */
+typedef struct qd_database {
+    const qd_driver *driver;
+    const char *kind;
+    /* Other processes write to the database too. Otherwise one connection does all the writing. */
+    bool is_shared;
+    size_t default_connections; /* The size of the pool. If it is 0, the writing connection also reads. */
+} qd_database;
+
+/* One thread at a time may use a connection. Running a statement discards the unread rows of the previous one. */
+typedef struct qd_sql_connection {
+    bool has_row;
+    int64_t changed_rows; /* How many rows the last INSERT, UPDATE or DELETE changed, unless it had RETURNING. */
+    bool is_lost;         /* The connection is broken, and must be disconnected. */
+    struct qd_sql_connection *next_idle;
+    const char *prepared[QD_SQL_MAX_STATEMENTS];
+} qd_sql_connection;
+
+struct qd_driver {
+    void (*close)(qd_database *database);
+
+    qd_status (*connect)(qd_database *database, bool writes, qd_sql_connection **out, qd_error *err);
+    void (*disconnect)(qd_sql_connection *connection);
+
+    /* `now_ms` gets the time by the database's clock, so that all replicas agree on what has expired. */
+    qd_status (*begin)(qd_sql_connection *connection, qd_access access, int64_t *now_ms, qd_error *err);
+    /* The transaction is over afterwards, even if the commit fails. */
+    qd_status (*commit)(qd_sql_connection *connection, qd_error *err);
+    void (*roll_back)(qd_sql_connection *connection);
+
+    /* `run` goes to the statement's first row. What `bytes` gives is valid until the next `run` or `next_row`. */
+    qd_status (*run)(qd_sql_connection *connection, const qd_statement *statement, qd_error *err);
+    qd_status (*next_row)(qd_sql_connection *connection, qd_error *err);
+    int64_t (*integer)(qd_sql_connection *connection, int column);
+    qd_status (*bytes)(qd_sql_connection *connection, int column, qd_bytes *out, qd_error *err);
+
+    /* Gives a positive number that this database has never given before. */
+    qd_status (*new_id)(qd_sql_connection *connection, int64_t *id, qd_error *err);
+
+    /* Gives some of the space of deleted rows back to the file system. Call it outside any transaction. */
+    qd_status (*reclaim)(qd_sql_connection *connection, uint64_t swept_bytes, bool *has_more, qd_error *err);
+};
+
+/* Finds the slot of `text` in `connection->prepared`. If the text is new, finds an empty slot for the driver to
+ * fill. */
+static inline qd_status qd_find_statement(const qd_sql_connection *connection, const char *text, size_t *slot,
+                                          qd_error *err)
+{
+    for (*slot = 0; *slot < QD_SQL_MAX_STATEMENTS; ++*slot)
+        if (connection->prepared[*slot] == text || !connection->prepared[*slot])
+            return QD_OK;
+    return qd_fail(err, QD_INTERNAL, NULL, "the store has more statements than QD_SQL_MAX_STATEMENTS");
+}
+
+static inline qd_status qd_store_out_of_memory(qd_error *err)
+{
+    return qd_fail(err, QD_NO_MEMORY, NULL, "the store has run out of memory; try again, or send less at a time");
+}
+
+static inline qd_status qd_store_disk_full(qd_error *err)
+{
+    return qd_fail(err, QD_FULL, NULL, "the store's disk is full; delete sessions or weights, or give it more space");
+}
+
+#endif

@@ -1,0 +1,28 @@
+/* The file of a SQLite store: checking that it is a quantd store, locking it against other daemons, and backing it
+ * up. */
+#ifndef QD_SERVER_STORE_DRIVERS_SQLITE_FILE_H
+#define QD_SERVER_STORE_DRIVERS_SQLITE_FILE_H
+
+#include "core/common.h"
+
+#define QD_APPLICATION_ID 1903064164 /* The bytes "qntd", which mark a SQLite file as a quantd store. */
+
+typedef struct qd_sqlite_file {
+    char *path; /* The path is absolute, so SQLite cannot mistake it for a URI. It is NULL for a store in memory. */
+    int descriptor;
+    int log_descriptor; /* -1 until the write-ahead log is first needed. */
+} qd_sqlite_file;
+
+/* Opens or creates the file, and locks it against other daemons. A file of another program, or of a newer quantd, is
+ * refused before SQLite opens it, so the refusal changes nothing on the disk. */
+qd_status qd_sqlite_claim(const char *path, qd_sqlite_file *out, qd_error *err);
+
+/* Call this only after SQLite has closed the file. Closing any descriptor of a file drops all the POSIX locks that the
+ * process has on that file, including SQLite's. */
+void qd_sqlite_release(qd_sqlite_file *file);
+
+qd_status qd_sqlite_check_version(const char *path, int64_t version, qd_error *err);
+
+qd_status qd_sqlite_backup(const char *path, const char *destination, qd_error *err);
+
+#endif

@@ -1,0 +1,24 @@
+/* The tables `blobs` and `chunks`. A blob's row counts the records that point to it. blobs.c also implements the chunk
+ * functions of api/store.h. */
+#ifndef QD_SERVER_STORE_TABLES_BLOBS_H
+#define QD_SERVER_STORE_TABLES_BLOBS_H
+
+#include "server/store/transactions/sql.h"
+
+/* These numbers are stored in the database, so they must not change. */
+typedef enum qd_blob_stage {
+    QD_BLOB_STAGED = 0,    /* The blob still takes chunks. Its bytes count against the quota, but in no session. */
+    QD_BLOB_PUBLISHED = 1, /* The blob is complete. Its bytes count in the size of each record that points to it. */
+    QD_BLOB_DELETING = 2,  /* The sweeper has deleted some of the blob's chunks, so no record may point to it. */
+} qd_blob_stage;
+
+/* Creates an empty blob. The sweeper deletes it unless this transaction also attaches it or leases it. */
+qd_status qd_insert_blob(qd_txn *txn, int64_t *blob, qd_error *err);
+
+/* Counts one more record that points to `blob`, and gives the blob's size in bytes. */
+qd_status qd_attach_blob(qd_txn *txn, int64_t blob, int64_t *size, qd_error *err);
+
+/* Counts one record fewer. Does nothing if `blob` is 0. */
+qd_status qd_detach_blob(qd_txn *txn, int64_t blob, qd_error *err);
+
+#endif

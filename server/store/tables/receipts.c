@@ -1,0 +1,55 @@
+/* The table `receipts`: implements the receipt functions of api/store.h. */
+#include "server/store/tables/sessions.h"
+
+enum { RECEIPT_MS = 24 * 60 * 60 * 1000 };
+
+/* A key is stored as bytes, because an HTTP header need not be UTF-8, and PostgreSQL's text must be. */
+static qd_sql_argument key_bytes(const char *key)
+{
+    return qd_sql_bytes((qd_bytes){(const uint8_t *)key, strlen(key)});
+}
+
+qd_status qd_store_get_receipt(qd_txn *txn, qd_arena *arena, const char *session, const char *key, qd_receipt *out,
+                               qd_error *err)
+{
+    QD_TRY(qd_enter_session(txn, session, false, err));
+    QD_TRY(QD_SQL(txn, err,
+                  "SELECT expires_ms, status, content_type, fingerprint, body FROM receipts "
+                  "WHERE session = $1 AND key = $2",
+                  qd_sql_int(txn->session.id), key_bytes(key)));
+    if (!qd_sql_has_row(txn) || qd_column_int(txn, 0) <= txn->now_ms)
+        return qd_fail(err, QD_NOT_FOUND, "Idempotency-Key", "has not been used in this session in the last day");
+    out->status = (int)qd_column_int(txn, 1);
+    QD_TRY(qd_column_text(txn, 2, arena, &out->content_type, err));
+    QD_TRY(qd_column_bytes(txn, 3, arena, &out->fingerprint, err));
+    return qd_column_bytes(txn, 4, arena, &out->body, err);
+}
+
+/* When a key is used again after a day, the sweeper may not yet have deleted its expired row. */
+static qd_status remove_receipt(qd_txn *txn, const char *key, qd_error *err)
+{
+    QD_TRY(QD_SQL(txn, err, "SELECT id, size FROM receipts WHERE session = $1 AND key = $2",
+                  qd_sql_int(txn->session.id), key_bytes(key)));
+    if (!qd_sql_has_row(txn))
+        return QD_OK;
+    qd_resize_session(txn, -qd_column_int(txn, 1));
+    return QD_SQL(txn, err, "DELETE FROM receipts WHERE id = $1", qd_sql_int(qd_column_int(txn, 0)));
+}
+
+qd_status qd_store_put_receipt(qd_txn *txn, const char *session, const char *key, const qd_receipt *receipt,
+                               qd_error *err)
+{
+    QD_TRY(qd_enter_session(txn, session, true, err));
+    QD_TRY(remove_receipt(txn, key, err));
+    int64_t id = 0;
+    QD_TRY(qd_sql_new_id(txn, &id, err));
+    const int64_t size = (int64_t)(strlen(key) + receipt->fingerprint.size + receipt->body.size);
+    qd_resize_session(txn, size);
+    return QD_SQL(txn, err,
+                  "INSERT INTO receipts (id, session, key, expires_ms, size, status, content_type, fingerprint, body) "
+                  "VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9)",
+                  qd_sql_int(id), qd_sql_int(txn->session.id), key_bytes(key), qd_sql_int(txn->now_ms + RECEIPT_MS),
+                  qd_sql_int(size), qd_sql_int(receipt->status),
+                  qd_sql_text(receipt->content_type ? receipt->content_type : ""), qd_sql_bytes(receipt->fingerprint),
+                  qd_sql_bytes(receipt->body));
+}

@@ -1,0 +1,80 @@
+#include "server/store/transactions/connection_pool.h"
+
+#include "server/store/clock.h"
+
+enum { WAIT_MS = 20000 };
+
+/* Waits until the pool is below its limit. `*idle` gets an idle connection, or NULL if the caller must open one. */
+static qd_status take_place(qd_connection_pool *pool, qd_sql_connection **idle, qd_error *err)
+{
+    const struct timespec deadline = qd_deadline_after(WAIT_MS);
+    pthread_mutex_lock(&pool->mutex);
+    int waited = 0;
+    while (pool->taken == pool->limit && waited == 0)
+        waited = pthread_cond_clockwait(&pool->has_room, &pool->mutex, CLOCK_MONOTONIC, &deadline);
+    const bool has_room = pool->taken < pool->limit;
+    if (has_room) {
+        pool->taken++;
+        *idle = pool->idle;
+        if (pool->idle)
+            pool->idle = pool->idle->next_idle;
+    }
+    pthread_mutex_unlock(&pool->mutex);
+    if (!has_room)
+        return qd_fail(err, QD_UNAVAILABLE, NULL,
+                       "none of the store's %zu connections came free in %d seconds; try again shortly", pool->limit,
+                       WAIT_MS / 1000);
+    return QD_OK;
+}
+
+static void leave_place(qd_connection_pool *pool, qd_sql_connection *connection)
+{
+    if (connection && connection->is_lost) {
+        pool->context->database->driver->disconnect(connection);
+        connection = NULL;
+    }
+    pthread_mutex_lock(&pool->mutex);
+    pool->taken--;
+    if (connection) {
+        connection->next_idle = pool->idle;
+        pool->idle = connection;
+    }
+    pthread_cond_signal(&pool->has_room);
+    pthread_mutex_unlock(&pool->mutex);
+}
+
+/* A connection that died while idle fails only when it is next used, at BEGIN. The job has not started by then, so it
+ * is safe to try once more on a new connection. */
+static qd_status connect_and_begin(qd_txn *txn, const qd_txn_job *job)
+{
+    qd_database *database = txn->context->database;
+    if (txn->connection) {
+        if (qd_txn_begin(txn, job, &txn->breakage) == QD_OK)
+            return QD_OK;
+        database->driver->disconnect(txn->connection);
+        txn->connection = NULL;
+    }
+    QD_TRY(database->driver->connect(database, database->is_shared, &txn->connection, job->err));
+    return qd_txn_begin(txn, job, job->err);
+}
+
+void qd_connection_pool_run(qd_connection_pool *pool, qd_txn_job *job)
+{
+    qd_txn txn = {.context = pool->context};
+    job->status = take_place(pool, &txn.connection, job->err);
+    if (job->status != QD_OK)
+        return;
+    job->status = connect_and_begin(&txn, job);
+    if (job->status == QD_OK)
+        qd_txn_run_and_end(&txn, job);
+    leave_place(pool, txn.connection);
+}
+
+void qd_connection_pool_close(qd_connection_pool *pool)
+{
+    while (pool->idle) {
+        qd_sql_connection *connection = pool->idle;
+        pool->idle = connection->next_idle;
+        pool->context->database->driver->disconnect(connection);
+    }
+}

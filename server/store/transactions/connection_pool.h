@@ -1,0 +1,22 @@
+/* A bounded set of connections, each opened when it is first needed. PostgreSQL runs every job on one of these, and
+ * SQLite its reads. */
+#ifndef QD_SERVER_STORE_TRANSACTIONS_CONNECTION_POOL_H
+#define QD_SERVER_STORE_TRANSACTIONS_CONNECTION_POOL_H
+
+#include "server/store/transactions/transaction.h"
+
+typedef struct qd_connection_pool {
+    qd_txn_context *context;
+    pthread_mutex_t mutex;
+    pthread_cond_t has_room;
+    qd_sql_connection *idle;
+    size_t taken, limit;
+} qd_connection_pool;
+
+/* Waits for a connection, and runs `job` on it as one transaction. */
+void qd_connection_pool_run(qd_connection_pool *pool, qd_txn_job *job);
+
+/* Closes the connections. No job may be running. */
+void qd_connection_pool_close(qd_connection_pool *pool);
+
+#endif

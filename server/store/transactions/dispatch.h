@@ -1,0 +1,25 @@
+/* Sends each job to the writer or to the connection pool. dispatch.c implements qd_store_read, qd_store_write and
+ * qd_store_remove of api/store.h. */
+#ifndef QD_SERVER_STORE_TRANSACTIONS_DISPATCH_H
+#define QD_SERVER_STORE_TRANSACTIONS_DISPATCH_H
+
+#include "server/store/transactions/connection_pool.h"
+#include "server/store/transactions/writer.h"
+
+struct qd_store {
+    qd_txn_context context;
+    qd_connection_pool pool;
+    qd_writer writer;
+    _Atomic uint64_t writes, failures;       /* These are reported in qd_store_stats. */
+    _Atomic int64_t short_of_space_until_ms; /* Until this time, a write first waits for any pending sweep. */
+
+    pthread_mutex_t leases_mutex;
+    qd_lease *first_lease;
+    pthread_t sweeper;
+    bool has_sweeper;
+};
+
+/* Runs the store's own work, such as a sweep. Such work is left out of the metrics, and never shares a commit. */
+qd_status qd_run_in_background(qd_store *store, qd_access access, qd_store_work work, void *state, qd_error *err);
+
+#endif

@@ -1,0 +1,51 @@
+#include "server/store/transactions/sweep_requests.h"
+
+#include "server/store/clock.h"
+
+enum {
+    LONGEST_PAUSE_MS = 1000, /* The sweeper runs this often even if nobody asks. */
+    SHORTEST_PAUSE_MS = 20,  /* This pause between sweeps lets a stream of small deletes be swept in batches. */
+};
+
+void qd_request_sweep(qd_sweep_requests *requests)
+{
+    pthread_mutex_lock(&requests->mutex);
+    if (requests->requested++ == requests->completed)
+        pthread_cond_broadcast(&requests->changed);
+    pthread_mutex_unlock(&requests->mutex);
+}
+
+bool qd_await_sweep(qd_sweep_requests *requests, int64_t timeout_ms)
+{
+    const struct timespec deadline = qd_deadline_after(timeout_ms);
+    pthread_mutex_lock(&requests->mutex);
+    const uint64_t request = requests->requested;
+    for (int waited = 0; waited == 0 && requests->completed < request;)
+        waited = pthread_cond_clockwait(&requests->changed, &requests->mutex, CLOCK_MONOTONIC, &deadline);
+    const bool is_done = requests->completed >= request;
+    pthread_mutex_unlock(&requests->mutex);
+    return is_done;
+}
+
+bool qd_await_next_sweep(qd_sweep_requests *requests, uint64_t *served)
+{
+    const struct timespec earliest = qd_deadline_after(SHORTEST_PAUSE_MS);
+    const struct timespec latest = qd_deadline_after(LONGEST_PAUSE_MS);
+    pthread_mutex_lock(&requests->mutex);
+    requests->completed = *served;
+    pthread_cond_broadcast(&requests->changed);
+    for (int waited = 0; waited == 0 && !requests->is_stopping;)
+        waited = pthread_cond_clockwait(&requests->changed, &requests->mutex, CLOCK_MONOTONIC,
+                                        requests->requested > requests->completed ? &earliest : &latest);
+    *served = requests->requested;
+    pthread_mutex_unlock(&requests->mutex);
+    return !requests->is_stopping;
+}
+
+void qd_stop_sweeps(qd_sweep_requests *requests)
+{
+    pthread_mutex_lock(&requests->mutex);
+    requests->is_stopping = true;
+    pthread_cond_broadcast(&requests->changed);
+    pthread_mutex_unlock(&requests->mutex);
+}

@@ -1,0 +1,28 @@
+/* How other threads ask the sweeper for a sweep and wait for it. The requests are a pair of counters, so the layers
+ * below the sweeper need not call it. */
+#ifndef QD_SERVER_STORE_TRANSACTIONS_SWEEP_REQUESTS_H
+#define QD_SERVER_STORE_TRANSACTIONS_SWEEP_REQUESTS_H
+
+#include <pthread.h>
+
+#include "core/common.h"
+
+typedef struct qd_sweep_requests {
+    pthread_mutex_t mutex;
+    pthread_cond_t changed;
+    uint64_t requested, completed; /* How many requests have been made, and how many of those a sweep has served. */
+    _Atomic bool is_stopping;
+} qd_sweep_requests;
+
+void qd_request_sweep(qd_sweep_requests *requests);
+
+/* Waits until every request made before this call has been served. Returns false if `timeout_ms` passes first. */
+bool qd_await_sweep(qd_sweep_requests *requests, int64_t timeout_ms);
+
+/* The sweeper calls this after each sweep. It marks the first `*served` requests as served, sleeps until the next sweep
+ * is due, and sets `*served` to the number that sweep will serve. Returns false once qd_stop_sweeps has been called. */
+bool qd_await_next_sweep(qd_sweep_requests *requests, uint64_t *served);
+
+void qd_stop_sweeps(qd_sweep_requests *requests);
+
+#endif

@@ -1,0 +1,34 @@
+/* Begins a transaction, runs jobs in it, and ends it. A job is one call of a qd_store_work. */
+#ifndef QD_SERVER_STORE_TRANSACTIONS_TRANSACTION_H
+#define QD_SERVER_STORE_TRANSACTIONS_TRANSACTION_H
+
+#include <semaphore.h>
+
+#include "server/store/transactions/sql.h"
+
+typedef struct qd_txn_job {
+    qd_access access;
+    bool is_background;
+    qd_store_work work;
+    void *state;
+    /* The job's results. */
+    qd_status status;
+    qd_error *err;
+    bool needs_sweep;
+    /* Only writer.c uses these. `next` links the waiting jobs, and later the jobs that share a commit. */
+    struct qd_txn_job *next;
+    sem_t is_done;
+} qd_txn_job;
+
+/* To begin, `txn` needs only its context and its connection. Several jobs may run before the commit. */
+qd_status qd_txn_begin(qd_txn *txn, const qd_txn_job *first, qd_error *err);
+void qd_txn_run(qd_txn *txn, qd_txn_job *job);
+qd_status qd_txn_commit(qd_txn *txn, qd_error *err);
+
+/* Runs the only job of a transaction that has begun, and then commits or rolls back. */
+void qd_txn_run_and_end(qd_txn *txn, qd_txn_job *job);
+
+/* Writes any changes in `txn->session` to the database, and clears it. */
+qd_status qd_txn_leave_session(qd_txn *txn, qd_error *err);
+
+#endif

@@ -1,0 +1,86 @@
+#include "server/store/transactions/uses.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum { MAX_USES = 1 << 16 };
+
+/* Returns the index of the session's note, or the index at which to insert one. */
+static size_t position_of(const qd_uses *uses, int64_t session)
+{
+    size_t low = 0, high = uses->count;
+    while (low < high) {
+        const size_t middle = low + (high - low) / 2;
+        if (uses->items[middle].session < session)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+static qd_use *find(const qd_uses *uses, int64_t session)
+{
+    const size_t position = position_of(uses, session);
+    return position < uses->count && uses->items[position].session == session ? &uses->items[position] : NULL;
+}
+
+/* Returns NULL if there is no room. */
+static qd_use *insert(qd_uses *uses, int64_t session)
+{
+    if (uses->count == uses->capacity) {
+        const size_t capacity = qd_max_size(64, uses->capacity * 2);
+        qd_use *items = capacity <= MAX_USES ? realloc(uses->items, capacity * sizeof *items) : NULL;
+        if (!items)
+            return NULL;
+        uses->items = items;
+        uses->capacity = capacity;
+    }
+    const size_t position = position_of(uses, session);
+    qd_use *use = &uses->items[position];
+    memmove(use + 1, use, (uses->count++ - position) * sizeof *use);
+    *use = (qd_use){.session = session};
+    return use;
+}
+
+void qd_note_use(qd_uses *uses, qd_use use)
+{
+    pthread_mutex_lock(&uses->mutex);
+    qd_use *note = find(uses, use.session);
+    if (!note)
+        note = insert(uses, use.session);
+    if (note && note->used_ms < use.used_ms)
+        note->used_ms = use.used_ms;
+    pthread_mutex_unlock(&uses->mutex);
+}
+
+int64_t qd_noted_use(qd_uses *uses, int64_t session)
+{
+    pthread_mutex_lock(&uses->mutex);
+    const qd_use *note = find(uses, session);
+    const int64_t used_ms = note ? note->used_ms : 0;
+    pthread_mutex_unlock(&uses->mutex);
+    return used_ms;
+}
+
+size_t qd_copy_uses(qd_uses *uses, int64_t after, qd_use *out, size_t capacity)
+{
+    pthread_mutex_lock(&uses->mutex);
+    const size_t start = position_of(uses, after + 1);
+    const size_t count = qd_min_size(uses->count - start, capacity);
+    for (size_t i = 0; i < count; i++)
+        out[i] = uses->items[start + i];
+    pthread_mutex_unlock(&uses->mutex);
+    return count;
+}
+
+void qd_forget_uses(qd_uses *uses, const qd_use *saved, size_t count)
+{
+    pthread_mutex_lock(&uses->mutex);
+    for (size_t i = 0; i < count; i++) {
+        qd_use *note = find(uses, saved[i].session);
+        if (note && note->used_ms == saved[i].used_ms)
+            memmove(note, note + 1, (size_t)(uses->items + --uses->count - note) * sizeof *note);
+    }
+    pthread_mutex_unlock(&uses->mutex);
+}

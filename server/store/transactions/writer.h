@@ -1,0 +1,31 @@
+/* Group commit on SQLite's one writing connection. A caller that finds the writer idle becomes the leader: it runs its
+ * own job, then the jobs that have queued behind it (the followers), and commits them together. A lone caller therefore
+ * never waits, and many callers share one flush of the disk. Jobs that arrive during that commit go to the writer's own
+ * thread, which runs group after group without sleeping in between. */
+#ifndef QD_SERVER_STORE_TRANSACTIONS_WRITER_H
+#define QD_SERVER_STORE_TRANSACTIONS_WRITER_H
+
+#include "server/store/transactions/transaction.h"
+
+typedef struct qd_writer {
+    qd_txn_context *context;
+    qd_sql_connection *connection; /* NULL with PostgreSQL, where every connection of the pool may write. */
+    pthread_mutex_t mutex;
+    qd_txn_job *first, *last;
+    bool is_busy; /* A caller or the writer's thread is running jobs. */
+    pthread_t thread;
+    bool has_thread;
+    sem_t has_work; /* Wakes the thread, either to take over the queue or to stop. */
+    _Atomic bool is_stopping;
+} qd_writer;
+
+/* Connects to the database, and starts the thread. */
+qd_status qd_writer_start(qd_writer *writer, qd_error *err);
+
+/* Undoes as much of qd_writer_start as succeeded. No job may be running. */
+void qd_writer_stop(qd_writer *writer);
+
+/* Returns once `job` has been committed or has failed. */
+void qd_writer_run(qd_writer *writer, qd_txn_job *job);
+
+#endif
