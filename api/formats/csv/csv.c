@@ -11,16 +11,15 @@
 typedef struct lines {
     qd_bytes rest;
     qd_bytes line;
-    size_t number; /* Of `line`, from 1. */
+    size_t number; /* The line number of `line`, counted from 1. */
 } lines;
 
-/* What a row holds. Cells are counted from 1. */
 typedef struct row_summary {
     size_t cells;
-    size_t filled;
-    size_t last_filled;
-    size_t leading_empty;
-    bool has_value;
+    size_t filled;        /* How many cells are not empty. */
+    size_t last_filled;   /* The column of the last cell that is not empty, counted from 1. */
+    size_t leading_empty; /* How many empty cells the row starts with. */
+    bool has_value;       /* Some cell is a number, or was meant as one. */
 } row_summary;
 
 typedef struct place {
@@ -28,22 +27,21 @@ typedef struct place {
     qd_bytes cell;
 } place;
 
-typedef struct table {
-    const uint8_t *end;
+typedef struct csv_reader {
     qd_separator separator;
-    row_summary header; /* The last, if there is any. */
+    row_summary header; /* The last title or header row above the data. It is all zeros if there is none. */
     lines header_row;
     size_t labels; /* How many columns, at the left, hold row labels. */
     lines first_row;
     row_summary first_summary;
-    size_t width; /* With the labels, and without empty columns at the end. */
+    size_t width; /* How many columns a row has, counting labels but not empty columns at the right. */
 
     float *numbers;
     size_t count;
     size_t rows;
     place first_with_mark[QD_MARK_COUNT];
     bool has_long_integer;
-} table;
+} csv_reader;
 
 static bool is_skipped(qd_bytes line)
 {
@@ -57,7 +55,7 @@ static bool is_skipped(qd_bytes line)
     return true;
 }
 
-/* Moves to the next line that has something in it. A line ends in LF, CRLF or CR. */
+/* Moves to the next line that is not blank, a comment or a row of empty cells. A line ends in LF, CRLF or CR. */
 static bool next_line(lines *l)
 {
     while (l->rest.size > 0) {
@@ -78,7 +76,7 @@ static bool is_number(qd_bytes cell, qd_separator separator)
 {
     float value = 0;
     qd_mark mark = QD_MARK_NONE;
-    return qd_cell_read(cell, separator, cell.data + cell.size, &value, &mark);
+    return qd_cell_read(cell, separator, &value, &mark);
 }
 
 static row_summary summarize(qd_bytes line, qd_separator separator)
@@ -102,7 +100,8 @@ static qd_bytes first_cell(qd_bytes line, qd_separator separator)
     return cell;
 }
 
-/* Whether the line would be data under `separator`. Titles have spaces and numbers too, but seldom start with one. */
+/* Whether the line has a number in it when split at `separator`. With spaces as the separator the number must come
+ * first, or a title such as "Layer 3" would count as data. */
 static bool could_be_data(qd_bytes line, qd_separator separator)
 {
     qd_cells cells = {.rest = line, .separator = separator};
@@ -125,7 +124,8 @@ static qd_separator find_separator(qd_bytes text, size_t *line_count)
     }
     if (highest != QD_SEPARATOR_NONE)
         return highest;
-    /* No row shows one, as when rows start with names, or numbers are spelt wrongly. The last is no title. */
+    /* No line of data showed a separator, which happens when rows start with names or numbers are spelt wrongly. The
+     * last line decides, since it is the least likely to be a title. */
     qd_bytes last = {text.data, 0};
     for (lines l = {.rest = text}; next_line(&l);)
         last = l.line;
@@ -141,7 +141,7 @@ static qd_status fail_on_empty(size_t line, size_t column, qd_error *err)
                    line, column);
 }
 
-/* What to do about text that is one line, which is seldom meant as a table. */
+/* A single line that cannot be read is seldom meant as CSV. It is usually parameters, or a mistake with curl. */
 static const char *advice_on_one_line(qd_bytes line)
 {
     return memchr(line.data, '=', line.size)
@@ -152,13 +152,14 @@ static const char *advice_on_one_line(qd_bytes line)
 static qd_status fail_without_numbers(qd_bytes text, qd_error *err)
 {
     text = qd_bytes_trim(text);
-    return qd_fail(err, QD_UNREADABLE, "body", "'%s' is not JSON, and as a table it has no row of numbers; %s",
+    return qd_fail(err, QD_UNREADABLE, "body", "'%s' is not JSON, and as CSV it has no row of numbers; %s",
                    qd_excerpt_of(text).text,
                    memchr(text.data, '\n', text.size) ? "write plain numbers, such as -1.5, with commas between them"
                                                       : advice_on_one_line(text));
 }
 
-/* pandas leaves one header cell empty for each level of its index, and fills all the others. */
+/* Returns how many columns hold row labels. pandas leaves one leading header cell empty for each level of its index,
+ * and fills all the others. A header with gaps elsewhere is not from pandas, and gets at most one such column. */
 static size_t label_columns(const row_summary *header)
 {
     if (header->filled == 0)
@@ -167,99 +168,102 @@ static size_t label_columns(const row_summary *header)
     return header->leading_empty + header->filled == end ? header->leading_empty : header->leading_empty > 0;
 }
 
-/* R quotes names and never numbers. A decimal comma is the other reason to quote only some cells. */
-static bool starts_with_quoted_name(const table *t, qd_bytes line)
+/* R puts row names in quotes and numbers without, so a quoted first cell in a row that ends unquoted is a name. The
+ * exception is a cell with a comma in it, which may be a number that was quoted for its decimal comma. */
+static bool starts_with_quoted_name(const csv_reader *r, qd_bytes line)
 {
-    const qd_bytes cell = first_cell(line, t->separator);
-    return t->header_row.line.data[0] == '"' && line.data[0] == '"' && isalnum(line.data[line.size - 1]) &&
+    const qd_bytes cell = first_cell(line, r->separator);
+    return r->header_row.line.data[0] == '"' && line.data[0] == '"' && isalnum(line.data[line.size - 1]) &&
            !memchr(cell.data, ',', cell.size);
 }
 
-/* R's write.table gives row names no header cell. They are told from data by their quotes, or by being words. */
-static bool has_unheaded_names(const table *t)
+/* Whether the first column holds row names that have no header cell, as R's write.table saves them. The header must be
+ * one cell short, and every row must start with a word or a quoted name. */
+static bool has_unheaded_names(const csv_reader *r)
 {
-    if (t->header.filled == 0 || t->header.cells != t->header.filled || t->header.cells + 1 != t->first_summary.cells)
+    if (r->header.filled == 0 || r->header.cells != r->header.filled || r->header.cells + 1 != r->first_summary.cells)
         return false;
-    lines l = t->first_row;
+    lines l = r->first_row;
     do {
-        const qd_bytes cell = first_cell(l.line, t->separator);
-        const bool is_word = cell.size > 0 && !is_number(cell, t->separator) && !qd_cell_is_meant_as_value(cell);
-        if (!(is_word && t->header.filled > 1) && !starts_with_quoted_name(t, l.line))
+        const qd_bytes cell = first_cell(l.line, r->separator);
+        const bool is_word = cell.size > 0 && !is_number(cell, r->separator) && !qd_cell_is_meant_as_value(cell);
+        if (!(is_word && r->header.filled > 1) && !starts_with_quoted_name(r, l.line))
             return false;
     } while (next_line(&l));
     return true;
 }
 
-/* Passes over titles and headers, and finds the first row of data and the table's width. */
-static qd_status find_first_row(table *t, qd_bytes text, qd_error *err)
+/* Passes over titles and headers, and finds the first row of data and the number of columns. */
+static qd_status find_first_row(csv_reader *r, qd_bytes text, qd_error *err)
 {
     lines l = {.rest = text};
     row_summary row;
     for (;;) {
         if (!next_line(&l))
             return fail_without_numbers(text, err);
-        row = summarize(l.line, t->separator);
-        /* Below a header, an empty first cell is a missing value, or a missing label. */
-        if (row.has_value && (row.leading_empty == 0 || t->labels || t->header.filled > 1))
+        row = summarize(l.line, r->separator);
+        /* A row with a value is data, unless its first cell is empty, as in pandas' header ",0,1". Once a header has
+         * been seen, even such a row is data, with its first value or its label missing. */
+        if (row.has_value && (row.leading_empty == 0 || r->labels || r->header.filled > 1))
             break;
-        /* pandas puts the names of the index on a row of their own, below the header. */
-        if (!t->labels || (row.filled > 1 && row.last_filled > t->labels)) {
-            t->header = row;
-            t->header_row = l;
-            t->labels = label_columns(&row);
+        /* This row becomes the header, unless it only names the label columns, as pandas does below a header. */
+        if (!r->labels || (row.filled > 1 && row.last_filled > r->labels)) {
+            r->header = row;
+            r->header_row = l;
+            r->labels = label_columns(&row);
         }
     }
-    if (t->header.has_value && row.leading_empty > 0)
+    if (r->header.has_value && row.leading_empty > 0)
         return qd_fail(err, QD_UNREADABLE, "body",
                        "the first column is empty, so line %zu could be a header or data; remove that column",
-                       t->header_row.number);
-    t->first_row = l;
-    t->first_summary = row;
-    t->labels += has_unheaded_names(t);
-    t->width = qd_max_size(row.last_filled, t->labels + 1);
-    if (t->header.filled > 1 && t->header.last_filled <= row.cells)
-        t->width = qd_max_size(t->width, t->header.last_filled);
+                       r->header_row.number);
+    r->first_row = l;
+    r->first_summary = row;
+    r->labels += has_unheaded_names(r);
+    r->width = qd_max_size(row.last_filled, r->labels + 1);
+    if (r->header.filled > 1 && r->header.last_filled <= row.cells)
+        r->width = qd_max_size(r->width, r->header.last_filled);
     return QD_OK;
 }
 
-static qd_status fail_on_cell(const table *t, place at, qd_error *err)
+static qd_status fail_on_cell(const csv_reader *r, place at, qd_error *err)
 {
     const char *advice = "write a plain number there, such as -1.5 or 2e-3";
-    if (t->rows == 0 && at.line == 1 && t->first_row.rest.size == 0)
-        advice = advice_on_one_line(t->first_row.line);
-    else if (t->rows == 0)
+    if (r->rows == 0 && at.line == 1 && r->first_row.rest.size == 0)
+        advice = advice_on_one_line(r->first_row.line);
+    else if (r->rows == 0)
         advice = "a row with a value in it is data, so start a title or a header with #, remove a column of labels "
                  "or empty its header cell, and write plain numbers such as -1.5";
     return qd_fail(err, QD_UNREADABLE, "body", "'%s' at line %zu, column %zu is not a number; %s",
                    qd_excerpt_of(at.cell).text, at.line, at.column, advice);
 }
 
-static qd_status fail_on_width(const table *t, const lines *l, size_t cells, qd_error *err)
+static qd_status fail_on_width(const csv_reader *r, const lines *l, size_t cells, qd_error *err)
 {
-    if (cells > t->width && cells <= t->first_summary.cells)
-        return fail_on_empty(t->first_row.number, t->width + 1, err);
+    if (cells > r->width && cells <= r->first_summary.cells)
+        return fail_on_empty(r->first_row.number, r->width + 1, err);
     return qd_fail(err, QD_UNREADABLE, "body",
                    "the table is ragged: line %zu has %zu cell%s, and line %zu has %zu; give every row as many, with "
                    "one kind of separator, and start any note with #",
-                   l->number, cells, cells == 1 ? "" : "s", t->first_row.number, t->width);
+                   l->number, cells, cells == 1 ? "" : "s", r->first_row.number, r->width);
 }
 
-static qd_status read_cell(table *t, place at, qd_error *err)
+static qd_status read_cell(csv_reader *r, place at, qd_error *err)
 {
     if (at.cell.size == 0)
         return fail_on_empty(at.line, at.column, err);
     qd_mark mark = QD_MARK_NONE;
     float value = 0;
-    if (!qd_cell_read(at.cell, t->separator, t->end, &value, &mark))
-        return fail_on_cell(t, at, err);
-    t->numbers[t->count++] = value;
-    t->has_long_integer |= mark == QD_MARK_NONE && fabsf(value) >= 0x1p24F;
-    if (t->first_with_mark[mark].line == 0)
-        t->first_with_mark[mark] = at;
+    if (!qd_cell_read(at.cell, r->separator, &value, &mark))
+        return fail_on_cell(r, at, err);
+    r->numbers[r->count++] = value;
+    r->has_long_integer |= mark == QD_MARK_NONE && fabsf(value) >= 0x1p24F;
+    if (r->first_with_mark[mark].line == 0)
+        r->first_with_mark[mark] = at;
     return QD_OK;
 }
 
-/* In "3,05", a second number would not be written with a zero in front. */
+/* A line such as "3,05" is probably one number with a decimal comma, since few people would write 5 as 05. */
 static bool looks_like_one_number(qd_bytes line)
 {
     line = qd_bytes_trim(line);
@@ -269,36 +273,37 @@ static bool looks_like_one_number(qd_bytes line)
            !first_is_padded && !memchr(line.data, '.', line.size) && is_number(line, QD_SEPARATOR_SEMICOLON);
 }
 
-static qd_status read_row(table *t, const lines *l, qd_error *err)
+static qd_status read_row(csv_reader *r, const lines *l, qd_error *err)
 {
-    if (t->separator == QD_SEPARATOR_COMMA && t->width == 2 && !t->labels && looks_like_one_number(l->line))
+    if (r->separator == QD_SEPARATOR_COMMA && r->width == 2 && !r->labels && looks_like_one_number(l->line))
         return qd_fail(err, QD_UNREADABLE, "body",
                        "'%s' at line %zu could be one number or two; use a decimal point and no thousands separator, "
                        "or drop the leading zero",
                        qd_excerpt_of(l->line).text, l->number);
-    qd_cells cells = {.rest = l->line, .separator = t->separator};
+    qd_cells cells = {.rest = l->line, .separator = r->separator};
     for (qd_bytes cell; qd_cells_next(&cells, &cell);) {
-        if (cells.taken > t->width && cell.size > 0)
-            return fail_on_width(t, l, summarize(l->line, t->separator).last_filled, err);
-        if (cells.taken == 1 && cell.size > 0 && t->first_summary.leading_empty > 0)
+        if (cells.taken > r->width && cell.size > 0)
+            return fail_on_width(r, l, summarize(l->line, r->separator).last_filled, err);
+        if (cells.taken == 1 && cell.size > 0 && r->first_summary.leading_empty > 0)
             return qd_fail(err, QD_UNREADABLE, "body",
                            "line %zu has no row label and line %zu has one, so the former could be a second header or "
                            "data; save the table with one header row, or with none and no labels",
-                           t->first_row.number, l->number);
-        if (cells.taken > t->labels && cells.taken <= t->width)
-            QD_TRY(read_cell(t, (place){l->number, cells.taken, cell}, err));
+                           r->first_row.number, l->number);
+        if (cells.taken > r->labels && cells.taken <= r->width)
+            QD_TRY(read_cell(r, (place){l->number, cells.taken, cell}, err));
     }
-    if (cells.taken < t->width)
-        return fail_on_width(t, l, cells.taken, err);
-    t->rows++;
+    if (cells.taken < r->width)
+        return fail_on_width(r, l, cells.taken, err);
+    r->rows++;
     return QD_OK;
 }
 
-/* 1,234 and 1.234 were read as decimals. That stands only if the rest of the table does not speak against it. */
-static qd_status check_decimal_marks(const table *t, qd_error *err)
+/* Cells such as 1,234 and 1.234 have been read as decimals. This refuses the file if its separator or its other
+ * numbers suggest that the mark sets off thousands instead. */
+static qd_status check_decimal_marks(const csv_reader *r, qd_error *err)
 {
-    const place *first = t->first_with_mark;
-    const bool comma_is_decimal = t->separator >= QD_SEPARATOR_SEMICOLON || first[QD_MARK_COMMA].line;
+    const place *first = r->first_with_mark;
+    const bool comma_is_decimal = r->separator >= QD_SEPARATOR_SEMICOLON || first[QD_MARK_COMMA].line;
     const place *doubtful = NULL;
     if (first[QD_MARK_COMMA_OR_THOUSANDS].line &&
         (!comma_is_decimal || first[QD_MARK_POINT].line || first[QD_MARK_POINT_OR_THOUSANDS].line))
@@ -313,89 +318,106 @@ static qd_status check_decimal_marks(const table *t, qd_error *err)
                    qd_excerpt_of(doubtful->cell).text, doubtful->line, doubtful->column);
 }
 
-/* Cells that would be labels, in one row or column. */
+/* What is known of the cells, in the header or in the label columns, that would be dropped as labels. */
 typedef struct label_run {
-    size_t count, rises, falls;
-    float last;
+    size_t count, rises, falls; /* How many numbers there are, and how many are above or below the one before. */
+    float first, last;
+    bool skips; /* Some number is not one more than the number before it. */
     bool has_word;
-    bool has_measurement; /* A number that is negative, or has a fraction. */
+    bool has_measurement; /* Some number is negative or has a fraction. */
 } label_run;
 
 static void extend_run(label_run *run, qd_bytes cell, qd_separator separator)
 {
     float value = 0;
     qd_mark mark = QD_MARK_NONE;
-    if (!qd_cell_read(cell, separator, cell.data + cell.size, &value, &mark)) {
+    if (!qd_cell_read(cell, separator, &value, &mark)) {
         run->has_word |= cell.size > 0 && !qd_cell_is_meant_as_value(cell);
         return;
     }
-    run->rises += run->count > 0 && value > run->last;
-    run->falls += run->count > 0 && value < run->last;
+    if (run->count++ == 0) {
+        run->first = value;
+    } else {
+        run->rises += value > run->last;
+        run->falls += value < run->last;
+        run->skips |= value != run->last + 1;
+    }
     run->has_measurement |= value != floorf(fabsf(value));
     run->last = value;
-    run->count++;
 }
 
-/* Any two numbers rise or fall, so a fall takes three. */
-static bool is_in_order(const label_run *run)
+static bool counts_from(const label_run *run, float first)
 {
-    return run->rises + 1 == run->count || (run->falls + 1 == run->count && run->count > 2);
+    return run->count > 0 && run->first == first && !run->skips;
 }
 
-/* A header of numbers is also what a missing first value looks like. Labels with fractions, such as times and
- * wavelengths, come in order, and data seldom does both across and down. */
-static qd_status check_header_is_not_data(const table *t, qd_error *err)
+/* Whether the numbers look like an axis of times or wavelengths: measurements that only rise or only fall. Any two
+ * numbers do one or the other, so falling numbers count only if there are three or more. */
+static bool is_axis(const label_run *run)
 {
-    if (!t->header.has_value || starts_with_quoted_name(t, t->first_row.line))
+    return run->has_measurement && (run->rises + 1 == run->count || (run->falls + 1 == run->count && run->count > 2));
+}
+
+/* A header of numbers with an empty first cell looks the same as a row of data whose first value is missing. Reading it
+ * as a header drops a row and a column, so the file is refused unless something shows that they are labels. */
+static qd_status check_header_is_not_data(const csv_reader *r, qd_error *err)
+{
+    if (!r->header.has_value || starts_with_quoted_name(r, r->first_row.line))
         return QD_OK;
-    label_run across = {0}, down = {0};
-    qd_cells cells = {.rest = t->header_row.line, .separator = t->separator};
+    label_run across = {0}, down = {0}, further_down = {0};
+    qd_cells cells = {.rest = r->header_row.line, .separator = r->separator};
     for (qd_bytes cell; qd_cells_next(&cells, &cell);)
-        extend_run(&across, cell, t->separator);
-    if (across.has_word || !across.has_measurement)
+        extend_run(&across, cell, r->separator);
+    /* pandas numbers columns and rows from 0 by default. R numbers rows from 1. */
+    if (across.has_word || counts_from(&across, 0))
         return QD_OK;
-    lines l = t->first_row;
-    do
-        extend_run(&down, first_cell(l.line, t->separator), t->separator);
-    while (next_line(&l));
-    if (down.has_word || !down.has_measurement || (is_in_order(&across) && is_in_order(&down)))
+    lines l = r->first_row;
+    do {
+        cells = (qd_cells){.rest = l.line, .separator = r->separator};
+        for (qd_bytes cell; cells.taken < r->labels && qd_cells_next(&cells, &cell);)
+            extend_run(cells.taken == 1 ? &down : &further_down, cell, r->separator);
+    } while (next_line(&l));
+    const bool counts_rows = counts_from(&down, 0) || (counts_from(&down, 1) && down.count > 1);
+    if (down.has_word || further_down.has_word || counts_rows || (is_axis(&across) && is_axis(&down)))
         return QD_OK;
     return qd_fail(err, QD_UNREADABLE, "body",
-                   "the first cell of line %zu is empty, as a header's is, but its row and column look like data; fill "
-                   "it in, or remove the header and the labels",
-                   t->header_row.number);
+                   "the first cell of line %zu is empty, so its row and column could be labels, or data with a missing "
+                   "value; fill it in, or remove the header and the labels (in pandas, header=False, index=False)",
+                   r->header_row.number);
 }
 
-/* A printed data frame, and R's write.table without quotes, give the row numbers no header cell. */
-static qd_status check_no_row_numbers(const table *t, qd_error *err)
+/* A printed data frame, and R's write.table without quotes, start each row with its number and give that column no
+ * header cell. Such a file is refused, since the row numbers would otherwise be read as data. */
+static qd_status check_no_row_numbers(const csv_reader *r, qd_error *err)
 {
-    if (t->labels || t->header.filled + 1 != t->width || t->header.cells != t->header.filled || t->header.filled < 2 ||
-        t->rows < 2)
+    if (r->labels || r->header.filled + 1 != r->width || r->header.cells != r->header.filled || r->header.filled < 2 ||
+        r->rows < 2)
         return QD_OK;
-    const float start = t->numbers[0] == 0 ? 0 : 1;
-    for (size_t row = 0; row < t->rows; row++)
-        if (t->numbers[row * t->width] != start + (float)row)
+    const float start = r->numbers[0] == 0 ? 0 : 1;
+    for (size_t row = 0; row < r->rows; row++)
+        if (r->numbers[row * r->width] != start + (float)row)
             return QD_OK;
     return qd_fail(err, QD_UNREADABLE, "body",
                    "the header is one cell short and the first column counts the rows, so it could be labels or data; "
                    "save the table without row names, or name that column");
 }
 
-/* Reads the table again as doubles, and uses those if every cell is a plain integer that a double holds. */
-static qd_status keep_integers_whole(qd_arena *arena, const table *t, qd_tensor *out, qd_error *err)
+/* A float32 rounds integers above 2^24. If every cell is a plain integer that a double holds exactly, this reads the
+ * cells again as doubles and puts them in `out`. Otherwise it leaves `out` as it is. */
+static qd_status keep_integers_whole(qd_arena *arena, const csv_reader *r, qd_tensor *out, qd_error *err)
 {
     for (qd_mark mark = QD_MARK_POINT; mark < QD_MARK_COUNT; mark++)
-        if (t->first_with_mark[mark].line)
+        if (r->first_with_mark[mark].line)
             return QD_OK;
-    double *const integers = qd_arena_alloc(arena, t->count, sizeof *integers, err);
+    double *const integers = qd_arena_alloc(arena, r->count, sizeof *integers, err);
     if (!integers)
         return qd_failure(err);
     double *next = integers;
-    lines l = t->first_row;
+    lines l = r->first_row;
     do {
-        qd_cells cells = {.rest = l.line, .separator = t->separator};
-        for (qd_bytes cell; qd_cells_next(&cells, &cell) && cells.taken <= t->width;) {
-            if (cells.taken <= t->labels)
+        qd_cells cells = {.rest = l.line, .separator = r->separator};
+        for (qd_bytes cell; qd_cells_next(&cells, &cell) && cells.taken <= r->width;) {
+            if (cells.taken <= r->labels)
                 continue;
             const char *const end = (const char *)cell.data + cell.size;
             if (qd_parse_double((const char *)cell.data, end, next) != end || !(fabs(*next) < 0x1p53) ||
@@ -411,24 +433,25 @@ static qd_status keep_integers_whole(qd_arena *arena, const table *t, qd_tensor 
 qd_status qd_csv_read(qd_arena *arena, qd_bytes text, qd_tensor *out, qd_error *err)
 {
     size_t line_count = 0;
-    table t = {.end = text.data + text.size, .separator = find_separator(text, &line_count)};
-    QD_TRY(find_first_row(&t, text, err));
-    QD_TRY(check_header_is_not_data(&t, err));
+    csv_reader r = {.separator = find_separator(text, &line_count)};
+    QD_TRY(find_first_row(&r, text, err));
+    QD_TRY(check_header_is_not_data(&r, err));
 
-    /* A number takes two bytes with what ends it, which bounds a table whose first row alone is wide. */
-    const size_t columns = t.width - t.labels;
+    /* One very wide row above many short ones would make lines times columns huge. A number and its separator take at
+     * least two bytes, so the size of the text also bounds the allocation. */
+    const size_t columns = r.width - r.labels;
     const size_t most = text.size / 2 + 1;
-    t.numbers = qd_arena_alloc(arena, line_count > most / columns ? most : line_count * columns, sizeof(float), err);
-    if (!t.numbers)
+    r.numbers = qd_arena_alloc(arena, line_count > most / columns ? most : line_count * columns, sizeof(float), err);
+    if (!r.numbers)
         return qd_failure(err);
-    lines l = t.first_row;
+    lines l = r.first_row;
     do
-        QD_TRY(read_row(&t, &l, err));
+        QD_TRY(read_row(&r, &l, err));
     while (next_line(&l));
-    QD_TRY(check_decimal_marks(&t, err));
-    QD_TRY(check_no_row_numbers(&t, err));
+    QD_TRY(check_decimal_marks(&r, err));
+    QD_TRY(check_no_row_numbers(&r, err));
 
-    const qd_shape matrix = {.rank = 2, .dims = {t.rows, columns}};
-    *out = (qd_tensor){QD_F32, t.rows == 1 || columns == 1 ? qd_vector_shape(t.count) : matrix, t.numbers};
-    return t.has_long_integer ? keep_integers_whole(arena, &t, out, err) : QD_OK;
+    const qd_shape matrix = {.rank = 2, .dims = {r.rows, columns}};
+    *out = (qd_tensor){QD_F32, r.rows == 1 || columns == 1 ? qd_vector_shape(r.count) : matrix, r.numbers};
+    return r.has_long_integer ? keep_integers_whole(arena, &r, out, err) : QD_OK;
 }

@@ -7,6 +7,7 @@
 
 #define NO_BREAK_SPACE "\xC2\xA0"
 #define NARROW_NO_BREAK_SPACE "\xE2\x80\xAF"
+#define EN_DASH "\xE2\x80\x93"
 #define MINUS_SIGN "\xE2\x88\x92"
 
 enum { MAX_RESPELT_BYTES = 128 };
@@ -39,7 +40,7 @@ qd_separator qd_line_separator(qd_bytes line)
         const uint8_t c = line.data[i];
         quoted ^= c == '"';
         qd_separator found = QD_SEPARATOR_NONE;
-        if (c == '\t' && !after_mark) /* After a comma or a semicolon it is padding. */
+        if (c == '\t' && !after_mark) /* A tab after a comma or a semicolon is only padding. */
             found = QD_SEPARATOR_TAB;
         else if (c == ';' || c == ',' || c == ' ')
             found = c == ';' ? QD_SEPARATOR_SEMICOLON : c == ',' ? QD_SEPARATOR_COMMA : QD_SEPARATOR_SPACES;
@@ -50,7 +51,7 @@ qd_separator qd_line_separator(qd_bytes line)
     return highest;
 }
 
-/* How far into `text` a cell's quotes reach: 0 if it has none, or they are not closed. */
+/* Returns the offset just past the closing quote of the first cell in `text`, or 0 if that cell is not in quotes. */
 static size_t quoted_length(qd_bytes text, uint8_t separator)
 {
     size_t i = 0;
@@ -104,7 +105,7 @@ static bool could_lead_thousands(qd_bytes digits, size_t count)
     return count >= 1 && count <= 3 && digits.data[0] != '0';
 }
 
-/* The mark of a number that has no groups. */
+/* Returns the decimal mark of a number, assuming that the number has no thousands separators. */
 static qd_mark mark_of(qd_bytes number)
 {
     number = qd_bytes_after(number, sign_length(number));
@@ -118,15 +119,17 @@ static qd_mark mark_of(qd_bytes number)
     return doubtful ? QD_MARK_COMMA_OR_THOUSANDS : QD_MARK_COMMA;
 }
 
-/* The mark that sets off thousands in an unsigned number, if it can be nothing else; or NULL. */
-static const char *find_group_mark(qd_bytes number, qd_separator separator)
+/* Returns the thousands separator of an unsigned number, such as the comma of 1,234.5. Returns NULL if there is none,
+ * or if the mark could be a decimal mark, as in 1,234. */
+static const char *find_thousands_mark(qd_bytes number, qd_separator separator)
 {
     static const char *const marks[] = {",", ".", "'", "\xE2\x80\x99", NO_BREAK_SPACE, NARROW_NO_BREAK_SPACE, " "};
     const size_t whole = count_digits(number);
     if (!could_lead_thousands(number, whole))
         return NULL;
     const qd_bytes rest = qd_bytes_after(number, whole);
-    /* Between commas, "1 234" is more likely two numbers that lack one. */
+    /* The space, last in the list, counts only with semicolons or tabs. In a file with commas, "1 234" is more likely
+     * two numbers with a comma missing. */
     for (size_t i = 0; i < QD_COUNT(marks) - (separator < QD_SEPARATOR_SEMICOLON); i++) {
         if (!qd_bytes_start_with(rest, marks[i]))
             continue;
@@ -137,7 +140,8 @@ static const char *find_group_mark(qd_bytes number, qd_separator separator)
     return NULL;
 }
 
-/* Writes `cell` as C spells numbers, which is never longer. Returns where that ends, or NULL for wrong groups. */
+/* Rewrites `cell` in C's spelling, so that 1.234,5 becomes 1234.5. The result is never longer than the cell. Returns
+ * where it ends, or NULL if a thousands separator is not followed by exactly three digits. */
 static char *respell(qd_bytes cell, qd_separator separator, char *out, qd_mark *mark)
 {
     *mark = mark_of(cell);
@@ -145,25 +149,25 @@ static char *respell(qd_bytes cell, qd_separator separator, char *out, qd_mark *
         *out++ = cell.data[0] == '+' ? '+' : '-';
     cell = qd_bytes_after(cell, sign_length(cell));
 
-    const char *group_mark = find_group_mark(cell, separator);
-    if (group_mark) {
+    const char *thousands_mark = find_thousands_mark(cell, separator);
+    if (thousands_mark) {
         for (size_t digits = count_digits(cell);; digits = 3) {
             out = mempcpy(out, cell.data, digits);
             cell = qd_bytes_after(cell, digits);
-            if (!qd_bytes_start_with(cell, group_mark))
+            if (!qd_bytes_start_with(cell, thousands_mark))
                 break;
-            cell = qd_bytes_after(cell, strlen(group_mark));
+            cell = qd_bytes_after(cell, strlen(thousands_mark));
             if (count_digits(cell) != 3)
                 return NULL;
         }
-        if (*group_mark == '.' || qd_bytes_start_with(cell, ","))
+        if (*thousands_mark == '.' || qd_bytes_start_with(cell, ","))
             *mark = QD_MARK_COMMA;
         else
-            *mark = *group_mark == ',' || qd_bytes_start_with(cell, ".") ? QD_MARK_POINT : QD_MARK_NONE;
+            *mark = *thousands_mark == ',' || qd_bytes_start_with(cell, ".") ? QD_MARK_POINT : QD_MARK_NONE;
     }
     for (size_t i = 0; i < cell.size; i++) {
         const char c = (char)cell.data[i];
-        /* Fortran writes 1.5D+03. Without the sign, 2D3 is more likely a name. */
+        /* Fortran writes an exponent as in 1.5D+03. The sign is required, because 2D3 is more likely a name. */
         const bool exponent = (c | 0x20) == 'd' && sign_length(qd_bytes_after(cell, i + 1)) > 0;
         const size_t sign = sign_length(qd_bytes_after(cell, i));
         *out++ = (char)(c == ',' ? '.' : exponent ? 'e' : sign > 1 ? '-' : c);
@@ -172,12 +176,12 @@ static char *respell(qd_bytes cell, qd_separator separator, char *out, qd_mark *
     return out;
 }
 
-bool qd_cell_read(qd_bytes cell, qd_separator separator, const uint8_t *readable_end, float *out, qd_mark *mark)
+bool qd_cell_read(qd_bytes cell, qd_separator separator, float *out, qd_mark *mark)
 {
     const char *const first = (const char *)cell.data;
     if (cell.size == 0)
         return false;
-    if (qd_parse_float(first, (const char *)readable_end, out) == first + cell.size) {
+    if (qd_parse_float(first, first + cell.size, out) == first + cell.size) {
         *mark = mark_of(cell);
         return true;
     }
@@ -186,35 +190,12 @@ bool qd_cell_read(qd_bytes cell, qd_separator separator, const uint8_t *readable
     return end && qd_parse_float(plain, end, out) == end;
 }
 
-/* The length of the sign, unit or punctuation that `text` starts with, of those that go with numbers; or 0. */
+/* If `text` starts with a character that people write beside a number, such as % or $, returns its length, else 0. */
 static size_t ornament_length(qd_bytes text)
 {
-    static const char *const ornaments[] = {
-        " ",
-        ",",
-        ".",
-        ";",
-        "'",
-        "\"",
-        "_",
-        "%",
-        "$",
-        "(",
-        ")",
-        "[",
-        "]",
-        "|",
-        "<",
-        ">",
-        "+",
-        "\xE2\x82\xAC",
-        "\xC2\xA3",
-        "\xC2\xA5",
-        "\xE2\x80\x93",
-        MINUS_SIGN,
-        NO_BREAK_SPACE,
-        NARROW_NO_BREAK_SPACE,
-    };
+    if (text.data[0] != 0 && strchr(" ,.;'\"_%$()[]|<>+", text.data[0]))
+        return 1;
+    static const char *const ornaments[] = {"€", "£", "¥", EN_DASH, MINUS_SIGN, NO_BREAK_SPACE, NARROW_NO_BREAK_SPACE};
     for (size_t i = 0; i < QD_COUNT(ornaments); i++)
         if (qd_bytes_start_with(text, ornaments[i]))
             return strlen(ornaments[i]);
@@ -243,7 +224,7 @@ bool qd_cell_is_meant_as_value(qd_bytes cell)
     bool after_digit = false;
     while (cell.size > 0) {
         const char c = (char)cell.data[0];
-        /* A hyphen between digits is a date's or a range's. */
+        /* A hyphen inside a cell and after a digit is part of a date or a range, such as 2024-01, and is not a sign. */
         const bool is_sign = c == '-' && (!after_digit || cell.size == 1);
         const bool is_exponent = (c | 0x20) == 'e' && after_digit;
         after_digit = qd_is_digit(c);

@@ -1,10 +1,10 @@
-/* The cells of a table's row, and the ways in which people spell a number in one. */
+/* Splits a line of CSV into cells, and reads a cell's number in the spellings that people and spreadsheets use. */
 #ifndef QD_API_FORMATS_CSV_CSV_CELL_H
 #define QD_API_FORMATS_CSV_CSV_CELL_H
 
 #include "core/common.h"
 
-/* In rising order of precedence. */
+/* If a line contains several of these, the one that is last in this list is taken as its separator. */
 typedef enum qd_separator {
     QD_SEPARATOR_NONE,
     QD_SEPARATOR_SPACES,
@@ -13,10 +13,10 @@ typedef enum qd_separator {
     QD_SEPARATOR_TAB,
 } qd_separator;
 
-/* The highest separator that `line` holds outside quotes. */
+/* Returns the separator of `line`, ignoring any character inside quotes. */
 qd_separator qd_line_separator(qd_bytes line);
 
-/* Start from the first two members. */
+/* An iterator over the cells of a line. To start, set `rest` to the line, set `separator`, and zero the others. */
 typedef struct qd_cells {
     qd_bytes rest;
     qd_separator separator;
@@ -24,27 +24,27 @@ typedef struct qd_cells {
     bool ended;
 } qd_cells;
 
-/* Takes the next cell, without its padding and quotes. */
+/* Gives the next cell, without its padding and quotes. Returns false at the end of the line. */
 bool qd_cells_next(qd_cells *cells, qd_bytes *out);
 
-/* What a number shows of the table's decimal mark. */
+/* The decimal mark that a number's spelling implies. The last two are for a mark that could also set off thousands. */
 typedef enum qd_mark {
     QD_MARK_NONE,
     QD_MARK_POINT,
     QD_MARK_COMMA,
-    QD_MARK_POINT_OR_THOUSANDS, /* 1.234 */
-    QD_MARK_COMMA_OR_THOUSANDS, /* 1,234 */
+    QD_MARK_POINT_OR_THOUSANDS, /* As in 1.234. */
+    QD_MARK_COMMA_OR_THOUSANDS, /* As in 1,234. */
     QD_MARK_COUNT,
 } qd_mark;
 
-/* Reads a cell that is one number and nothing else. A mark that could also set off thousands is read as decimal.
- * Bytes up to `readable_end`, which is past the cell's end or at it, may be looked at: that is faster. */
-bool qd_cell_read(qd_bytes cell, qd_separator separator, const uint8_t *readable_end, float *out, qd_mark *mark);
+/* Reads a cell that is exactly one number, or returns false. A mark that could set off thousands is read as decimal. */
+bool qd_cell_read(qd_bytes cell, qd_separator separator, float *out, qd_mark *mark);
 
-/* #N/A and its like stand where a value should, and so start no comment. */
+/* Whether `text` starts with an error such as #N/A. A line that starts so is a row of data, not a comment. */
 bool qd_starts_with_spreadsheet_error(qd_bytes text);
 
-/* Whether a cell that is no number was still meant as a value, such as 12%, $5 or NA, and so is no title. */
+/* Whether a cell that is not a number was still meant as a value, such as 12%, $5 or NA. A row with such a cell is
+ * refused as bad data, where otherwise it could be skipped as a header. */
 bool qd_cell_is_meant_as_value(qd_bytes cell);
 
 #endif

@@ -1,14 +1,14 @@
 #include "tests/api/formats/fixture.h"
 
-FORMAT_SUITE(table);
+FORMAT_SUITE(csv);
 
-static void expect_table(const char *text, const char *expected)
+static void expect_csv(const char *text, const char *expected)
 {
     const qd_tensor tensor = tensor_in(bytes_of(text));
     cr_expect_str_eq(tensor_text(&tensor), expected, "%s gave %s", text, tensor_text(&tensor));
 }
 
-Test(table, one_table_in_many_forms)
+Test(csv, one_matrix_in_many_forms)
 {
     const char *const forms[] = {
         "1.5,-2\r3,4\r",
@@ -31,6 +31,10 @@ Test(table, one_table_in_many_forms)
         "\"\",\"V1\",\"V2\"\n\"1\",1.5,-2\n\"2\",3,4",
         "\t0\t1\nrow a\t1.5\t-2\nrow b\t3\t4",
         ",0.25,0.5\n0,1.5,-2\n1,3,4",
+        ",0,1\n7,1.5,-2\n3,3,4",
+        ",2020,2010\n0,1.5,-2\n1,3,4",
+        ",1,2\n1,1.5,-2\n2,3,4",
+        ",,5,7\n3,a,1.5,-2\n3,b,3,4",
         "Title\n,0,1\n0,1.5,-2\n1,3,4",
         ",a,b\nindex,,\n0,1.5,-2\n1,3,4",
         ",a,b\n,1.5,-2\n,3,4",
@@ -46,46 +50,62 @@ Test(table, one_table_in_many_forms)
         "\"Weights, first layer\"\n\"1,5\",-2\n\"3,0\",4",
     };
     for (size_t i = 0; i < QD_COUNT(forms); i++)
-        expect_table(forms[i], "[[1.5,-2.0],[3.0,4.0]]");
+        expect_csv(forms[i], "[[1.5,-2.0],[3.0,4.0]]");
 }
 
-Test(table, a_lone_row_or_column_is_a_vector)
+Test(csv, a_lone_row_or_column_is_a_vector)
 {
     const char *const forms[] = {"1,2",      "1\n2\n", "layer 1\n1\n\n2",   ",0\n0,1\n1,2",
                                  "a b\n1 2", "1;\n2;", ",,0\n5,5,1\n5,6,2", "\"x\"\n\"1\" 1\n\"2\" 2"};
     for (size_t i = 0; i < QD_COUNT(forms); i++)
-        expect_table(forms[i], "[1.0,2.0]");
+        expect_csv(forms[i], "[1.0,2.0]");
 }
 
-Test(table, labels_may_count_down)
+Test(csv, labels_may_count_down)
 {
-    expect_table(",0.5\n0.3,1\n0.2,2\n0.1,3", "[1.0,2.0,3.0]");
+    expect_csv(",0.5\n0.3,1\n0.2,2\n0.1,3", "[1.0,2.0,3.0]");
 }
 
-Test(table, a_first_row_of_numbers_is_data)
+Test(csv, numbers_are_not_dropped_as_labels_unless_something_shows_that_they_are)
 {
-    expect_table("0,1\n2,3", "[[0.0,1.0],[2.0,3.0]]");
-    expect_table("inf,nan\n2,3", "[[null,null],[2.0,3.0]]");
+    const char *const forms[] = {
+        ",1,2\n3,4,5\n6,7,8",   ";1;2\n3;4;5\n6;7;8",      "\t1\t2\n3\t4\t5\n6\t7\t8", ",1,2\n1,4,5",
+        ",1,2\n3.5,4,5\n6,7,8", ",1.5,-2\n3,4,5\n6,7,8",   ",0,2\n0,4,5\n6,7,8",       ",,2\n3,4,5\n6,7,8",
+        ",NA,NA\n3,4,5\n6,7,8", "\"\",\"1\"\n\"3\",\"4\"",
+    };
+    for (size_t i = 0; i < QD_COUNT(forms); i++)
+        expect_refusal(bytes_of(forms[i]), (delivery){0}, QD_UNREADABLE, "first cell of line 1 is empty");
+    expect_refusal(bytes_of("Title\n,1,2\n3,4,5"), (delivery){0}, QD_UNREADABLE, "first cell of line 2 is empty");
+
+    /* These are the two ways out that the error offers. */
+    expect_csv("0,1,2\n3,4,5\n6,7,8", "[[0.0,1.0,2.0],[3.0,4.0,5.0],[6.0,7.0,8.0]]");
+    expect_csv("4,5\n7,8", "[[4.0,5.0],[7.0,8.0]]");
 }
 
-Test(table, thousands_are_read_where_they_can_be_nothing_else)
+Test(csv, a_first_row_of_numbers_is_data)
+{
+    expect_csv("0,1\n2,3", "[[0.0,1.0],[2.0,3.0]]");
+    expect_csv("inf,nan\n2,3", "[[null,null],[2.0,3.0]]");
+}
+
+Test(csv, thousands_are_read_where_they_can_be_nothing_else)
 {
     const char *const forms[] = {"\"1,234.5\",1", "1.234,5;1", "1 234,5;1", "1'234.5;1",
                                  "1\xE2\x80\xAF\x32\x33\x34,5\t1"};
     for (size_t i = 0; i < QD_COUNT(forms); i++)
-        expect_table(forms[i], "[1234.5,1.0]");
-    expect_table("1,234;1", "[1.234,1.0]");
-    expect_table("1.234;1", "[1.234,1.0]");
-    expect_table("\"1,234\",\"0,5\"", "[1.234,0.5]");
-    expect_table("\"1,234,567\",1", "[1234567.0,1.0]");
+        expect_csv(forms[i], "[1234.5,1.0]");
+    expect_csv("1,234;1", "[1.234,1.0]");
+    expect_csv("1.234;1", "[1.234,1.0]");
+    expect_csv("\"1,234\",\"0,5\"", "[1.234,0.5]");
+    expect_csv("\"1,234,567\",1", "[1234567.0,1.0]");
 }
 
-Test(table, long_integers_stay_whole)
+Test(csv, long_integers_stay_whole)
 {
-    expect_table(",a\nx,2147483647\ny,-3", "[2147483647.0,-3.0]");
+    expect_csv(",a\nx,2147483647\ny,-3", "[2147483647.0,-3.0]");
 }
 
-Test(table, what_could_be_misread_is_refused)
+Test(csv, what_could_be_misread_is_refused)
 {
     const char *const cases[][2] = {
         {"1,2\n3", "ragged: line 2 has 1 cell,"},
