@@ -15,7 +15,7 @@ FROM debian:bookworm-slim
 # hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install -y --no-install-recommends libmicrohttpd12 libgnutls30 libjansson4 libsqlite3-0 libpq5 \
-        libopenblas0-pthread zlib1g libzip4 libxxhash0 \
+        libopenblas0-pthread zlib1g libzip4 libxxhash0 libunistring2 \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --no-log-init --uid 10001 --user-group --home-dir /data --shell /usr/sbin/nologin quantd \
     && install -d -o quantd -g quantd /data

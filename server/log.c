@@ -1,16 +1,16 @@
 #include "server/log.h"
 
 #include <errno.h>
-#include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 #include <time.h>
 #include <unistd.h>
+#include <unistr.h>
 
 enum {
-    VALUE_ROOM = 1200, /* The most that one value takes, escaped. */
-    FIELD_ROOM = 96,   /* More than a name, a number, their punctuation and the line's end take. */
+    VALUE_ROOM = 1200, /* A value is cut once its escaped text reaches this many bytes. */
+    FIELD_ROOM = 96,   /* Enough for a field's name, a number, their punctuation and the end of the line. */
 };
 
 static void append(qd_log_line *line, const char *format, ...) QD_PRINTF(2, 3);
@@ -24,7 +24,7 @@ static void append(qd_log_line *line, const char *format, ...)
     va_end(arguments);
 }
 
-/* For what every line has: printf would be a tenth of a small call's time. */
+/* A line has some twenty fixed pieces, and copying them is cheaper than passing each through vsnprintf. */
 static void append_plain(qd_log_line *line, const char *text)
 {
     const size_t length = qd_min_size(strlen(text), sizeof line->text - line->size - 1);
@@ -32,28 +32,18 @@ static void append_plain(qd_log_line *line, const char *text)
     line->size += length;
 }
 
-/* The length of the UTF-8 character at `text` if it is safe to show, else 0. */
+/* Returns the length in bytes of the character at `text`, or 0 if it must be escaped: it is not UTF-8, or is a control
+ * code, or is one of Unicode's line separators or direction marks, with which a client could disguise a log line. */
 static size_t printable_length(const uint8_t *text)
 {
-    if (text[0] < 0x80)
-        return text[0] >= ' ' && text[0] != 0x7f;
-    if (text[0] < 0xc2 || text[0] > 0xf4)
-        return 0;
-    const size_t length = 2 + (size_t)(text[0] >= 0xe0) + (size_t)(text[0] >= 0xf0);
-    uint32_t point = text[0] & (0x7fu >> length);
-    for (size_t i = 1; i < length; i++) {
-        if ((text[i] & 0xc0) != 0x80)
-            return 0;
-        point = point << 6 | (text[i] & 0x3fu);
-    }
-    /* The first bound also leaves out the second block of control codes. */
-    static const uint32_t least[] = {[2] = 0xa0, [3] = 0x800, [4] = 0x10000};
-    const bool is_valid = point >= least[length] && point <= 0x10ffff && (point < 0xd800 || point > 0xdfff);
+    ucs4_t point = text[0];
+    const int length = point < 0x80 ? 1 : u8_strmbtouc(&point, text);
+    const bool is_control = point < ' ' || (point >= 0x7f && point < 0xa0);
     const bool breaks_or_reorders = (point >= 0x2028 && point <= 0x202e) || (point >= 0x2066 && point <= 0x2069);
-    return is_valid && !breaks_or_reorders ? length : 0;
+    return length > 0 && !is_control && !breaks_or_reorders ? (size_t)length : 0;
 }
 
-/* Escapes as JSON does, with each byte that is not safe to show as \u00XX. */
+/* Appends `text` with JSON's escapes, writing each byte of an unprintable character as \u00XX. A long text is cut. */
 static void append_escaped(qd_log_line *line, const char *text, bool quoted)
 {
     const size_t end = qd_min_size(line->size + VALUE_ROOM, sizeof line->text - FIELD_ROOM);
@@ -77,21 +67,14 @@ static void append_escaped(qd_log_line *line, const char *text, bool quoted)
         line->text[line->size++] = '"';
 }
 
-/* Each thread remembers the text of its last second. */
 static void append_time(qd_log_line *line)
 {
-    static _Thread_local time_t second;
-    static _Thread_local char up_to_second[32];
     struct timespec now;
+    struct tm parts;
+    char up_to_second[32];
     clock_gettime(CLOCK_REALTIME, &now);
-    if (now.tv_sec != second || !up_to_second[0]) {
-        struct tm parts;
-        strftime(up_to_second, sizeof up_to_second, "%Y-%m-%dT%H:%M:%S.", gmtime_r(&now.tv_sec, &parts));
-        second = now.tv_sec;
-    }
-    const long ms = now.tv_nsec / 1000000;
-    append_plain(line, up_to_second);
-    append_plain(line, (char[]){(char)('0' + ms / 100), (char)('0' + ms / 10 % 10), (char)('0' + ms % 10), 'Z', '\0'});
+    strftime(up_to_second, sizeof up_to_second, "%Y-%m-%dT%H:%M:%S", gmtime_r(&now.tv_sec, &parts));
+    append(line, "%s.%03ldZ", up_to_second, now.tv_nsec / 1000000);
 }
 
 void qd_log_begin(qd_log_line *line, const qd_log *log, qd_log_level level, const char *message)
@@ -135,18 +118,8 @@ void qd_log_text(qd_log_line *line, const char *name, const char *text)
 
 void qd_log_number(qd_log_line *line, const char *name, double number, int decimals)
 {
-    if (!begin_field(line, name))
-        return;
-    char text[24];
-    char *first = text + sizeof text;
-    *--first = '\0';
-    uint64_t rest = (uint64_t)llround(number * pow(10, decimals));
-    for (int place = 0; place <= decimals || rest > 0; place++, rest /= 10) {
-        if (place == decimals && place > 0)
-            *--first = '.';
-        *--first = (char)('0' + rest % 10);
-    }
-    append_plain(line, first);
+    if (begin_field(line, name))
+        append(line, "%.*f", decimals, number);
 }
 
 void qd_log_end(qd_log_line *line)

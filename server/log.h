@@ -1,4 +1,5 @@
-/* The log: one line an event, as text or JSON. Whatever a value holds, it cannot end its line or its quotes. */
+/* The log has one line for each event, as text or JSON. Values are escaped, so a client cannot forge a line or a field.
+ */
 #ifndef QD_SERVER_LOG_H
 #define QD_SERVER_LOG_H
 
@@ -10,10 +11,11 @@ typedef enum qd_log_level { QD_LOG_DEBUG, QD_LOG_INFO, QD_LOG_WARNING, QD_LOG_ER
 typedef struct qd_log {
     int descriptor;
     qd_log_format format;
-    qd_log_level level; /* The least that is written. */
+    qd_log_level level; /* Events below this level are not logged. */
 } qd_log;
 
-/* One write of this size reaches a pipe whole, so threads need no lock. Long values are cut to fit. */
+/* Linux never interleaves writes of up to 4096 bytes to a pipe, so threads can log without a lock. Long values are
+ * cut to keep a line within that size. */
 enum { QD_LOG_LINE_SIZE = 4096 };
 
 typedef struct qd_log_line {
@@ -22,13 +24,13 @@ typedef struct qd_log_line {
     char text[QD_LOG_LINE_SIZE];
 } qd_log_line;
 
-/* Begin, add fields, end. These ignore the log's level. */
+/* To log a line with fields, begin it, add each field, and end it. The caller checks the log's level first. */
 void qd_log_begin(qd_log_line *line, const qd_log *log, qd_log_level level, const char *message);
-void qd_log_text(qd_log_line *line, const char *name, const char *text);              /* Leaves out NULL. */
-void qd_log_number(qd_log_line *line, const char *name, double number, int decimals); /* Not negative. */
+void qd_log_text(qd_log_line *line, const char *name, const char *text); /* Adds no field if `text` is NULL. */
+void qd_log_number(qd_log_line *line, const char *name, double number, int decimals);
 void qd_log_end(qd_log_line *line);
 
-/* A line with no fields, if `level` is logged. */
+/* Logs a message with no fields, unless `level` is below the log's level. */
 void qd_log_say(const qd_log *log, qd_log_level level, const char *format, ...) QD_PRINTF(3, 4);
 
 #endif

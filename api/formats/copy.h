@@ -1,4 +1,4 @@
-/* Copying into a buffer that is too large for the caches. */
+/* Copies pieces into a buffer that is too large for the CPU's caches. */
 #ifndef QD_API_FORMATS_COPY_H
 #define QD_API_FORMATS_COPY_H
 
@@ -9,7 +9,8 @@
 #include <emmintrin.h>
 #endif
 
-/* As memcpy. But that reads each line of `to` before it writes it, not knowing that the piece is part of much more. */
+/* Copies as memcpy does, but with stores that bypass the caches. For a small piece memcpy uses ordinary stores, which
+ * first fetch each cache line of `to` from memory: wasted work when the whole buffer will not stay cached. */
 static inline void qd_copy_past_caches(uint8_t *to, const uint8_t *from, size_t size)
 {
     size_t done = 0;

@@ -14,7 +14,7 @@ enum { PIECE_SIZE = 65536, GZIP_WINDOW_BITS = 16 + MAX_WBITS };
 struct qd_gzip {
     z_stream stream;
     qd_arena *arena;
-    qd_error *err; /* Of the call in progress, for the allocator. */
+    qd_error *err; /* Where `allocate` reports a failure, since zlib cannot pass it an error. */
     uint8_t *piece;
     bool member_ended;
 };
@@ -55,7 +55,7 @@ qd_status qd_gzip_inflate(qd_gzip *gzip, qd_bytes *input, qd_bytes *out, qd_erro
     stream->avail_out = PIECE_SIZE;
     do {
         if (gzip->member_ended) {
-            /* Some writers pad the end with zeros, which gzip itself passes over. */
+            /* Some programs pad a gzip file with zeros. The gzip command ignores them, and so does this reader. */
             while (input->size > 0 && input->data[0] == 0)
                 *input = qd_bytes_after(*input, 1);
             if (input->size == 0)
@@ -69,7 +69,8 @@ qd_status qd_gzip_inflate(qd_gzip *gzip, qd_bytes *input, qd_bytes *out, qd_erro
         gzip->member_ended = result == Z_STREAM_END;
         if (result == Z_MEM_ERROR)
             return qd_failure(err);
-        /* What came before a fault is given first, as it would be in smaller pieces. zlib then repeats the fault. */
+        /* If zlib inflated some bytes before it met damage, those bytes are returned, and zlib reports the damage again
+         * on the next call. That way the error that a client gets does not depend on how the body was split. */
         if (result != Z_OK && result != Z_STREAM_END && result != Z_BUF_ERROR && stream->avail_out == PIECE_SIZE)
             return qd_fail(err, QD_UNREADABLE, "body", "the gzip data is damaged (%s); " QD_SEND_IT_WHOLE,
                            stream->msg ? stream->msg : zError(result));

@@ -1,4 +1,4 @@
-/* Tells what a body is from its bytes, and explains the ones that are not read. */
+/* Recognizes a body's file format from its first bytes, and words the error for a format that quantd does not read. */
 #ifndef QD_API_FORMATS_SNIFF_H
 #define QD_API_FORMATS_SNIFF_H
 
@@ -12,16 +12,16 @@ typedef enum qd_container {
     QD_CONTAINER_SAFETENSORS,
     QD_CONTAINER_ZIP,
     QD_CONTAINER_GZIP,
-    QD_CONTAINER_FOREIGN,
+    QD_CONTAINER_FOREIGN, /* Binary, and none of the above. */
 } qd_container;
 
 /* `start` is the first QD_SNIFF_SIZE bytes, or all of a shorter body. */
 qd_container qd_sniff(qd_bytes start);
 
-/* Always fails: says what binary file starts this way, if that is known, and what to send in its place. */
+/* Always fails. The error says what to send instead, and names the file's format if `start` is a known signature. */
 qd_status qd_refuse_binary(qd_bytes start, qd_error *err);
 
-/* Fails if `text`, which is not JSON, is something known that is no table either. */
+/* Call this before reading text as CSV. It fails if the text is plainly something else, such as a web page. */
 qd_status qd_check_may_be_table(qd_bytes text, qd_error *err);
 
 #endif

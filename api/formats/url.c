@@ -46,7 +46,7 @@ qd_status qd_url_read_segment(qd_arena *arena, qd_bytes segment, const char *fie
     return QD_OK;
 }
 
-/* Takes from `text` what comes before `mark`, and the mark. */
+/* Returns the part of `text` before the first `mark`, or all of it, and moves `text` past that part and the mark. */
 static qd_bytes take_until(qd_bytes *text, char mark)
 {
     const uint8_t *found = memchr(text->data, mark, text->size);

@@ -1,13 +1,14 @@
-/* Percent-decoding of paths and query strings. Both refuse NUL and what is not UTF-8. */
+/* Percent-decodes paths and query strings. Decoded text that contains a NUL or is not UTF-8 is refused. */
 #ifndef QD_API_FORMATS_URL_H
 #define QD_API_FORMATS_URL_H
 
 #include "api/formats/body.h"
 
-/* One segment of a path, in which `+` is itself. */
+/* Decodes one segment of a path. A `+` stays a plus sign. */
 qd_status qd_url_read_segment(qd_arena *arena, qd_bytes segment, const char *field, const char **out, qd_error *err);
 
-/* What follows the `?`, as QD_ENTRY_TEXT entries. `+` is a space, a bare key has empty text, and names may repeat. */
+/* Decodes the text after the `?` into QD_ENTRY_TEXT entries. A `+` becomes a space, a name with no `=` gets empty text,
+ * and names may repeat. */
 qd_status qd_url_read_query(qd_arena *arena, qd_bytes query, qd_entries *out, qd_error *err);
 
 #endif

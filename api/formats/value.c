@@ -4,7 +4,7 @@
 
 struct qd_value_tree {
     qd_arena *arena;
-    qd_error error; /* Of the first allocation that failed. */
+    qd_error error; /* Set by the first allocation that fails. Nothing is appended after that. */
 };
 
 qd_value *qd_value_new_root(qd_arena *arena, qd_error *err)

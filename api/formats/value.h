@@ -1,4 +1,5 @@
-/* A reply as a tree of values, before it has a format. */
+/* A handler builds its reply as a tree of values, which write.h then encodes in the format that the client asked for.
+ */
 #ifndef QD_API_FORMATS_VALUE_H
 #define QD_API_FORMATS_VALUE_H
 
@@ -20,12 +21,12 @@ typedef struct qd_value qd_value;
 
 struct qd_value {
     qd_value_kind kind;
-    const char *name; /* NULL in an array. */
+    const char *name; /* NULL for an item of an array. */
     qd_value *next;
     union {
         bool flag;
         int64_t integer;
-        double number; /* QD_VALUE_FLOAT too, which prints with a float32's digits. */
+        double number; /* Also holds a QD_VALUE_FLOAT, which is printed with only a float32's digits. */
         const char *text;
         const qd_tensor *tensor;
         struct {
@@ -35,22 +36,25 @@ struct qd_value {
     } as;
 };
 
-/* Makes an empty object, the root of a tree in `arena`, or returns NULL. */
+/* Makes an empty object as the root of a new tree in `arena`. Returns NULL if memory runs out. */
 qd_value *qd_value_new_root(qd_arena *arena, qd_error *err);
 
-/* Each appends to an object or an array. Names, texts and tensors' data are borrowed, and must last as the arena does.
- * None reports failure: a NULL `parent` is ignored, and qd_value_check tells afterwards whether the tree is whole. */
+/* These append a value to `parent`, an object or an array. Names, texts and tensors' data are not copied, so they must
+ * last as long as the arena. A number that is not finite, a NULL text and a NULL tensor are each appended as null.
+ * The caller need not check each call: a failed allocation is remembered for qd_value_check, and a NULL `parent`
+ * is ignored. */
 qd_value *qd_put_object(qd_value *parent, const char *name);
 qd_value *qd_put_array(qd_value *parent, const char *name);
 void qd_put_null(qd_value *parent, const char *name);
 void qd_put_bool(qd_value *parent, const char *name, bool flag);
 void qd_put_int(qd_value *parent, const char *name, int64_t integer);
-void qd_put_double(qd_value *parent, const char *name, double number);           /* null unless finite. */
-void qd_put_float(qd_value *parent, const char *name, float number);             /* Likewise. */
-void qd_put_text(qd_value *parent, const char *name, const char *text);          /* null for NULL. */
-void qd_put_tensor(qd_value *parent, const char *name, const qd_tensor *tensor); /* null for NULL. */
+void qd_put_double(qd_value *parent, const char *name, double number);
+void qd_put_float(qd_value *parent, const char *name, float number);
+void qd_put_text(qd_value *parent, const char *name, const char *text);
+void qd_put_tensor(qd_value *parent, const char *name, const qd_tensor *tensor);
 void qd_put_shape(qd_value *parent, const char *name, const qd_shape *shape);
 
+/* Fails if any allocation failed while the tree was built. */
 qd_status qd_value_check(const qd_value *root, qd_error *err);
 
 #endif

@@ -4,24 +4,26 @@
 
 #include "api/formats/value.h"
 
-/* Bytes to send, in order. Tensors' data is pointed to, not copied. */
+/* The runs of bytes that make up a reply, in order. A run may point into a tensor's data, which saves a copy. */
 typedef struct qd_pieces {
     qd_bytes *items;
     size_t count;
 } qd_pieces;
 
-/* Strict JSON, ending in a newline. Tensors become nested arrays, of the decoded numbers for float8 and float4, and
- * bytes that are not UTF-8 become U+FFFD. QD_TOO_LARGE for an empty tensor whose brackets alone would be huge. */
+/* Writes strict JSON and a newline. A tensor becomes nested arrays, with float8 and float4 elements written as the
+ * numbers that they stand for. Bytes of text that are not UTF-8 become U+FFFD. Fails with QD_TOO_LARGE for an empty
+ * tensor, such as one of shape [1000000000, 0], whose brackets alone would be huge. */
 qd_status qd_write_json(const qd_context *context, const qd_value *root, qd_pieces *out, qd_error *err);
 
-/* float8 and float4 are written as uint8. */
+/* .npy has no float8 or float4 type, so those elements are written as uint8. */
 qd_status qd_write_npy(qd_arena *arena, const qd_tensor *tensor, qd_pieces *out, qd_error *err);
 
-/* The tensors among `root`'s members, with float4 as uint8. Its other members but nulls go into `__metadata__`: texts
- * as they are, the rest as JSON. Nothing is added, so the caller puts in QD_METADATA_MARK if it wants it. */
+/* Writes the members of `root` that are tensors as the file's tensors, with float4 as uint8. Null members are left out.
+ * The other members go into `__metadata__`: a text as it is, and anything else as JSON. A caller that wants the key
+ * QD_METADATA_MARK there must add it to `root`. */
 qd_status qd_write_safetensors(const qd_context *context, const qd_value *root, qd_pieces *out, qd_error *err);
 
-/* The start of such a file, for a caller that then streams each tensor's bytes itself, in the order of the members. */
+/* Writes only the header of that file. The caller then streams each tensor's bytes, in the order of the members. */
 qd_status qd_write_safetensors_header(const qd_context *context, const qd_value *root, qd_bytes *out, qd_error *err);
 
 #endif

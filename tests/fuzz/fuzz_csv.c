@@ -1,4 +1,4 @@
-/* Tables: what is read does not depend on line ends or comments. */
+/* Fuzzes the CSV reader. Changing the line ends and adding comments must not change what is read. */
 #include <string.h>
 
 #include "api/formats/csv/csv.h"

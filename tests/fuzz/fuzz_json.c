@@ -1,4 +1,4 @@
-/* JSON, beside jansson for its structure and strtof for its numbers. */
+/* Fuzzes the JSON readers, comparing structure with jansson and numbers with strtof. */
 #include <jansson.h>
 #include <math.h>
 #include <stdlib.h>

@@ -36,7 +36,8 @@ outcome check_any_delivery(qd_arena *arena, qd_bytes body)
         {.first = choice % 61, .later = 2 + choice % 29, .misalignment = choice % 8, .streamed = !(choice & 1)},
     };
     for (size_t i = 0; i < QD_COUNT(others); i++) {
-        /* Of two faults either may be seen first, and a limit's advice depends on the route. */
+        /* Errors may differ when a limit is passed: the limit may be met before or after another fault, and its advice
+         * depends on whether the body could be streamed. */
         const outcome other = read_body(arena, body, others[i]);
         REQUIRE((whole.error.status == QD_OK) == (other.error.status == QD_OK));
         REQUIRE(same_outcome(&whole, &other) || whole.error.status == QD_TOO_LARGE ||

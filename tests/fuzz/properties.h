@@ -10,10 +10,10 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 /* Runs `check` with an arena of its own, and returns what the entry point should. */
 int fuzz_with_arena(const uint8_t *data, size_t size, void (*check)(const qd_context *context, qd_bytes input));
 
-/* A refusal blames the client, and in words. */
+/* A refusal must have a client error's status, and must give a way out after a semicolon. */
 void check_refusal(const qd_error *error);
 
-/* A body's outcome is the same in one piece and in many, held and streamed. Returns it. */
+/* A body must give the same outcome in one piece or many, and buffered or streamed. Returns that outcome. */
 outcome check_any_delivery(qd_arena *arena, qd_bytes body);
 
 /* A body's tensors come back unchanged through the .npy writer and the safetensors writer. */

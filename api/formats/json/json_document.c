@@ -1,5 +1,6 @@
-/* jansson does not survive a failed allocation: its lexer drops bytes in silence, or reports a syntax error. So it
- * never sees one. Its memory is an arena's, which makes it safe to leave the parse by longjmp. */
+/* jansson mishandles a failed allocation: its lexer drops bytes in silence, or reports a syntax error. So the allocator
+ * here never returns NULL to jansson, and leaves the parse by longjmp instead. Nothing leaks, because all of the
+ * parse's memory belongs to an arena. */
 #include "api/formats/json/json_document.h"
 
 #include <pthread.h>
@@ -12,7 +13,7 @@ typedef struct parse {
     jmp_buf out_of_memory;
 } parse;
 
-/* jansson's allocator has no argument to carry this. */
+/* The parse that this thread is running, if any. jansson passes its allocator no argument that could point to it. */
 static _Thread_local parse *current;
 
 static void *allocate(size_t size)

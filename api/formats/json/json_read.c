@@ -1,4 +1,5 @@
-/* Objects, arrays and strings. Values are only delimited here; whoever reads one checks it. */
+/* Reads JSON objects, arrays and strings. For each member or item this file only finds where the value starts and
+ * ends. The syntax inside a value is checked later, by the code that reads that value. */
 #include "api/formats/json/json_read.h"
 
 #include <string.h>
@@ -6,7 +7,7 @@
 #include "api/formats/json/json_document.h"
 #include "api/formats/json/json_scan.h"
 
-/* A safetensors header has one member beside its tensors. */
+/* The extra entry is for `__metadata__`, which a safetensors header has beside its tensors. */
 enum { MAX_ENTRIES = QD_MAX_TENSORS + 1, MAX_ESCAPED_STRING_BYTES = QD_MAX_HEADER_BYTES };
 
 typedef struct scanner {
@@ -75,7 +76,7 @@ static qd_status fail_here(const scanner *s, const char *expected, const char *a
                    qd_json_advice(s->at, s->end, advice));
 }
 
-/* Skips space, and then `mark` if it is next. */
+/* Skips white space. If `mark` comes next, skips that too and returns true. */
 static bool take(scanner *s, char mark)
 {
     s->at = qd_json_skip_space(s->at, s->end);
@@ -96,7 +97,8 @@ static qd_status skip_string(scanner *s)
     return fail_here(s, "a closing quote", "");
 }
 
-/* The next bracket, brace or quote. Nearly all of a large body is passed over here, 16 bytes at a time. */
+/* Finds the next bracket, brace or quote. Nearly all of a large body passes through this loop, so it tests 16 bytes at
+ * a time. Setting the bit 0x20 turns a square bracket into a brace, so that one comparison finds both. */
 static const char *find_structure(const char *at, const char *end)
 {
     typedef uint8_t byte_vector __attribute__((vector_size(16)));
@@ -116,7 +118,7 @@ static const char *find_structure(const char *at, const char *end)
 
 static qd_status skip_container(scanner *s)
 {
-    char closers[QD_MAX_NESTING - 1] = {0}; /* The value is itself inside an object or an array. */
+    char closers[QD_MAX_NESTING - 1] = {0}; /* The object or array around this value uses one level. */
     size_t depth = 0;
     do {
         s->at = find_structure(s->at, s->end);

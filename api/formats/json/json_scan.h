@@ -1,4 +1,4 @@
-/* What the readers of JSON share. */
+/* Helpers that the JSON readers share, for scanning text and for wording syntax errors. */
 #ifndef QD_API_FORMATS_JSON_JSON_SCAN_H
 #define QD_API_FORMATS_JSON_JSON_SCAN_H
 
@@ -11,13 +11,14 @@ static inline const char *qd_json_skip_space(const char *at, const char *end)
     return at;
 }
 
-/* Whether the number in [at, end) is spelt as JSON allows. Words, which are NaN and the infinities, pass. */
+/* qd_parse_float accepts spellings that JSON forbids: 1., .5, +1 and 01. Given a number in [at, end) that it has
+ * accepted, this returns false for those spellings. NaN and the infinities are allowed. */
 static inline bool qd_is_json_number(const char *at, const char *end)
 {
     at += *at == '-';
     if (!qd_is_digit(*at))
         return *at > '9';
-    /* The usual form comes first, since whether its one digit is 0 is unpredictable. */
+    /* Most numbers have one digit before the point. Handling them here avoids the unpredictable test for a 0 below. */
     if (end - at > 2 && at[1] == '.')
         return qd_is_digit(at[2]);
     if (*at++ != '0')
@@ -26,10 +27,11 @@ static inline bool qd_is_json_number(const char *at, const char *end)
     return at == end || (*at == '.' ? at + 1 < end && qd_is_digit(at[1]) : !qd_is_digit(*at));
 }
 
-/* The word or the one mark at `at`, to quote in an error. */
+/* Returns the word or the punctuation mark at `at`, for quoting in an error. */
 qd_excerpt qd_json_token(const char *at, const char *end);
 
-/* What to do about the unexpected text at `at`, judging by the tools that write such text; or `otherwise`. */
+/* Returns advice for the unexpected text at `at` if it is a known mistake, such as Python's None, or else `otherwise`.
+ */
 const char *qd_json_advice(const char *at, const char *end, const char *otherwise);
 
 #endif

@@ -5,6 +5,7 @@
 
 #include "api/formats/text/text.h"
 
+/* Writes the escape for a quote, a backslash or a control character, and U+FFFD for any other byte. */
 static char *print_escape(uint8_t byte, char *out)
 {
     static const char plain[] = "\"\\\n\r\t";
@@ -23,7 +24,7 @@ char *qd_print_json_string(const char *text, char *out)
     *out++ = '"';
     for (qd_bytes rest = {(const uint8_t *)text, strlen(text)}; rest.size > 0;) {
         const uint8_t byte = rest.data[0];
-        const size_t length = byte < ' ' || byte == '"' || byte == '\\' ? 0 : qd_utf8_length(rest);
+        const size_t length = byte >= 0x80 ? qd_utf8_length(rest) : byte >= ' ' && byte != '"' && byte != '\\';
         if (length == 0)
             out = print_escape(byte, out);
         for (size_t i = 0; i < length; i++)

@@ -1,9 +1,9 @@
-/* Text as a JSON string, with no allocation. */
+/* Prints a JSON string without allocating, so that an error can be reported even when memory has run out. */
 #ifndef QD_API_FORMATS_JSON_JSON_STRING_H
 #define QD_API_FORMATS_JSON_JSON_STRING_H
 
-/* Writes `text` with its quotes, and U+FFFD for each byte that is not UTF-8, and returns where that ends. `out` has
- * room for 6 bytes for each of `text`, and 2 more; no NUL is written. */
+/* Writes `text` escaped and in quotes, with U+FFFD in place of each byte that is not UTF-8, and returns where the
+ * output ends. `out` needs room for 6 * strlen(text) + 2 bytes. No NUL is written. */
 char *qd_print_json_string(const char *text, char *out);
 
 #endif

@@ -1,4 +1,4 @@
-/* Nested arrays of numbers, read straight into a tensor. */
+/* Reads nested JSON arrays of numbers straight into a tensor, with no tree of values in between. */
 #include <math.h>
 #include <string.h>
 
@@ -16,7 +16,7 @@ typedef struct array_reader {
     void *numbers;
     size_t count;
     qd_shape shape; /* A dimension is UNKNOWN_LENGTH until its first array has ended. */
-    qd_shape index; /* Where the reader is. */
+    qd_shape index; /* The index of the item being read, for errors. */
     const char *field;
     qd_error *err;
 } array_reader;
@@ -86,7 +86,7 @@ static inline bool take(array_reader *r, char mark)
     return true;
 }
 
-/* Reads all the plain decimals that come next, with their commas, and returns how many. */
+/* Reads numbers and their commas for as long as the fast reader of plain_decimal.h accepts them. Returns how many. */
 static size_t read_plain_floats(array_reader *r)
 {
     float *const first = (float *)r->numbers + r->count, *out = first;
@@ -132,7 +132,8 @@ static qd_status read_array(array_reader *r, size_t depth)
     return QD_OK;
 }
 
-/* Every number but the first follows a comma. Counting into a byte lets the compiler use vectors. */
+/* Returns an upper bound on the count of numbers, from the count of commas. The commas of each block are counted in a
+ * single byte, which lets the compiler vectorize the loop. */
 static size_t most_numbers_in(qd_bytes text)
 {
     enum { BLOCK = 240 };

@@ -1,18 +1,20 @@
 #include "api/formats/json/json_write.h"
 
 #include <math.h>
+#include <pthread.h>
+#include <stdio.h>
 #include <string.h>
 
 #include "api/formats/json/json_string.h"
-#include "api/formats/text/integer_text.h"
 #include "api/formats/text/number_text.h"
 #include "api/formats/write.h"
 #include "api/limits.h"
 #include "core/convert.h"
 
 enum {
-    TILE = 128,                            /* Elements printed between two checks for room. */
-    NUMBER_ROOM = QD_NUMBER_TEXT_SIZE + 1, /* With its comma. */
+    TILE = 128,                            /* How many elements are printed after each check of the buffer's room. */
+    NUMBER_ROOM = QD_NUMBER_TEXT_SIZE + 1, /* The most bytes that one element and its comma take. */
+    SMALL = 999,                           /* Integers from -SMALL to SMALL are looked up in `small_texts`. */
 };
 
 qd_status qd_json_append_raw(qd_buffer *out, const char *text, qd_error *err)
@@ -28,41 +30,27 @@ qd_status qd_json_append_string(qd_buffer *out, const char *text, qd_error *err)
     return QD_OK;
 }
 
-/* Codes are mostly below 1000, and their sign and length are unpredictable, so those take no branch on either. */
-static inline char *print_integer(int64_t value, char *out)
+/* Looking up an int8 code takes 1 ns. to_chars takes 7 ns, which would add a quarter to a large JSON /quantize. */
+static struct {
+    char text[7];
+    uint8_t length;
+} small_texts[2 * SMALL + 1];
+
+static void fill_small_texts(void)
 {
-    const uint64_t sign = (uint64_t)(value >> 63);
-    const uint64_t magnitude = ((uint64_t)value ^ sign) - sign;
-    *out = '-';
-    out += sign & 1;
-    if (magnitude >= 1000)
-        return qd_print_unsigned(magnitude, out);
-    const uint32_t small = (uint32_t)magnitude;
-    const uint32_t zeros = (uint32_t)(small < 100) + (small < 10);
-    const uint32_t digits = ((small / 100 | (small / 10 % 10) << 8 | (small % 10) << 16) | 0x303030) >> (8 * zeros);
-    memcpy(out, &digits, sizeof digits);
-    return out + 3 - zeros;
+    for (int i = 0; i <= 2 * SMALL; i++)
+        small_texts[i].length = (uint8_t)snprintf(small_texts[i].text, sizeof small_texts[i].text, "%d", i - SMALL);
 }
 
-/* The text of each number from -128 to 255, first character lowest, with its length in the highest byte. */
-#define DIGIT(number, place) ((uint64_t)((number) / (place) % 10 + '0'))
-#define LENGTH(number) (1 + ((number) >= 10) + ((number) >= 100))
-#define DIGITS(number)                                                                                                 \
-    ((DIGIT(number, 100) | DIGIT(number, 10) << 8 | DIGIT(number, 1) << 16) >> 8 * (3 - LENGTH(number)))
-#define TEXT(number)                                                                                                   \
-    ((number) < 0 ? '-' | DIGITS(-(number)) << 8 | (uint64_t)(LENGTH(-(number)) + 1) << 56                             \
-                  : DIGITS(number) | (uint64_t)LENGTH(number) << 56)
-#define TEXTS_4(first) TEXT(first), TEXT((first) + 1), TEXT((first) + 2), TEXT((first) + 3)
-#define TEXTS_16(first) TEXTS_4(first), TEXTS_4((first) + 4), TEXTS_4((first) + 8), TEXTS_4((first) + 12)
-#define TEXTS_64(first) TEXTS_16(first), TEXTS_16((first) + 16), TEXTS_16((first) + 32), TEXTS_16((first) + 48)
-static const uint64_t byte_texts[] = {TEXTS_64(-128), TEXTS_64(-64), TEXTS_64(0),
-                                      TEXTS_64(64),   TEXTS_64(128), TEXTS_64(192)};
-
-static inline char *print_byte(int value, char *out)
+static inline char *print_integer(int64_t value, char *out)
 {
-    const uint64_t text = byte_texts[value + 128];
-    memcpy(out, &text, sizeof text);
-    return out + (text >> 56);
+    if (value >= -SMALL && value <= SMALL) {
+        memcpy(out, &small_texts[value + SMALL], sizeof *small_texts);
+        return out + small_texts[value + SMALL].length;
+    }
+    /* The minus sign is always written, and overwritten if not needed, since a branch on the sign is unpredictable. */
+    *out = '-';
+    return qd_print_unsigned(value < 0 ? -(uint64_t)value : (uint64_t)value, out + (value < 0));
 }
 
 static char *print_float(float value, char *out)
@@ -93,9 +81,9 @@ static char *print_elements(const qd_kernels *kernels, qd_element element, size_
     float widened[TILE];
     switch (element) {
     case QD_I8:
-        PRINT_EACH(int8_t, print_byte);
+        PRINT_EACH(int8_t, print_integer);
     case QD_U8:
-        PRINT_EACH(uint8_t, print_byte);
+        PRINT_EACH(uint8_t, print_integer);
     case QD_I16:
         PRINT_EACH(int16_t, print_integer);
     case QD_U16:
@@ -126,7 +114,7 @@ typedef struct tensor_writer {
     qd_buffer *out;
     const qd_kernels *kernels;
     const qd_tensor *tensor;
-    size_t written; /* Elements. */
+    size_t elements_written;
 } tensor_writer;
 
 static qd_status append_elements(tensor_writer *w, size_t count, qd_error *err)
@@ -136,15 +124,16 @@ static qd_status append_elements(tensor_writer *w, size_t count, qd_error *err)
         const size_t n = qd_min_size(count, TILE);
         QD_TRY(qd_buffer_reserve(w->out, n * NUMBER_ROOM, err));
         char *const start = (char *)w->out->data + w->out->size;
-        const uint8_t *elements = (const uint8_t *)w->tensor->data + w->written * size;
+        const uint8_t *elements = (const uint8_t *)w->tensor->data + w->elements_written * size;
         w->out->size += (size_t)(print_elements(w->kernels, w->tensor->element, n, elements, start) - start);
-        w->written += n;
+        w->elements_written += n;
         count -= n;
     }
     return QD_OK;
 }
 
-/* Leaves a comma after the array, as after an element. */
+/* Appends the next array along `axis`. Every element and array is followed by a comma, and whoever closes the
+ * enclosing array removes the last comma. */
 static qd_status append_axis(tensor_writer *w, size_t axis, qd_error *err)
 {
     const size_t length = w->tensor->shape.dims[axis];
@@ -169,7 +158,7 @@ static qd_status append_tensor(qd_buffer *out, const qd_kernels *kernels, const 
         return qd_fail(err, QD_TOO_LARGE, name, "the shape %s is %zu empty arrays in JSON; ask for format=npy",
                        qd_shape_text(&tensor->shape).text, arrays);
 
-    /* Room for the usual length at once, so that a large reply is seldom moved. */
+    /* Reserving the likely size of the whole text now saves copying a large reply each time the buffer grows. */
     const size_t usual = qd_element_is_float(tensor->element) ? 13 : 3 + 2 * qd_element_size(tensor->element);
     if (count > TILE)
         QD_TRY(qd_buffer_reserve(out, count * usual + (size_t)TILE * NUMBER_ROOM, err));
@@ -197,6 +186,9 @@ static qd_status append_children(qd_buffer *out, const qd_kernels *kernels, cons
 
 qd_status qd_json_append_value(qd_buffer *out, const qd_kernels *kernels, const qd_value *value, qd_error *err)
 {
+    static pthread_once_t filled = PTHREAD_ONCE_INIT;
+    pthread_once(&filled, fill_small_texts);
+
     char text[NUMBER_ROOM];
     const char *end = NULL;
     switch (value->kind) {

@@ -1,4 +1,4 @@
-/* The parts of the JSON writer, for formats that hold JSON. */
+/* Appends JSON to a buffer piece by piece. The safetensors writer builds its header with these functions. */
 #ifndef QD_API_FORMATS_JSON_JSON_WRITE_H
 #define QD_API_FORMATS_JSON_JSON_WRITE_H
 

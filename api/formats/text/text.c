@@ -1,7 +1,10 @@
 #include "api/formats/text/text.h"
 
+#include <errno.h>
+#include <iconv.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistr.h>
 
 bool qd_bytes_start_with(qd_bytes bytes, const char *prefix)
 {
@@ -23,86 +26,51 @@ qd_bytes qd_bytes_trim(qd_bytes text)
     return text;
 }
 
-static bool is_surrogate(uint32_t code)
-{
-    return code >= 0xD800 && code <= 0xDFFF;
-}
-
 size_t qd_utf8_length(qd_bytes text)
 {
-    static const uint32_t smallest[] = {[2] = 0x80, [3] = 0x800, [4] = 0x10000};
-    const uint8_t lead = text.data[0];
-    if (lead < 0x80)
-        return 1;
-    const size_t length = lead >= 0xF0 ? 4 : lead >= 0xE0 ? 3 : 2;
-    if (lead < 0xC0 || lead > 0xF4 || length > text.size)
-        return 0;
-    uint32_t code = lead & (0x7FU >> length);
-    for (size_t i = 1; i < length; i++) {
-        if ((text.data[i] & 0xC0) != 0x80)
-            return 0;
-        code = code << 6 | (text.data[i] & 0x3FU);
-    }
-    return code >= smallest[length] && code <= 0x10FFFF && !is_surrogate(code) ? length : 0;
+    const int length = u8_mblen(text.data, text.size);
+    return length > 0 ? (size_t)length : 0;
 }
 
 bool qd_is_clean_text(qd_bytes text)
 {
-    while (text.size > 0) {
-        const size_t length = qd_utf8_length(text);
-        if (length == 0 || text.data[0] == 0)
-            return false;
-        text = qd_bytes_after(text, length);
-    }
-    return true;
+    return text.size == 0 || (!memchr(text.data, 0, text.size) && !u8_check(text.data, text.size));
 }
 
-static uint8_t *put_utf8(uint32_t code, uint8_t *out)
+bool qd_has_utf16_mark(qd_bytes text)
 {
-    static const uint8_t lead_bits[] = {0, 0xC0, 0xE0, 0xF0};
-    int following = (code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
-    *out++ = (uint8_t)(lead_bits[following] | code >> (6 * following));
-    while (following-- > 0)
-        *out++ = (uint8_t)(0x80 | ((code >> (6 * following)) & 0x3F));
-    return out;
+    return qd_bytes_start_with(text, "\xFF\xFE") || qd_bytes_start_with(text, "\xFE\xFF");
 }
 
-static uint32_t utf16_unit(const uint8_t *at, bool big_endian)
+static qd_status decode_utf16(qd_arena *arena, qd_bytes text, qd_bytes *out, qd_error *err)
 {
-    return (uint32_t)at[!big_endian] << 8 | at[big_endian];
-}
-
-static qd_status decode_utf16(qd_arena *arena, qd_bytes text, bool big_endian, qd_bytes *out, qd_error *err)
-{
-    if (text.size % 2 != 0 || text.size == 0)
-        return qd_fail(err, QD_UNREADABLE, "body",
-                       "the UTF-16 text is truncated; send the whole file, with curl's --data-binary and not -d");
-    uint8_t *const start = qd_arena_alloc(arena, text.size / 2, 3, err);
+    /* Two bytes of UTF-16 become at most three of UTF-8. */
+    char *const start = qd_arena_alloc(arena, text.size / 2, 3, err);
     if (!start)
         return qd_failure(err);
-    uint8_t *end = start;
-    for (size_t i = 0; i < text.size; i += 2) {
-        uint32_t code = utf16_unit(text.data + i, big_endian);
-        if (is_surrogate(code)) {
-            const uint32_t low = i + 2 < text.size ? utf16_unit(text.data + i + 2, big_endian) : 0;
-            if (code >= 0xDC00 || low < 0xDC00 || low > 0xDFFF)
-                return qd_fail(err, QD_UNREADABLE, "body",
-                               "the UTF-16 text has half of a surrogate pair at byte %zu; save it as UTF-8", i + 2);
-            code = 0x10000 + ((code - 0xD800) << 10) + (low - 0xDC00);
-            i += 2;
-        }
-        end = put_utf8(code, end);
-    }
-    *out = (qd_bytes){start, (size_t)(end - start)};
+    iconv_t converter = iconv_open("UTF-8", "UTF-16");
+    if ((intptr_t)converter == -1)
+        return qd_fail(err, QD_INTERNAL, NULL, "iconv could not load UTF-16 (%s); send the text as UTF-8",
+                       strerror(errno));
+    char *from = (char *)text.data, *end = start;
+    size_t unread = text.size, room = text.size / 2 * 3;
+    iconv(converter, &from, &unread, &end, &room);
+    iconv_close(converter);
+    /* A byte order mark with no text after it is what curl -d leaves of a file, since it stops at a zero byte. */
+    if (unread > 0 || end == start)
+        return qd_fail(err, QD_UNREADABLE, "body",
+                       "the UTF-16 text is truncated, or has half of a surrogate pair, at byte %zu; send the whole "
+                       "file, with curl's --data-binary and not -d, or save it as UTF-8",
+                       text.size - unread);
+    *out = qd_bytes_between(start, end);
     return QD_OK;
 }
 
 qd_status qd_text_decode(qd_arena *arena, qd_bytes text, qd_bytes *out, qd_error *err)
 {
-    const bool big_endian = qd_bytes_start_with(text, "\xFE\xFF");
-    if (big_endian || qd_bytes_start_with(text, "\xFF\xFE"))
-        QD_TRY(decode_utf16(arena, qd_bytes_after(text, 2), big_endian, &text, err));
-    /* A file that is read without minding its mark, and saved again, gains another. */
+    if (qd_has_utf16_mark(text))
+        QD_TRY(decode_utf16(arena, text, &text, err));
+    /* There can be several marks: a program that takes a mark for text adds another when it saves the file. */
     while (qd_bytes_start_with(text, "\xEF\xBB\xBF"))
         text = qd_bytes_after(text, 3);
     *out = text;

@@ -1,4 +1,4 @@
-/* Encodings, and the quoting of a client's text in errors. */
+/* Helpers for text that a client sent: slicing it, checking and converting its encoding, and quoting it in errors. */
 #ifndef QD_API_FORMATS_TEXT_TEXT_H
 #define QD_API_FORMATS_TEXT_TEXT_H
 
@@ -25,19 +25,23 @@ static inline qd_bytes qd_bytes_after(qd_bytes bytes, size_t skipped)
 }
 
 bool qd_bytes_start_with(qd_bytes bytes, const char *prefix);
-bool qd_bytes_spell(qd_bytes bytes, const char *text);
-qd_bytes qd_bytes_trim(qd_bytes text); /* Without the white space at either end. */
+bool qd_bytes_spell(qd_bytes bytes, const char *text); /* Whether the bytes equal `text`. */
+qd_bytes qd_bytes_trim(qd_bytes text);                 /* Drops the white space at both ends. */
 
-/* The length of the well-formed UTF-8 character that `text`, which is not empty, starts with; or 0. */
+/* Returns the length in bytes of the first character of `text`, or 0 if that is NUL or not valid UTF-8. */
 size_t qd_utf8_length(qd_bytes text);
 
-/* Whether `text` is UTF-8 without NUL. */
+/* Whether `text` is valid UTF-8 and contains no NUL. */
 bool qd_is_clean_text(qd_bytes text);
 
-/* `text` without its byte order mark, and converted to UTF-8 if that says UTF-16. */
+/* Whether `text` starts with the byte order mark of UTF-16, in either byte order. */
+bool qd_has_utf16_mark(qd_bytes text);
+
+/* Removes any byte order mark, and converts the text to UTF-8 if the mark is that of UTF-16. */
 qd_status qd_text_decode(qd_arena *arena, qd_bytes text, qd_bytes *out, qd_error *err);
 
-/* For messages: the start of `text`, with "..." if there is more, and control or stray bytes spelt as \x00. */
+/* The start of a client's text, safe to quote in an error. It ends in "..." if it was cut. Control characters and
+ * bytes that are not UTF-8 are written in hexadecimal, as in \x1b. */
 typedef struct qd_excerpt {
     char text[56];
 } qd_excerpt;

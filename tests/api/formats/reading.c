@@ -14,7 +14,7 @@ typedef struct gatherer {
     qd_buffer data;
     const qd_body *body;
     size_t tensor;
-    size_t tensor_end; /* Where its bytes end in `data`. */
+    size_t tensor_end; /* Where the current tensor's bytes end in `data`. */
 } gatherer;
 
 static qd_status begin_gathering(void *state, const qd_body *body, qd_error *err)
@@ -49,7 +49,7 @@ static void attach_gathered(const gatherer *g, const qd_body *body)
     REQUIRE(offset == g->data.size);
 }
 
-/* Each piece has memory of its own, so that a sanitizer sees a read past it, or of it after the call. */
+/* Each piece gets its own allocation, so that a sanitizer catches a read past its end or after the call returns. */
 static qd_status feed_copy(qd_body_reader *reader, qd_bytes piece, size_t misalignment, qd_error *err)
 {
     uint8_t *copy = malloc(misalignment + piece.size);

@@ -5,10 +5,11 @@
 #include "api/formats/body.h"
 #include "api/formats/write.h"
 
-/* All zeros is the body in one piece of undeclared size, held, within limits of 1 MiB. */
+/* How a body is fed to the reader. With all members zero, the body comes in one piece with no declared size, is
+ * buffered and not streamed, and has limits of 1 MiB. */
 typedef struct delivery {
     size_t first; /* The size of the first piece, if not 0. */
-    size_t later; /* Of each later one, if not 0. */
+    size_t later; /* The size of each later piece, if not 0. */
     size_t misalignment;
     bool declared;
     bool streamed;
@@ -32,7 +33,7 @@ bool same_outcome(const outcome *a, const outcome *b);
 
 qd_bytes join_pieces(qd_arena *arena, qd_pieces pieces);
 
-/* As assert, but in every build. */
+/* Aborts as assert does, even in a build with NDEBUG. */
 #define REQUIRE(condition) ((condition) ? (void)0 : fail_requirement(#condition, __FILE__, __LINE__))
 _Noreturn void fail_requirement(const char *condition, const char *file, int line);
 

@@ -29,6 +29,21 @@ Test(json, tensors_in_each_form)
     }
 }
 
+Test(json, long_arrays_are_read_by_the_same_rules_as_short_ones)
+{
+    /* The fast reader of plain_decimal.h runs only where enough text follows, so each array is padded. */
+    qd_tensor tensor;
+    const char *text = qd_arena_format(arena, &err, "[-0.0,12.5,-1234567.5,12345678.0,100.25,%60d]", 1);
+    cr_assert(qd_json_read_tensor(arena, bytes_of(text), QD_F32, "x", &tensor, &err) == QD_OK);
+    cr_expect_str_eq(tensor_text(&tensor), "[-0.0,12.5,-1234567.5,12345678.0,100.25,1.0]");
+
+    const char *const wrong[] = {"01.5", "-00.5", "12.", ".5", "1x.5", "--1.5"};
+    for (size_t i = 0; i < QD_COUNT(wrong); i++) {
+        text = qd_arena_format(arena, &err, "[%s,%60d]", wrong[i], 1);
+        cr_expect(qd_json_read_tensor(arena, bytes_of(text), QD_F32, "x", &tensor, &err) == QD_UNREADABLE, "%s", text);
+    }
+}
+
 Test(json, doubles_keep_long_codes_and_non_finite_words_are_values)
 {
     qd_tensor tensor;

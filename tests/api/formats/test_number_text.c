@@ -1,4 +1,4 @@
-/* sweep/ goes through the floats themselves. */
+/* Tests edge cases and random text. The program in sweep/ prints and reads back the floats one by one. */
 #include <criterion/criterion.h>
 #include <math.h>
 #include <stdlib.h>
@@ -68,6 +68,9 @@ Test(number_text, edges_are_read_as_libc_reads_them)
         "1000000000000000000000000000000000000000000000e-2",
         "7.038531e-26",
         "16777217",
+        "-999999999",
+        "4294967297",
+        "0.00000000000000000000000000000000000000000000001",
         "16777217.000000000000000000001",
         "9007199254740993",
         "1.000000059604644775390625",
@@ -94,9 +97,9 @@ Test(number_text, random_text_is_read_as_libc_reads_it)
 
 Test(number_text, numbers_are_laid_out_as_python_does)
 {
-    const char *const floats[] = {"0.0",          "-0.0",           "1.0",       "100.0",     "0.0001",
-                                  "9.999999e-05", "-0.00012345678", "1e-45",     "8388607.5", "123.456",
-                                  "1e+16",        "3.4028235e+38",  "16777216.0"};
+    const char *const floats[] = {
+        "0.0",   "-0.0",      "1.0",     "100.0", "0.0001",        "9.999999e-05", "-0.00012345678",
+        "1e-45", "8388607.5", "123.456", "1e+16", "3.4028235e+38", "16777216.0",   "1000000000000000.0"};
     const char *const doubles[] = {"0.0", "99.99", "1000000000000000.0", "5e-324", "-1.7976931348623157e+308", "1e+23"};
     char text[QD_NUMBER_TEXT_SIZE];
     for (size_t i = 0; i < QD_COUNT(floats); i++) {

@@ -20,7 +20,7 @@ static uint32_t bits_of(float value)
     return bits;
 }
 
-/* It may decline any text, but what it reads must be right. */
+/* The fast reader may decline any text, but a number that it does read must be right. */
 static bool plain_reader_agrees(char text[TEXT_SIZE], float expected)
 {
     char *const end = text + strlen(text);
@@ -31,14 +31,11 @@ static bool plain_reader_agrees(char text[TEXT_SIZE], float expected)
     return !comma || (comma == end && bits_of(found) == bits_of(expected));
 }
 
-/* With room after the text the reader takes its quick path, and without it the general one. */
 static bool reads_as(char text[TEXT_SIZE], float expected)
 {
     const char *const end = text + strlen(text);
-    float quick = 0;
-    float general = 0;
-    return qd_parse_float(text, text + TEXT_SIZE, &quick) == end && qd_parse_float(text, end, &general) == end &&
-           bits_of(quick) == bits_of(expected) && bits_of(general) == bits_of(expected) &&
+    float found = 0;
+    return qd_parse_float(text, end, &found) == end && bits_of(found) == bits_of(expected) &&
            plain_reader_agrees(text, expected);
 }
 
@@ -53,7 +50,7 @@ static int count_significant_digits(const char *text)
     return without_last_zeros;
 }
 
-/* Each returns what is wrong with `text`, or NULL. */
+/* The two checks below return what is wrong with the text that they leave in `text`, or NULL if nothing is. */
 static const char *check_round_trip(float value, char text[TEXT_SIZE])
 {
     *qd_print_float(value, text) = '\0';
