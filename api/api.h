@@ -7,6 +7,7 @@
 #include "api/store.h"
 
 typedef struct qd_route qd_route;
+typedef struct qd_calibrator_locks qd_calibrator_locks;
 typedef struct qd_weight_cache qd_weight_cache;
 typedef struct qd_threshold_cache qd_threshold_cache;
 
@@ -28,6 +29,7 @@ typedef struct qd_service {
     const qd_workers *workers;     /* May be NULL. */
     const qd_allocator *allocator; /* May be NULL. Behind every call's arena. */
     qd_store *store;
+    qd_calibrator_locks *calibrator_locks;
     qd_weight_cache *weight_cache;
     qd_threshold_cache *threshold_cache; /* May be NULL. */
     qd_limits limits;

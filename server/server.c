@@ -7,6 +7,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "api/calibration/calibrator_locks.h"
 #include "api/calibration/threshold_cache.h"
 #include "api/routes/routes.h"
 #include "api/weights/cache.h"
@@ -75,6 +76,7 @@ static qd_status open_service(qd_server *server, qd_error *err)
     qd_blas_start();
 
     if (!(server->worker_pool = qd_worker_pool_new(options->threads, err)) ||
+        !(service->calibrator_locks = qd_calibrator_locks_new(err)) ||
         !(service->threshold_cache = qd_threshold_cache_new(err)) ||
         !(service->weight_cache = qd_weight_cache_new(options->weight_cache, err)))
         return qd_failure(err);
@@ -141,6 +143,7 @@ qd_status qd_server_open_store(qd_server *server, qd_error *err)
 void qd_server_close(qd_server *server)
 {
     qd_store_close(server->service.store);
+    qd_calibrator_locks_free(server->service.calibrator_locks);
     qd_threshold_cache_free(server->service.threshold_cache);
     qd_weight_cache_free(server->service.weight_cache);
     qd_worker_pool_free(server->worker_pool);

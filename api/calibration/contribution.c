@@ -16,7 +16,8 @@ qd_status qd_count_channels(const qd_shape *channels, size_t *call_total, qd_err
     return QD_OK;
 }
 
-/* `stored` if `asked` agrees with it, or a new calibrator if there is none. */
+/* Finds the calibrator that a contribution goes to: `stored`, provided that `asked` agrees with its settings, or a new
+ * calibrator if `stored` is NULL. */
 static qd_status resolve(const qd_settings_args *asked, const qd_stored_calibrator *stored, size_t rank,
                          qd_stored_calibrator *out, qd_error *err)
 {
@@ -37,13 +38,10 @@ qd_status qd_plan_batch(const char *name, const qd_settings_args *asked, const q
     return qd_count_channels(&channels, call_channels, err);
 }
 
-static qd_status check_batch_fits(const qd_contribution *added, const qd_calibrator_settings *settings, qd_error *err)
+bool qd_batch_fits(const qd_contribution *batch, const qd_calibrator_settings *settings)
 {
-    if (qd_same_axes(&settings->scheme, &added->reduced_with.scheme, added->summary.rank) &&
-        (!qd_keeps_histogram(settings) || qd_keeps_histogram(&added->reduced_with)))
-        return QD_OK;
-    return qd_fail(err, QD_BUSY, NULL,
-                   "was made or deleted while this batch arrived, so its settings changed; send the batch again");
+    return qd_same_axes(&settings->scheme, &batch->reduced_with.scheme, batch->summary.rank) &&
+           (!qd_keeps_histogram(settings) || qd_keeps_histogram(&batch->reduced_with));
 }
 
 static qd_status check_entry_fits(const qd_contribution *added, const qd_stored_calibrator *target, qd_error *err)
@@ -74,9 +72,10 @@ qd_status qd_apply_contribution(qd_arena *arena, const qd_contribution *added, c
     qd_stored_calibrator target;
     QD_TRY(resolve(added->asked, stored, rank, &target, err));
     QD_TRY(qd_check_not_frozen(&target, err));
-    if (added->is_batch)
-        QD_TRY(check_batch_fits(added, &target.settings, err));
-    else if (summary->batches > 0)
+    if (added->is_batch && !qd_batch_fits(added, &target.settings))
+        return qd_fail(err, QD_BUSY, NULL,
+                       "was made or deleted while this batch arrived, so its settings changed; send the batch again");
+    if (!added->is_batch && summary->batches > 0)
         QD_TRY(check_entry_fits(added, &target, err));
     QD_TRY(qd_summary_check_values(&target.settings, summary, NULL, err));
     QD_TRY(qd_summary_merge(arena, &target.settings, &target.summary, summary, &target.summary, err));
@@ -95,77 +94,4 @@ qd_status qd_store_contribution(qd_txn *txn, qd_arena *arena, const char *sessio
         return qd_failure(err);
     const size_t size = (size_t)added->summary.batches * qd_summary_groups(&added->summary) * sizeof *amaxs;
     return qd_store_append_history(txn, session, added->name, (qd_bytes){(const uint8_t *)amaxs, size}, err);
-}
-
-typedef struct contributions {
-    const qd_contribution *items;
-    size_t count;
-} contributions;
-
-static qd_status reduce_now(const qd_context *context, const qd_contribution *batch, const qd_stored_calibrator *stored,
-                            qd_contribution *out, qd_error *err)
-{
-    size_t channels = 0;
-    const qd_status status =
-        qd_plan_batch(batch->name, batch->asked, stored, &batch->unreduced->shape, &channels, out, err);
-    QD_TRY(qd_about_calibrator(batch->name, status, err));
-    return qd_reduce(context, &out->reduced_with, batch->unreduced, batch->field, &out->summary, err);
-}
-
-/* `query->arena` is scratch space. */
-static qd_status commit_one(qd_call *call, qd_txn *txn, const qd_calibrator_query *query, const qd_contribution *added,
-                            qd_value *calibrators, qd_error *err)
-{
-    qd_calibrator_record record;
-    bool found = false;
-    QD_TRY(qd_find_calibrator(txn, query, added->name, &record, &found, err));
-    record.name = added->name;
-    const qd_stored_calibrator *stored = found ? &record.stored : NULL;
-    qd_contribution reduced;
-    if (added->unreduced) {
-        QD_TRY(reduce_now(&call->context, added, stored, &reduced, err));
-        added = &reduced;
-    }
-    const qd_status status = qd_apply_contribution(query->arena, added, stored, &record.stored, err);
-    QD_TRY(qd_about_calibrator(added->name, status, err));
-    QD_TRY(qd_store_contribution(txn, query->arena, query->session, added, &record, err));
-    return qd_put_progress(call->context.arena, qd_put_object(calibrators, added->name), &record.stored.summary, err);
-}
-
-static qd_status commit_all(qd_call *call, qd_txn *txn, const qd_session *session, void *state, qd_error *err)
-{
-    const contributions *all = state;
-    qd_put_text(call->reply, "session", session->id);
-    qd_value *calibrators = qd_put_object(call->reply, "calibrators");
-    for (size_t i = 0; i < all->count; i++) {
-        const qd_calibrator_query query = {qd_arena_sibling(call->context.arena, err), session->id, QD_READ_SUMMARY};
-        if (!query.arena)
-            return qd_failure(err);
-        const qd_status status = commit_one(call, txn, &query, &all->items[i], calibrators, err);
-        qd_arena_free(query.arena);
-        QD_TRY(status);
-    }
-    return QD_OK;
-}
-
-qd_status qd_contribute(qd_call *call, const char *session, int64_t ttl_seconds, const qd_contribution *items,
-                        size_t count, qd_error *err)
-{
-    contributions all = {items, count};
-    const qd_write write = {QD_WRITE_CREATING, session, ttl_seconds, commit_all, &all};
-    return qd_call_write(call, &write, err);
-}
-
-static qd_status refuse(qd_call *call, qd_txn *txn, const qd_session *session, void *state, qd_error *err)
-{
-    (void)call, (void)txn, (void)session;
-    *err = *(const qd_error *)state;
-    return qd_failure(err);
-}
-
-qd_status qd_refuse_unless_retried(qd_call *call, const char *session, qd_error *err)
-{
-    qd_error refusal = *err;
-    const qd_write write = {.kind = QD_WRITE_EXISTING, .session = session, .work = refuse, .state = &refusal};
-    return qd_call_write(call, &write, err);
 }

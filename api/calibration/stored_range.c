@@ -1,16 +1,16 @@
 #include "api/calibration/stored_range.h"
 
-#include "api/calibration/contribution.h"
 #include "api/calibration/threshold_cache.h"
-#include "core/calibrate/reducer.h"
+#include "api/calibration/update.h"
 
-/* A scheme, and the range that a calibrator gives it. */
+/* The range that a calibrator gives, with the settings that chose it. */
 typedef struct calibrated_range {
     qd_calibrator_settings settings;
     qd_chosen_range chosen;
 } calibrated_range;
 
-/* `scheme` may be NULL. It may name another axis than the calibrator's, for a tensor that is laid out otherwise. */
+/* `scheme` overrides the calibrator's own, and may be NULL. It may name another axis than the calibrator's, as long as
+ * `input` has the same channels along that axis. */
 static qd_status range_for_input(const qd_call *call, const qd_stored_calibrator *stored, const qd_scheme_args *scheme,
                                  const qd_tensor *input, calibrated_range *out, qd_error *err)
 {
@@ -43,34 +43,11 @@ qd_status qd_with_calibrated_range(qd_call *call, const qd_calibrated *request, 
     return use_range(call, request, &range, err);
 }
 
-/* Other writers wait for the commit, so the answer is worked out before it, from a snapshot. It is worked out again
- * under the lock only if another call has moved the range in between. */
 typedef struct observation {
     const qd_calibrated *request;
-    qd_calibrator_query query;
-    qd_calibrator_record record;
-    bool found;
-    qd_contribution batch;
-    calibrated_range range; /* That the reply was made with. */
+    bool has_reply;
+    calibrated_range range; /* The range that the reply was made with. */
 } observation;
-
-static qd_status read_record(qd_txn *txn, void *state, qd_error *err)
-{
-    observation *seen = state;
-    QD_TRY(qd_find_calibrator(txn, &seen->query, seen->request->name, &seen->record, &seen->found, err));
-    seen->record.name = seen->request->name;
-    return QD_OK;
-}
-
-static qd_status add_batch(qd_call *call, observation *seen, calibrated_range *range, qd_error *err)
-{
-    qd_stored_calibrator *stored = &seen->record.stored;
-    qd_status status =
-        qd_apply_contribution(call->context.arena, &seen->batch, seen->found ? stored : NULL, stored, err);
-    if (status == QD_OK)
-        status = range_for_input(call, stored, NULL, seen->request->input, range, err);
-    return qd_about_calibrator(seen->request->name, status, err);
-}
 
 static bool is_same_range(const calibrated_range *a, const calibrated_range *b, size_t rank)
 {
@@ -80,39 +57,19 @@ static bool is_same_range(const calibrated_range *a, const calibrated_range *b, 
            memcmp(a->chosen.max.data, b->chosen.max.data, size) == 0;
 }
 
-static qd_status catch_up(qd_call *call, observation *seen, qd_error *err)
+static qd_status answer_observation(qd_call *call, const qd_stored_calibrator *merged, void *state, qd_error *err)
 {
-    calibrated_range range;
-    QD_TRY(add_batch(call, seen, &range, err));
-    if (is_same_range(&range, &seen->range, seen->batch.summary.rank))
-        return QD_OK;
-    QD_TRY(qd_call_restart_reply(call, err));
-    return use_range(call, seen->request, &range, err);
-}
-
-static qd_status commit(qd_call *call, qd_txn *txn, const qd_session *session, void *state, qd_error *err)
-{
-    observation *expected = state, now = *expected;
-    QD_TRY(read_record(txn, &now, err));
-    const bool unchanged =
-        now.found == expected->found && (!now.found || now.record.version == expected->record.version);
-    if (!unchanged)
-        QD_TRY(catch_up(call, &now, err));
-    return qd_store_contribution(txn, call->context.arena, session->id, &now.batch,
-                                 unchanged ? &expected->record : &now.record, err);
-}
-
-static qd_status answer_from_snapshot(qd_call *call, const qd_settings_args *asked, observation *seen, qd_error *err)
-{
+    observation *seen = state;
     const qd_calibrated *request = seen->request;
-    qd_contribution *batch = &seen->batch;
-    QD_TRY(qd_store_read(call->service->store, read_record, seen, err));
-    size_t channels = 0;
-    const qd_status status = qd_plan_batch(request->name, asked, seen->found ? &seen->record.stored : NULL,
-                                           &request->input->shape, &channels, batch, err);
-    QD_TRY(qd_about_calibrator(request->name, status, err));
-    QD_TRY(qd_reduce(&call->context, &batch->reduced_with, request->input, "input", &batch->summary, err));
-    QD_TRY(add_batch(call, seen, &seen->range, err));
+    calibrated_range range;
+    QD_TRY(qd_about_calibrator(request->name, range_for_input(call, merged, NULL, request->input, &range, err), err));
+    /* Another call's batch often leaves the range where it was, and then the reply that is already made is right. */
+    if (seen->has_reply && is_same_range(&range, &seen->range, request->input->shape.rank))
+        return QD_OK;
+    if (seen->has_reply)
+        QD_TRY(qd_call_restart_reply(call, err));
+    seen->has_reply = true;
+    seen->range = range;
     QD_TRY(use_range(call, request, &seen->range, err));
     return qd_call_encode_reply(call, err);
 }
@@ -121,11 +78,14 @@ qd_status qd_with_observed_range(qd_call *call, const qd_calibrated *request, co
                                  qd_error *err)
 {
     const qd_settings_args asked = {*settings, *request->scheme};
-    observation seen = {.request = request, .query = {call->context.arena, request->session, QD_READ_SUMMARY}};
-    const qd_status status = answer_from_snapshot(call, &asked, &seen, err);
-    if (seen.found && qd_is_refusal_by_state(status))
-        return qd_refuse_unless_retried(call, request->session, err);
-    QD_TRY(status);
-    const qd_write write = {.kind = QD_WRITE_CREATING, .session = request->session, .work = commit, .state = &seen};
-    return qd_call_write(call, &write, err);
+    const qd_update update = {
+        .session = request->session,
+        .items = &(qd_contribution){.name = request->name, .asked = &asked},
+        .count = 1,
+        .batch = request->input,
+        .field = "input",
+        .answer = answer_observation,
+        .state = &(observation){.request = request},
+    };
+    return qd_update_calibrators(call, &update, err);
 }

@@ -1,5 +1,7 @@
-/* Feeding calibrators: with batches, which are reduced as they arrive, or with summaries made elsewhere. */
+/* The routes that feed calibrators: /calibrate takes batches and reduces them as they arrive, and /merge takes
+ * summaries that were made elsewhere. */
 #include "api/calibration/state_file.h"
+#include "api/calibration/update.h"
 #include "api/routes/routes.h"
 #include "core/calibrate/reducer.h"
 
@@ -21,53 +23,45 @@ static const qd_field calibrate_fields[] = {
     {0},
 };
 
-/* The call's state, from its sink to its handler. */
-typedef struct intake {
+/* The batches of one call. The sink fills this struct as they arrive, and the handler commits it. */
+typedef struct arrivals {
     qd_call *call;
     const calibrate_args *args;
     qd_tensors_arg tensors;
     qd_contribution *batches;
     qd_reducer reducer;
-    size_t current;        /* The tensor that `reducer` is on. */
-    qd_tensor small_batch; /* If it has data, that is in `kept`, and `reducer` is not used. */
-    qd_buffer kept;
-    qd_error refusal; /* One that waits for the write, where a retry is told from a first try. */
-} intake;
+    size_t current; /* The index of the tensor that `reducer` is working on. */
+    qd_buffer kept; /* The elements of a small batch, for which `reducer` is not used. Else `kept.data` is NULL. */
+    /* A conflict with the stored settings. The handler reports it, since only the whole body shows whether the call is
+     * a retry that must get its first reply instead. */
+    qd_error refusal;
+} arrivals;
 
-static const char *field_of(const intake *in, size_t tensor)
+static const char *field_of(const arrivals *in, size_t tensor)
 {
     return in->tensors.items[tensor].name ? in->tensors.items[tensor].name : "input";
 }
 
-static const char *name_of(const intake *in, size_t tensor)
+static const char *name_of(const arrivals *in, size_t tensor)
 {
     const char *own_name = in->tensors.items[tensor].name;
     return own_name && !in->args->name.given ? own_name : in->args->name.value;
 }
 
-/* Reducing so few values within the write takes less time than reading the calibrator's settings before it. */
+/* A small batch is kept, so it can be reduced a second time and need not wait for a read of the calibrator's settings.
+ * An empty batch does not count as small, because it may have a million channels. */
 static bool is_small(const qd_tensors_arg *tensors)
 {
     enum { MOST_ELEMENTS = 256 };
     const size_t count = qd_tensor_count(&tensors->items[0].tensor);
-    return tensors->count == 1 && count > 0 && count <= MOST_ELEMENTS; /* An empty one may have a million channels. */
+    return tensors->count == 1 && count > 0 && count <= MOST_ELEMENTS;
 }
 
-static qd_status begin_small_batch(intake *in, qd_error *err)
-{
-    const qd_tensor *batch = &in->tensors.items[0].tensor;
-    in->kept.arena = in->call->context.arena;
-    QD_TRY(qd_buffer_reserve(&in->kept, qd_tensor_size(batch), err));
-    in->small_batch = (qd_tensor){batch->element, batch->shape, in->kept.data};
-    in->batches[0] = (qd_contribution){
-        .name = name_of(in, 0), .asked = &in->args->settings, .unreduced = &in->small_batch, .field = field_of(in, 0)};
-    return QD_OK;
-}
-
-/* `txn` is NULL for a session that is yet to be made. */
+/* Decides how each tensor is to be reduced. `txn` is NULL if the request names no session, so that nothing is stored
+ * yet. */
 static qd_status plan_batches(qd_txn *txn, void *state, qd_error *err)
 {
-    intake *in = state;
+    arrivals *in = state;
     const calibrate_args *args = in->args;
     const qd_calibrator_query query = {in->call->context.arena, args->session.value, QD_READ_SETTINGS};
     size_t channels = 0;
@@ -85,14 +79,15 @@ static qd_status plan_batches(qd_txn *txn, void *state, qd_error *err)
     return QD_OK;
 }
 
-static qd_status begin_current(intake *in, qd_error *err)
+static qd_status begin_current(arrivals *in, qd_error *err)
 {
     return qd_reducer_begin(&in->reducer, &in->batches[in->current].reduced_with,
                             &in->tensors.items[in->current].tensor.shape, field_of(in, in->current), err);
 }
 
-/* Ends every tensor before `tensor`. An empty one has no elements, so this is all that it meets. */
-static qd_status advance_to(intake *in, size_t tensor, qd_error *err)
+/* Finishes the summary of each tensor before number `tensor`. Empty tensors, for which no elements arrive, get their
+ * summaries here too. */
+static qd_status advance_to(arrivals *in, size_t tensor, qd_error *err)
 {
     while (in->current < tensor) {
         QD_TRY(qd_reducer_end(&in->reducer, &in->batches[in->current].summary, err));
@@ -114,18 +109,21 @@ static qd_status begin_batches(qd_call *call, const void *untyped, const qd_tens
                        tensors->count);
 
     qd_contribution *batches = qd_arena_alloc(call->context.arena, tensors->count, sizeof *batches, err);
-    intake *in = batches ? qd_arena_alloc(call->context.arena, 1, sizeof *in, err) : NULL;
+    arrivals *in = batches ? qd_arena_alloc(call->context.arena, 1, sizeof *in, err) : NULL;
     if (!in)
         return qd_failure(err);
-    *in = (intake){
+    *in = (arrivals){
         .call = call, .args = args, .tensors = *tensors, .batches = batches, .reducer = {.context = &call->context}};
     call->state = in;
-    if (is_small(tensors))
-        return begin_small_batch(in, err);
+    if (is_small(tensors)) {
+        batches[0] = (qd_contribution){.name = name_of(in, 0), .asked = &args->settings};
+        in->kept.arena = call->context.arena;
+        return qd_buffer_reserve(&in->kept, qd_tensor_size(&tensors->items[0].tensor), err);
+    }
 
     const qd_status status =
         args->session.given ? qd_store_read(call->service->store, plan_batches, in, err) : plan_batches(NULL, in, err);
-    if (qd_is_refusal_by_state(status)) {
+    if (status == QD_CONFLICT) {
         in->refusal = *err;
         return QD_OK;
     }
@@ -135,11 +133,11 @@ static qd_status begin_batches(qd_call *call, const void *untyped, const qd_tens
 
 static qd_status take_elements(qd_call *call, size_t tensor, const void *elements, size_t count, qd_error *err)
 {
-    intake *in = call->state;
+    arrivals *in = call->state;
     if (in->refusal.status != QD_OK)
         return QD_OK;
     const qd_element element = in->tensors.items[tensor].tensor.element;
-    if (in->small_batch.data)
+    if (in->kept.data)
         return qd_buffer_append(&in->kept, elements, count * qd_element_size(element), err);
     QD_TRY(advance_to(in, tensor, err));
     return qd_reducer_add(&in->reducer, element, elements, count, err);
@@ -150,18 +148,26 @@ static const qd_route_sink calibrate_sink = {.begin = begin_batches, .elements =
 static qd_status handle_calibrate(qd_call *call, const void *untyped, qd_error *err)
 {
     const calibrate_args *args = untyped;
-    intake *in = call->state;
+    arrivals *in = call->state;
     const char *session = args->session.value;
     if (in->refusal.status != QD_OK) {
         *err = in->refusal;
         return qd_refuse_unless_retried(call, session, err);
     }
-    if (!in->small_batch.data)
+    if (!in->kept.data)
         QD_TRY(advance_to(in, in->tensors.count, err));
     if (!args->session.given)
         QD_TRY(qd_call_new_session_id(call, &session, err));
-    return qd_contribute(call, session, args->session.given ? 0 : QD_UNNAMED_SESSION_TTL, in->batches,
-                         in->tensors.count, err);
+    const qd_tensor *first = &in->tensors.items[0].tensor;
+    const qd_update update = {
+        .session = session,
+        .ttl_seconds = args->session.given ? 0 : QD_UNNAMED_SESSION_TTL,
+        .items = in->batches,
+        .count = in->tensors.count,
+        .batch = in->kept.data ? &(qd_tensor){first->element, first->shape, in->kept.data} : NULL,
+        .field = field_of(in, 0),
+    };
+    return qd_update_calibrators(call, &update, err);
 }
 
 typedef struct merge_args {
@@ -176,10 +182,9 @@ static const qd_field merge_fields[] = {
 static qd_status handle_merge(qd_call *call, const void *untyped, qd_error *err)
 {
     const merge_args *args = untyped;
-    qd_contribution *entries = NULL;
-    size_t count = 0;
-    QD_TRY(qd_read_state_file(&call->context, &call->body, &entries, &count, err));
-    return qd_contribute(call, args->session.value, 0, entries, count, err);
+    qd_update update = {.session = args->session.value};
+    QD_TRY(qd_read_state_file(&call->context, &call->body, &update.items, &update.count, err));
+    return qd_update_calibrators(call, &update, err);
 }
 
 const qd_route qd_calibrate_routes[] = {

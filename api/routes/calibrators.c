@@ -1,11 +1,12 @@
-/* A session's calibrators: make, read, list, reset, freeze and delete. */
+/* The routes that make, read, list, reset, freeze and delete a session's calibrators. */
 #include <inttypes.h>
 #include <stdio.h>
 
+#include "api/calibration/calibrator_locks.h"
 #include "api/calibration/describe.h"
 #include "api/routes/routes.h"
 
-/* Each route declares the members that it takes. */
+/* The routes share this struct. The table of fields of each route names the members that it uses. */
 typedef struct calibrator_args {
     qd_text_arg session;
     qd_text_arg name;
@@ -104,7 +105,7 @@ static qd_status handle_list(qd_call *call, const void *untyped, qd_error *err)
     return QD_OK;
 }
 
-/* One that exists keeps its data, so that every worker may make the calibrator that they share. */
+/* A calibrator that already exists keeps its data, so several workers can each PUT the calibrator that they share. */
 static qd_status create_calibrator(qd_call *call, qd_txn *txn, const qd_session *session, void *state, qd_error *err)
 {
     const calibrator_args *args = state;
@@ -133,7 +134,7 @@ static qd_status delete_calibrator(qd_call *call, qd_txn *txn, const qd_session 
     return qd_store_delete_record(txn, QD_RECORD_CALIBRATOR, session->id, args->name.value, err);
 }
 
-/* What /reset and /freeze answer. */
+/* Makes the reply of /reset and /freeze. */
 static qd_status answer_with_changed(qd_call *call, const char *session, const qd_calibrator_list *list, qd_error *err)
 {
     qd_put_text(call->reply, "session", session);
@@ -149,7 +150,7 @@ static qd_status answer_with_changed(qd_call *call, const char *session, const q
 static qd_status reset_calibrators(qd_call *call, qd_txn *txn, const qd_session *session, void *state, qd_error *err)
 {
     const calibrator_args *args = state;
-    /* Read without its summary, a calibrator is already what a reset leaves. */
+    /* A record that is read without its summary comes back empty, so storing it again resets the calibrator. */
     const qd_calibrator_query query = {call->context.arena, session->id, QD_READ_SETTINGS};
     qd_calibrator_list list;
     QD_TRY(qd_list_calibrators(txn, &query, args->name.value, &list, err));
@@ -179,14 +180,18 @@ static qd_status freeze_calibrators(qd_call *call, qd_txn *txn, const qd_session
     return answer_with_changed(call, session->id, &list, err);
 }
 
-/* The route's variant is its write, less the session and the arguments. */
+/* The route's `variant` is a qd_write with only `kind` and `work` set. */
 static qd_status handle_write(qd_call *call, const void *untyped, qd_error *err)
 {
     calibrator_args args = *(const calibrator_args *)untyped;
     qd_write write = *(const qd_write *)call->route->variant;
     write.session = args.session.value;
     write.state = &args;
-    return qd_call_write(call, &write, err);
+    qd_calibrator_lock lock = {.session = args.session.value, .name = args.name.value};
+    qd_lock_calibrator(call->service->calibrator_locks, &lock);
+    const qd_status status = qd_call_write(call, &write, err);
+    qd_unlock_calibrator(call->service->calibrator_locks, &lock);
+    return status;
 }
 
 const qd_route qd_calibrator_routes[] = {

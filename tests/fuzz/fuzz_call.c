@@ -2,8 +2,8 @@
  * No call is the daemon's fault, JSON replies are strict, and a refusal changes nothing. */
 #include <jansson.h>
 
-#include "api/route.h"
 #include "tests/fuzz/properties.h"
+#include "tests/support/routes.h"
 #include "tests/support/service.h"
 
 static qd_service service;
@@ -21,13 +21,6 @@ static void start_afresh(void)
     filled = test_snapshot(&service);
 }
 
-static bool may_write(const qd_request *request)
-{
-    const qd_route *route = qd_route_find(qd_routes, request->method, request->target);
-    return route && route->methods != QD_GET &&
-           (!(route->flags & QD_ROUTE_TENSORS) || strcmp(route->path, "/fake-quantize") == 0);
-}
-
 static void check_call(qd_request request, qd_bytes body)
 {
     const test_reply reply = test_call(&service, request, body);
@@ -39,7 +32,8 @@ static void check_call(qd_request request, qd_bytes body)
         json_decref(parsed);
     }
     free(reply.body);
-    if (!may_write(&request))
+    const qd_route *route = qd_route_find(qd_routes, request.method, request.target);
+    if (!route || !test_route_may_write(route))
         return;
 
     const test_reply after = test_snapshot(&service);

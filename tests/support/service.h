@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "api/calibration/calibrator_locks.h"
 #include "api/routes/routes.h"
 #include "api/weights/cache.h"
 #include "server/store/open.h"
@@ -29,7 +30,8 @@ static inline qd_service test_service_open(const qd_allocator *allocator)
         .routes = qd_routes, .kernels = qd_kernels_best(), .allocator = allocator, .limits = {1 << 20, 1 << 22}};
     qd_error err;
     service.weight_cache = qd_weight_cache_new(1 << 20, &err);
-    if (!service.weight_cache ||
+    service.calibrator_locks = qd_calibrator_locks_new(&err);
+    if (!service.weight_cache || !service.calibrator_locks ||
         qd_store_open(&(qd_store_options){.location = "memory"}, &service.store, &err) != QD_OK)
         abort();
     return service;
@@ -37,6 +39,7 @@ static inline qd_service test_service_open(const qd_allocator *allocator)
 
 static inline void test_service_close(qd_service *service)
 {
+    qd_calibrator_locks_free(service->calibrator_locks);
     qd_weight_cache_free(service->weight_cache);
     qd_store_close(service->store);
 }

@@ -5,6 +5,7 @@
 #include "api/routes/routes.h"
 #include "server/store/testing.h"
 #include "tests/api/faults/failing_heap.h"
+#include "tests/support/routes.h"
 #include "tests/support/service.h"
 
 #define MATRIX "[[4, -8, 1, 0.5], [2, 0, -6, 7]]"
@@ -22,9 +23,13 @@ static const scenario writes[] = {
     {"POST", "/calibrate?session=s&name=max", NULL, "/sessions/s/weights/a.weight?format=npy"},
     {"POST", "/calibrate?session=s&name=average", NULL, "/sessions/s/weights/a.weight?format=safetensors"},
     {"POST", "/calibrate?session=s&name=histogram", NULL, NULL},
+    {"POST", "/calibrate?session=s&name=histogram", MATRIX, NULL},
+    {"POST", "/calibrate?session=s&name=histogram&percentile=99.99", MATRIX, NULL},
     {"POST", "/calibrate?method=entropy", "1,2\n3,4\n", NULL},
     {"POST", "/fake-quantize?session=s&name=max&observe=true", MATRIX, NULL},
     {"POST", "/fake-quantize?session=s&name=new&observe=true&method=mse", MATRIX, NULL},
+    {"POST", "/fake-quantize?session=s&name=histogram&observe=true", NULL, NULL},
+    {"POST", "/fake-quantize?session=t&observe=true&method=moving_average&track_amax=true", MATRIX, NULL},
     {"POST", "/sessions/s/merge", NULL, "/sessions/s/export?to=state&exclude=average"},
     {"POST", "/sessions/s/reset", "", NULL},
     {"POST", "/sessions/s/freeze", "", NULL},
@@ -164,12 +169,9 @@ Test(faults, one_allocation_in_a_read)
 Test(faults, every_route_that_writes_has_a_scenario)
 {
     for (qd_route_cursor cursor = {.lists = qd_routes}; qd_route_next(&cursor);) {
-        const qd_route *route = cursor.route;
-        if (route->methods == QD_GET || (route->flags & QD_ROUTE_TENSORS))
-            continue;
         bool is_covered = false;
         for (size_t i = 0; i < QD_COUNT(writes); i++)
-            is_covered |= qd_route_find(qd_routes, writes[i].method, writes[i].target) == route;
-        cr_expect(is_covered, "%s", route->path);
+            is_covered |= qd_route_find(qd_routes, writes[i].method, writes[i].target) == cursor.route;
+        cr_expect_eq(is_covered, test_route_may_write(cursor.route), "%s", cursor.route->path);
     }
 }

@@ -1,0 +1,56 @@
+#include "api/calibration/calibrator_locks.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+struct qd_calibrator_locks {
+    pthread_mutex_t mutex;
+    pthread_cond_t unlocked;
+    TAILQ_HEAD(, qd_calibrator_lock) requests; /* Both the granted and the waiting ones, in order of arrival. */
+};
+
+qd_calibrator_locks *qd_calibrator_locks_new(qd_error *err)
+{
+    qd_calibrator_locks *locks = malloc(sizeof *locks);
+    if (!locks) {
+        qd_set_error(err, QD_NO_MEMORY, NULL, "the system gave no memory to start with");
+        return NULL;
+    }
+    *locks = (qd_calibrator_locks){.mutex = PTHREAD_MUTEX_INITIALIZER, .unlocked = PTHREAD_COND_INITIALIZER};
+    TAILQ_INIT(&locks->requests);
+    return locks;
+}
+
+void qd_calibrator_locks_free(qd_calibrator_locks *locks)
+{
+    free(locks);
+}
+
+static bool must_wait(const qd_calibrator_locks *locks, const qd_calibrator_lock *lock)
+{
+    for (const qd_calibrator_lock *earlier = TAILQ_FIRST(&locks->requests); earlier != lock;
+         earlier = TAILQ_NEXT(earlier, link)) {
+        if ((earlier->is_exclusive || lock->is_exclusive) && strcmp(earlier->session, lock->session) == 0 &&
+            (!earlier->name || !lock->name || strcmp(earlier->name, lock->name) == 0))
+            return true;
+    }
+    return false;
+}
+
+void qd_lock_calibrator(qd_calibrator_locks *locks, qd_calibrator_lock *lock)
+{
+    pthread_mutex_lock(&locks->mutex);
+    TAILQ_INSERT_TAIL(&locks->requests, lock, link);
+    while (must_wait(locks, lock))
+        pthread_cond_wait(&locks->unlocked, &locks->mutex);
+    pthread_mutex_unlock(&locks->mutex);
+}
+
+void qd_unlock_calibrator(qd_calibrator_locks *locks, qd_calibrator_lock *lock)
+{
+    pthread_mutex_lock(&locks->mutex);
+    TAILQ_REMOVE(&locks->requests, lock, link);
+    pthread_cond_broadcast(&locks->unlocked);
+    pthread_mutex_unlock(&locks->mutex);
+}

@@ -1,0 +1,29 @@
+/* Read-write locks on calibrators, within one process and outside the store.
+ *
+ * A call that writes a calibrator holds its lock shared, so that such calls still commit in groups. A call that must
+ * do slow work on a calibrator's current state holds the lock exclusively. That delays the calibrator's other writers
+ * alone, whereas slow work inside a transaction would delay every session. The store's transactions keep the data
+ * correct with or without these locks. */
+#ifndef QD_API_CALIBRATION_CALIBRATOR_LOCKS_H
+#define QD_API_CALIBRATION_CALIBRATOR_LOCKS_H
+
+#include <sys/queue.h>
+
+#include "api/api.h"
+
+qd_calibrator_locks *qd_calibrator_locks_new(qd_error *err); /* Returns NULL on failure. */
+void qd_calibrator_locks_free(qd_calibrator_locks *locks);   /* Accepts NULL. */
+
+/* One call's request for a lock. The caller sets the first three members, and keeps the struct until it unlocks. */
+typedef struct qd_calibrator_lock {
+    const char *session;
+    const char *name; /* NULL stands for all of the session's calibrators. */
+    bool is_exclusive;
+    TAILQ_ENTRY(qd_calibrator_lock) link;
+} qd_calibrator_lock;
+
+/* Waits for the conflicting requests that came earlier, and never for a later one, so no call starves. */
+void qd_lock_calibrator(qd_calibrator_locks *locks, qd_calibrator_lock *lock);
+void qd_unlock_calibrator(qd_calibrator_locks *locks, qd_calibrator_lock *lock);
+
+#endif

@@ -1,0 +1,35 @@
+/* The one way in which data reaches stored calibrators: /calibrate, /merge and observe=true all end here.
+ *
+ * Slow work comes before the transaction, and rests on an assumption about what is stored. The transaction checks the
+ * assumption, merges and writes. If the assumption was wrong, the transaction changes nothing, and the work is done
+ * again outside it. */
+#ifndef QD_API_CALIBRATION_UPDATE_H
+#define QD_API_CALIBRATION_UPDATE_H
+
+#include "api/calibration/contribution.h"
+
+typedef struct qd_update {
+    const char *session;
+    int64_t ttl_seconds; /* Applies only if this update makes the session. */
+    qd_contribution *items;
+    size_t count;
+
+    /* Optional: the batch of a lone item, if the batch is in memory. The caller then sets only the item's `name` and
+     * `asked`, and the update reduces the batch by whichever settings the calibrator has. */
+    const qd_tensor *batch;
+    const char *field; /* The name of `batch` in errors. */
+
+    /* Optional, with `batch`: makes and encodes the reply from the calibrator as the update will leave it. It is
+     * called again if another call writes the calibrator first. Without it, the reply is that of /calibrate. */
+    qd_status (*answer)(qd_call *call, const qd_stored_calibrator *merged, void *state, qd_error *err);
+    void *state;
+} qd_update;
+
+/* Commits all of the items or none, making the session and the calibrators if need be. */
+qd_status qd_update_calibrators(qd_call *call, const qd_update *update, qd_error *err);
+
+/* Fails with the error in `err`, unless the call is a retry whose first try succeeded: that call gets its first reply.
+ * A batch that was once accepted may be refused later, for instance after its calibrator is frozen. */
+qd_status qd_refuse_unless_retried(qd_call *call, const char *session, qd_error *err);
+
+#endif

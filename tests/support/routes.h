@@ -1,0 +1,24 @@
+/* What the tests infer from a route's declaration. */
+#ifndef QD_TESTS_SUPPORT_ROUTES_H
+#define QD_TESTS_SUPPORT_ROUTES_H
+
+#include <string.h>
+
+#include "api/route.h"
+
+static inline bool test_has_field(const qd_field *fields, const char *name)
+{
+    for (const qd_field *field = fields; field && (field->name || field->fields); field++) {
+        if (field->type == QD_FIELD_GROUP ? test_has_field(field->fields, name) : strcmp(field->name, name) == 0)
+            return true;
+    }
+    return false;
+}
+
+/* A route that answers with tensors only computes, unless it takes `observe`. Any other route but a GET writes. */
+static inline bool test_route_may_write(const qd_route *route)
+{
+    return route->methods != QD_GET && (!(route->flags & QD_ROUTE_TENSORS) || test_has_field(route->fields, "observe"));
+}
+
+#endif
