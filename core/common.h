@@ -23,16 +23,17 @@ void qd_set_error(qd_error *err, qd_status status, const char *field, const char
 /* Puts "context: " before the detail of an error that is already set, such as the name of a tensor. */
 void qd_prefix_error(qd_error *err, const char *format, ...) QD_PRINTF(2, 3);
 
-/* `return qd_fail(err, QD_INVALID, "axis", "...")`. A macro, so that static analysis sees which status comes back. */
+/* Sets the error and gives its status, as in `return qd_fail(err, QD_INVALID, "axis", "...")`. It is a macro so that
+ * static analysis can see which status is returned. */
 #define qd_fail(err, status, ...) (qd_set_error((err), (status), __VA_ARGS__), (status))
 
-/* The status left by a function that signals failure with NULL. */
+/* The status to return after a function has filled `err` and returned NULL. It is never QD_OK. */
 static inline qd_status qd_failure(const qd_error *err)
 {
     return err->status != QD_OK ? err->status : QD_INTERNAL;
 }
 
-/* Returns from the caller on failure. For functions that own nothing outside an arena. */
+/* Returns from the calling function if `call` fails. Use it only where nothing but arena memory would leak. */
 #define QD_TRY(call)                                                                                                   \
     do {                                                                                                               \
         const qd_status tried_status = (call);                                                                         \

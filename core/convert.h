@@ -1,10 +1,11 @@
-/* Any element to float32, which all the arithmetic is in. */
+/* Converts tensors of any element type to float32, in which all the arithmetic is done. */
 #ifndef QD_CORE_CONVERT_H
 #define QD_CORE_CONVERT_H
 
 #include "core/tensor.h"
 
-/* `count` elements of a tensor, from its element `first` on. `data` points at that one, and is aligned to it. */
+/* A run of `count` elements of a tensor. `data` points at the run's first element, whose index in the tensor is
+ * `first`. */
 typedef struct qd_piece {
     qd_element element;
     const void *data;
@@ -26,17 +27,18 @@ static inline qd_piece qd_piece_slice(qd_piece piece, size_t offset, size_t coun
 /* Converts `n` elements, each rounded once to nearest even. A float64 beyond float32's range becomes an infinity. */
 void qd_widen(const qd_kernels *kernels, qd_element element, size_t n, const void *source, float *out);
 
-/* `n` elements of `data` from `first` on, as float32: where they lie if they are already, else widened into `room`. */
+/* Gives `n` elements of `data`, from index `first` on, as float32. Elements that are float32 already are not copied;
+ * others are converted into `room`. */
 const float *qd_floats_at(const qd_kernels *kernels, qd_element element, const void *data, size_t first, size_t n,
                           float *room);
 
-/* `tensor` as float32: itself if it is already, else a copy in the arena. */
+/* Sets `out` to `tensor` if that is float32 already, and otherwise to a converted copy in the arena. */
 qd_status qd_tensor_to_floats(const qd_context *context, const qd_tensor *tensor, qd_tensor *out, qd_error *err);
 
 /* QD_NOT_FINITE, naming `field` and the index, if `tensor` holds a NaN or an infinity as float32. */
 qd_status qd_tensor_check_finite(const qd_context *context, const qd_tensor *tensor, const char *field, qd_error *err);
 
-/* The same for a piece of a tensor of `shape`. */
+/* qd_tensor_check_finite for one piece of a tensor of `shape`. The index in the error is that in the whole tensor. */
 qd_status qd_piece_check_finite(const qd_kernels *kernels, const qd_shape *shape, qd_piece piece, const char *field,
                                 qd_error *err);
 

@@ -1,3 +1,4 @@
+/* Writes the message of a qd_error. */
 #include "core/common.h"
 
 #include <stdarg.h>
@@ -6,7 +7,7 @@
 
 void qd_set_error(qd_error *err, qd_status status, const char *field, const char *format, ...)
 {
-    /* Written apart first, since an argument may be the detail that it replaces. */
+    /* The message is made in a buffer of its own, since one of the arguments may be `err->detail` itself. */
     char message[QD_DETAIL_SIZE];
     va_list arguments;
     va_start(arguments, format);

@@ -1,4 +1,4 @@
-/* A float32 as its bits. */
+/* Reads a float32 as its bits, and makes one from bits. */
 #ifndef QD_CORE_FLOAT_BITS_H
 #define QD_CORE_FLOAT_BITS_H
 
@@ -21,7 +21,7 @@ static inline float qd_float_from_bits(uint32_t bits)
     return value;
 }
 
-/* For the exponent of a normal float32. */
+/* 2 to the power of `exponent`, which must be from -126 to 127. */
 static inline float qd_power_of_two(int exponent)
 {
     return qd_float_from_bits((uint32_t)(exponent + QD_F32_BIAS) << QD_F32_MANTISSA_BITS);

@@ -9,14 +9,14 @@
 
 typedef struct pass pass;
 
-/* One pass over a tensor. Each kind uses the members that it needs. */
+/* One pass over a tensor: quantizing, dequantizing, fake quantizing or a gradient. Each leaves some members unset. */
 struct pass {
     const qd_plan_job *job;
     const qd_kernels *kernels;
     qd_plan plan;
-    /* Does `n` elements from `first` on. False if one of them is not finite, or gives something that is not. */
+    /* Processes `n` elements from index `first` on. Returns false if an input or a result is not finite. */
     bool (*run_tile)(const pass *self, qd_walk *walk, size_t first, size_t n, qd_report *report);
-    bool needs_tiles; /* If not, `n` may exceed QD_TILE. */
+    bool needs_tiles; /* True if `run_tile` uses buffers of QD_TILE elements, so that `n` must not be larger. */
 
     const qd_tensor *input, *gradients;
     const void *codes_in;
@@ -83,7 +83,8 @@ static bool dequantize_tile(const pass *self, qd_walk *walk, size_t first, size_
     const size_t size = qd_element_size(self->plan.codes);
     const uint8_t *codes = self->codes_in;
     if (bits) {
-        const size_t skipped = first % (8 / bits); /* Not 0 only in the search for a fault. */
+        /* `first` starts a byte, except when find_fault steps through single elements. */
+        const size_t skipped = first % (8 / bits);
         self->kernels->unpack(bits, self->plan.codes == QD_I8, skipped + n, codes + first * bits / 8, unpacked);
         codes = unpacked + skipped;
     } else {
@@ -100,7 +101,7 @@ static bool dequantize_tile(const pass *self, qd_walk *walk, size_t first, size_
 
 static double sum_of(size_t n, const float *terms)
 {
-    enum { WAYS = 8 }; /* Sums that do not wait for each other. */
+    enum { WAYS = 8 }; /* With several partial sums, no addition has to wait for the one before it. */
     double partial[WAYS] = {0}, sum = 0;
     size_t at = 0;
     for (; at + WAYS <= n; at += WAYS) {
@@ -166,7 +167,7 @@ static void run_part(void *argument, size_t part)
         self->reports[part] = report;
 }
 
-/* The first element that fails, of a part that has one. */
+/* Finds the first element that fails, in a part that is known to have one, by running ever shorter stretches again. */
 static size_t find_fault(const pass *self, size_t part)
 {
     qd_walk walk;
@@ -208,7 +209,7 @@ void qd_report_merge(qd_report *total, const qd_report *part)
     total->max_abs = fmax(total->max_abs, part->max_abs);
 }
 
-/* The parts depend on the count alone, so a report's sums are the same on any number of threads. */
+/* Where the tensor is cut depends only on its size, so a report's sums are the same on any number of threads. */
 static qd_status run(pass *self, size_t most_parts, qd_report *report, qd_error *err)
 {
     qd_report reports[QD_MOST_PARTS];
@@ -232,7 +233,8 @@ static qd_status run(pass *self, size_t most_parts, qd_report *report, qd_error 
     return status;
 }
 
-/* These drop the arrays that a pass does not read, since a walk would spread them all. */
+/* These three remove the arrays that a pass does not read. For short rows a walk (core/walk.h) copies every array
+ * that the plan has, and would waste time on unused ones. */
 static qd_plan without_gradient(qd_plan plan)
 {
     plan.pass_low = plan.pass_high = NULL;
@@ -251,18 +253,21 @@ static qd_plan without_way_to_codes(qd_plan plan)
     return plan;
 }
 
-/* Prefetching slows what is in a cache already, as a small tensor or a widened tile is. */
+/* Prefetching only slows the reading of data that is in the cache already. A small tensor is, and so is any input
+ * that is not float32, since each tile of it has just been converted. */
 static bool should_prefetch(const qd_tensor *input)
 {
     enum { MOST_CACHED_BYTES = 4 << 20 };
     return input->element == QD_F32 && qd_tensor_size(input) > MOST_CACHED_BYTES;
 }
 
-/* In bytes of floats. Codes are not worth a place in the cache as soon as their input crowds it. */
+/* The sizes of a tensor, as float32, from which its codes or its output floats are written past the cache. Once the
+ * input alone fills the cache, codes that are kept there only push it out. */
 enum { BYPASS_CODES_FROM = 16 << 20, BYPASS_FLOATS_FROM = 32 << 20 };
 
-/* An ordinary store first reads the line that it will overwrite, which is wasted on an output that no cache holds. Only
- * rows of whole blocks qualify, so that no line is written in both ways. */
+/* An ordinary store first reads the cache line that it will overwrite, which is wasted on an output too large to
+ * stay in the cache. The rows must be whole multiples of the kernels' step, or some lines would be written both
+ * ways, which is slow. */
 static bool should_bypass_cache(const qd_layout *layout, size_t least_bytes)
 {
     return layout->count * sizeof(float) >= least_bytes && qd_layout_row_length(layout) % QD_SHORT_ROW == 0;
@@ -278,7 +283,8 @@ qd_status qd_plan_quantize(const qd_plan_job *job, const qd_tensor *input, void 
                  .input = input,
                  .codes_out = codes};
     self.plan.prefetch = should_prefetch(input);
-    /* Codes to be packed are read back, as is a report's `y`. */
+    /* Codes that will be packed are read again at once, so they should stay in the cache. A report also makes a
+     * second pass over each tile. */
     self.plan.bypass_cache =
         self.plan.prefetch && !report && !self.needs_tiles && should_bypass_cache(job->layout, BYPASS_CODES_FROM);
     return run(&self, QD_MOST_PARTS, report, err);
@@ -305,7 +311,7 @@ qd_status qd_plan_fake_quantize(const qd_plan_job *job, const qd_tensor *input, 
                  .input = input,
                  .output = output};
     self.plan.prefetch = should_prefetch(input);
-    /* A report reads `y` back. */
+    /* A report reads the output again at once, so it should stay in the cache. */
     self.plan.bypass_cache = !report && should_bypass_cache(job->layout, BYPASS_FLOATS_FROM);
     return run(&self, QD_MOST_PARTS, report, err);
 }
@@ -340,7 +346,7 @@ qd_status qd_plan_gradient(const qd_plan_job *job, const qd_tensor *input, const
     if (!self.first_sums)
         return qd_failure(err);
     self.second_sums = self.first_sums + groups;
-    QD_TRY(run(&self, 1, NULL, err)); /* One part, so that the terms are added in one order. */
+    QD_TRY(run(&self, 1, NULL, err)); /* With a single part the terms are always added in the same order. */
     QD_TRY(round_sums(job->layout, self.first_sums, sums->first, err));
     return round_sums(job->layout, self.second_sums, sums->second, err);
 }

@@ -11,6 +11,9 @@
  * clamp(v, a, b) is `v > b ? b : v`, then `v < a ? a : v`: `a` wins if the two cross, and -0 within them stays -0.
  * To subtract, add the negative, which gives the same bits.
  *
+ * This is how each dialect fills the plan, in the names that its own file and docs/conventions.md use for the scale
+ * (s), the zero point (z) and the rest. "back" marks the arrays that lead from a code to y.
+ *
  *     onnx                  / s, after z; zero z, step s
  *     pytorch               * (1 / s), after z; zero z, step s. Learnable: before z, and no after
  *     pytorch_quantization  * m; / step m. A dead group has factor 0 and step 1. Passes gradients within +-amax
@@ -47,13 +50,13 @@ typedef struct qd_plan {
     /* One value for each group. */
     union {
         struct {
-            const float *input_low, *input_high; /* Both or neither. */
+            const float *input_low, *input_high; /* Give both of these, or neither. */
             const float *origin;
-            const float *factor; /* Needed on the way to codes. */
+            const float *factor; /* Required to go from x to a code. */
             const float *before;
             const float *after;
             const float *zero;
-            const float *step; /* Needed on the way back. */
+            const float *step; /* Required to go from a code to y. */
             const float *base;
             /* A gradient passes where pass_low <= x <= pass_high; without them, where low <= u <= high. */
             const float *pass_low, *pass_high;
@@ -62,14 +65,18 @@ typedef struct qd_plan {
     };
     bool divide_by_factor;
     bool divide_by_step;
-    bool signed_zeros; /* A gradient that does not pass is g * 0, not +0. */
-    /* Hints to the kernels, set by the functions below: `x` comes from memory, and no cache will hold the output. */
+    bool signed_zeros; /* A gradient that is stopped becomes g * 0, which may be -0. Otherwise it is +0. */
+    /* Speed hints that the functions below give the kernels: the input is too large for the cache, so fetch it
+     * ahead; and the output is too large for the cache, so write it straight to memory. */
     bool prefetch;
     bool bypass_cache;
     qd_rounding rounding;
-    float low, high; /* Integers that `codes` can hold, if codes are stored. 2^31 is stored as 2^31 - 1. */
+    /* The lowest and highest code. If codes are stored, the element `codes` must be able to hold both, except that a
+     * code of 2^31 is stored as 2^31 - 1. */
+    float low, high;
 
-    /* How codes lie in memory. Written: QD_I8, QD_U8, QD_I16, QD_U16, QD_I32 and the three small floats. Read: any. */
+    /* The element of the codes. Any can be read, but only QD_I8, QD_U8, QD_I16, QD_U16, QD_I32 and the small floats
+     * can be written. */
     qd_element codes;
     unsigned packed_bits; /* 2 or 4 if one-byte codes are packed, else 0. */
 } qd_plan;
@@ -82,9 +89,9 @@ typedef struct qd_plan_job {
     const char *field; /* What errors call the input. */
 } qd_plan_job;
 
-/* The caller gives room for `layout->count` results, apart from the inputs. `input` has that
- * many elements of any type, and `report` may be NULL. Each gives QD_NOT_FINITE, with the index, for an input that is
- * not finite, a code that is NaN, or a `y` that is not finite. */
+/* These three run the plan over a tensor. The caller gives room for `layout->count` results, which must not overlap
+ * the inputs. `input` has that many elements, of any type, and `report` may be NULL. Each gives QD_NOT_FINITE, with
+ * the index, for an input that is not finite, a code that is NaN, or a `y` that is not finite. */
 qd_status qd_plan_quantize(const qd_plan_job *job, const qd_tensor *input, void *codes, qd_report *report,
                            qd_error *err);
 qd_status qd_plan_dequantize(const qd_plan_job *job, const void *codes, float *output, qd_error *err);
@@ -96,22 +103,25 @@ void qd_report_merge(qd_report *total, const qd_report *part);
 
 typedef enum qd_sum_kind {
     QD_SUM_NOTHING,
-    /* first: g * (passes ? (y - x) * factor : q - zero), dividing if the plan does. second: passes ? 0 : g * -step.
-     * For a plan without `pass_low`. */
+    /* The gradients of a learned scale and zero point, for a plan without `pass_low`. Each element adds:
+     *     to first:   g * (passes ? (y - x) * factor : q - zero), dividing by the factor if the plan does
+     *     to second:  passes ? 0 : g * -step */
     QD_SUM_LEARNABLE,
-    /* first: g where x < pass_low. second: g where x > pass_high. For a plan with them. */
+    /* The gradients of a range's two ends, for a plan with `pass_low` and `pass_high`. `first` sums g where x <
+     * pass_low, and `second` sums g where x > pass_high. */
     QD_SUM_OUTSIDE,
 } qd_sum_kind;
 
-/* Two sums for each group, made in double from +0 and rounded once. */
+/* Two sums of gradients for each group. They are added up in double, and rounded to float32 once at the end. */
 typedef struct qd_sums {
     qd_sum_kind kind;
     float *first;
     float *second;
 } qd_sums;
 
-/* Writes each of `gradients` that passes, and zeros elsewhere. `sums` may be NULL. A plan with `pass_low` needs no
- * other array but `pass_high`. QD_NOT_FINITE also for `gradients`, by that name, and for a sum that overflows. */
+/* The straight-through gradient: copies each of `gradients` to `output` where it passes, and writes zero where it
+ * does not. `sums` may be NULL. A plan with `pass_low` and `pass_high` needs no other arrays. QD_NOT_FINITE if the
+ * input or a gradient is not finite, or if a sum overflows. */
 qd_status qd_plan_gradient(const qd_plan_job *job, const qd_tensor *input, const qd_tensor *gradients, float *output,
                            const qd_sums *sums, qd_error *err);
 

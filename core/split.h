@@ -6,7 +6,7 @@
 
 enum {
     QD_MOST_PARTS = 64,
-    QD_LEAST_PART = 1 << 18, /* Fewer elements take about as long as waking a thread. */
+    QD_LEAST_PART = 1 << 18, /* A smaller part would take less time to compute than a thread takes to wake. */
 };
 
 /* Parts start at multiples of QD_TILE, so no two share a byte of packed codes. */

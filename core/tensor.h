@@ -38,7 +38,7 @@ static inline qd_shape qd_vector_shape(size_t length)
     return (qd_shape){.rank = 1, .dims = {length}};
 }
 
-/* For messages: `qd_shape_text(&shape).text` is "[3, 4]". */
+/* A short text for a message, returned by value: `qd_shape_text(&shape).text` is "[3, 4]". */
 typedef struct qd_label {
     char text[QD_MAX_RANK * 22 + 3];
 } qd_label;
@@ -49,7 +49,7 @@ qd_label qd_index_text(const qd_shape *shape, size_t flat_index); /* Where an el
 size_t qd_tensor_count(const qd_tensor *tensor);
 size_t qd_tensor_size(const qd_tensor *tensor); /* In bytes. */
 
-/* Fills in `out` and returns its uninitialized elements, or NULL. */
+/* Allocates a tensor, describes it in `out`, and returns its elements for the caller to fill. NULL on failure. */
 void *qd_tensor_new(qd_arena *arena, qd_element element, const qd_shape *shape, qd_tensor *out, qd_error *err);
 
 #endif

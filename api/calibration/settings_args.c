@@ -30,9 +30,10 @@ const qd_field qd_reading_fields[] = {
     {0},
 };
 
-/* Lays what was given over `settings`. The scheme's defaults come from `base`, which may be NULL. */
-static qd_status lay_over(const qd_settings_args *args, const qd_scheme *base, qd_calibrator_settings *settings,
-                          qd_error *err)
+/* Overrides `settings` with the parameters that the request gave. Whatever it leaves out of the scheme comes from
+ * `base`, or is the default if that is NULL. */
+static qd_status apply_args(const qd_settings_args *args, const qd_scheme *base, qd_calibrator_settings *settings,
+                            qd_error *err)
 {
     const qd_method_args *given = &args->method;
     QD_TRY(qd_scheme_from_args(&args->scheme, base, &settings->scheme, err));
@@ -47,7 +48,8 @@ static qd_status lay_over(const qd_settings_args *args, const qd_scheme *base, q
     return QD_OK;
 }
 
-/* A method's parameter without any method is a slip, which would otherwise pass in silence. */
+/* A request that gives `percentile` but no method, where the method would be max, has most likely forgotten the
+ * method. Ignoring the parameter would hide that mistake, so it is refused. The same goes for `averaging_constant`. */
 static qd_status check_parameters_are_read(const qd_method_args *given, const qd_calibrator_settings *settings,
                                            qd_status refusal, qd_error *err)
 {
@@ -67,7 +69,7 @@ qd_status qd_calibrator_from_args(const qd_settings_args *args, qd_stored_calibr
         .settings = qd_calibrator_settings_default(&(qd_scheme){.convention = QD_ONNX}),
         .track_amax = args->method.track_amax.value,
     };
-    QD_TRY(lay_over(args, NULL, &out->settings, err));
+    QD_TRY(apply_args(args, NULL, &out->settings, err));
     QD_TRY(qd_settings_check_new(&out->settings, err));
     if (out->track_amax && out->settings.scheme.axis_count == QD_MAX_RANK)
         return qd_fail(err, QD_INVALID, "track_amax", "adds a dimension to the channels; keep fewer than %d axes",
@@ -75,7 +77,8 @@ qd_status qd_calibrator_from_args(const qd_settings_args *args, qd_stored_calibr
     return check_parameters_are_read(&args->method, &out->settings, QD_INVALID, err);
 }
 
-/* What is wrong whatever is stored is a 400, before any 409. */
+/* Checks the values that would be wrong for any calibrator, such as a percentile of 200. The client then gets a 400
+ * for those, rather than a 409 about differing from what is stored. */
 static qd_status check_given_alone(const qd_calibrator_settings *asked, qd_error *err)
 {
     qd_calibrator_settings alone = *asked;
@@ -87,7 +90,7 @@ qd_status qd_check_same_settings(const qd_settings_args *args, const qd_stored_c
                                  qd_error *err)
 {
     qd_calibrator_settings asked = stored->settings;
-    QD_TRY(lay_over(args, &stored->settings.scheme, &asked, err));
+    QD_TRY(apply_args(args, &stored->settings.scheme, &asked, err));
     QD_TRY(check_given_alone(&asked, err));
 
     qd_label value;
@@ -103,7 +106,7 @@ qd_status qd_check_same_settings(const qd_settings_args *args, const qd_stored_c
                    setting, value.text);
 }
 
-static qd_status lay_reading_over(const qd_reading_args *reading, qd_calibrator_settings *settings, qd_error *err)
+static qd_status apply_reading(const qd_reading_args *reading, qd_calibrator_settings *settings, qd_error *err)
 {
     const qd_calibrator_settings stored = *settings;
     if (reading->percentile.given) {
@@ -126,7 +129,7 @@ qd_status qd_settings_for_reading(const qd_stored_calibrator *stored, const qd_r
 {
     *out = stored->settings;
     if (reading)
-        QD_TRY(lay_reading_over(reading, out, err));
+        QD_TRY(apply_reading(reading, out, err));
     if (scheme)
         QD_TRY(qd_scheme_from_args(scheme, &stored->settings.scheme, &out->scheme, err));
     QD_TRY(qd_settings_check(out, err));

@@ -1,4 +1,4 @@
-/* A calibrator's settings as parameters: from a request, and into a reply. */
+/* Reads a calibrator's settings from a request's parameters, and writes them into a reply. */
 #ifndef QD_API_CALIBRATION_SETTINGS_ARGS_H
 #define QD_API_CALIBRATION_SETTINGS_ARGS_H
 
@@ -31,7 +31,7 @@ qd_status qd_calibrator_from_args(const qd_settings_args *args, qd_stored_calibr
 qd_status qd_check_same_settings(const qd_settings_args *args, const qd_stored_calibrator *stored, size_t rank,
                                  qd_error *err);
 
-/* Another way to read a histogram, with no new data. */
+/* The parameters that choose a range from a stored histogram by another method than the calibrator's own. */
 typedef struct qd_reading_args {
     qd_int_arg method;
     qd_number_arg percentile;
@@ -39,8 +39,8 @@ typedef struct qd_reading_args {
 
 extern const qd_field qd_reading_fields[]; /* For a QD_FIELD_GROUP. */
 
-/* The stored settings with `reading` and `scheme` laid over them; either may be NULL. QD_CONFLICT for what the stored
- * summary cannot answer. */
+/* The stored settings, overridden by what `reading` and `scheme` give; either may be NULL. QD_CONFLICT if the stored
+ * summary lacks what the resulting method needs. */
 qd_status qd_settings_for_reading(const qd_stored_calibrator *stored, const qd_reading_args *reading,
                                   const qd_scheme_args *scheme, qd_calibrator_settings *out, qd_error *err);
 

@@ -15,8 +15,8 @@ typedef struct entry {
 
 struct qd_threshold_cache {
     pthread_mutex_t lock;
-    XXH64_hash_t seed;      /* Random, so that a client does not know which entry its data falls on. */
-    entry sets[SETS][WAYS]; /* The newest first. */
+    XXH64_hash_t seed;      /* It is random, so that a client cannot craft data whose hash collides with another's. */
+    entry sets[SETS][WAYS]; /* A key belongs to one set, in which the newest entry comes first. */
 };
 
 qd_threshold_cache *qd_threshold_cache_new(qd_error *err)
@@ -45,7 +45,7 @@ static XXH128_hash_t key_of(XXH64_hash_t seed, const qd_calibrator_settings *set
     const struct {
         XXH128_hash_t buckets;
         qd_encoded_format format;
-        double rest[6]; /* A double holds each exactly, and they leave no padding. */
+        double rest[6]; /* Doubles hold each of these exactly, and leave no padding bytes to be hashed. */
     } inputs = {
         XXH3_128bits_withSeed(histogram->bytes.data, histogram->bytes.size, seed),
         qd_format_encode(&format),

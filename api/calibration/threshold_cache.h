@@ -1,5 +1,6 @@
-/* Thresholds that have been searched for, kept so that an unchanged calibrator is not searched again.
- * They are found by a hash of all that they depend on, so none can be stale, whichever replica wrote to the store. */
+/* A cache of thresholds, so that reading an unchanged calibrator does not repeat the search. The key is a hash of
+ * everything that the threshold depends on, so an entry is never stale, even if another replica has changed the
+ * store. */
 #ifndef QD_API_CALIBRATION_THRESHOLD_CACHE_H
 #define QD_API_CALIBRATION_THRESHOLD_CACHE_H
 

@@ -55,7 +55,8 @@ static qd_value *put_codes(qd_value *group, const char *name, const export_job *
 static qd_status put_ignored(qd_value *config, const export_job *job, qd_error *err)
 {
     qd_value *ignored = qd_put_array(config, "ignore");
-    /* A model with tied embeddings has no such tensor, and yet does not load without this. */
+    /* A model whose head is tied to its embeddings has no lm_head tensor, but the loader still has to be told to
+     * leave that layer unquantized. */
     const qd_weight *head = qd_checkpoint_find(&job->checkpoint, "", 0, "lm_head.weight");
     if (!head || head->kept)
         qd_put_text(ignored, NULL, "lm_head");

@@ -5,7 +5,7 @@
 
 #include "core/float_bits.h"
 
-/* How many codes or scales are converted at a time. A multiple of what any word holds. */
+/* How many codes or scales are converted at a time. So many codes always fill whole 32-bit words. */
 enum { RUN = 16384 };
 
 /* Gives `size` more bytes at the end of `out`, all zero, or NULL. */
@@ -17,7 +17,8 @@ static uint8_t *extend(qd_buffer *out, size_t size, qd_error *err)
     return memset(out->data + out->size - size, 0, size);
 }
 
-/* In two's complement, adding 2^(bits-1) flips the top bit. Words are little-endian, so they fill byte by byte. */
+/* The file holds each code plus 2^(bits-1), which in two's complement is the code with its top bit flipped. Its
+ * words are little-endian, so they can be filled one byte after another. */
 static void pack_run(int bits, size_t n, const uint8_t *restrict codes, uint8_t *restrict packed)
 {
     if (bits == 8) {
@@ -67,7 +68,8 @@ qd_status qd_pack_columns(const qd_stream_part *part, qd_cursor *cursor, size_t 
     return QD_OK;
 }
 
-/* A scale is positive, and well below the largest value of the weight's own element. */
+/* Rounds a scale to float16 or bfloat16. It needs no case for signs or for overflow, since a scale is positive and
+ * well below the largest weight. */
 static uint16_t narrow_scale(float scale, qd_element element)
 {
     uint32_t bits;

@@ -1,5 +1,5 @@
-/* The tensors of a compressed-tensors file that are not a stored view as it is: each is a qd_stream_part's `convert`.
- */
+/* Converts a stored weight's codes, scales and zero points to the layouts of a compressed-tensors file. Each
+ * function is the `convert` of a qd_stream_part, and appends the next piece of one tensor. */
 #ifndef QD_API_EXPORTS_COMPRESSED_TENSORS_PARTS_H
 #define QD_API_EXPORTS_COMPRESSED_TENSORS_PARTS_H
 
@@ -11,16 +11,16 @@ static inline size_t qd_packed_words(size_t codes, int bits)
     return qd_divide_up(codes, (size_t)(32 / bits));
 }
 
-/* Codes, packed along each row. */
+/* Packs the codes along each row. */
 qd_status qd_pack_rows(const qd_stream_part *part, qd_cursor *cursor, size_t done, qd_buffer *out, qd_error *err);
 
-/* Zero points, packed down each column. */
+/* Packs the zero points down each column. */
 qd_status qd_pack_columns(const qd_stream_part *part, qd_cursor *cursor, size_t done, qd_buffer *out, qd_error *err);
 
-/* Scales, rounded to the float16 or bfloat16 that the weight came in, but never to 0. */
+/* Rounds the scales to the float16 or bfloat16 that the weight came in. None is rounded down to 0. */
 qd_status qd_narrow_scales(const qd_stream_part *part, qd_cursor *cursor, size_t done, qd_buffer *out, qd_error *err);
 
-/* The weight's two dimensions, as int64. */
+/* Writes the weight's two dimensions as int64. */
 qd_status qd_write_dimensions(const qd_stream_part *part, qd_cursor *cursor, size_t done, qd_buffer *out,
                               qd_error *err);
 

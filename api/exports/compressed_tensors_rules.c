@@ -28,7 +28,7 @@ const qd_weight *qd_checkpoint_find(const qd_checkpoint *checkpoint, const char 
     return bsearch(name, checkpoint->weights, checkpoint->count, sizeof(*checkpoint->weights), compare_name);
 }
 
-/* What a rule is asked about: a quantized weight, and the first such, which the others must agree with. */
+/* What a rule looks at: one quantized weight, and the first quantized weight, with which all others must agree. */
 typedef struct subject {
     const qd_checkpoint *checkpoint;
     const qd_weight *weight;
@@ -60,7 +60,8 @@ static bool has_unknown_scheme(const subject *at)
 {
     const qd_scheme *scheme = &at->weight->scheme;
     const bool is_integer = scheme->dtype.kind == QD_DTYPE_INT && (scheme->dtype.bits == 8 || scheme->dtype.bits == 4);
-    const bool has_even_axis = scheme->axis_count == 1 && scheme->axes[0] % 2 == 0; /* 0 or -2: the rows. */
+    /* In a matrix the even axes, 0 and -2, both mean the rows. */
+    const bool has_even_axis = scheme->axis_count == 1 && scheme->axes[0] % 2 == 0;
     if (scheme->block_size != 0)
         return !is_integer || has_even_axis;
     return !has_even_axis || !(is_integer || scheme->dtype.kind == QD_DTYPE_FLOAT8_E4M3FN);
@@ -101,10 +102,10 @@ static bool has_taken_name(const subject *at)
 typedef struct rule {
     bool (*is_broken)(const subject *at);
     const char *fault;
-    const char *other_cure; /* Beside excluding them. */
+    const char *other_cure; /* What else the user can do, besides excluding the weights at fault. */
 } rule;
 
-/* Each may rely on those before it. */
+/* The rules are applied in order, so each may assume that all weights have passed the earlier ones. */
 static const rule rules[] = {
     {is_no_linear_weight, "only the rank-2 *.weight of a Linear layer may be quantized", ""},
     {is_embedding, "a quantized embedding would load wrongly, and the model give noise", ""},
@@ -119,7 +120,7 @@ static const rule rules[] = {
     {has_taken_name, "the names of a quantized weight's scale and codes must be free, and other tensors have them", ""},
 };
 
-/* Items with commas between them. One that does not fit is left out whole. */
+/* A list for a message, of bounded length. An item that does not fit is left out, and is never cut in the middle. */
 typedef struct short_list {
     char text[QD_MAX_NAME_BYTES + 1];
     size_t count;

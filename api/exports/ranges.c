@@ -32,7 +32,8 @@ qd_status qd_export_onnxruntime(qd_call *call, const qd_exported_ranges *ranges,
     qd_put_text(call->reply, "CLS", "TensorsData");
     qd_value *method = qd_put_object(call->reply, "calibration_method");
     qd_put_text(method, "CLS", "CalibrationMethod");
-    /* It has to equal the caller's calibrate_method, and only this one reads plain ranges. */
+    /* ONNX Runtime wants this to equal the calibrate_method that it is called with, and MinMax is the only method
+     * under which it reads plain ranges. So it is written whichever method chose them. */
     qd_put_text(method, "value", "CalibrationMethod.MinMax");
 
     qd_value *data = qd_put_object(call->reply, "data");
@@ -79,7 +80,8 @@ qd_status qd_export_tensorrt(qd_call *call, const qd_exported_ranges *ranges, in
     return qd_call_send_bytes(call, "text/plain; charset=utf-8", qd_buffer_bytes(&text), err);
 }
 
-/* The shape of a quantizer's own `_amax`: the batch's rank, with 1 in each reduced dimension, or a scalar. */
+/* The shape that pytorch-quantization gives its own `_amax`: the batch's rank with 1 in every dimension but the
+ * channels', or a scalar for a single range. */
 static qd_shape quantizer_shape(const qd_stored_calibrator *stored)
 {
     const qd_summary *summary = &stored->summary;

@@ -1,4 +1,5 @@
-/* Calibrators' ranges, as files that other tools load. What a format cannot hold is QD_CONFLICT, with its name. */
+/* Writes calibrators' ranges as files that other tools load. A calibrator that the file cannot hold is refused with
+ * QD_CONFLICT, by name. */
 #ifndef QD_API_EXPORTS_RANGES_H
 #define QD_API_EXPORTS_RANGES_H
 
@@ -15,7 +16,7 @@ typedef struct qd_exported_ranges {
     size_t count;
 } qd_exported_ranges;
 
-/* Each answers the call. */
+/* Each of these makes the reply to `call`. */
 qd_status qd_export_onnxruntime(qd_call *call, const qd_exported_ranges *ranges, const char *model_dtype,
                                 qd_error *err);
 qd_status qd_export_tensorrt(qd_call *call, const qd_exported_ranges *ranges, int64_t version, qd_error *err);

@@ -55,7 +55,9 @@ static qd_status read_dtype(const qd_scheme_args *args, const qd_scheme *base, q
     return QD_OK;
 }
 
-/* A switch is what the client says; or else what the base scheme was told, against its own default; or the default. */
+/* The value of `unsigned`, `symmetric` or `narrow_range`. The request's own value comes first. Next comes the base
+ * scheme's, if the dtype is of the same kind (`inherits`) and that value was chosen on purpose, which shows in its
+ * differing from the base's default. Otherwise it is `fallback`, the default of the new dtype and convention. */
 static bool read_switch(qd_bool_arg arg, bool inherits, bool base, bool base_default, bool fallback)
 {
     if (arg.given)
@@ -141,7 +143,7 @@ void qd_put_quantized(qd_value *object, const qd_quantized *quantized)
     qd_put_scheme(object, &quantized->scheme);
     if (quantized->packed)
         qd_put_bool(object, "packed", true);
-    /* Nested arrays lose the dimensions after an empty one. */
+    /* `values` alone does not show the shape if it is packed, or if it is empty: in JSON, [0, 3] is just []. */
     if (quantized->packed || (quantized->shape.rank > 1 && qd_shape_count(&quantized->shape) == 0))
         qd_put_shape(object, "shape", &quantized->shape);
 }

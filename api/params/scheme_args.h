@@ -23,9 +23,9 @@ extern const qd_field qd_scheme_fields[]; /* For a QD_FIELD_GROUP. */
  * A dtype of another kind, or another convention, brings its own defaults for the fields that depend on it. */
 qd_status qd_scheme_from_args(const qd_scheme_args *args, const qd_scheme *base, qd_scheme *out, qd_error *err);
 
-/* Each adds members to `object`. qd_scheme_from_args reads the first's back as the same scheme. */
+/* Each adds members to `object`. Those of qd_put_scheme, sent back as parameters, give the same scheme. */
 void qd_put_scheme(qd_value *object, const qd_scheme *scheme);
-void qd_put_report(qd_value *object, const qd_report *report);          /* As its member `report`. */
-void qd_put_quantized(qd_value *object, const qd_quantized *quantized); /* As /quantize answers. */
+void qd_put_report(qd_value *object, const qd_report *report);          /* Adds the member `report`. */
+void qd_put_quantized(qd_value *object, const qd_quantized *quantized); /* Adds all that /quantize answers. */
 
 #endif

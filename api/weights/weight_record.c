@@ -147,7 +147,7 @@ size_t qd_weight_codes_size(const qd_weight *weight, size_t count)
 qd_shape qd_weight_scale_shape(const qd_weight *weight, const qd_shape *shape)
 {
     qd_shape scale_shape = {0};
-    qd_error unused; /* qd_weight_tiling has asked the same. */
+    qd_error unused; /* This cannot fail, since qd_weight_tiling has made the same call. */
     (void)qd_scheme_scale_shape(&weight->scheme, shape, &scale_shape, &unused);
     return scale_shape;
 }

@@ -1,12 +1,11 @@
-/* The stored form of a weight, version 1. Every number is little-endian.
+/* How a weight is stored, in version 1. Every number is little-endian.
  *
- * The record's header is a run of 64-bit words, laid out in form.c. The blob follows the tensor's slabs
- * (core/weights/tiling.h), which depend only on the header:
+ * The record's header is a run of 64-bit words, laid out in weight_record.c. The blob's chunks follow the tensor's
+ * slabs (core/weights/tiling.h), which can be worked out from the header alone:
  *
- *     chunk 2 * slab          its codes, those of 4 bits and fewer packed as ONNX does (3 bits as 4);
- *                             or, for a kept tensor, its elements as they came
- *     chunk 2 * set + 1    its float32 scales, then its zero points unless the scheme's are always 0
- */
+ *     chunk 2 * slab       the slab's codes, those of 4 bits and fewer packed as ONNX does (3 bits as 4);
+ *                          or, for a kept tensor, its elements as they came
+ *     chunk 2 * set + 1    the slab set's float32 scales, then its zero points unless the scheme's are always 0 */
 #ifndef QD_API_WEIGHTS_WEIGHT_RECORD_H
 #define QD_API_WEIGHTS_WEIGHT_RECORD_H
 
@@ -14,15 +13,15 @@
 #include "api/store.h"
 #include "core/weights/slab_quantize.h"
 
-/* So many float64 elements, or scales with zero points, fit in a chunk. */
+/* The most elements in a slab. A slab fits in one chunk even as float64, and so do its scales and zero points. */
 enum { QD_SLAB_ELEMENTS = QD_CHUNK_BYTES / 8 };
 
 typedef struct qd_weight {
     const char *name;
     int64_t blob;
-    qd_element element; /* As it came. */
+    qd_element element; /* The element that the tensor was sent in. */
     qd_shape shape;
-    bool kept; /* Not quantized: the members below mean nothing. */
+    bool kept; /* A kept tensor is stored unquantized, and the members below do not apply. */
     qd_scheme scheme;
     qd_clip_method method;
     qd_report report;
@@ -32,12 +31,12 @@ extern const char *const qd_clip_method_names[]; /* Ends with NULL. */
 
 qd_status qd_weight_encode(qd_arena *arena, const qd_weight *weight, qd_record *out, qd_error *err);
 
-/* QD_CONFLICT for a form that is newer than this release, QD_INTERNAL for a damaged one. */
+/* QD_CONFLICT if a newer release wrote the record, and QD_INTERNAL if it is damaged. */
 qd_status qd_weight_decode(const qd_record *record, qd_weight *out, qd_error *err);
 qd_status qd_weight_decode_all(qd_arena *arena, const qd_record *records, size_t count, qd_weight **out, qd_error *err);
 
-/* Fails if the scheme does not fit the shape. The functions below take only a weight that has passed, as any that was
- * decoded has. */
+/* Gives the weight's slabs, and fails if its scheme does not fit its shape. The functions below assume that this has
+ * succeeded, as it has for any weight that was decoded. */
 qd_status qd_weight_tiling(const qd_weight *weight, qd_tiling *out, qd_error *err);
 
 static inline int64_t qd_codes_chunk(size_t slab)
@@ -50,10 +49,11 @@ static inline int64_t qd_scales_chunk(size_t set)
     return 2 * (int64_t)set + 1;
 }
 
-qd_element qd_weight_code_element(const qd_weight *weight); /* Of unpacked codes, or of a kept tensor. */
-qd_element qd_weight_zero_element(const qd_weight *weight); /* Of zero points, as qd_quantize gives them. */
+qd_element qd_weight_code_element(const qd_weight *weight); /* The element of unpacked codes, or of a kept tensor. */
+qd_element qd_weight_zero_element(const qd_weight *weight); /* The element of its zero points. */
 unsigned qd_weight_packed_bits(const qd_weight *weight);    /* 2 or 4, or 0 if it is not packed. */
-size_t qd_weight_zero_point_size(const qd_weight *weight);  /* In the store: 0 if none are kept. */
+/* The stored bytes of one zero point, which is 0 if the scheme needs none stored. */
+size_t qd_weight_zero_point_size(const qd_weight *weight);
 size_t qd_weight_codes_size(const qd_weight *weight, size_t count);
 
 /* The shape of the scales for `shape`, which is the weight's or a slab's. */
@@ -67,7 +67,7 @@ typedef struct qd_weight_sizes {
 qd_weight_sizes qd_weight_measure(const qd_weight *weight);
 
 /* Each adds members to `object`. */
-void qd_put_weight_sizes(qd_value *object, const qd_weight *weights, size_t count); /* Their sums. */
+void qd_put_weight_sizes(qd_value *object, const qd_weight *weights, size_t count); /* The totals. */
 void qd_put_weight(qd_value *object, const qd_weight *weight);
 
 #endif

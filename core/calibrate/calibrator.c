@@ -1,4 +1,4 @@
-/* The public calibrator: settings, and a summary that is replaced whole, so that a failure changes nothing. */
+/* The public calibrator. Each batch makes a new summary, which replaces the old one only once nothing can fail. */
 #include "quantd/calibrator.h"
 
 #include <stdlib.h>

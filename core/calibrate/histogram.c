@@ -5,7 +5,8 @@
 qd_status qd_histogram_merge(qd_arena *arena, const qd_histogram *a, const qd_histogram *b, qd_histogram *out,
                              qd_error *err)
 {
-    /* Gaps only shrink, and a sum takes no more bytes than its terms together. */
+    /* The result fits in the two sizes together: merging only narrows the gaps between keys, and the varint of a sum
+     * is no longer than those of its two terms. */
     uint8_t *room = qd_arena_alloc(arena, a->bytes.size + b->bytes.size, 1, err);
     if (!room)
         return qd_failure(err);
@@ -28,7 +29,8 @@ qd_status qd_histogram_merge(qd_arena *arena, const qd_histogram *a, const qd_hi
     return QD_OK;
 }
 
-/* Orders buckets as their values are ordered, with 0 left for the zeros. */
+/* A number that sorts buckets in the order of their values: negative for negative values, and never 0, which stands
+ * for the value 0. */
 static int32_t place_of_key(uint32_t key)
 {
     const int32_t distance = (int32_t)qd_key_magnitude(key) + 1;
@@ -81,7 +83,8 @@ qd_bucket *qd_histogram_by_magnitude(qd_arena *arena, const qd_histogram *histog
     if (!sorted)
         return NULL;
 
-    /* Each sign's buckets already rise in magnitude, so the two runs are merged, from the last place to the first. */
+    /* The positive buckets and the negative ones are each in order of rising magnitude already. So the two lists are
+     * merged, filling the array from its end. */
     qd_bytes positives = histogram->bytes, negatives = histogram->bytes;
     qd_bucket positive = {0}, negative = {0};
     bool more_positive = qd_bucket_read(&positives, &positive) && positive.key < QD_KEY_SIGN;

@@ -1,4 +1,6 @@
-/* A histogram over floats' own bits: it needs no range up front, and two of them merge exactly. */
+/* A histogram whose buckets are the top 17 bits of a float32: the sign, the exponent and 8 bits of mantissa. Those
+ * bits are the bucket's key. The buckets are the same for all data, so no range is needed in advance, and two
+ * histograms merge exactly. */
 #ifndef QD_CORE_CALIBRATE_HISTOGRAM_H
 #define QD_CORE_CALIBRATE_HISTOGRAM_H
 
@@ -6,8 +8,8 @@
 #include "core/float_bits.h"
 #include "core/kernels/kernels.h"
 
-/* Memory, the store and the state file all hold the occupied buckets in one form: by rising key, each as two varints,
- * the gap from the key before and the count. */
+/* `bytes` lists the occupied buckets by rising key. Each is two varints: the difference from the key before, and the
+ * count. Memory, the store and the state file all use this form. */
 typedef struct qd_histogram {
     uint64_t zeros;
     size_t buckets;
@@ -17,7 +19,7 @@ typedef struct qd_histogram {
 enum {
     QD_KEY_SIGN = QD_BUCKETS / 2, /* Set in the keys of negative values. */
     QD_KEYS_PER_OCTAVE = 1 << (23 - QD_BUCKET_SHIFT),
-    QD_FINITE_KEYS = 255 * QD_KEYS_PER_OCTAVE, /* Of one sign. */
+    QD_FINITE_KEYS = 255 * QD_KEYS_PER_OCTAVE, /* How many keys of each sign belong to finite values. */
 };
 
 static inline uint32_t qd_key_of(float value)
@@ -31,7 +33,7 @@ static inline uint32_t qd_key_magnitude(uint32_t key)
     return key % QD_KEY_SIGN;
 }
 
-/* A bucket's edge nearer to zero. The other is that of `key + 1`, which for the last bucket is infinite. */
+/* The bucket's edge that is nearer to zero. Its other edge is that of `key + 1`, which is infinite for the last. */
 static inline float qd_key_edge(uint32_t key)
 {
     return qd_float_from_bits(key << QD_BUCKET_SHIFT);
@@ -47,8 +49,8 @@ typedef struct qd_bucket {
     uint64_t count;
 } qd_bucket;
 
-/* Takes the bucket that follows `bucket`, which starts as zeros, from the front of `bytes`. False if there is none, or
- * the bytes are malformed. */
+/* Reads the next bucket from the front of `bytes` into `bucket`, which must hold the one before, or zeros at the
+ * start. Returns false at the end, or if the bytes are malformed. */
 static inline bool qd_bucket_read(qd_bytes *bytes, qd_bucket *bucket)
 {
     uint64_t gap = 0;
@@ -77,16 +79,16 @@ static inline qd_histogram qd_written_histogram(const qd_bucket_writer *writer, 
     return (qd_histogram){zeros, writer->buckets, {writer->start, (size_t)(writer->end - writer->start)}};
 }
 
-/* The two together count fewer than 2^63 values. `out` may be either, and borrows from neither. */
+/* Adds two histograms, whose counts must total less than 2^63. `out` may be either, and borrows from neither. */
 qd_status qd_histogram_merge(qd_arena *arena, const qd_histogram *a, const qd_histogram *b, qd_histogram *out,
                              qd_error *err);
 
-/* Sets `histogram->bytes` to its `buckets` buckets, taken from the front of `bytes`, which need not be trusted.
- * QD_INVALID unless `count` values from `min` to `max` could have made it. */
+/* Takes `histogram->buckets` buckets from the front of `bytes`, which may come from a client, and points
+ * `histogram->bytes` at them. QD_INVALID unless `count` values from `min` to `max` could have made this histogram. */
 qd_status qd_histogram_read(qd_bytes *bytes, uint64_t count, float min, float max, qd_histogram *histogram,
                             qd_error *err);
 
-/* The buckets by falling magnitude, whatever their sign, or NULL. */
+/* Gives the buckets of both signs in one array, the largest magnitude first. NULL on failure. */
 qd_bucket *qd_histogram_by_magnitude(qd_arena *arena, const qd_histogram *histogram, qd_error *err);
 
 #endif

@@ -12,7 +12,7 @@ typedef struct qd_reducer {
     const char *field;
     qd_layout layout;
     qd_extremes extremes;
-    size_t taken; /* Elements of this batch so far. */
+    size_t taken; /* How many elements of this batch have been added. */
     qd_tally tally;
 } qd_reducer;
 
@@ -29,7 +29,7 @@ qd_status qd_reducer_add(qd_reducer *reducer, qd_element element, const void *el
 /* Ends a batch whose elements have all come. `out` lives in the context's arena. */
 qd_status qd_reducer_end(qd_reducer *reducer, qd_summary *out, qd_error *err);
 
-/* All three steps, for a batch that is in memory. */
+/* Begins, adds and ends in one call, for a batch that is in memory. */
 qd_status qd_reduce(const qd_context *context, const qd_calibrator_settings *settings, const qd_tensor *batch,
                     const char *field, qd_summary *out, qd_error *err);
 

@@ -16,7 +16,8 @@ static const qd_format_field leading_fields[] = {QD_FORMAT_DTYPE_KIND, QD_FORMAT
 static const qd_format_field flag_fields[] = {QD_FORMAT_SYMMETRIC, QD_FORMAT_UNSIGNED, QD_FORMAT_NARROW_RANGE};
 enum { SKIP_NON_FINITE = 8, TRACK_AMAX = 16, FROZEN = 32, KNOWN_FLAGS = 63 };
 
-enum { NUMBERS_SIZE = (10 + QD_MAX_RANK) * QD_VARINT_SIZE }; /* Room for either part, less the state's arrays. */
+/* Enough for the header, or for the state without its arrays. */
+enum { NUMBERS_SIZE = (10 + QD_MAX_RANK) * QD_VARINT_SIZE };
 
 static uint8_t *write_raw(uint8_t *at, const void *data, size_t size)
 {
@@ -85,7 +86,7 @@ qd_status qd_calibrator_encode(qd_arena *arena, const qd_stored_calibrator *cali
     return QD_OK;
 }
 
-/* Once damaged it stays so, and gives zeros. */
+/* After one read has failed, `damaged` stays set and later reads give 0, so the caller can check once at the end. */
 typedef struct reader {
     qd_bytes rest;
     bool damaged;

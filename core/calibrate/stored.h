@@ -1,4 +1,5 @@
-/* A calibrator as bytes to keep: a few of header, and a state of at most some tens of kilobytes for real data. */
+/* Converts a calibrator to and from the bytes of its record. The header has the settings, in a few dozen bytes. The
+ * state has the summary, which is at most some tens of kilobytes for a real histogram. */
 #ifndef QD_CORE_CALIBRATE_STORED_H
 #define QD_CORE_CALIBRATE_STORED_H
 
@@ -6,16 +7,17 @@
 
 typedef struct qd_stored_calibrator {
     qd_calibrator_settings settings;
-    bool track_amax; /* It has a history: for each batch, each group's largest magnitude as a little-endian float32. */
+    /* If so, a history is stored beside it: each batch's largest magnitude in each group, as little-endian float32. */
+    bool track_amax;
     bool frozen;
-    qd_summary summary; /* The state. The rest is the header. */
+    qd_summary summary; /* This goes in the record's state, and the other members in its header. */
 } qd_stored_calibrator;
 
 qd_status qd_calibrator_encode(qd_arena *arena, const qd_stored_calibrator *calibrator, qd_bytes *header,
                                qd_bytes *state, qd_error *err);
 
-/* With no `state`, the summary is left empty; otherwise it borrows from `state`. QD_INTERNAL for bytes that are damaged
- * or of a later format. */
+/* If `state` is NULL the summary is left empty; otherwise it borrows from `state`. QD_CONFLICT if a newer release
+ * wrote the bytes, and QD_INTERNAL if they are damaged. */
 qd_status qd_calibrator_decode(qd_arena *arena, qd_bytes header, const qd_bytes *state, qd_stored_calibrator *out,
                                qd_error *err);
 

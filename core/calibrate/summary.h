@@ -1,24 +1,26 @@
-/* All that a calibrator remembers of its batches. Calibrating is reducing a batch to a summary, and merging that. */
+/* A summary is all that a calibrator remembers of its batches. Each batch is reduced to a summary of its own, which
+ * is then merged into the calibrator's. */
 #ifndef QD_CORE_CALIBRATE_SUMMARY_H
 #define QD_CORE_CALIBRATE_SUMMARY_H
 
 #include "core/calibrate/histogram.h"
 #include "core/calibrate/settings.h"
 
-/* Counts stay where a double, and so any reader of JSON, holds them exactly. */
+/* No count may exceed this, the largest up to which a double, and so any reader of JSON, holds every integer. */
 #define QD_MAX_COUNT ((INT64_C(1) << 53) - 1)
 
-/* All zeros is the summary of no batches. The arrays have one value for each group. */
+/* A zeroed struct is the summary of no batches. The arrays have one value for each group. */
 typedef struct qd_summary {
     uint64_t batches;
     uint64_t count; /* Finite values, over all groups. */
     uint64_t skipped;
-    size_t rank;       /* Of the latest batch. */
-    qd_shape channels; /* The kept dimensions. */
-    /* A group that has seen no value has +infinity and -infinity. Rounding can leave averages with min above max. */
+    size_t rank;       /* The rank of the latest batch. */
+    qd_shape channels; /* The lengths of the dimensions that the scheme's axes name. */
+    /* A group that has seen no value has a min of +infinity and a max of -infinity. With moving averages, rounding
+     * can leave min slightly above max. */
     const float *min, *max;
-    const float *peak;      /* If `min` and `max` are averages, the largest magnitudes. Else NULL. */
-    qd_histogram histogram; /* Zeros, unless the method keeps one. */
+    const float *peak;      /* For a moving average, each group's largest magnitude ever. Otherwise NULL. */
+    qd_histogram histogram; /* Empty unless the method keeps a histogram. */
 } qd_summary;
 
 static inline size_t qd_summary_groups(const qd_summary *summary)
@@ -35,8 +37,9 @@ float qd_observed_amax(const qd_summary *summary, size_t group);
 qd_status qd_summary_check_values(const qd_calibrator_settings *settings, const qd_summary *summary, const char *field,
                                   qd_error *err);
 
-/* The summary of `earlier`'s batches and then `later`'s. It borrows from neither, and `out` may be either.
- * QD_CONFLICT if the channels differ, or both are averages; so for a moving average `later` is one batch as reduced. */
+/* Makes the summary of `earlier`'s batches followed by `later`'s. It borrows from neither, and `out` may be either.
+ * QD_CONFLICT if their channels differ, or if both hold moving averages, which cannot be combined: an average can
+ * only take in the plain extremes of one more batch. */
 qd_status qd_summary_merge(qd_arena *arena, const qd_calibrator_settings *settings, const qd_summary *earlier,
                            const qd_summary *later, qd_summary *out, qd_error *err);
 

@@ -3,9 +3,11 @@
 #include <stdlib.h>
 
 enum {
-    BUCKET_BYTES = 3 + 5, /* The varints of a key and of a 32-bit count. */
+    BUCKET_BYTES = 3 + 5, /* The most bytes that a bucket takes: the varints of a key and of a 32-bit count. */
     SPILL_AT = INT32_MAX,
-    LONGEST_RUN = 1 << 24, /* Given to the kernel at once, so that a counter stays below 2^32. */
+    /* The most values that the kernel counts at once, so that no counter passes 2^32 before the check against
+     * SPILL_AT. */
+    LONGEST_RUN = 1 << 24,
 };
 
 static void write_if_finite(qd_bucket_writer *writer, uint32_t key, uint64_t count)

@@ -5,12 +5,13 @@
 #include "core/calibrate/histogram.h"
 #include "core/schemes/extremes.h"
 
-enum { QD_TALLY_FEW = 256 }; /* Up to this many values are sorted, which is cheaper than a pass over the counters. */
+/* Up to this many values are kept in a list and sorted, which is quicker than scanning all the counters for them. */
+enum { QD_TALLY_FEW = 256 };
 
-/* Start from zeros. */
+/* Start from a zeroed struct. */
 typedef struct qd_tally {
-    uint32_t *counters; /* Made when first needed. */
-    uint64_t counted;   /* Values in `counters`. */
+    uint32_t *counters; /* One for each bucket. They are allocated when first needed. */
+    uint64_t counted;   /* How many values have been counted in `counters`. */
     uint32_t few[QD_TALLY_FEW];
     size_t few_count;
     uint64_t zeros;

@@ -42,7 +42,8 @@ qd_status qd_range_within(qd_arena *arena, const qd_summary *summary, float thre
         min[group] = qd_clamp_magnitude(summary->min[group], threshold);
         max[group] = qd_clamp_magnitude(summary->max[group], threshold);
         amax[group] = fmaxf(fabsf(min[group]), fabsf(max[group]));
-        /* Averages that have crossed are no range. Widened to hold 0, as any range will be, they are one again. */
+        /* Rounding can leave a moving average's min above its max, which would be refused as a range. Quantizing
+         * widens every range to include 0 anyway, and doing so here puts the two back in order. */
         if (min[group] > max[group]) {
             min[group] = fminf(min[group], 0);
             max[group] = fmaxf(max[group], 0);

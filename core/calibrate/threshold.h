@@ -4,18 +4,20 @@
 
 #include "core/calibrate/summary.h"
 
-/* Each is float32, in the shape of the channels, with 0 for one that has seen no value. */
+/* Each tensor is float32, in the shape of the channels. A channel that has seen no value has 0. */
 typedef struct qd_chosen_range {
     qd_tensor amax;
-    qd_tensor min, max; /* The summary's, clamped to -amax..amax. */
+    qd_tensor min, max; /* The summary's extremes, clamped to the range from -amax to amax. */
 } qd_chosen_range;
 
-/* `summary` has counted a value. `settings` need not be those that it was made with, but a method that reads a
- * histogram needs one. Only the result is left in the context's arena. */
+/* Chooses the range for a summary that has counted at least one value. `settings` may name another method than the
+ * summary was made with, but one that reads a histogram needs the summary to have one. Only the result is left in
+ * the context's arena. */
 qd_status qd_choose_range(const qd_context *context, const qd_calibrator_settings *settings, const qd_summary *summary,
                           qd_chosen_range *out, qd_error *err);
 
-/* Its two steps. The threshold is infinite for a method that clips nothing. */
+/* The two steps of qd_choose_range, for a caller that caches the threshold. A method that clips nothing has an
+ * infinite one. */
 qd_status qd_find_threshold(const qd_context *context, const qd_calibrator_settings *settings,
                             const qd_summary *summary, float *out, qd_error *err);
 qd_status qd_range_within(qd_arena *arena, const qd_summary *summary, float threshold, qd_chosen_range *out,

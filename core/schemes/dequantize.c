@@ -1,4 +1,5 @@
-/* Codes from anywhere back to floats. Most of the work is in refusing what is not a code. */
+/* Turns codes, which any program may have made, back into floats. Most of this file refuses values that are no
+ * codes. */
 #include "quantd/quantize.h"
 
 #include <math.h>
@@ -32,7 +33,8 @@ static qd_status refuse_code(const given_codes *given, size_t at, double value, 
                    given->plan.high);
 }
 
-/* A value is a code if rounding and clamping leave it as it is. */
+/* The index of the first value that is no code, or `n`. A value is a code if rounding and clamping leave it as it
+ * is. */
 static size_t first_non_code(const given_codes *given, size_t n, const float *values)
 {
     static const float one = 1;
@@ -40,7 +42,7 @@ static size_t first_non_code(const given_codes *given, size_t n, const float *va
     identity.factor = identity.step = &one;
     const qd_patch all = qd_single_run(n), single = qd_single_run(1);
     if (!qd_element_is_float(given->plan.codes) && identity.rounding != QD_ROUND_TO_FORMAT) {
-        float min = identity.low, max = identity.high; /* Integers need only be in range. */
+        float min = identity.low, max = identity.high; /* Values that came as integers only have to be in range. */
         if (given->kernels->range(&all, values, &min, &max) && min == identity.low && max == identity.high)
             return n;
     }
@@ -76,7 +78,8 @@ static qd_status check_tile(const given_codes *given, const void *data, size_t s
     if (bad < n)
         return refuse_code(given, start + bad, values[bad], err);
 
-    /* A float dtype's values are rounded to float32 like any other float, but an integer must be one exactly. */
+    /* A float64 such as 3.0000000001 has become 3 as a float32, and passed above. It is no integer code, so it is
+     * refused here. For a float dtype, rounding to float32 is accepted. */
     const bool exact = element == QD_F64 && given->plan.rounding != QD_ROUND_TO_FORMAT;
     for (size_t at = 0; exact && at < n; at++) {
         if (((const double *)data)[start + at] != values[at])
@@ -124,7 +127,8 @@ static qd_status check_codes(const qd_workers *workers, const given_codes *given
     return QD_OK;
 }
 
-/* Whether all bit patterns are codes, or are not finite, which dequantizing finds by itself. */
+/* True if the codes come in the dtype's own element and width. Every bit pattern is then either a valid code, or a
+ * NaN or an infinity, which the dequantizing kernel notices by itself. */
 static bool needs_no_check(const given_codes *given)
 {
     const qd_scheme *scheme = &given->quantized->scheme;
@@ -134,7 +138,7 @@ static bool needs_no_check(const given_codes *given)
            !(scheme->narrow_range && scheme->dtype.kind == QD_DTYPE_INT);
 }
 
-/* Packed bytes may have come as any numbers, as they do in JSON. */
+/* Converts packed codes to bytes. JSON has no byte type, so they may have arrived as floats. */
 static qd_status narrow_to_bytes(const qd_context *context, const qd_tensor *values, const void **out, qd_error *err)
 {
     const size_t count = qd_tensor_count(values);
@@ -174,7 +178,7 @@ static qd_status read_packed(const qd_context *context, const given_codes *given
 static qd_status read_scale(const qd_context *context, given_codes *given, qd_error *err)
 {
     const qd_quantized *quantized = given->quantized;
-    /* An empty tensor needs no data. */
+    /* A scale with no elements may have NULL data without being missing. */
     if (!quantized->scale.data && qd_tensor_count(&quantized->scale) > 0)
         return qd_fail(err, QD_INVALID, "scale", "is missing; send the one that the codes were made with");
     const qd_range range = {.scale = &quantized->scale,
@@ -208,6 +212,7 @@ qd_status qd_dequantize(const qd_context *context, const qd_quantized *quantized
         return qd_failure(err);
     const qd_status status = qd_plan_dequantize(&(qd_plan_job){context, &given.plan, &layout, "values"}, data, y, err);
     if (status != QD_OK)
-        QD_TRY(check_codes(context->workers, &given, data, err)); /* A code that is NaN is the better explanation. */
+        /* If a code itself is NaN, saying so helps more than blaming the scale. */
+        QD_TRY(check_codes(context->workers, &given, data, err));
     return status;
 }

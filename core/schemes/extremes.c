@@ -7,7 +7,8 @@
 
 enum {
     FOLDED_WIDTH = 1024,
-    /* A part has extremes of its own to fill and to merge, which pays only with this many elements to a group. */
+    /* Each thread fills extremes of its own, which must then be merged. That is worth it only if every thread gets
+     * at least this many elements of each group. */
     LEAST_PER_GROUP = 32,
 };
 
@@ -36,7 +37,7 @@ static inline void merge_group(qd_extremes *into, size_t group, float min, float
     into->max[group] = max > into->max[group] ? max : into->max[group];
 }
 
-/* These return false for a value that is not finite, and is not to be skipped. */
+/* This and the next two return false if they meet a NaN or an infinity that is not to be skipped. */
 static bool add_by_patches(const qd_kernels *kernels, const qd_layout *layout, qd_piece piece, qd_extremes *extremes)
 {
     float room[QD_TILE];
@@ -56,7 +57,8 @@ static bool add_by_patches(const qd_kernels *kernels, const qd_layout *layout, q
     return true;
 }
 
-/* Reduces the tensor as a wide matrix, each of whose columns lies in one group, and then folds the columns together. */
+/* The kernels are slow on short rows, such as a last axis of 3. So this reads the tensor as a wide matrix, each of
+ * whose columns lies in one group, finds each column's extremes, and then merges the columns of each group. */
 static bool add_by_folding(const qd_kernels *kernels, const qd_layout *layout, qd_piece piece, qd_extremes *extremes)
 {
     const size_t width = FOLDED_WIDTH / layout->period * layout->period;

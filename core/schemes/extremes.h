@@ -15,12 +15,12 @@ typedef struct qd_extremes {
 
 qd_status qd_extremes_init(qd_arena *arena, size_t groups, bool skip_non_finite, qd_extremes *out, qd_error *err);
 
-/* Takes in one piece, and leaves nothing in the context's arena. QD_NOT_FINITE names `field`, which may be NULL, and
- * the index in the whole tensor; `extremes` is then spoilt. */
+/* Extends the extremes to cover one piece of the tensor, and leaves nothing in the context's arena. QD_NOT_FINITE
+ * names `field`, which may be NULL, and the index in the whole tensor. After a failure `extremes` must not be used. */
 qd_status qd_extremes_add(const qd_context *context, const qd_layout *layout, qd_piece piece, const char *field,
                           qd_extremes *extremes, qd_error *err);
 
-/* Those of a whole tensor, which must be finite. An empty group gets 0 for both. */
+/* Finds the extremes of a whole tensor, which must be finite. The groups of an empty tensor get 0 for both. */
 qd_status qd_extremes_of(const qd_context *context, const qd_layout *layout, const qd_tensor *tensor, const char *field,
                          qd_extremes *out, qd_error *err);
 

@@ -1,4 +1,4 @@
-/* The public functions that take floats. */
+/* The public functions that quantize a tensor, fake-quantize it, or give that operation's gradient. */
 #include "quantd/quantize.h"
 
 #include "core/convert.h"
@@ -17,13 +17,13 @@ static qd_status prepare(const qd_context *context, const qd_tensor *input, cons
 typedef struct sign_job {
     const qd_kernels *kernels;
     const qd_tensor *input;
-    size_t row_length; /* Rows with no spare bits run together. */
+    size_t row_length; /* If rows fill whole bytes, the whole tensor counts as one row. */
     uint8_t *bits;
     qd_split split;
     bool finite[QD_MOST_PARTS];
 } sign_job;
 
-/* The first element of the byte that element `at` goes to. */
+/* The index of the first of the eight elements whose bits share a byte with element `at`. */
 static size_t start_of_byte(const sign_job *job, size_t at)
 {
     return at - at % job->row_length % 8;
@@ -49,7 +49,7 @@ static void binarize_part(void *argument, size_t part)
     job->finite[part] = finite;
 }
 
-/* As numpy.packbits(input > 0, axis=-1). */
+/* Gives the same bytes as numpy.packbits(input > 0, axis=-1). */
 static qd_status binarize(const qd_context *context, const qd_tensor *input, qd_tensor *values, qd_error *err)
 {
     QD_TRY(qd_shape_check(&input->shape, "input", err));
@@ -95,7 +95,8 @@ static qd_status quantize(const qd_context *context, const qd_tensor *input, con
     QD_TRY(
         qd_scaling_tensors(context->arena, scheme, &scaling, &layout.group_shape, &out->scale, &out->zero_point, err));
     scaling.plan.packed_bits = packed_bits;
-    scaling.plan.after = scaling.zero_point; /* Adding zeros changes no stored code. */
+    /* Where all zero points are 0 this is NULL, and the kernels add nothing. */
+    scaling.plan.after = scaling.zero_point;
 
     out->packed = asked.packed;
     const qd_shape shape = packed_bits ? qd_vector_shape(qd_divide_up(layout.count, 8 / packed_bits)) : input->shape;
@@ -108,7 +109,7 @@ static qd_status quantize(const qd_context *context, const qd_tensor *input, con
 qd_status qd_quantize(const qd_context *context, const qd_tensor *input, const qd_scheme *scheme, const qd_range *range,
                       const qd_quantize_options *options, qd_quantized *out, qd_error *err)
 {
-    qd_quantized result; /* The arguments may point into `out`. */
+    qd_quantized result; /* `out` is written last, since the arguments may point into it. */
     QD_TRY(quantize(context, input, scheme, range, options ? *options : (qd_quantize_options){0}, &result, err));
     *out = result;
     return QD_OK;
@@ -144,7 +145,7 @@ qd_status qd_fake_quantize_gradient(const qd_context *context, const qd_tensor *
         return qd_fail(err, QD_INVALID, "gradients", "has shape %s, but input has %s; send one for each element",
                        qd_shape_text(&output_gradient->shape).text, qd_shape_text(&input->shape).text);
 
-    qd_gradients result = {0}; /* The arguments may point into `out`. */
+    qd_gradients result = {0}; /* `out` is written last, since the arguments may point into it. */
     float *passed = qd_tensor_new(context->arena, QD_F32, &input->shape, &result.input, err);
     if (!passed)
         return qd_failure(err);
@@ -156,7 +157,8 @@ qd_status qd_fake_quantize_gradient(const qd_context *context, const qd_tensor *
         if (!sums.second)
             return qd_failure(err);
     }
-    scaling.plan.signed_zeros = scheme->convention == QD_PYTORCH; /* It multiplies by a mask. */
+    /* PyTorch multiplies the gradient by a mask of 0 and 1, so a negative gradient that is stopped becomes -0. */
+    scaling.plan.signed_zeros = scheme->convention == QD_PYTORCH;
     if (learnable && scheme->convention == QD_PYTORCH) {
         /* PyTorch's learnable kernel adds the zero point first, and rounds the sum. */
         scaling.plan.before = scaling.plan.after;

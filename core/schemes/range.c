@@ -36,13 +36,13 @@ static qd_status check_sources(const qd_range *range, qd_error *err)
     return QD_OK;
 }
 
-/* One finite float for each group. */
+/* Checks that `tensor` has one finite value for each group, and gives the values as floats. */
 static qd_status read_floats(const qd_context *context, const qd_tensor *tensor, const qd_shape *shape,
                              const char *field, const float **out, qd_error *err)
 {
     static const float none = 0;
     QD_TRY(qd_shape_check(&tensor->shape, field, err));
-    /* One value, or none, cannot be matched with the wrong group, whatever its shape. */
+    /* With a single group or none, values cannot be matched to the wrong groups, so their shape does not matter. */
     const bool is_plain = qd_shape_count(shape) <= 1 && qd_tensor_count(tensor) == qd_shape_count(shape);
     if (!is_plain && !qd_shape_equal(&tensor->shape, shape)) {
         if (shape->rank == 0)
@@ -60,7 +60,7 @@ static qd_status read_floats(const qd_context *context, const qd_tensor *tensor,
     return QD_OK;
 }
 
-/* "-1 at [2]", or "-1" for a scalar. */
+/* A value and its place, for a message: "-1 at [2]", or just "-1" for a scalar. */
 typedef struct value_label {
     char text[sizeof(qd_label) + 32];
 } value_label;
@@ -100,7 +100,9 @@ qd_status qd_range_read_scale(const qd_context *context, const qd_scheme *scheme
 {
     QD_TRY(read_floats(context, range->scale, shape, "scale", scale, err));
     const size_t groups = qd_shape_count(shape);
-    int has_fault = 0; /* A loop with no way out is vectorized, and blocks have many scales. */
+    /* There may be millions of scales, and the compiler vectorizes only a loop that never returns early. So this
+     * loop finds whether any is wrong, and the next finds which. */
+    int has_fault = 0;
     for (size_t at = 0; at < groups; at++)
         has_fault |= (*scale)[at] <= 0;
     for (size_t at = 0; has_fault && at < groups; at++) {

@@ -1,21 +1,23 @@
-/* Checks the tensors that a caller gives as a range, and turns them into a scaling. */
+/* Checks the tensors that a caller gives as a range, and derives the scales and the plan from them. */
 #ifndef QD_CORE_SCHEMES_RANGE_H
 #define QD_CORE_SCHEMES_RANGE_H
 
 #include "core/schemes/scale.h"
 
-/* The first of the range's tensors that is there, or NULL if it is empty or NULL. `field` gets its name. */
+/* Gives one of the tensors that the range has, and sets `field` to its name. NULL if the range is NULL or empty. */
 const qd_tensor *qd_range_first(const qd_range *range, const char **field);
 
-/* For a range that is not empty, whose tensors must have `shape`. */
+/* Derives the scaling from a range that is not empty. Its tensors must have `shape`, with one value for each group. */
 qd_status qd_range_resolve(const qd_context *context, const qd_scheme *scheme, const qd_range *range,
                            const qd_shape *shape, qd_scaling *out, qd_error *err);
 
-/* For any range, or NULL: an empty one is taken from `input`. Refuses negative input if the scheme does. */
+/* As qd_range_resolve, but if the range is empty or NULL, the extremes of `input` are used. Either way, negative
+ * input is refused if the scheme is unsigned. */
 qd_status qd_range_resolve_for(const qd_context *context, const qd_scheme *scheme, const qd_range *range,
                                const qd_layout *layout, const qd_tensor *input, qd_scaling *out, qd_error *err);
 
-/* The range's `scale`, which must be there, and its `zero_point` or NULL, checked and as floats. */
+/* Checks the range's `scale`, which must be given, and its `zero_point`, and gives both as floats. `*zero_point` is
+ * NULL if none was given, or if all are 0. */
 qd_status qd_range_read_scale(const qd_context *context, const qd_scheme *scheme, const qd_range *range,
                               const qd_shape *shape, const float **scale, const float **zero_point, qd_error *err);
 

@@ -3,7 +3,7 @@
 #include <float.h>
 #include <math.h>
 
-/* Under pytorch_quantization, a group whose amax is at most this has only the code 0. */
+/* pytorch_quantization takes a group whose amax is at most this for all zeros, and gives every element the code 0. */
 #define DEAD_AMAX 0x1p-24F
 
 static inline float lesser(float a, float b)
@@ -34,7 +34,8 @@ static qd_status check_overflow(size_t groups, const float *values, const char *
     return QD_OK;
 }
 
-/* pytorch_quantization. */
+/* pytorch_quantization works from amax: it multiplies by highest code / amax, and divides by the same on the way
+ * back. */
 static qd_status scaling_from_amax(qd_arena *arena, const qd_scheme *scheme, size_t groups, const float *amax,
                                    qd_scaling *out, qd_error *err)
 {
@@ -83,7 +84,8 @@ qd_status qd_scaling_from_scale(qd_arena *arena, const qd_scheme *scheme, size_t
     plan.divide_by_factor = !derived;
     plan.step = scale;
     if (!qd_dtype_is_float(scheme->dtype)) {
-        /* Even a zero point of 0 is added, since an integer code has no -0 to bring back. */
+        /* Rounding a small negative number gives -0, which no integer code can hold. Adding the zero point, even
+         * when it is 0, makes that +0, so fake quantization agrees with quantizing and then dequantizing. */
         plan.after = zero_point ? zero_point : qd_arena_zeroed(arena, groups, sizeof(float), err);
         if (!plan.after)
             return qd_failure(err);
@@ -110,7 +112,7 @@ static void derive_affine(const qd_scheme *scheme, size_t groups, const float *m
         scale[group] = usable_scale(pytorch, (hi - lo) / (codes.high - codes.low));
         const float steps = lo / scale[group];
         const float zero = codes.low - (pytorch ? rintf(steps) : steps);
-        zero_point[group] = rintf(greater(lesser(zero, codes.high), codes.low)) + 0.0F; /* Never -0. */
+        zero_point[group] = rintf(greater(lesser(zero, codes.high), codes.low)) + 0.0F; /* Adding 0 turns -0 into +0. */
     }
 }
 
@@ -123,7 +125,7 @@ static float symmetric_zero_point(const qd_scheme *scheme)
     return (float)((1 << (bits - 1)) - one_lower);
 }
 
-/* How many steps of a symmetric scale make up amax. */
+/* The number that amax is divided by to give a symmetric scale: 127 for int8, or 127.5 as PyTorch does it. */
 static float symmetric_steps(const qd_scheme *scheme)
 {
     const qd_plan codes = qd_scheme_codes(scheme);
@@ -173,7 +175,7 @@ qd_status qd_scaling_tensors(qd_arena *arena, const qd_scheme *scheme, const qd_
     const size_t groups = qd_shape_count(shape);
     const qd_element element = qd_dtype_zero_point_element(scheme->dtype);
     const size_t size = qd_element_size(element);
-    /* A copy, since the scale may be borrowed from the caller. */
+    /* The scales are copied, since they may be borrowed from the caller. */
     const float *scales = qd_arena_copy(arena, scaling->scale, groups, sizeof(float), err);
     void *zeros = scales ? qd_arena_zeroed(arena, groups, size, err) : NULL;
     if (!zeros)

@@ -1,4 +1,4 @@
-/* From a scheme and a range to a plan: the `onnx`, `pytorch` and `pytorch_quantization` conventions. */
+/* Derives scales, zero points and a plan, as the `onnx`, `pytorch` and `pytorch_quantization` conventions each do. */
 #ifndef QD_CORE_SCHEMES_SCALE_H
 #define QD_CORE_SCHEMES_SCALE_H
 
@@ -7,15 +7,15 @@
 /* The arrays have one value for each group, and are in the arena or borrowed from the arguments. */
 typedef struct qd_scaling {
     qd_plan plan;
-    const float *scale;      /* As it is reported. */
-    const float *zero_point; /* NULL for zeros. */
+    const float *scale;      /* The scales as the caller sees them. The plan may use their reciprocals. */
+    const float *zero_point; /* NULL if all are 0. */
 } qd_scaling;
 
-/* From each group's finite `min` and `max`. QD_NOT_FINITE if a scale overflows. */
+/* Derives the scaling from each group's `min` and `max`, which are finite. QD_NOT_FINITE if a scale overflows. */
 qd_status qd_scaling_from_extremes(qd_arena *arena, const qd_scheme *scheme, size_t groups, const float *min,
                                    const float *max, qd_scaling *out, qd_error *err);
 
-/* From scales above 0, and zero points that are codes or NULL. */
+/* Makes the scaling for given scales, which are above 0. The zero points are valid codes, or NULL if all are 0. */
 qd_status qd_scaling_from_scale(qd_arena *arena, const qd_scheme *scheme, size_t groups, const float *scale,
                                 const float *zero_point, qd_scaling *out, qd_error *err);
 

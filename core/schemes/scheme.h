@@ -1,4 +1,4 @@
-/* What follows from a scheme, for quantd's own code. The scheme must have passed qd_scheme_check. */
+/* What quantd's own code derives from a scheme. The scheme must have passed qd_scheme_check. */
 #ifndef QD_CORE_SCHEMES_SCHEME_H
 #define QD_CORE_SCHEMES_SCHEME_H
 
@@ -8,10 +8,10 @@
 extern const char *const qd_convention_names[]; /* Indexed by qd_convention, and ended by NULL. */
 extern const size_t qd_convention_count;
 
-/* qd_scheme_check, which also refuses `binary`. */
+/* qd_scheme_check for work that needs a scale, so the `binary` dtype is refused too. */
 qd_status qd_scheme_check_scaled(const qd_scheme *scheme, qd_error *err);
 
-/* A plan with no arrays yet: the scheme's lowest and highest code, its rounding, and its element. */
+/* The part of a plan that does not depend on the data: the lowest and highest code, the rounding and the element. */
 qd_plan qd_scheme_codes(const qd_scheme *scheme);
 
 /* Whether negative data is refused. */

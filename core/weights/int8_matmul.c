@@ -25,7 +25,7 @@ size_t qd_panels_size(size_t columns, size_t depth)
            columns * (sizeof(float) + sizeof(int8_t));
 }
 
-/* Of the run that begins at `start`. */
+/* The columns' sums of codes for the stretch of the depth that begins at `start`. */
 static int32_t *code_sums_from(const qd_panels *panels, size_t start)
 {
     const size_t width = qd_divide_up(panels->columns, QD_PANEL_COLUMNS) * QD_PANEL_COLUMNS;
@@ -42,7 +42,8 @@ qd_status qd_panels_new(qd_arena *arena, size_t columns, size_t depth, qd_panels
     return out->codes && out->code_sums && out->scales && out->zero_points ? QD_OK : qd_failure(err);
 }
 
-/* The sum of the bytes, each after an exclusive or with `flip`. Short runs sum in 16 bits, which vectorizes well. */
+/* The sum of the bytes, each after an exclusive or with `flip`; 0x80 turns an int8 code into code + 128. Runs of 256
+ * are summed in 16 bits, which cannot overflow and which the compiler vectorizes well. */
 static int64_t sum_bytes(size_t n, const uint8_t *bytes, uint8_t flip)
 {
     int64_t sum = 0;
@@ -99,7 +100,7 @@ qd_status qd_quantize_activations(const qd_context *context, const qd_tensor *in
     return QD_OK;
 }
 
-/* A whole product. It goes to `sums` or to `output`. */
+/* One matrix product. Exactly one of `sums` and `output` is set, and receives the result. */
 typedef struct product_job {
     const qd_kernels *kernels;
     const qd_activations *activations;
@@ -109,14 +110,17 @@ typedef struct product_job {
     size_t stride;
 } product_job;
 
-/* One task's part of it. Doubles hold the sums exactly, to a depth of 2^37, and unlike int64 convert in vectors. */
+/* The part of the product that one task computes. The sums are doubles, which are exact up to a depth of 2^37,
+ * because AVX2 can convert doubles to floats in vectors and cannot convert 64-bit integers. */
 typedef struct product_block {
     size_t first_row, rows;
     size_t first_column, columns;
     double sums[TASK_ROWS][TASK_COLUMNS];
 } product_block;
 
-/* sum((a - za) * (w - zw)) = sum(a * w) - za * sum(w) - zw * sum(a - za). This sets the last term. */
+/* With activations a, weights w and their zero points za and zw:
+ *     sum((a - za) * (w - zw)) = sum(a * w) - za * sum(w) - zw * sum(a - za)
+ * This function starts each sum at the last term. */
 static void start_sums(const product_job *job, product_block *block)
 {
     const int8_t *weight_zeros = job->weights->zero_points + block->first_column;
@@ -129,7 +133,7 @@ static void start_sums(const product_job *job, product_block *block)
     }
 }
 
-/* Adds the other two, in runs as deep as 32 bits allow. */
+/* Adds the first two terms of the formula above. The depth is taken in stretches whose sums fit in 32 bits. */
 static void add_products(const product_job *job, product_block *block)
 {
     const size_t depth = job->weights->depth;
@@ -170,7 +174,7 @@ static void write_block(const product_job *job, const product_block *block)
     }
 }
 
-/* Neighbouring tasks share their weights, which then stay in cache. */
+/* Tasks are numbered down the rows first, so that consecutive ones use the same weights while those are in cache. */
 static void multiply_block(void *argument, size_t index)
 {
     const product_job *job = argument;

@@ -9,7 +9,9 @@ typedef struct qd_panels {
     size_t columns;
     size_t depth;
     int8_t *codes;
-    int32_t *code_sums;  /* [runs of QD_MATMUL_MAX_DEPTH, columns in whole panels] */
+    /* The sum of each column's codes within each stretch of QD_MATMUL_MAX_DEPTH, as a matrix of [stretches, columns
+     * rounded up to whole panels]. */
+    int32_t *code_sums;
     float *scales;       /* [columns] */
     int8_t *zero_points; /* [columns] */
 } qd_panels;
@@ -40,7 +42,7 @@ qd_status qd_quantize_activations(const qd_context *context, const qd_tensor *in
 void qd_integer_sums(const qd_context *context, const qd_activations *activations, const qd_panels *weights,
                      int64_t *sums);
 
-/* Sets `output[row * stride + column]` to (float)sum * (the row's scale * the column's scale), for those sums. */
+/* Computes the same sums, and sets `output[row * stride + column]` to (float)sum * (row's scale * column's scale). */
 void qd_integer_product(const qd_context *context, const qd_activations *activations, const qd_panels *weights,
                         float *output, size_t stride);
 

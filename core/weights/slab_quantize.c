@@ -8,16 +8,18 @@
 #include "core/schemes/extremes.h"
 #include "core/schemes/scale.h"
 
-/* The search multiplies a group's range by each of the first ratios, and the best of those by each of the second. On
- * Gaussian groups of 128 this comes within 0.1 dB of trying 200 ratios, at 2, 4 and 8 bits. */
+/* The search for the least squared error has two rounds. It tries each coarse ratio on a group's range, and then
+ * each fine ratio on the best of those. On Gaussian groups of 128 this comes within 0.1 dB of trying 200 ratios, at
+ * 2, 4 and 8 bits. */
 static const float coarse_ratios[] = {1, .95F, .9F, .85F, .8F, .75F, .68F, .6F, .5F, .4F, .3F, .2F, .1F};
 static const float fine_ratios[] = {.93F, .96F, .975F, .99F, 1.01F, 1.025F, 1.04F, 1.07F};
 
-/* A ratio must win by more than the rounding of the sums could account for. */
+/* A ratio replaces the best so far only if its error is below this share of the best error. A smaller gain could be
+ * mere rounding in the sums. */
 static const double clear_win = 1 - 0x1p-20;
 
 typedef struct set_work {
-    const qd_context *context; /* Its arena lasts for the set. */
+    const qd_context *context; /* Its arena is freed when the set is done. */
     const qd_slab_job *job;
     size_t set;
     size_t first_element; /* The index in the tensor at which the set's first slab starts. */
@@ -26,7 +28,8 @@ typedef struct set_work {
     qd_extremes extremes;
     qd_report *report;
 
-    /* The search, in which each array but `errors` has an item per group. */
+    /* The state of the search. `best_ratios` and `least_errors` have one item for each group, and `trials` are the
+     * ratios of this round. */
     float *best_ratios;
     double *least_errors;
     const float *trials;
@@ -34,7 +37,7 @@ typedef struct set_work {
     double *errors; /* [trial_count, groups] */
 } set_work;
 
-/* A slab in hand. The context's arena lasts as long. */
+/* The slab that is being worked on. The context's arena is freed when the slab is done. */
 typedef struct slab_work {
     qd_context context;
     size_t index;
@@ -66,7 +69,8 @@ static qd_status for_each_slab(set_work *work, slab_step step, qd_error *err)
     return QD_OK;
 }
 
-/* Finds what the slab was refused for, so as to say where that is in the whole tensor. */
+/* Finds the first element of the slab that is not finite, or is negative under an unsigned scheme, and fails with
+ * its index in the whole tensor. */
 static qd_status refuse_element(const set_work *work, const slab_work *slab, qd_error *err)
 {
     qd_tensor floats;
@@ -156,7 +160,8 @@ static qd_status round_trip(const set_work *work, const slab_work *slab, size_t 
     }
     qd_scaling scaling;
     QD_TRY(scale_groups(work, arena, min, max, &scaling, err));
-    /* Stored codes come back as qd_dequantize gives them, even where the convention's fake quantization divides. */
+    /* Stored codes are read back by multiplying with the scale. pytorch_quantization's fake quantization divides
+     * instead, so the plan is changed to measure the error that a reader will really get. */
     scaling.plan.step = scaling.scale;
     scaling.plan.divide_by_step = false;
     return qd_plan_fake_quantize(&(qd_plan_job){&slab->context, &scaling.plan, &slab->layout, "input"}, x, y, NULL,
@@ -259,7 +264,7 @@ static qd_status quantize_slab_set(set_work *work, qd_error *err)
 qd_status qd_quantize_slab_set(const qd_context *context, const qd_slab_job *job, size_t set, qd_report *report,
                                qd_error *err)
 {
-    /* No workers: a slab stays in one core's cache from pass to pass. */
+    /* The work stays on one thread, so that a slab remains in that core's cache from one pass to the next. */
     const qd_context scratch = {.kernels = context->kernels, .arena = qd_arena_sibling(context->arena, err)};
     if (!scratch.arena)
         return qd_failure(err);

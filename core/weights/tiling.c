@@ -18,7 +18,8 @@ static size_t group_length(const qd_scheme *scheme, const qd_shape *shape, size_
     return shape->dims[dimension];
 }
 
-/* Cuts the last level in ranges of at most `room` indices: whole groups if one fits, else parts of one. */
+/* Cuts the last cut dimension into ranges of at most `room` indices. A range is a whole number of groups, each
+ * `group` indices long, or a part of one group if a whole one does not fit. */
 static void cut_ranges(qd_tiling *tiling, size_t room, size_t group)
 {
     const size_t level = tiling->levels - 1, length = tiling->shape.dims[level];
@@ -84,7 +85,8 @@ qd_slab qd_tiling_slab(const qd_tiling *tiling, size_t index)
     return slab;
 }
 
-/* Takes one level's coordinate off `set`: gives its first cut there, and returns how many it has. */
+/* A set's number combines one coordinate for each cut dimension. This removes the coordinate of dimension `level`
+ * from `*set`, sets `first_cut` to the set's first piece along it, and returns how many pieces the set has there. */
 static size_t take_level(const qd_tiling *tiling, size_t level, size_t *set, size_t *first_cut)
 {
     const size_t sets = qd_divide_up(tiling->cuts[level], tiling->sharing[level]);

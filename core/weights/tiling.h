@@ -1,8 +1,10 @@
-/* Cuts a tensor of any size into slabs that can be quantized one at a time, under any scheme.
+/* Cuts a tensor of any size into slabs that can be quantized one at a time. docs/architecture.md has an example.
  *
- * A slab is a run of elements that is also a box: one index in the outer dimensions, a range in one, and all of the
- * inner ones. As a tensor of the same rank, it takes the whole tensor's scheme unchanged. Slabs that share groups form
- * a set, and no two sets share one. In order, the slabs give the tensor and the sets give its scales. */
+ * A slab is contiguous in memory: it has one index in each outer dimension, a range of indices in the next, and the
+ * whole of the inner ones. It keeps the tensor's rank, so the tensor's scheme applies to it unchanged.
+ *
+ * A group too large for one slab spreads over several. Slabs that share groups form a slab set, and no group is in
+ * two sets. The slabs in order make up the tensor, and the sets in order make up its scales. */
 #ifndef QD_CORE_WEIGHTS_TILING_H
 #define QD_CORE_WEIGHTS_TILING_H
 
@@ -13,12 +15,15 @@ typedef struct qd_tiling {
     qd_shape shape;
     size_t slab_count;
     size_t set_count;
-    size_t largest_slab;         /* In elements. */
-    size_t levels;               /* How many outer dimensions are cut. The last of them is the one with ranges. */
-    size_t step;                 /* The longest range. */
-    size_t span;                 /* Ranges start anew at each multiple of this, so that none straddles a block. */
-    size_t cuts[QD_MAX_RANK];    /* The slabs along each of those dimensions... */
-    size_t sharing[QD_MAX_RANK]; /* ...and how many in a row have the same groups. */
+    size_t largest_slab; /* How many elements the largest slab has. */
+    /* How many outer dimensions are cut. The last of them is cut into ranges, and the others into single indices. */
+    size_t levels;
+    size_t step; /* The length of a whole range. */
+    /* A new range starts at each multiple of this, so that a slab never has parts of two groups along that
+     * dimension. */
+    size_t span;
+    size_t cuts[QD_MAX_RANK];    /* How many pieces each cut dimension has. */
+    size_t sharing[QD_MAX_RANK]; /* How many neighbouring pieces of each have the same groups. */
 } qd_tiling;
 
 typedef struct qd_slab {
@@ -28,12 +33,12 @@ typedef struct qd_slab {
     size_t set;
 } qd_slab;
 
-/* Slabs of at most `limit` elements. Fails as qd_scheme_scale_shape does. An empty tensor has none. */
+/* Plans slabs of at most `limit` elements. An empty tensor has none. Fails as qd_scheme_scale_shape does. */
 qd_status qd_tiling_new(const qd_scheme *scheme, const qd_shape *shape, size_t limit, qd_tiling *out, qd_error *err);
 
 qd_slab qd_tiling_slab(const qd_tiling *tiling, size_t index);
 
-/* How many slabs a set has, and the index of each. */
+/* How many slabs a set has, and the index among all slabs of each `member` of the set. */
 size_t qd_tiling_set_size(const qd_tiling *tiling, size_t set);
 size_t qd_tiling_member(const qd_tiling *tiling, size_t set, size_t member);
 

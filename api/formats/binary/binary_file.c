@@ -87,11 +87,12 @@ static void swap_bytes(uint8_t *data, size_t count, size_t size)
         reverse_each(data, count, 8);
 }
 
-/* The first and the last axis of a tensor: one is contiguous in the source, and the other in the result. */
+/* The matrix that a tensor's first and last axes span. In a column-major source the first is contiguous, and in the
+ * row-major result the last is, so each such matrix has to be transposed. */
 typedef struct plane {
     size_t rows, columns;
-    size_t row_stride;    /* In the result. */
-    size_t column_stride; /* In the source. */
+    size_t row_stride;    /* Elements between rows in the result. */
+    size_t column_stride; /* Elements between columns in the source. */
 } plane;
 
 static inline void transpose_plane(plane p, size_t size, const uint8_t *source, uint8_t *out)
@@ -112,7 +113,9 @@ static void to_row_major(const qd_shape *shape, size_t size, const uint8_t *sour
     const size_t columns = shape->dims[shape->rank - 1];
     const plane p = {rows, columns, count / rows, count / columns};
     for (size_t middle = 0; middle < count / rows / columns; middle++) {
-        size_t reversed = 0; /* The place of the middle axes' index when the first of them runs fastest. */
+        /* `middle` counts through the middle axes in row-major order. This is the same position in column-major
+         * order. */
+        size_t reversed = 0;
         for (size_t axis = shape->rank - 2, rest = middle; axis > 0; rest /= shape->dims[axis--])
             reversed = reversed * shape->dims[axis] + rest % shape->dims[axis];
         const uint8_t *from = source + reversed * rows * size;
@@ -195,7 +198,8 @@ qd_status qd_element_stream_feed(qd_element_stream *stream, qd_bytes piece, qd_e
             taken -= taken % size;
             QD_TRY(emit(stream, piece.data, taken / size, err));
         } else {
-            /* If what follows a split element is usable where it lies, only that element is copied. */
+            /* If the bytes after a split element are aligned, only that one element is copied, and the rest are used
+             * in place. */
             taken = qd_min_size(taken, (usable ? size : SCRATCH_SIZE) - stream->pending);
             QD_TRY(emit_copy(stream, (qd_bytes){piece.data, taken}, err));
         }

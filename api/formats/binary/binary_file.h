@@ -1,4 +1,4 @@
-/* What the header of a binary file says of the bytes after it, and the turning of those bytes into tensors. */
+/* What .npy and safetensors files have in common: a header that describes tensors, and then their bytes. */
 #ifndef QD_API_FORMATS_BINARY_BINARY_FILE_H
 #define QD_API_FORMATS_BINARY_BINARY_FILE_H
 
@@ -6,17 +6,19 @@
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "tensors are used where they lie in little-endian files");
 
-/* Ends every error about a binary body that is cut short: `curl -d` drops bytes. */
+/* The advice at the end of every error about a binary body that is cut short. The usual cause is `curl -d`, which
+ * drops bytes. */
 #define QD_SEND_IT_WHOLE "send the whole file, with curl's --data-binary @FILE or -T FILE and not -d"
 
 typedef struct qd_binary_file {
     qd_entries entries; /* The tensors lie end to end, in this order. They have no data yet. */
     size_t data_size;
     bool big_endian;
-    bool column_major; /* And it matters: two dimensions or more are above 1. */
+    bool column_major; /* Set only if the order makes a difference, which takes two dimensions longer than 1. */
 } qd_binary_file;
 
-/* qd_shape_check, and the bound on empty tensors, for a shape that a client states. */
+/* qd_shape_check for a shape from a file's header. It also bounds the other dimensions of an empty tensor, which no
+ * data has to back up. */
 qd_status qd_claimed_shape_check(const qd_shape *shape, const char *field, qd_error *err);
 
 /* Fails if two tensors among `entries` have one name. */
@@ -25,13 +27,15 @@ qd_status qd_check_names_differ(qd_arena *arena, qd_entries entries, qd_error *e
 uint64_t qd_read_little_endian(const uint8_t *bytes, size_t size);
 void qd_write_little_endian(uint64_t value, size_t size, uint8_t *out);
 
-/* Fails unless `size` bytes of data are what `layout` describes. */
+/* Fails unless `size` is exactly the number of data bytes that the header describes. */
 qd_status qd_binary_file_check_size(const qd_binary_file *file, uint64_t size, const char *field, qd_error *err);
 
-/* Points each tensor into `data`, which may be rewritten, or at a copy if it is misaligned or column-major. */
+/* Sets each tensor's data pointer, given all the bytes after the header. Big-endian elements are swapped in place,
+ * and a misaligned or column-major tensor is copied. */
 qd_status qd_binary_file_attach(qd_arena *arena, qd_binary_file *file, uint8_t *data, qd_error *err);
 
-/* Hands a row-major layout's data to a sink, as whole and aligned elements. Start from the first three members. */
+/* Hands a row-major file's data to a sink as it arrives, in whole and aligned elements. To start, set the first
+ * three members and zero the rest. */
 typedef struct qd_element_stream {
     qd_arena *arena;
     const qd_binary_file *file;
@@ -39,12 +43,12 @@ typedef struct qd_element_stream {
     size_t next_entry;
     size_t tensors_begun;
     size_t element_size;
-    size_t bytes_left; /* Of the current tensor. */
-    uint8_t *scratch;  /* Made when first needed. */
-    size_t pending;    /* The bytes of a split element, at the start of `scratch`. */
+    size_t bytes_left; /* How many bytes of the current tensor are still to come. */
+    uint8_t *scratch;  /* Room to copy elements that cannot be used in place. It is made when first needed. */
+    size_t pending;    /* How many bytes of an element that is split between two pieces wait in `scratch`. */
 } qd_element_stream;
 
-/* The pieces must not add up to more than the layout's `data_size`. */
+/* Takes the next piece of the data. The pieces must not add up to more than the file's `data_size`. */
 qd_status qd_element_stream_feed(qd_element_stream *stream, qd_bytes piece, qd_error *err);
 
 #endif

@@ -32,7 +32,8 @@ qd_status qd_npy_header_size(qd_bytes start, const char *field, size_t *out, qd_
     return QD_OK;
 }
 
-/* The header is the text of a Python dict. Each of these takes from `text` what it names, after any space. */
+/* The header is the text of a Python dict. Each take function skips white space, and then removes one token from the
+ * front of `text`, or returns false if that token is not there. */
 static bool take(qd_bytes *text, const char *word)
 {
     while (text->size > 0 && qd_is_space((char)text->data[0]))
@@ -54,7 +55,7 @@ static bool take_string(qd_bytes *text, qd_bytes *out)
     return true;
 }
 
-/* One that overflows becomes SIZE_MAX, which no shape may hold. */
+/* A length that overflows becomes SIZE_MAX, which qd_shape_check later refuses. */
 static bool take_length(qd_bytes *text, size_t *out)
 {
     take(text, "");
@@ -62,11 +63,11 @@ static bool take_length(qd_bytes *text, size_t *out)
     for (*out = 0; text->size > 0 && qd_is_digit((char)text->data[0]); *text = qd_bytes_after(*text, 1))
         *out = *out < SIZE_MAX / 10 ? *out * 10 + (size_t)(text->data[0] - '0') : SIZE_MAX;
     const bool found = text->size < size_before;
-    take(text, "L"); /* Python 2 wrote it after a long. */
+    take(text, "L"); /* Python 2 wrote an L after a long integer. */
     return found;
 }
 
-/* The rank may come out above QD_MAX_RANK, for the check of the shape to refuse. */
+/* The rank may come out above QD_MAX_RANK, with the extra lengths dropped. qd_shape_check later refuses it. */
 static bool take_shape(qd_bytes *text, qd_shape *out)
 {
     if (!take(text, "("))

@@ -1,3 +1,4 @@
+/* Reads numpy's .npz files, which are zip archives of .npy files, with libzip. */
 #include <inttypes.h>
 #include <string.h>
 #include <zip.h>
@@ -9,11 +10,12 @@
 enum {
     BEST_DEFLATE_RATIO = 1032,
     END_RECORD_SIZE = 22,
-    END_RECORD_REACH = 65535 + END_RECORD_SIZE, /* A comment may follow the record that ends a zip archive. */
+    END_RECORD_REACH = 65535 + END_RECORD_SIZE, /* A comment of up to 65535 bytes may follow the end record. */
     MAX_END_RECORDS = 8,
     ZIP64_LOCATOR_SIZE = 20,
     ZIP64_END_RECORD_SIZE = 56,
-    LIBZIP_BYTES_PER_DIRECTORY_BYTE = 10, /* At worst, a field of 4 bytes is a block of malloc's. */
+    /* At worst, libzip makes a separate allocation for each 4 bytes of the directory. */
+    LIBZIP_BYTES_PER_DIRECTORY_BYTE = 10,
 };
 
 static qd_status fail_in_libzip(zip_error_t *error, const char *field, qd_error *err)
@@ -24,7 +26,8 @@ static qd_status fail_in_libzip(zip_error_t *error, const char *field, qd_error 
                    zip_error_strerror(error));
 }
 
-/* The size of the directory that the end record at `at` claims; 0 if that cannot be, as when it is only data. */
+/* The size of the directory that the end record at `at` claims. It is 0 if the claim is impossible, as when a
+ * tensor's bytes merely look like an end record. */
 static uint64_t claimed_directory_size(qd_bytes archive, size_t at)
 {
     const uint8_t *record = archive.data + at;
@@ -37,9 +40,9 @@ static uint64_t claimed_directory_size(qd_bytes archive, size_t at)
     return size <= archive.size ? size : 0;
 }
 
-/* libzip reads a whole directory for each thing near the end that looks like an end record, and keeps it in memory
- * from malloc. So their size is bounded first, and the call's budget is charged as much, by a block that is not used.
- */
+/* libzip takes its memory from malloc, outside the daemon's budget, and reads a whole directory for everything near
+ * the archive's end that looks like an end record. So the directories' sizes are limited first, and a block of as
+ * much memory is taken from the arena, unused, to count it against the budget. */
 static qd_status pay_for_directories(qd_arena *arena, qd_bytes archive, qd_error *err)
 {
     size_t records = 0;
@@ -88,7 +91,7 @@ static qd_status check_not_another_format(zip_t *zip, qd_error *err)
     return QD_OK;
 }
 
-/* Checks what the directory claims, before any of it is believed. */
+/* Checks the sizes that the directory claims for its members, before any memory is allocated for them. */
 static qd_status check_sizes(zip_t *zip, size_t archive_size, size_t max_body, qd_error *err)
 {
     uint64_t stored = 0;

@@ -26,7 +26,8 @@ typedef struct placed_tensor {
     size_t place_in_header;
 } placed_tensor;
 
-/* Fails unless `list` is an array of integers from 0 up. Those beyond `capacity` are only counted. */
+/* Returns false unless `list` is an array of integers that are not negative. Items past `capacity` are counted, but
+ * not read. */
 static bool read_sizes(const json_t *list, size_t capacity, size_t *out, size_t *count)
 {
     *count = json_array_size(list);
@@ -85,7 +86,7 @@ static qd_status read_tensor(qd_arena *arena, const qd_entry *member, size_t pla
     qd_arena *scratch = qd_arena_sibling(arena, err);
     if (!scratch)
         return qd_failure(err);
-    /* What does not parse is NULL, which lacks every member. */
+    /* Text that does not parse gives NULL, in which read_description finds no members and so reports them missing. */
     const json_t *description = NULL;
     qd_status status = qd_json_parse(scratch, member->text, JSON_REJECT_DUPLICATES, &description, err);
     if (status == QD_OK)

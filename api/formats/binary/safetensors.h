@@ -8,10 +8,11 @@
 
 enum { QD_SAFETENSORS_PREFIX = 8 };
 
-/* Where the data starts, from a file's first QD_SAFETENSORS_PREFIX bytes or more. */
+/* Sets `out` to the size of the header, given at least the file's first QD_SAFETENSORS_PREFIX bytes. */
 qd_status qd_safetensors_header_size(qd_bytes start, size_t *out, qd_error *err);
 
-/* Reads those bytes into a layout: the tensors, then the metadata. Nothing in it points into `header`. */
+/* Reads the whole header. The entries are the tensors in the order of their data, and then the metadata. None of
+ * them points into `header`. */
 qd_status qd_safetensors_read_header(qd_arena *arena, qd_bytes header, qd_binary_file *out, qd_error *err);
 
 #endif

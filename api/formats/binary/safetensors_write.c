@@ -1,3 +1,4 @@
+/* Writes the tensors of a reply as a safetensors file. */
 #include <stdio.h>
 #include <string.h>
 
@@ -8,11 +9,12 @@
 enum { LARGEST_ELEMENT = 8 };
 
 typedef struct tensor_members {
-    const qd_value **items; /* In the order of their bytes. */
+    const qd_value **items; /* In the order in which their data is written. */
     size_t count;
 } tensor_members;
 
-/* With `largest_first`, every tensor lies aligned, and a reader can use it in place. */
+/* With `largest_first`, tensors are ordered by falling element size. Each then starts at a multiple of its own
+ * element size, so that a reader can use it in place. */
 static qd_status list_tensors(qd_arena *arena, const qd_value *root, bool largest_first, tensor_members *out,
                               qd_error *err)
 {
@@ -30,7 +32,7 @@ static qd_status list_tensors(qd_arena *arena, const qd_value *root, bool larges
     return QD_OK;
 }
 
-/* Each member of the header is written with a comma after it. */
+/* Each member of the header is written with a comma after it, and write_header removes the last comma. */
 static qd_status append_metadata(qd_buffer *header, const qd_context *context, const qd_value *root, qd_error *err)
 {
     qd_buffer json = {.arena = context->arena};

@@ -6,22 +6,26 @@
 
 enum { BINS = 2048, FEWEST_KEPT = 128 };
 
-/* Costs this close count as equal. They are differences of running sums, whose rounding would otherwise break ties. */
+/* Costs this close count as equal. They come from differences of running sums, and rounding in those sums should not
+ * decide between candidates that really tie. */
 #define SAME_COST 1e-12
 
 typedef struct bins {
     double count[BINS];
-    /* Running sums: entry i is over the bins before i. */
+    /* Running sums, in which entry i covers the bins before i. They are of the counts, of count * ln(count), and of
+     * the number of occupied bins. */
     double mass[BINS + 1];
-    double mass_log[BINS + 1]; /* Of count * ln(count). */
+    double mass_log[BINS + 1];
     uint16_t occupied[BINS + 1];
-    /* Neighbouring candidates share most of their levels, whose widths differ by at most 1. So losses are kept, by the
-     * parity of the width and by the first bin, with the end that each is for. */
+    /* A level is a run of bins that round to one code. Neighbouring thresholds have mostly the same levels, so a
+     * level's loss is remembered by its first bin, along with its end. A threshold's levels have at most two widths,
+     * which differ by 1, so odd and even widths get a table each. */
     double known_loss[2][BINS];
     uint16_t known_end[2][BINS];
 } bins;
 
-/* Spreads each bucket evenly over the equal bins of 0..largest that it overlaps. */
+/* Converts the histogram to BINS equal bins from 0 to `largest`, sharing each bucket among the bins that it
+ * overlaps. */
 static void fill_bins(const qd_histogram *histogram, double largest, double *count)
 {
     qd_bucket bucket = {0};
@@ -53,7 +57,8 @@ static void sum_bins(bins *b)
     }
 }
 
-/* The sum of count * ln(count / mean) over the occupied bins of first..end - 1, which share a level and so a mean. */
+/* What is lost when the bins from `first` to `end - 1` round to one code, which gives each occupied bin their mean
+ * count: the sum of count * ln(count / mean). */
 static double level_loss(const bins *b, size_t first, size_t end)
 {
     const int occupied = b->occupied[end] - b->occupied[first];
@@ -71,7 +76,8 @@ static double known_level_loss(bins *b, size_t first, size_t end)
     return b->known_loss[parity][first];
 }
 
-/* The divergence when `kept` bins, the last of them occupied, are shared among 2^bits levels, and the rest clipped. */
+/* The divergence for one threshold: the first `kept` bins are shared among 2^bits codes, and the rest are clipped.
+ * The last kept bin must be occupied. */
 static double divergence(bins *b, size_t kept, int bits)
 {
     const size_t levels = (size_t)1 << bits;
@@ -87,7 +93,8 @@ static double divergence(bins *b, size_t kept, int bits)
         }
         last_mean = fmax(b->mass[end] - b->mass[first], last) / (b->occupied[end] - b->occupied[first]);
     }
-    /* The clipped tail joins the last bin on one side only, and each side is scaled to sum to 1. */
+    /* As in TensorRT, the clipped values are added to the last bin of the reference distribution but not of the
+     * quantized one. The return statement then scales both distributions to sum to 1. */
     loss += (last + tail) * log((last + tail) / last_mean) - last * log(last / last_mean);
     return loss / total + log(b->mass[kept] / total);
 }
@@ -107,7 +114,8 @@ qd_status qd_entropy_threshold(const qd_context *context, const qd_calibrator_se
     const int bits = scheme->dtype.bits - !one_sided;
     size_t best = BINS;
     double least = INFINITY;
-    /* Clipping more than half is never right, though for data far from zero it would cost the least. */
+    /* The search stops before it would clip over half of the values. For data far from zero such a threshold can
+     * have the least divergence, but it is never a useful one. */
     for (size_t kept = BINS; kept >= FEWEST_KEPT && b->mass[BINS] - b->mass[kept] <= b->mass[BINS] / 2; kept--) {
         const double cost = b->count[kept - 1] > 0 ? divergence(b, kept, bits) : INFINITY;
         if (cost < least - SAME_COST) {

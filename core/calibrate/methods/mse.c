@@ -6,14 +6,16 @@
 
 enum {
     CANDIDATES = 768,
-    CANDIDATE_STEP = 1 << 17, /* In a float's bits: 64 an octave, for 12 octaves. */
-    /* Every candidate sends a value this many octaves below the largest to 0, which adds the same to each cost. The
-     * dtype that reaches lowest, float8_e5m2, keeps 33 octaves below its threshold. */
+    /* Each candidate threshold's bit pattern is this much lower than the one before. That gives 64 candidates for
+     * each halving (an octave), over 12 octaves. */
+    CANDIDATE_STEP = 1 << 17,
+    /* Values this many octaves below the largest are left out, since every candidate rounds them to 0 at the same
+     * cost. Candidates span 12 octaves, and the dtype with the widest range, float8_e5m2, spans 33 more. */
     OCTAVES_THAT_COUNT = 12 + 35,
     CHUNK = 512,
 };
 
-/* The buckets' middles, by falling magnitude, and their counts. */
+/* The histogram as weighted values: each bucket's middle and its count, the largest magnitude first. */
 typedef struct samples {
     size_t count;
     float *values;
@@ -42,7 +44,7 @@ static qd_status make_samples(qd_arena *arena, const qd_distribution *data, samp
 
 static double squared_error(size_t n, const float *x, const float *y, const double *weights)
 {
-    /* Several sums, so that no addition waits for the one before. Their order is fixed, and so is the result. */
+    /* With several partial sums, no addition waits for the one before. Their order is fixed, and so is the result. */
     enum { SUMS = 4 };
     double sums[SUMS] = {0};
     size_t i = 0;
@@ -57,7 +59,8 @@ static double squared_error(size_t n, const float *x, const float *y, const doub
     return (sums[0] + sums[1]) + (sums[2] + sums[3]);
 }
 
-/* Stops once the cost reaches `bound`. The clipped values come first, so a threshold too low is soon dropped. */
+/* The squared error of one candidate, or any number from `bound` up if it is worse than that. The largest values
+ * come first, so a threshold that clips too much is given up early. */
 static double cost_of(const qd_kernels *kernels, const qd_plan *plan, const samples *sampled, double bound)
 {
     float rounded[CHUNK];
@@ -88,7 +91,7 @@ qd_status qd_mse_threshold(const qd_context *context, const qd_calibrator_settin
         qd_error failure;
         const qd_status status =
             qd_scaling_from_extremes(context->arena, &settings->scheme, 1, &min, &max, &scaling, &failure);
-        if (status == QD_NOT_FINITE) /* Its scale overflows, but a lower threshold's may not. */
+        if (status == QD_NOT_FINITE) /* This candidate's scale overflows, but a lower one's may not. */
             continue;
         if (status != QD_OK) {
             *err = failure;

@@ -1,9 +1,9 @@
-/* numpy's default percentile, of magnitudes, with each value standing at its bucket's middle. */
+/* A percentile of the magnitudes, interpolated as numpy does by default. Each value counts as its bucket's middle. */
 #include <math.h>
 
 #include "core/calibrate/methods/search.h"
 
-/* The `rank`-th smallest magnitude, from 0. `buckets` are by falling magnitude. */
+/* The magnitude at index `rank` if all were sorted, smallest first. `buckets` has the largest magnitude first. */
 static double magnitude_at(const qd_distribution *data, const qd_bucket *buckets, uint64_t rank)
 {
     const float largest = qd_largest_magnitude(data);
@@ -27,7 +27,7 @@ qd_status qd_percentile_threshold(const qd_context *context, const qd_calibrator
 
     const double percentile = settings->percentile;
     const double position = (double)(data->count - 1) * percentile / 100, whole = floor(position);
-    /* For a huge count, rounding could leave 100 short of the last value. */
+    /* With a huge count, rounding in `position` could make the 100th percentile miss the largest value. */
     const uint64_t rank = percentile == 100 ? data->count - 1 : (uint64_t)whole;
     const double below = magnitude_at(data, buckets, rank), above = magnitude_at(data, buckets, rank + 1);
     *out = (float)(below + (position - whole) * (above - below));

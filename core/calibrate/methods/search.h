@@ -20,7 +20,7 @@ static inline float qd_largest_magnitude(const qd_distribution *data)
     return fmaxf(fabsf(data->min), fabsf(data->max));
 }
 
-/* `value` within -limit..limit, and never -0. */
+/* Clamps `value` to the range from -limit to limit. Adding 0 turns -0 into +0. */
 static inline float qd_clamp_magnitude(float value, float limit)
 {
     return (value > limit ? limit : value < -limit ? -limit : value) + 0.0F;

@@ -7,7 +7,7 @@
 
 #include "quantd/quantize.h"
 
-/* The numbers are append-only. The last three keep a histogram, and take no axis. */
+/* A method keeps its number for ever. Percentile, entropy and mse keep a histogram, and take no axis. */
 typedef enum qd_calibration_method {
     QD_CALIBRATE_MAX,
     QD_CALIBRATE_MOVING_AVERAGE,
@@ -17,7 +17,7 @@ typedef enum qd_calibration_method {
 } qd_calibration_method;
 
 typedef struct qd_calibrator_settings {
-    qd_scheme scheme; /* With no `block_size`, and not `binary`. */
+    qd_scheme scheme; /* It must have no `block_size`, and its dtype must not be `binary`. */
     qd_calibration_method method;
     double percentile;        /* In (0, 100]. */
     float averaging_constant; /* A new batch's weight, in (0, 1]. */
@@ -42,8 +42,8 @@ QD_API qd_status qd_calibrator_collect(const qd_context *context, qd_calibrator 
  * both hold a moving average. */
 QD_API qd_status qd_calibrator_merge(qd_calibrator *calibrator, const qd_calibrator *other, qd_error *err);
 
-/* The range to give to qd_quantize with the calibrator's scheme: `min` and `max`, in the context's arena. A channel
- * that has seen no value has 0 for both. QD_CONFLICT if none has seen any. */
+/* Sets the `min` and `max` of `out`, to give to qd_quantize with the calibrator's scheme. They live in the context's
+ * arena. A channel that has seen no value has 0 for both. QD_CONFLICT if no channel has seen a value. */
 QD_API qd_status qd_calibrator_range(const qd_context *context, const qd_calibrator *calibrator, qd_range *out,
                                      qd_error *err);
 

@@ -4,11 +4,11 @@
 
 #include "quantd/export.h"
 
-/* The numbers are append-only. */
+/* A status keeps its number for ever, and new ones are added at the end. */
 typedef enum qd_status {
     QD_OK = 0,
     QD_INVALID,    /* A parameter or a shape is wrong. */
-    QD_NOT_FINITE, /* A NaN or an infinity, given or arising. */
+    QD_NOT_FINITE, /* A NaN or an infinity was given, or arose in the arithmetic. */
     QD_UNUSABLE,   /* Other values that cannot be used, such as negative data in an unsigned scheme. */
     QD_CONFLICT,   /* The call contradicts existing state. */
     QD_TOO_LARGE,  /* A size is past a limit, or overflows. */
@@ -27,7 +27,7 @@ typedef enum qd_status {
     QD_KEY_REUSED,      /* An idempotency key came back with another request. */
     QD_BUSY,            /* The same call may succeed shortly. */
     QD_UNAVAILABLE,     /* The store cannot be reached. */
-    QD_OUTCOME_UNKNOWN, /* The store was lost while it committed. */
+    QD_OUTCOME_UNKNOWN, /* The store was lost during a commit, which may or may not have happened. */
     QD_FULL,            /* The disk or a quota is full. */
 } qd_status;
 

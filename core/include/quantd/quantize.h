@@ -14,8 +14,8 @@
 #include "quantd/scheme.h"
 
 /* Where the scale comes from: `scale` and perhaps `zero_point`; or `amax`; or `min` and `max`; or, if all are NULL,
- * the tensor itself. Each has the shape that qd_scheme_scale_shape gives; for one group, any one element will do.
- * A NULL range is the same as one whose members are all NULL. */
+ * the tensor itself. Each has the shape that qd_scheme_scale_shape gives, except that with a single group any tensor
+ * of one element is accepted. A NULL range is the same as one whose members are all NULL. */
 typedef struct qd_range {
     const qd_tensor *scale;
     const qd_tensor *zero_point;
@@ -24,7 +24,7 @@ typedef struct qd_range {
     const qd_tensor *max;
 } qd_range;
 
-/* What was lost. The sums are in double. */
+/* How much quantizing has changed the values. The sums are made in double. */
 typedef struct qd_report {
     uint64_t count;
     uint64_t clipped; /* Elements beyond the lowest or highest code. */
@@ -35,11 +35,11 @@ typedef struct qd_report {
 
 typedef struct qd_quantized {
     qd_scheme scheme;
-    qd_shape shape;       /* Of the tensor that the codes stand for. */
+    qd_shape shape;       /* The shape of the tensor that the codes stand for. */
     bool packed;          /* `values` is a flat uint8 vector of 2- or 4-bit codes, the first in a byte's lowest bits. */
     qd_tensor values;     /* The codes, in the narrowest element that holds them. */
     qd_tensor scale;      /* float32. */
-    qd_tensor zero_point; /* In the element of unpacked integer codes; int8 zeros for a float dtype. */
+    qd_tensor zero_point; /* Has the element of unpacked codes. For a float dtype it is int8 zeros. */
 } qd_quantized;
 
 typedef struct qd_quantize_options {
@@ -65,7 +65,7 @@ QD_API qd_status qd_fake_quantize(const qd_context *context, const qd_tensor *in
 
 typedef struct qd_gradients {
     qd_tensor input;
-    qd_tensor scale; /* This and the next are filled only if `learnable`. */
+    qd_tensor scale; /* `scale` and `zero_point` are filled only if `learnable`. */
     qd_tensor zero_point;
 } qd_gradients;
 
@@ -74,7 +74,8 @@ QD_API qd_status qd_fake_quantize_gradient(const qd_context *context, const qd_t
                                            const qd_tensor *output_gradient, const qd_scheme *scheme,
                                            const qd_range *range, bool learnable, qd_gradients *out, qd_error *err);
 
-/* The scale and zero point that the functions above would use for `range`, which must not be empty, in its shape. */
+/* Gives the scale and zero point that qd_quantize would derive from `range`, without a tensor to quantize. The range
+ * must not be empty, and the results have its shape. */
 QD_API qd_status qd_derive_scale(const qd_context *context, const qd_scheme *scheme, const qd_range *range,
                                  qd_tensor *scale, qd_tensor *zero_point, qd_error *err);
 

@@ -4,7 +4,7 @@
 
 #include "quantd/tensor.h"
 
-/* The numbers of both enums are append-only. */
+/* Stores hold the numbers of both enums, so new values are added at the end. */
 typedef enum qd_dtype_kind {
     QD_DTYPE_INT,
     QD_DTYPE_UINT,
@@ -28,7 +28,7 @@ typedef struct qd_scheme {
     bool is_unsigned;      /* With a `uint` dtype: keeps the zero point at 0, and refuses negative data. */
     bool narrow_range;     /* Drops the lowest code of an `int` dtype. */
     size_t axis_count;     /* 0 for one scale over the whole tensor. */
-    int axes[QD_MAX_RANK]; /* The dimensions that are kept. Negative ones count from the end. */
+    int axes[QD_MAX_RANK]; /* The dimensions that have a scale for each index. -1 is the last. */
     size_t block_size;     /* If not 0, one scale per block along the one axis, or along the last if there is none. */
 } qd_scheme;
 

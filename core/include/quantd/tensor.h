@@ -7,7 +7,7 @@
 
 #include "quantd/context.h"
 
-/* How one element lies in memory. The numbers are append-only. */
+/* The type of one element in memory. Stores hold these numbers, so new ones are added at the end. */
 typedef enum qd_element {
     QD_F32,
     QD_F16,
@@ -24,7 +24,7 @@ typedef enum qd_element {
     QD_BOOL,
     QD_F8_E4M3,
     QD_F8_E5M2,
-    QD_F4_E2M1, /* One to a byte, in its low bits. */
+    QD_F4_E2M1, /* Each element takes a byte, and uses its low four bits. */
 } qd_element;
 
 enum { QD_MAX_RANK = 16 };

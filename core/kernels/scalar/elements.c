@@ -1,4 +1,4 @@
-/* How elements and packed codes lie in memory. */
+/* The scalar kernels that convert elements to float32, and that pack and unpack codes. */
 #include "core/kernels/scalar/scalar.h"
 
 #include <math.h>

@@ -14,7 +14,7 @@ static inline float apply_factor(const qd_plan *plan, size_t group, float value)
     return plan->divide_by_factor ? value / plan->factor[group] : value * plan->factor[group];
 }
 
-/* u. */
+/* The formulas' u: the code that `x` rounds to, before it is clamped to the dtype's range. */
 static inline float unclamped_code(const qd_plan *plan, size_t group, float x)
 {
     if (plan->input_low)
@@ -34,14 +34,14 @@ static inline float unclamped_code(const qd_plan *plan, size_t group, float x)
     return plan->after ? v + plan->after[group] : v;
 }
 
-/* The exponent that `value` has in `format`, where subnormals share the least. */
+/* The exponent that `value` has in `format`. Subnormal values all count as having the lowest normal exponent. */
 static inline int exponent_in(qd_small_float format, float value)
 {
     const int exponent = (int)((qd_float_bits(value) & QD_F32_EXPONENT) >> QD_F32_MANTISSA_BITS) - QD_F32_BIAS;
     return exponent > 1 - format.bias ? exponent : 1 - format.bias;
 }
 
-/* q. */
+/* The formulas' q: the final code. For a float dtype, it is the nearest value that the dtype has. */
 static inline float code_of(const qd_plan *plan, float u)
 {
     const float q = clamp(u, plan->low, plan->high);
@@ -52,7 +52,7 @@ static inline float code_of(const qd_plan *plan, float u)
     return rintf(q / spacing) * spacing;
 }
 
-/* y. */
+/* The formulas' y: the real number that the code `q` stands for. */
 static inline float value_of(const qd_plan *plan, size_t group, float q)
 {
     if (plan->zero)
@@ -64,7 +64,8 @@ static inline float value_of(const qd_plan *plan, size_t group, float q)
 static inline uint8_t encode(qd_small_float format, float q)
 {
     const int exponent = exponent_in(format, q);
-    /* A normal value's leading 1 is among its steps, and carries into the exponent field. */
+    /* `steps` counts the format's spacings in |q|, which for a normal value includes its implicit leading 1. That 1
+     * lands in the exponent field, so the exponent is stored one lower. */
     const int steps = (int)(fabsf(q) * qd_power_of_two(format.mantissa_bits - exponent));
     const int magnitude = ((exponent + format.bias - 1) << format.mantissa_bits) + steps;
     return (uint8_t)(signbit(q) ? magnitude | 1 << (format.bits - 1) : magnitude);

@@ -12,7 +12,7 @@ bool qd_scalar_all_finite(size_t n, const float *x)
     return true;
 }
 
-/* Returns how many values it left out. */
+/* Extends `min` and `max` to cover the finite values, and returns how many were not finite. */
 static inline size_t extend(size_t n, const float *x, float *min, float *max)
 {
     size_t skipped = 0;

@@ -21,7 +21,8 @@ bool qd_scalar_dequantize(const qd_plan *plan, const qd_patch *patch, const void
 bool qd_scalar_fake_quantize(const qd_plan *plan, const qd_patch *patch, const float *x, float *y, uint64_t *clipped);
 bool qd_scalar_gradient(const qd_plan *plan, const qd_patch *patch, const qd_gradient_arrays *arrays);
 
-/* `measure` adds element i to partial sum i % QD_SUM_LANES, and those up in order, so that vectors can do the same. */
+/* `measure` adds element i to partial sum i % QD_SUM_LANES, and then adds the partial sums in order. Vector kernels
+ * can add in exactly that order, and so give the same bits. */
 enum { QD_SUM_LANES = 16 };
 
 #endif

@@ -1,4 +1,4 @@
-/* How elements and packed codes lie in memory. */
+/* The vector kernels that convert elements to float32, and that pack and unpack codes. */
 #ifndef QD_CORE_KERNELS_VECTOR_ELEMENTS_H
 #define QD_CORE_KERNELS_VECTOR_ELEMENTS_H
 
@@ -33,7 +33,7 @@ INLINE bool has_vector_load(qd_element element)
     case element:                                                                                                      \
         LOAD(uint8_t, decode(qd_small_float_of(element), load_u8(from)));
 
-/* The block that starts at element `at`. */
+/* Loads BLOCK elements, from index `at` on, and converts them to floats. */
 INLINE void load_elements(qd_element element, const void *source, size_t at, floats v[VECTORS])
 {
     switch (element) {
@@ -73,7 +73,7 @@ static void widen(qd_element element, size_t n, const void *source, float *out)
     }
 }
 
-/* Packing takes four codes in each lane: two bytes of 4-bit codes, or one of 2-bit codes. */
+/* Each 32-bit lane holds four unpacked codes. They pack into two bytes at 4 bits, or into one byte at 2 bits. */
 enum { CODES_PER_LANE = 4, EVERY_BYTE = 0x01010101, EVERY_WORD = 0x00010001 };
 
 static void pack(unsigned bits, size_t n, const uint8_t *codes, uint8_t *packed)
@@ -122,7 +122,7 @@ static bool binarize(size_t n, const float *x, uint8_t *bits)
         uint32_t word = 0;
         EACH (i)
             word |= mask_bits(v[i] > 0) << (i * LANES);
-        /* Reverses the bits of each byte. */
+        /* The first element belongs in a byte's highest bit, so the bits of each byte are reversed. */
         word = (word & 0x55555555) << 1 | (word >> 1 & 0x55555555);
         word = (word & 0x33333333) << 2 | (word >> 2 & 0x33333333);
         word = (word & 0x0f0f0f0f) << 4 | (word >> 4 & 0x0f0f0f0f);

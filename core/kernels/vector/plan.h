@@ -1,19 +1,20 @@
-/* The formulas of core/plan.h, a block at a time.
+/* The formulas of core/plan.h, applied to BLOCK elements at a time.
  *
- * Each loop is compiled apart for strided and contiguous patches, and for plain plans: those of `onnx`, `pytorch` and
- * `pytorch_quantization`, whose loops hold no trace of the steps that only other dialects take. */
+ * The compiler makes several copies of each loop, with some choices fixed as constants. One choice is whether the
+ * patch is strided. Another is whether the plan is plain, which means that it has none of the steps that only
+ * TensorFlow and OneFlow use, so that the common conventions do not pay for those. */
 #ifndef QD_CORE_KERNELS_VECTOR_PLAN_H
 #define QD_CORE_KERNELS_VECTOR_PLAN_H
 
 #include "core/kernels/vector/elements.h"
 
-/* Where a block is. `strided` and `plain` are constants in each compiled loop. */
+/* The position of the block that a loop is on. `strided` and `plain` are constants in each compiled copy of a loop. */
 typedef struct place {
     bool strided;
     bool plain;
     size_t group;
-    size_t at;       /* In the patch. */
-    size_t repeated; /* How many of its first elements the block before it has done too. */
+    size_t at;       /* The index of the block's first element in the patch. */
+    size_t repeated; /* A row's last block may overlap the one before it, by this many elements. */
 } place;
 
 /* Runs the statement after it with `here` at each block of `patch`. */
@@ -41,7 +42,7 @@ static bool is_plain(const qd_plan *plan)
            (plan->rounding == QD_ROUND_EVEN || plan->rounding == QD_ROUND_TO_FORMAT);
 }
 
-/* A plan's array, for vector `i` of the block. */
+/* The values from one of the plan's arrays that belong to the elements in vector `i` of the block. */
 INLINE floats parameter(const float *array, place here, size_t i)
 {
     return here.strided ? load(array + here.group + i * LANES) : broadcast(array[here.group]);
@@ -87,7 +88,7 @@ INLINE void subtract(const float *array, place here, floats v[VECTORS])
     }
 }
 
-/* From x to u. */
+/* Turns inputs (x) into rounded codes that are not clamped yet (u). */
 INLINE void to_unclamped_codes(const qd_plan *plan, place here, floats v[VECTORS])
 {
     if (!here.plain && plan->input_low) {
@@ -102,7 +103,8 @@ INLINE void to_unclamped_codes(const qd_plan *plan, place here, floats v[VECTORS
         EACH (i)
             v[i] = round_even(v[i]);
     } else if (!here.plain && plan->rounding == QD_ROUND_AWAY) {
-        /* With the float just under a half, the sum reaches the next integer from a tie, and from nothing less. */
+        /* Adding exactly 0.5 would carry 0.49999997 up to 1. Adding the float just below 0.5 reaches the next
+         * integer from a tie, but not from anything less. */
         EACH (i)
             v[i] = round_toward_zero(v[i] + with_sign_of(broadcast(0x1.fffffep-2F), v[i]));
     } else if (!here.plain && plan->rounding == QD_ROUND_HALF_UP) {
@@ -118,19 +120,20 @@ INLINE void clamp_codes(const qd_plan *plan, floats v[VECTORS])
         v[i] = clamp(v[i], broadcast(plan->low), broadcast(plan->high));
 }
 
-/* Two to the exponent that `v` has in `format`, where subnormals share the least. */
+/* 2 to the power of the exponent that `v` has in `format`. Subnormal values count as having the lowest normal one. */
 INLINE floats power_in(qd_small_float format, floats v)
 {
     return greater((floats)((ints)v & QD_F32_EXPONENT), broadcast(qd_power_of_two(1 - format.bias)));
 }
 
-/* The power of two whose last place is worth the spacing of `format` at `magnitude`: adding it rounds to the format. */
+/* A power of two so large that float32's spacing there equals the spacing of `format` at `magnitude`. Adding it to
+ * the magnitude, and subtracting it again, therefore rounds the magnitude to the format. */
 INLINE floats rounder(qd_small_float format, floats magnitude)
 {
     return power_in(format, magnitude) * qd_power_of_two(QD_F32_MANTISSA_BITS - format.mantissa_bits);
 }
 
-/* From u to q. */
+/* Clamps codes (u to q), and for a float dtype rounds them to its values. */
 INLINE void to_codes(const qd_plan *plan, qd_small_float format, floats v[VECTORS])
 {
     clamp_codes(plan, v);
@@ -142,7 +145,7 @@ INLINE void to_codes(const qd_plan *plan, qd_small_float format, floats v[VECTOR
     }
 }
 
-/* From q to y. */
+/* Turns codes (q) into the real numbers that they stand for (y). */
 INLINE void to_values(const qd_plan *plan, place here, floats v[VECTORS])
 {
     subtract(plan->zero, here, v);
@@ -150,9 +153,11 @@ INLINE void to_values(const qd_plan *plan, place here, floats v[VECTORS])
     add(here.plain ? NULL : plan->base, here, v);
 }
 
-/* The bit patterns of the values of `format` that are nearest to a block of clamped ones. The rounder carries the
- * exponent field in its low bits, where, being even, it moves no tie. The sum adds the number of spacings to it, a
- * normal value's leading 1 among them. */
+/* Rounds a block of clamped values to `format`, and gives their bit patterns.
+ *
+ * As with `rounder`, each magnitude is added to a large power of two, so that the low bits of the sum count the
+ * format's spacings. The format's exponent field is put in the low bits of that large number beforehand, so the
+ * sum's low byte is the finished code. The number put there is even, so ties still round to even. */
 INLINE void encode(qd_small_float format, const floats v[VECTORS], ints codes[VECTORS])
 {
     const int shift = QD_F32_MANTISSA_BITS - format.mantissa_bits;
@@ -192,8 +197,9 @@ INLINE void store_codes(qd_element element, place here, const floats v[VECTORS],
     }
 }
 
-/* A plain loop watches u alone, which is not finite if x is not. That also raises the alarm for a u that merely
- * overflowed, so the general loop has the last word. */
+/* The loop returns false if it sees a NaN or an infinity. To save time, the plain copy checks only the unclamped
+ * codes, which are not finite if the input is not. They are also infinite when a finite input merely overflows and
+ * should be clamped, so after a false the caller runs the general copy, which tells the two apart. */
 INLINE bool quantize_loop(place here, const qd_plan plan, const qd_patch patch, const float *x, void *codes)
 {
     ints alarm = {0};
@@ -213,7 +219,7 @@ INLINE bool quantize_loop(place here, const qd_plan plan, const qd_patch patch, 
     return is_silent(alarm);
 }
 
-/* The commonest plans of all, with every choice made at compile time. */
+/* The copies of the loop for one-byte integer codes, the commonest case, with every choice made at compile time. */
 INLINE bool quantize_to_bytes(qd_plan plan, bool divide, const qd_patch *patch, const float *x, void *codes)
 {
     plan.codes = QD_U8; /* Signed codes are stored the same way. */
@@ -222,7 +228,9 @@ INLINE bool quantize_to_bytes(qd_plan plan, bool divide, const qd_patch *patch, 
         plan.rounding = QD_ROUND_EVEN;
         return FOR_PATCH(quantize_loop, true, &plan, patch, x, codes);
     }
-    plan.rounding = QD_ROUND_TO_FORMAT; /* The bounds are integers, so the conversion after them can do the rounding. */
+    /* With no zero point to add, the separate rounding step can be left out, which is what this setting does. The
+     * bounds are integers, and the conversion to integers after the clamp rounds to even anyway. */
+    plan.rounding = QD_ROUND_TO_FORMAT;
     return FOR_PATCH(quantize_loop, true, &plan, patch, x, codes);
 }
 
@@ -320,7 +328,7 @@ INLINE bool fake_quantize_loop(place here, const qd_plan plan, const qd_patch pa
     return is_silent(alarm);
 }
 
-/* The commonest plans again: integers with no zero point. */
+/* The copies of the fake quantizing loop for the commonest case: integer codes with no zero point. */
 INLINE bool fake_quantize_symmetric(qd_plan plan, bool divide, const qd_patch *patch, const float *x, float *y)
 {
     plan.divide_by_factor = divide;
