@@ -10,20 +10,21 @@ enum {
     SMALL_ALIGNMENT = 16,
     ALIGNED_FROM = 256,
     SHARED_BLOCK_SIZE = 32768,
-    /* An arena that fills many goes on with blocks that its allocator may keep, where malloc would unmap small ones. */
+    /* After this many shared blocks, an arena switches to larger ones. The daemon's allocator keeps large blocks for
+     * the next call, whereas malloc would return the many small ones to the system. */
     SMALL_SHARED_BLOCKS = 16,
     LARGE_SHARED_BLOCK_SIZE = (256 << 10) - BLOCK_ALIGNMENT,
 };
 
-/* Allocations up to this size share a block. Under AddressSanitizer none do, so that it sees every overrun, and fault
- * injection reaches every allocation. */
+/* Allocations up to this size are carved from a shared block. Under AddressSanitizer each allocation gets its own
+ * block, so that every overrun is detected, and the fault tests can fail every allocation. */
 #ifdef QD_SEPARATE_ALLOCATIONS
 #define LARGEST_SHARED 0
 #else
 #define LARGEST_SHARED (SHARED_BLOCK_SIZE / 4)
 #endif
 
-/* Stands in the first BLOCK_ALIGNMENT bytes of what the allocator gave. */
+/* The header of a block. It lies in the first BLOCK_ALIGNMENT bytes, and the usable memory follows. */
 typedef struct block {
     struct block *previous, *next;
     size_t size;
@@ -39,9 +40,9 @@ struct qd_arena {
     qd_allocator allocator;
     block *blocks;
     deferred *deferred;
-    uint8_t *shared; /* The block being filled, or NULL. */
+    uint8_t *shared; /* The shared block that small allocations are taken from, or NULL. */
     size_t shared_size, shared_used;
-    size_t shared_blocks; /* So far. */
+    size_t shared_blocks; /* How many shared blocks have been allocated. */
 };
 
 static void *take_from_libc(void *state, size_t size, qd_error *err)

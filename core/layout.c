@@ -12,7 +12,8 @@ static bool is_reduced(const qd_level *level)
     return level->groups == 1;
 }
 
-/* Adds a level outside those that are there, or merges it with a neighbour of its own kind. */
+/* Adds the next level outwards. It is merged into the previous level if both are kept or both are reduced, which gives
+ * the kernels longer rows. */
 static void add_level(qd_layout *layout, size_t length, size_t block)
 {
     if (length == 1)
@@ -25,7 +26,8 @@ static void add_level(qd_layout *layout, size_t length, size_t block)
         layout->levels[layout->level_count++] = added;
 }
 
-/* `blocks` has each dimension's block, none longer than the dimension. */
+/* `blocks` gives each dimension's block length, at most the dimension's own. A dimension that its block divides evenly
+ * becomes two levels: a reduced one within a block, and a kept one across the blocks. */
 static void make_levels(qd_layout *layout, const size_t *blocks)
 {
     layout->period = layout->count;

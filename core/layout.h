@@ -1,14 +1,16 @@
-/* How a tensor's elements fall into groups, the sets that share a scale, and how to walk them in memory order. */
+/* A layout says which group each element of a tensor belongs to, a group being the elements that share a scale. It also
+ * cuts the tensor, in memory order, into patches that a kernel can process in one call. */
 #ifndef QD_CORE_LAYOUT_H
 #define QD_CORE_LAYOUT_H
 
 #include "core/tensor.h"
 
-/* An empty tensor costs its sender nothing, yet each of its groups needs a scale. */
+/* A tensor of shape [0, 1000000000] takes a few bytes to send, yet could need a billion scales. This is the most groups
+ * that an empty tensor may have. */
 enum { QD_MAX_EMPTY_GROUPS = 1 << 20 };
 
-/* One dimension, or several neighbours merged. Index i along it is in group i / block: a kept dimension has a block
- * of 1, and a reduced one a block as long as itself. */
+/* A level is one dimension, or several neighbouring ones merged. Index i along it belongs to group i / block. A "kept"
+ * level has a group for each index (block is 1), and a "reduced" level has a single group (block is its length). */
 typedef struct qd_level {
     size_t length;
     size_t block;
@@ -18,8 +20,8 @@ typedef struct qd_level {
 /* Groups are numbered in the row-major order of `group_shape`. */
 typedef struct qd_layout {
     qd_shape shape;
-    qd_shape group_shape; /* The shape of a scale. */
-    size_t count;         /* Elements. */
+    qd_shape group_shape; /* The shape of the tensor of scales. */
+    size_t count;         /* The number of elements. */
     size_t groups;
     size_t period; /* Elements this far apart are in the same group. */
     size_t level_count;
@@ -30,27 +32,29 @@ typedef struct qd_layout {
     size_t start;
 } qd_layout;
 
-/* Keeps `axes`; or, if `block_size` is not 0, makes blocks along the one axis, or the last if there is none.
- * QD_INVALID, naming `axis`, if one is out of range or repeated. QD_TOO_LARGE if the shape fails qd_shape_check, or is
- * empty and yet has too many groups. */
+/* If `block_size` is 0, makes one group for each combination of indices along `axes`. Otherwise each group is a block
+ * of that many elements along the one axis given, or along the last axis if none is.
+ *
+ * Returns QD_INVALID, naming `axis`, if an axis is out of range or repeated. Returns QD_TOO_LARGE if the shape fails
+ * qd_shape_check, or is empty and has more than QD_MAX_EMPTY_GROUPS groups. */
 qd_status qd_layout_init(const qd_shape *shape, size_t axis_count, const int *axes, size_t block_size, qd_layout *out,
                          qd_error *err);
 
-/* One group. `shape` must have passed qd_shape_check. */
+/* The layout that puts the whole tensor in one group. `shape` must have passed qd_shape_check. */
 qd_layout qd_layout_whole(const qd_shape *shape);
 
-/* `count` elements as rows of `width`, the last perhaps short, with one group for each column. */
+/* The layout of `count` elements in rows of `width`, with one group for each column. The last row may be short. */
 qd_layout qd_layout_columns(size_t count, size_t width);
 
-/* The length of a whole row of the layout's patches. */
+/* The length of a patch's rows when nothing cuts them short. */
 size_t qd_layout_row_length(const qd_layout *layout);
 
-/* `rows * length` elements that follow each other in memory. */
+/* A patch is `rows * length` consecutive elements in which either each row or each column is one group. */
 typedef struct qd_patch {
     size_t rows;
     size_t length;
-    size_t group; /* Of the first element. */
-    bool strided; /* If so, column c is in `group + c`. If not, row r is in `group + r`. */
+    size_t group; /* The group of the first element. */
+    bool strided; /* If true, column c is in group `group + c`. If false, row r is in group `group + r`. */
 } qd_patch;
 
 /* The largest patch that starts at element `first` and has at most `limit` elements, which must be at least 1.
@@ -70,7 +74,7 @@ static inline size_t qd_patch_group(const qd_patch *patch, size_t row, size_t co
     return patch->group + (patch->strided ? column : row);
 }
 
-/* `n` elements of group 0. */
+/* A patch of one row of `n` elements, all in group 0. */
 static inline qd_patch qd_single_run(size_t n)
 {
     return (qd_patch){.rows = 1, .length = n};

@@ -2,8 +2,9 @@
 
 #include <string.h>
 
-/* Rows are filled this many floats at a time, so each array in the room is followed by as many spare ones. */
-enum { STROKE = 4 };
+/* A row is filled this many floats at a time, which may write past its end. So each array in `room` is followed by this
+ * many spare floats. */
+enum { FILL_WIDTH = 4 };
 
 static void spread_patch(const qd_patch *patch, const float *by_group, float *out)
 {
@@ -15,9 +16,9 @@ static void spread_patch(const qd_patch *patch, const float *by_group, float *ou
             continue;
         }
         const float value = by_group[row];
-        const float stroke[STROKE] = {value, value, value, value};
-        for (size_t column = 0; column < length; column += STROKE)
-            memcpy(out + column, stroke, sizeof stroke);
+        const float copies[FILL_WIDTH] = {value, value, value, value};
+        for (size_t column = 0; column < length; column += FILL_WIDTH)
+            memcpy(out + column, copies, sizeof copies);
     }
 }
 
@@ -37,7 +38,7 @@ static void spread(qd_walk *walk, size_t first, size_t count)
 
 static size_t capacity(const qd_walk *walk)
 {
-    return (walk->stride - STROKE) / QD_SHORT_ROW * QD_SHORT_ROW;
+    return (walk->stride - FILL_WIDTH) / QD_SHORT_ROW * QD_SHORT_ROW;
 }
 
 void qd_walk_start(qd_walk *walk, const qd_plan *plan, const qd_layout *layout)

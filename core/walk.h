@@ -1,20 +1,22 @@
-/* Hands a tensor to the kernels in patches that are long enough for them.
+/* Cuts a tensor into patches whose rows are long enough for the vector kernels.
  *
- * Where the layout's own rows are short, such as blocks of 4 or a last axis of 3, the plan's arrays are spread out to
- * one value an element, and a stretch of the tensor then runs as one strided row. */
+ * Some layouts have short rows, such as blocks of 4 or a last axis of 3. For those, the plan's arrays are "spread":
+ * each group's value is copied once for each of its elements, so scales a, b with blocks of 4 become a a a a b b b b.
+ * Many short rows can then run as one long strided row. */
 #ifndef QD_CORE_WALK_H
 #define QD_CORE_WALK_H
 
 #include "core/kernels/kernels.h"
 
-/* Do not copy one: it points into itself. */
+/* A qd_walk holds pointers to its own members, so it must not be copied. */
 typedef struct qd_walk {
-    const qd_plan *plan; /* The one to give the kernels. */
+    const qd_plan *plan; /* The plan to pass to the kernels: `source`, or `spread` if the rows are short. */
 
     const qd_plan *source;
     const qd_layout *layout;
+    /* If the pattern of groups repeats soon enough to fit in `room`, it is spread once; otherwise for each patch. */
     enum { QD_WALK_DIRECT, QD_WALK_SPREAD_ONCE, QD_WALK_SPREAD_EACH } mode;
-    size_t stride; /* Between arrays in `room`. */
+    size_t stride; /* The distance between the spread arrays in `room`, in floats. */
     qd_layout columns;
     qd_plan spread;
     float room[QD_TILE];
@@ -22,7 +24,7 @@ typedef struct qd_walk {
 
 void qd_walk_start(qd_walk *walk, const qd_plan *plan, const qd_layout *layout);
 
-/* As qd_layout_patch, but the groups are those of `walk->plan`, and hold until the next call. */
+/* Like qd_layout_patch, but the patch's groups index the arrays of `walk->plan`, which the next call may overwrite. */
 qd_patch qd_walk_patch(qd_walk *walk, size_t first, size_t limit);
 
 #endif

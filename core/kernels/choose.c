@@ -1,4 +1,4 @@
-/* Which tables this build has, and which of them this CPU runs. */
+/* Lists the kernel tables in this build, and chooses one that this CPU can run. */
 #include "core/kernels/kernels.h"
 
 #include <stdio.h>
@@ -18,7 +18,7 @@
 #define ON_ARM(table) NULL
 #endif
 
-/* Slowest first. */
+/* The slowest comes first, since qd_kernels_best takes the last table that the CPU can run. */
 static const struct {
     const char *name;
     const qd_kernels *table;

@@ -4,7 +4,7 @@
 #include <cpuid.h>
 #include <stdbool.h>
 
-/* clang's __builtin_cpu_supports knows neither of these two. */
+/* F16C and AVX-VNNI are read from CPUID, because clang's __builtin_cpu_supports knows neither. */
 static bool has_f16c(void)
 {
     unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
@@ -13,14 +13,14 @@ static bool has_f16c(void)
 
 static bool has_avx_vnni(void)
 {
-    /* Leaf 7 says how many subleaves it has. */
+    /* Subleaf 0 of leaf 7 gives the highest valid subleaf in eax, so it is checked before subleaf 1 is read. */
     enum { AVX_VNNI_BIT = 1 << 4 };
     unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
     return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && eax >= 1 &&
            __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & AVX_VNNI_BIT);
 }
 
-/* __builtin_cpu_supports also asks whether the operating system saves the wider registers. */
+/* __builtin_cpu_supports also checks that the operating system saves the wide registers on a context switch. */
 unsigned qd_cpu_features(void)
 {
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("popcnt") || !has_f16c())

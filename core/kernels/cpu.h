@@ -1,8 +1,8 @@
-/* The instructions that this CPU has, and whose registers the operating system saves. */
+/* Detects the instruction sets that both this CPU and the operating system support. */
 #ifndef QD_CORE_KERNELS_CPU_H
 #define QD_CORE_KERNELS_CPU_H
 
-/* Each covers all that core/kernels/sources.cmake lets the compiler use in the files that need it. */
+/* Each flag must cover every instruction set that core/kernels/sources.cmake enables for the files that need it. */
 enum {
     QD_CPU_AVX2 = 1 << 0, /* With F16C and POPCNT. */
     QD_CPU_AVX_VNNI = 1 << 1,

@@ -1,8 +1,9 @@
-/* The integer product: uint8 activations times int8 weights, summed exactly in 32 bits.
+/* The integer matrix product: uint8 activations times int8 weights, summed exactly in 32 bits.
  *
- * Weights lie in panels of 16 columns, a column being one output. A panel is a run of 64-byte quads, and a quad holds
- * four successive weights of each column in turn: the operand of x86's vpdpbusd and of Arm's udot. The last quad and
- * the last panel are filled with zeros. */
+ * A column is one output, and the depth is the dimension that is summed over. The weights are packed in panels of 16
+ * columns. A panel is a sequence of 64-byte quads, and a quad holds four consecutive weights of the first column, then
+ * four of the second, and so on. That is the order which x86's vpdpbusd and Arm's udot read. The last quad and the last
+ * panel are padded with zeros. */
 #ifndef QD_CORE_KERNELS_MATMUL_H
 #define QD_CORE_KERNELS_MATMUL_H
 
@@ -14,21 +15,21 @@ enum {
     QD_QUAD_DEPTH = 4,
     QD_QUAD_BYTES = QD_PANEL_COLUMNS * QD_QUAD_DEPTH,
     QD_MATMUL_MAX_ROWS = 24,
-    QD_MATMUL_MAX_DEPTH = 65536, /* 65536 * 255 * 128 is below 2^31. */
+    QD_MATMUL_MAX_DEPTH = 65536, /* 65536 * 255 * 128 is below 2^31, so no sum overflows. */
 };
 
 typedef struct qd_matmul {
     size_t rows;  /* From 1 to QD_MATMUL_MAX_ROWS. */
-    size_t depth; /* From 1 to QD_MATMUL_MAX_DEPTH. Activations end there, even within a quad. */
+    size_t depth; /* From 1 to QD_MATMUL_MAX_DEPTH. Unlike the weights, activations are not padded to a quad. */
     size_t panels;
     const uint8_t *activations;
     size_t row_stride;
     const int8_t *weights; /* The first quad of the first panel. */
     size_t panel_stride;
-    const int32_t *weight_sums; /* Of each column of the panels, over this depth. */
+    const int32_t *weight_sums; /* For each column, the sum of its weights over `depth`. */
 } qd_matmul;
 
-/* Each sets `sums`, which is [rows, panels * QD_PANEL_COLUMNS]. */
+/* Each of these writes the product to `sums`, whose shape is [rows, panels * QD_PANEL_COLUMNS]. */
 void qd_matmul_scalar(const qd_matmul *product, int32_t *sums);
 void qd_matmul_avx2(const qd_matmul *product, int32_t *sums);
 void qd_matmul_avx2_vnni(const qd_matmul *product, int32_t *sums);

@@ -1,8 +1,9 @@
-/* A loop to unroll in full, whose count is a constant once its function has been inlined. */
+/* UNROLLED is a for loop that the compiler unrolls completely. Its count must be a constant after inlining. */
 #ifndef QD_CORE_KERNELS_UNROLLED_H
 #define QD_CORE_KERNELS_UNROLLED_H
 
-/* Given a number, clang unrolls before it has inlined and knows the count, and the sums then stay in memory. */
+/* clang needs "full" and not a number. With a number it unrolls before inlining has revealed the count, and arrays of
+ * sums then stay in memory instead of registers. */
 #ifdef __clang__
 #define UNROLLED(index, count) _Pragma("clang loop unroll(full)") for (size_t index = 0; (index) < (count); (index)++)
 #else

@@ -6,7 +6,8 @@
 
 #include "core/split.h"
 
-/* The blocks do not depend on the number of threads, so neither does the order of any sum. */
+/* The output is computed in blocks of a fixed size, so the order of each float sum, and hence the result, does not
+ * depend on the number of threads. */
 enum { BLOCK_ROWS = 256, BLOCK_COLUMNS = 128 };
 
 void qd_blas_start(void)
@@ -30,8 +31,10 @@ static void multiply_block(void *argument, size_t index)
     const float *input = product->input + row * product->depth;
     const float *weights = product->weights + column * product->depth;
     float *output = product->output + row * product->stride + column;
-    if (rows == 1) {                                          /* sgemm would copy the weights first. */
-        memset(output, 0, (size_t)columns * sizeof(*output)); /* So that no stale NaN is scaled. */
+    /* One row goes to sgemv, since sgemm would first copy the weights. The output is zeroed here and then added to:
+     * asked to scale it by 0 instead, sgemv could keep a NaN that was left in that memory. */
+    if (rows == 1) {
+        memset(output, 0, (size_t)columns * sizeof(*output));
         cblas_sgemv(CblasRowMajor, CblasNoTrans, columns, depth, 1, weights, depth, input, 1, 1, output, 1);
     } else {
         cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasTrans, rows, columns, depth, 1, input, depth, weights, depth, 0,

@@ -1,12 +1,14 @@
-/* The integer product without VNNI: sum(a * w) = centre * sum(w) + sum((a - centre) * w), for any centre. The nearer
- * the activations are to it, the more of them take the quicker of two ways. Sums may wrap on their way, but end exact.
- */
+/* The integer matrix product for AVX2 without VNNI.
+ *
+ * For any number c, sum(a * w) = c * sum(w) + sum((a - c) * w). Each row's c, its "centre", is about the mean of its
+ * activations, so most a - c are small. Small values can take the fast path of matmul_bytes.h, and matmul_words.h
+ * handles the rest. A partial sum may wrap around 32 bits, but the final sum fits and is exact. */
 #include <assert.h>
 
 #include "core/kernels/avx2/matmul_bytes.h"
 #include "core/kernels/avx2/matmul_words.h"
 
-/* Of the row's start, which is near enough. */
+/* Returns the mean of the first STRETCH codes. Any centre gives the exact result, so an estimate is enough. */
 static uint8_t mean_of(size_t depth, const uint8_t *codes)
 {
     const size_t count = qd_min_size(depth, STRETCH);

@@ -1,9 +1,11 @@
-/* The way that suits most activations: vpmaddubsw takes the bytes as they are. Three instructions for 32 products.
+/* The fast path of the AVX2 matrix product. vpmaddubsw multiplies unsigned by signed bytes without widening them first,
+ * so 32 products take three instructions.
  *
- * It adds products in pairs, and saturates the pair at 16 bits. So the weights, plus 128, are its unsigned side, and
- * the centred activations its signed side. Where two of those, and their sum, are each within 127 of 0, the pair is
- * within 255 * 127, whatever the weights. A quad with any other pair is an outlier: it counts as zeros, and is widened
- * apart. */
+ * The instruction adds neighbouring products in pairs, and saturates each pair's sum at 16 bits, which must not happen.
+ * The weights plus 128 are its unsigned operand, and the centred activations its signed one. If two neighbouring
+ * activations and their sum all lie within 127 of zero, the pair's sum is at most 255 * 127 in magnitude, which fits. A
+ * quad of activations that breaks this rule is an "outlier": the main loop sees zeros in its place, and it is
+ * multiplied separately in 16 bits. */
 #ifndef QD_CORE_KERNELS_AVX2_MATMUL_BYTES_H
 #define QD_CORE_KERNELS_AVX2_MATMUL_BYTES_H
 
@@ -12,9 +14,9 @@
 #include "core/kernels/avx2/matmul_stretch.h"
 
 enum {
-    BYTE_ROW = STRETCH + 64, /* A power of two would put all rows in the same cache sets. */
+    BYTE_ROW = STRETCH + 64, /* Rows a power of two apart would compete for the same cache sets. */
     BYTE_TILE_ROWS = 4,
-    QUADS_PER_OUTLIER = 12, /* With more outliers than that, it is as quick to widen everything. */
+    QUADS_PER_OUTLIER = 12, /* If over one quad in 12 is an outlier, matmul_words.h is just as fast. */
     WEIGHT_OFFSET = 128,
     SAFE_DISTANCE = 127,
 };
@@ -26,13 +28,13 @@ typedef struct outlier {
 
 typedef struct byte_rows {
     _Alignas(64) int8_t activations[QD_MATMUL_MAX_ROWS * BYTE_ROW];
-    int32_t first_sums[QD_MATMUL_MAX_ROWS]; /* These cancel WEIGHT_OFFSET. */
+    int32_t first_sums[QD_MATMUL_MAX_ROWS]; /* Each row's sums start here, to cancel what WEIGHT_OFFSET adds. */
     size_t outlier_ends[QD_MATMUL_MAX_ROWS];
     size_t outlier_count, most_outliers;
     outlier outliers[QD_MATMUL_MAX_ROWS * STRETCH / QD_QUAD_DEPTH / QUADS_PER_OUTLIER];
 } byte_rows;
 
-/* All ones in the lane of each quad that is no outlier. */
+/* Returns a mask with one 32-bit lane for each quad: all ones if the quad is safe, and zero if it is an outlier. */
 static inline __m256i safe_quads(__m256i codes, uint8_t centre)
 {
     const __m256i centres = _mm256_set1_epi16(centre);
@@ -43,13 +45,14 @@ static inline __m256i safe_quads(__m256i codes, uint8_t centre)
     return _mm256_cmpeq_epi32(_mm256_cmpgt_epi16(distance, _mm256_set1_epi16(SAFE_DISTANCE)), _mm256_setzero_si256());
 }
 
-/* Each lane is the sum of its four products. */
+/* Multiplies the bytes, and returns in each 32-bit lane the sum of its four products. */
 static inline __m256i dot(__m256i unsigned_bytes, __m256i signed_bytes)
 {
     return _mm256_madd_epi16(_mm256_maddubs_epi16(unsigned_bytes, signed_bytes), _mm256_set1_epi16(1));
 }
 
-/* Bit i of `lanes` stands for quad `first_quad + i`. False if they are too many. */
+/* Appends an outlier for each set bit of `lanes`, where bit i stands for quad `first_quad + i`. Returns false if there
+ * are too many outliers. */
 static bool list_outliers(byte_rows *out, unsigned lanes, const uint8_t *codes, uint8_t centre, size_t first_quad)
 {
     for (; lanes != 0; lanes &= lanes - 1) {
@@ -90,7 +93,7 @@ static bool centre_row(const stretch *part, size_t row, byte_rows *out)
     return true;
 }
 
-/* `rows` is a constant wherever this is inlined, so the loops over them unroll into registers. */
+/* `rows` is a constant wherever this is inlined, so the loops unroll and the sums stay in registers. */
 static inline __attribute__((always_inline)) void
 multiply_byte_tile(size_t rows, const stretch *part, const byte_rows *centred, size_t first_row, size_t panel)
 {
@@ -151,7 +154,7 @@ static void multiply_outliers(const outlier *first, const outlier *end, const in
         add_partial_columns(partial[2 * pair], partial[2 * pair + 1], sums + 2 * pair * VECTOR_COLUMNS);
 }
 
-/* False, with nothing added, if outliers are too common. */
+/* Adds the stretch's products to its sums. Returns false, having added nothing, if there are too many outliers. */
 static bool multiply_as_bytes(const stretch *part)
 {
     const qd_matmul *product = part->product;

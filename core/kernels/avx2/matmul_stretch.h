@@ -1,4 +1,4 @@
-/* What the two ways to multiply on AVX2 share. */
+/* What matmul_bytes.h and matmul_words.h share. Both work through the depth one "stretch" of 1024 at a time. */
 #ifndef QD_CORE_KERNELS_AVX2_MATMUL_STRETCH_H
 #define QD_CORE_KERNELS_AVX2_MATMUL_STRETCH_H
 
@@ -9,12 +9,14 @@
 #include "core/kernels/unrolled.h"
 
 enum {
-    STRETCH = 1024,     /* How many activations of each row are prepared at a time. */
-    VECTOR_COLUMNS = 4, /* Widened to 16 bits, a vector holds this many columns of a quad, in two partial sums each. */
+    STRETCH = 1024, /* How many activations of each row are prepared at a time. */
+    /* A vector of weights widened to 16 bits covers this many columns of a quad, with two partial sums for each. */
+    VECTOR_COLUMNS = 4,
     PANEL_VECTORS = QD_PANEL_COLUMNS / VECTOR_COLUMNS,
 };
 
-/* A part of a product's depth. Its activations, each less its row's centre, are multiplied and added to `sums`. */
+/* One stretch of a product: `depth` activations of each row, from index `start`. The row's centre (see matmul.c) is
+ * subtracted from them, and their products with the weights are added to `sums`. */
 typedef struct stretch {
     const qd_matmul *product;
     const uint8_t *centres;
@@ -37,8 +39,9 @@ static inline int32_t *sums_of(const stretch *part, size_t row, size_t panel)
     return part->sums + (row * part->product->panels + panel) * QD_PANEL_COLUMNS;
 }
 
-/* How far beyond a panel's weights are those to fetch while it is multiplied by the rows before `end_row`, or 0.
- * Fetched before its last use, the next panel would push this one out of the first cache. */
+/* Returns the offset from this panel's weights to the next panel's, for prefetching, or 0 for no prefetch. Only the
+ * pass over the last rows prefetches: any earlier, the next panel would evict this one from the L1 cache while it is
+ * needed. */
 static inline size_t distance_to_fetch(const stretch *part, size_t panel, size_t end_row)
 {
     const qd_matmul *product = part->product;
@@ -50,7 +53,8 @@ static inline __m256i widened_weights(const int8_t *quad, size_t vector)
     return _mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)quad + vector));
 }
 
-/* Given the intrinsic, gcc does all products first and spills them, or copies each sum at every step. */
+/* This addition is in assembly because, given the intrinsic, gcc either computes all the products first and spills them
+ * to the stack, or copies each sum to another register at every step. */
 static inline __m256i add_in_place(__m256i sum, __m256i products)
 {
     __asm__ volatile("vpaddd %1, %0, %0" : "+x"(sum) : "x"(products));
@@ -62,7 +66,7 @@ static inline void add_columns(__m256i columns, int32_t *sums)
     _mm256_storeu_si256((__m256i *)sums, _mm256_add_epi32(columns, _mm256_loadu_si256((const __m256i *)sums)));
 }
 
-/* The same from two vectors of partial sums. */
+/* Like add_columns, but for two vectors in which each column has two neighbouring partial sums. */
 static inline void add_partial_columns(__m256i first, __m256i second, int32_t *sums)
 {
     add_columns(_mm256_permute4x64_epi64(_mm256_hadd_epi32(first, second), _MM_SHUFFLE(3, 1, 2, 0)), sums);

@@ -1,4 +1,4 @@
-/* AVX-VNNI's vpdpbusd, which unlike vpdpbusds does not saturate. */
+/* The integer matrix product with AVX-VNNI. It uses vpdpbusd, since the similar vpdpbusds saturates its sums. */
 #include <immintrin.h>
 
 #define LANES 8

@@ -1,16 +1,16 @@
-/* The way that suits any activations: both sides are widened to 16 bits for vpmaddwd. Four instructions for 32
- * products. */
+/* The general path of the AVX2 matrix product, right for any activations. Both operands are widened to 16 bits for
+ * vpmaddwd, which takes four instructions for 32 products. */
 #ifndef QD_CORE_KERNELS_AVX2_MATMUL_WORDS_H
 #define QD_CORE_KERNELS_AVX2_MATMUL_WORDS_H
 
 #include "core/kernels/avx2/matmul_stretch.h"
 
 enum {
-    WORD_ROW = STRETCH + 32, /* A power of two would put all rows in the same cache sets. */
+    WORD_ROW = STRETCH + 32, /* Rows a power of two apart would compete for the same cache sets. */
     WORD_TILE_ROWS = 6,
 };
 
-/* The operands of one tile: a few rows, times a stretch of one panel. */
+/* The operands of one register tile: a few rows of activations, and one stretch of one panel of weights. */
 typedef struct word_tile {
     size_t quads;
     const int16_t *activations; /* Rows are WORD_ROW apart. */
@@ -20,7 +20,7 @@ typedef struct word_tile {
     size_t sums_stride;
 } word_tile;
 
-/* Pads the last quad with zeros. */
+/* Widens a row to 16 bits and subtracts its centre. The last quad is padded with zeros. */
 static void widen_row(size_t depth, const uint8_t *codes, uint8_t centre, int16_t *out)
 {
     size_t k = 0;
@@ -34,7 +34,7 @@ static void widen_row(size_t depth, const uint8_t *codes, uint8_t centre, int16_
         out[k] = 0;
 }
 
-/* `rows` and `vectors` are constants wherever this is inlined, so the loops over them unroll into registers. */
+/* `rows` and `vectors` are constants wherever this is inlined, so the loops unroll and the sums stay in registers. */
 static inline __attribute__((always_inline)) void multiply_word_tile(size_t rows, size_t vectors, const word_tile *work,
                                                                      size_t first_column)
 {
@@ -65,7 +65,8 @@ static inline __attribute__((always_inline)) void multiply_word_tile(size_t rows
     }
 }
 
-/* Sixteen registers hold the sums of two rows across a panel, or of six across half of it. */
+/* AVX2's sixteen registers hold the sums of two rows for a whole panel, or of six rows for half a panel. So more than
+ * two rows take two passes. */
 static void multiply_word_rows(size_t rows, const word_tile *work)
 {
     if (rows == 1) {

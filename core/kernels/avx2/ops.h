@@ -1,11 +1,12 @@
-/* What the loops of kernels/vector need from an instruction set, in AVX2 and F16C. */
+/* The operations that the loops of kernels/vector need from an instruction set, here in AVX2 and F16C. The comments in
+ * this file define them for the other instruction sets too. */
 #ifndef QD_CORE_KERNELS_AVX2_OPS_H
 #define QD_CORE_KERNELS_AVX2_OPS_H
 
 #include <immintrin.h>
 
 #define LANES 8
-#define NARROWER_TABLE qd_kernels_scalar /* For the range of rows that are shorter than a vector. */
+#define NARROWER_TABLE qd_kernels_scalar /* Finds the range of rows that are shorter than one vector. */
 #include "core/kernels/vector/types.h"
 
 INLINE floats broadcast(float value)
@@ -13,7 +14,7 @@ INLINE floats broadcast(float value)
     return _mm256_set1_ps(value);
 }
 
-/* Exactly `a < b ? a : b` and `a > b ? a : b`, for NaN and for the two zeros too. */
+/* These must equal `a < b ? a : b` and `a > b ? a : b` exactly, also for NaN and for zeros of either sign. */
 INLINE floats lesser(floats a, floats b)
 {
     return _mm256_min_ps(a, b);
@@ -34,16 +35,16 @@ INLINE floats choose(ints mask, floats if_true, floats if_false)
     return _mm256_blendv_ps(if_false, if_true, (__m256)mask);
 }
 
-/* Bit i is lane i. */
+/* Returns an integer whose bit i is set if lane i of the mask is true. */
 INLINE uint32_t mask_bits(ints mask)
 {
     return (uint32_t)_mm256_movemask_ps((__m256)mask);
 }
 
-/* The least lane of `low` and the greatest of `high`, neither of which holds NaN. */
+/* Finds the least lane of `low` and the greatest lane of `high`. Neither may hold NaN. */
 INLINE void fold_range(floats low, floats high, float *least, float *greatest)
 {
-    /* Negated, the greatest is a least too, and both are found at once. */
+    /* The greatest of `high` is minus the least of `-high`, so one series of minimums finds both. */
     high = -high;
     floats both = lesser(_mm256_blend_ps(low, high, 0xf0), _mm256_permute2f128_ps(low, high, 0x21));
     both = lesser(both, _mm256_permute_ps(both, 0x4e));
@@ -67,7 +68,7 @@ INLINE floats round_toward_zero(floats v)
     return _mm256_round_ps(v, _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC);
 }
 
-/* To the nearest, ties to even. Beyond int32 the result may be anything. */
+/* Rounds to the nearest integer, ties to even. For a value outside int32 the result is unspecified. */
 INLINE ints to_ints(floats v)
 {
     return (ints)_mm256_cvtps_epi32(v);
@@ -103,13 +104,14 @@ INLINE floats load_f64(const double *source)
     return _mm256_set_m128(_mm256_cvtpd_ps(_mm256_loadu_pd(source + 4)), _mm256_cvtpd_ps(_mm256_loadu_pd(source)));
 }
 
-/* LANES / 2 floats. */
+/* Loads LANES / 2 floats, and widens them. */
 INLINE doubles load_as_doubles(const float *source)
 {
     return _mm256_cvtps_pd(_mm_loadu_ps(source));
 }
 
-/* A store that goes past the caches, to an address aligned to a vector, and the fence that must follow the last. */
+/* `stream` stores without filling the caches, to an address that is aligned to a vector. Call end_streaming after the
+ * last such store, so that other threads see the data. */
 INLINE void stream(float *out, floats v)
 {
     _mm256_stream_ps(out, v);
@@ -120,13 +122,14 @@ INLINE void end_streaming(void)
     _mm_sfence();
 }
 
-/* Undoes the interleaving that two packs leave in a block's bytes. Only AVX2 needs this. */
+/* AVX2's pack instructions work on each 128-bit half separately, so two rounds of packing shuffle a block's bytes. This
+ * restores their order. Other instruction sets need not define it. */
 INLINE __m256i in_order(__m256i packed)
 {
     return _mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
 }
 
-/* The low byte of each lane of a block. The values are in -128..255. */
+/* Stores the low byte of each lane of a block. The values must be in -128..255. */
 INLINE void store_bytes(void *out, const ints v[VECTORS])
 {
     const __m256i low_byte = _mm256_set1_epi16(0xff);
@@ -135,7 +138,7 @@ INLINE void store_bytes(void *out, const ints v[VECTORS])
     _mm256_storeu_si256(out, in_order(_mm256_packus_epi16(first & low_byte, second & low_byte)));
 }
 
-/* The low two bytes of each lane of a block. */
+/* Stores the low two bytes of each lane of a block. */
 INLINE void store_words(void *out, const ints v[VECTORS])
 {
     for (size_t i = 0; i < 2; i++) {

@@ -1,4 +1,4 @@
-/* The commonest plans of all, one-byte codes with no zero point, in fewer instructions than the shared loops take. */
+/* A faster AVX2 quantize kernel for the most common plans: one-byte integer codes with no zero point. */
 #ifndef QD_CORE_KERNELS_AVX2_SYMMETRIC_H
 #define QD_CORE_KERNELS_AVX2_SYMMETRIC_H
 
@@ -6,11 +6,13 @@
 
 #include "core/kernels/vector/plan.h"
 
-enum { LEAST_SHARING = 8 }; /* How many elements must share a factor, for its inverse to be worth finding. */
+/* Computing a factor's inverse pays off only if at least this many elements share the factor. */
+enum { LEAST_SHARING = 8 };
 
-/* round(x / factor), with the last vector taken off the divider, which would otherwise set the pace. The true inverse
- * lies between the neighbours of the rounded one, and each step keeps order. So where both neighbours give the same
- * code, the division gives it too. Beside a tie they may not, and then the division is done. */
+/* Computes round(x / factor) for a block. Division is the bottleneck, so the last vector is multiplied instead, by the
+ * float just below 1 / factor and by the float just above it. The exact inverse lies between those two, and multiplying
+ * and rounding preserve order. So if both products give the same code, division would give that code too. Near a tie
+ * they may differ, and then the vector is divided after all. */
 INLINE void divide_to_ints(const float *factors, const float *inverses, place here, const floats v[VECTORS],
                            ints codes[VECTORS])
 {
@@ -25,7 +27,8 @@ INLINE void divide_to_ints(const float *factors, const float *inverses, place he
         codes[LAST] = to_ints(v[LAST] / parameter(factors, here, LAST));
 }
 
-/* Packing saturates to a byte, so one pair of bounds then clamps the whole block. */
+/* Packs a block's 16-bit codes into bytes, and clamps them to the plan's bounds. Packing saturates, so the clamp can
+ * come afterwards, when the whole block fits in one vector. */
 INLINE __m256i clamp_to_bytes(const qd_plan *plan, __m256i first, __m256i second)
 {
     const __m256i low = _mm256_set1_epi8((char)(int)plan->low), high = _mm256_set1_epi8((char)(int)plan->high);
@@ -34,8 +37,9 @@ INLINE __m256i clamp_to_bytes(const qd_plan *plan, __m256i first, __m256i second
     return in_order(_mm256_max_epu8(low, _mm256_min_epu8(high, _mm256_packus_epi16(first, second))));
 }
 
-/* NaN, infinities and whatever is beyond int32 convert to the least int32, so the least int16 is the alarm; a very
- * negative u raises it needlessly. */
+/* Returns false if an input may not be finite. NaN, infinities and values beyond int32 all convert to INT32_MIN, which
+ * packs to INT16_MIN, so that is what the loop looks for. A finite but very negative value also gives false, and the
+ * general kernel then redoes the patch. */
 INLINE bool symmetric_loop(place here, const qd_plan plan, const qd_patch patch, const float *inverses, const float *x,
                            uint8_t *out)
 {
@@ -66,7 +70,8 @@ INLINE bool symmetric_loop(place here, const qd_plan plan, const qd_patch patch,
     return _mm256_movemask_epi8(_mm256_cmpeq_epi16(least, _mm256_set1_epi16(INT16_MIN))) == 0;
 }
 
-/* Signed codes get loops with fewer choices left in them. Even from memory, instructions set part of the pace. */
+/* The assignments below look redundant, but each turns a member of the plan into a constant, so that the compiler makes
+ * a copy of the loop without that branch. Fewer instructions help even when the input comes from main memory. */
 INLINE bool run_symmetric(qd_plan plan, bool divide, const qd_patch *patch, const float *inverses, const float *x,
                           void *codes)
 {
@@ -82,24 +87,26 @@ INLINE bool run_symmetric(qd_plan plan, bool divide, const qd_patch *patch, cons
     return FOR_PATCH(symmetric_loop, true, &plan, patch, inverses, x, codes);
 }
 
-/* At most QD_TILE `groups`. */
+/* `groups` is the number of groups in the patch, and must be at most QD_TILE. */
 static bool divide_with_inverses(qd_plan plan, qd_patch patch, size_t groups, const float *x, void *codes)
 {
     float inverses[QD_TILE];
     plan.factor += patch.group;
     patch.group = 0;
-    /* Each is the neighbour nearer to zero. 0 and infinity have a NaN beside them, which leads to the division. */
+    /* Stores the float next to 1 / factor on the side of zero. If 1 / factor is 0 or infinite, one of its two
+     * neighbours is a NaN, which makes divide_to_ints divide. */
     for (size_t group = 0; group < groups; group++)
         inverses[group] = qd_float_from_bits(qd_float_bits(1 / plan.factor[group]) - 1);
     return run_symmetric(plan, true, &patch, inverses, x, codes);
 }
 
-/* False if it does not apply, or has raised the alarm. The shared loops then have the last word. */
+/* Returns false if the shortcut does not suit the plan, or met a value that may not be finite. The caller then runs the
+ * general kernel. */
 static bool try_symmetric(const qd_plan *plan, const qd_patch *patch, const float *x, void *codes)
 {
     if (patch->length < BLOCK || !is_plain(plan) || plan->after || (plan->codes != QD_I8 && plan->codes != QD_U8))
         return false;
-    /* Where memory sets the pace, a row of inverses would only crowd the cache. */
+    /* A strided patch that is read from main memory gains nothing from inverses, which would only take up cache. */
     const size_t groups = patch->strided ? patch->length : patch->rows;
     const bool pays = groups * LEAST_SHARING <= qd_patch_count(patch) && !(patch->strided && plan->prefetch);
     if (plan->divide_by_factor && groups <= QD_TILE && pays)

@@ -1,3 +1,4 @@
+/* The two kernel tables for AVX2. They differ only in the integer matrix product. */
 #include "core/kernels/avx2/ops.h"
 
 #include "core/kernels/avx2/symmetric.h"

@@ -1,4 +1,4 @@
-/* AVX-512's vpdpbusd, which unlike vpdpbusds does not saturate. */
+/* The integer matrix product with AVX-512 VNNI. It uses vpdpbusd, since the similar vpdpbusds saturates its sums. */
 #include <immintrin.h>
 
 #define LANES 16

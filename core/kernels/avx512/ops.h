@@ -1,4 +1,4 @@
-/* The operations of avx2/ops.h, which describes them, in AVX-512 F and DQ. */
+/* The vector operations in AVX-512 F and DQ. avx2/ops.h describes each of them. */
 #ifndef QD_CORE_KERNELS_AVX512_OPS_H
 #define QD_CORE_KERNELS_AVX512_OPS_H
 
@@ -44,7 +44,8 @@ INLINE void fold_range(floats low, floats high, float *least, float *greatest)
     *greatest = _mm512_reduce_max_ps(high);
 }
 
-/* The immediate's high four bits, which are 0 here, say how many binary places to keep. */
+/* roundscale keeps as many binary places as the high four bits of its constant say. They are 0 in these three
+ * functions, which therefore round to integers. */
 INLINE floats round_even(floats v)
 {
     return _mm512_roundscale_ps(v, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
@@ -111,7 +112,7 @@ INLINE void end_streaming(void)
     _mm_sfence();
 }
 
-/* These two conversions truncate; they do not saturate. */
+/* The narrowing instructions in these two functions keep each lane's low bits, and do not saturate. */
 INLINE void store_bytes(void *out, const ints v[VECTORS])
 {
     EACH (i)

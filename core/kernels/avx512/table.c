@@ -1,8 +1,10 @@
+/* The two kernel tables for AVX-512. They differ only in the integer matrix product. */
 #include "core/kernels/avx512/ops.h"
 
 #include "core/kernels/vector/table.h"
 
-/* Without VNNI, wider vectors would give the integer product little: CPUs of that age have fewer ports for them. */
+/* This table borrows the AVX2 matrix product. CPUs without VNNI have fewer execution ports for 512-bit vectors than for
+ * 256-bit ones, so a wider version would gain little. */
 const qd_kernels qd_kernels_avx512 = {
     .name = "avx512",
     QD_VECTOR_KERNELS,

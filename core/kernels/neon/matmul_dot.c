@@ -1,4 +1,4 @@
-/* udot takes unsigned bytes on both sides, so the weights are moved up by 128. */
+/* The integer matrix product with Arm's udot. Both of its operands are unsigned, so 128 is added to each weight. */
 #include <arm_neon.h>
 
 #define LANES 4

@@ -1,4 +1,4 @@
-/* The operations of avx2/ops.h, which describes them, in the NEON that every 64-bit Arm CPU has. */
+/* The vector operations in NEON, which every 64-bit Arm CPU has. avx2/ops.h describes each of them. */
 #ifndef QD_CORE_KERNELS_NEON_OPS_H
 #define QD_CORE_KERNELS_NEON_OPS_H
 
@@ -18,7 +18,7 @@ INLINE floats choose(ints mask, floats if_true, floats if_false)
     return vbslq_f32((uint32x4_t)mask, if_true, if_false);
 }
 
-/* Not vminq_f32 and vmaxq_f32, which let NaN win and tell the two zeros apart. */
+/* vminq_f32 and vmaxq_f32 would not match the scalar kernels, since they propagate NaN and order -0 below +0. */
 INLINE floats lesser(floats a, floats b)
 {
     return choose(a < b, a, b);
@@ -65,7 +65,7 @@ INLINE ints to_ints(floats v)
     return vcvtnq_s32_f32(v);
 }
 
-/* The first `size` bytes of half a vector. */
+/* Loads `size` bytes into the start of a 64-bit vector, without reading past them. */
 INLINE uint8x8_t load_narrow(const void *source, size_t size)
 {
     uint64_t bits = 0;
@@ -108,7 +108,8 @@ INLINE doubles load_as_doubles(const float *source)
     return vcvt_f64_f32(vld1_f32(source));
 }
 
-/* Arm cores notice a run of whole lines being written, and bypass the caches by themselves. */
+/* A plain store is enough, since Arm cores notice when whole cache lines are written in order, and bypass the
+ * caches. */
 INLINE void stream(float *out, floats v)
 {
     vst1q_f32(out, v);
@@ -118,7 +119,7 @@ INLINE void end_streaming(void)
 {
 }
 
-/* The low two bytes of each lane of two vectors. */
+/* Packs the low two bytes of each lane of two vectors into one vector. */
 INLINE uint8x16_t low_words(const ints v[2])
 {
     return vreinterpretq_u8_u16(vuzp1q_u16((uint16x8_t)v[0], (uint16x8_t)v[1]));

@@ -1,3 +1,4 @@
+/* The two kernel tables for 64-bit Arm. They differ only in the integer matrix product. */
 #include "core/kernels/neon/ops.h"
 
 #include "core/kernels/vector/table.h"

@@ -1,4 +1,4 @@
-/* What follows from an instruction set's operations, and all the loops use. */
+/* Helpers for all the vector loops, built on the operations in an instruction set's ops.h. */
 #ifndef QD_CORE_KERNELS_VECTOR_COMMON_H
 #define QD_CORE_KERNELS_VECTOR_COMMON_H
 
@@ -51,8 +51,8 @@ INLINE floats keep(ints mask, floats v)
     return (floats)(mask & (ints)v);
 }
 
-/* Zero times a finite number is zero, and times any other is NaN. So one multiplication a vector is enough to watch for
- * what is not finite, and the alarm is read once, after the loop. */
+/* Records in `alarm` whether any value is NaN or infinite. Zero times a finite number is zero, and zero times anything
+ * else is NaN, so one multiplication for each vector is enough. is_silent reads the alarm once, after the loop. */
 INLINE void watch(ints *alarm, const floats v[VECTORS])
 {
     floats product = broadcast(0);
@@ -61,26 +61,29 @@ INLINE void watch(ints *alarm, const floats v[VECTORS])
     *alarm |= (ints)product;
 }
 
+/* Whether every value that `watch` saw was finite. */
 INLINE bool is_silent(ints alarm)
 {
     return mask_bits((alarm & QD_F32_EXPONENT) != 0) == 0;
 }
 
-/* Where the step that should begin at `at` does begin. The last one moves back to end with the row, and repeats a few
- * elements, so there is no scalar tail. */
+/* Returns `at`, unless a step from there would pass the end of the row. That last step is moved back to end exactly
+ * with the row. It repeats a few elements, but no scalar loop is needed for the remainder. */
 INLINE size_t step_start(size_t at, size_t step, size_t length)
 {
     return qd_min_size(at, length - step);
 }
 
-/* Memory serves several pages at once faster than one after another. So while a loop reads one group of pages in order,
- * this asks for the next group across: a block from each page in turn. Blocks of less than a line are left alone. */
+/* Prefetches for a loop that reads memory in order. Reading from several pages at once is faster than reading one page
+ * after another. So while the loop works through four pages, successive calls fetch from each of the next four pages in
+ * rotation. A block smaller than a cache line fetches nothing. */
 INLINE void prefetch_ahead(const void *block, size_t block_bytes)
 {
     enum { PAGE = 4096, PAGES = 4, GROUP = PAGES * PAGE };
-    const uintptr_t address = (uintptr_t)block; /* An integer, since the pages may lie beyond the array. */
-    const uintptr_t turn = address % GROUP / block_bytes;
-    const uintptr_t target = address - address % GROUP + GROUP + turn % PAGES * PAGE + turn / PAGES * block_bytes;
+    /* The address is an integer because the target may lie beyond the array, where pointer arithmetic is undefined. */
+    const uintptr_t address = (uintptr_t)block;
+    const uintptr_t index = address % GROUP / block_bytes;
+    const uintptr_t target = address - address % GROUP + GROUP + index % PAGES * PAGE + index / PAGES * block_bytes;
     for (uintptr_t line = 0; line + CACHE_LINE <= block_bytes; line += CACHE_LINE)
         __builtin_prefetch((const void *)(target + line)); // NOLINT(performance-no-int-to-ptr)
 }

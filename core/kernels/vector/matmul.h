@@ -1,9 +1,9 @@
-/* The integer product, for instruction sets that multiply bytes. Before this file, one defines:
+/* The integer matrix product, for instruction sets that multiply bytes. A file that includes this first defines:
  *
  *   dot(sums, a, w)  adds to each lane the four products of its unsigned bytes in `a` and its signed bytes in `w`
- *   WEIGHT_OFFSET    what `dot` adds to each weight first; the sums may then wrap on their way, but end exact
+ *   WEIGHT_OFFSET    what `dot` adds to each weight first; partial sums may then wrap, but the final sums are exact
  *   totals           the vector type of the sums
- *   SUM_REGISTERS    how many of them the registers hold beside the operands of four vectors of columns */
+ *   SUM_REGISTERS    how many vectors of sums fit in the registers, beside four vectors of weights */
 #ifndef QD_CORE_KERNELS_VECTOR_MATMUL_H
 #define QD_CORE_KERNELS_VECTOR_MATMUL_H
 
@@ -12,13 +12,14 @@
 #include "core/kernels/unrolled.h"
 #include "core/kernels/vector/types.h"
 
-/* A strip is as many columns as a tile can span. */
+/* A register tile is the part of the output, up to 6 rows by 4 vectors, whose sums stay in registers for the whole
+ * depth. A strip is a band of columns as wide as the widest such tile. */
 enum { TILE_ROWS = 6, STRIP_VECTORS = 4, STRIP_COLUMNS = STRIP_VECTORS * LANES };
 
-/* What each row needs beside its whole quads. */
+/* For each row, the value that its sums start from, and the activations after its last whole quad. */
 typedef struct row_ends {
-    int32_t first_sum[QD_MATMUL_MAX_ROWS];                /* Cancels WEIGHT_OFFSET. */
-    uint8_t last_quad[QD_MATMUL_MAX_ROWS][QD_QUAD_DEPTH]; /* Filled with zeros. */
+    int32_t first_sum[QD_MATMUL_MAX_ROWS];                /* Cancels what WEIGHT_OFFSET adds. */
+    uint8_t last_quad[QD_MATMUL_MAX_ROWS][QD_QUAD_DEPTH]; /* Padded with zeros. */
 } row_ends;
 
 typedef struct tile {
@@ -42,8 +43,8 @@ INLINE void add_quad(size_t rows, size_t vectors, const uint8_t *activations, si
     }
 }
 
-/* `rows` and `vectors` are constants wherever this is inlined, so the loops over them unroll into registers. A vector
- * past the last column repeats the one before it. */
+/* `rows` and `vectors` are constants wherever this is inlined, so the loops unroll and the sums stay in registers. A
+ * vector that would lie past the last column is moved back, and computes the last columns again. */
 INLINE void multiply_tile(size_t rows, size_t vectors, tile at)
 {
     const qd_matmul product = *at.product;

@@ -1,4 +1,4 @@
-/* The kernels that reduce many values to few. */
+/* The vector kernels that reduce many values to a few: finiteness, ranges, error sums and histogram counts. */
 #ifndef QD_CORE_KERNELS_VECTOR_REDUCE_H
 #define QD_CORE_KERNELS_VECTOR_REDUCE_H
 
@@ -39,7 +39,7 @@ INLINE void extend_by_block(span *range, const floats v[VECTORS])
     *range = (span){lesser(low, range->low), greater(high, range->high)};
 }
 
-/* Adding +0 turns -0 into +0. */
+/* Adding +0 turns -0 into +0, so the result does not depend on which of the two zeros was seen first. */
 INLINE void merge_into_group(span range, float *min, float *max)
 {
     float least = 0, greatest = 0;
@@ -54,7 +54,7 @@ INLINE void merge_into_columns(span range, float *min, float *max)
     store(max, greater(range.high, load(max)) + 0.0F);
 }
 
-/* Memory serves several runs at once faster than one after another. */
+/* Ranges are found in this many runs of memory at once, which is faster than reading the runs one after another. */
 enum { RUNS = 4 };
 
 INLINE void extend_by_runs(const float *const starts[RUNS], size_t at, span ranges[RUNS], ints *alarm)
@@ -68,7 +68,7 @@ INLINE void extend_by_runs(const float *const starts[RUNS], size_t at, span rang
     *alarm |= (ints)product;
 }
 
-/* Each run has `length` elements, which must fill a vector. */
+/* Finds the range of each run. All runs have `length` elements, which must be at least LANES. */
 INLINE void span_runs(const float *const starts[RUNS], size_t length, span ranges[RUNS], ints *alarm)
 {
     UNROLLED (i, RUNS)
@@ -78,7 +78,8 @@ INLINE void span_runs(const float *const starts[RUNS], size_t length, span range
     extend_by_runs(starts, length - LANES, ranges, alarm);
 }
 
-/* A run is a row from each quarter of them or, for the rows left over, a quarter of one. */
+/* Finds each row's range. The rows are divided into four quarters, and one row from each is read at once. Each of the
+ * up to three rows left over is itself read as four runs. */
 static bool range_of_rows(size_t rows, size_t length, const float *x, float *min, float *max)
 {
     ints alarm = {0};
@@ -105,7 +106,8 @@ static bool range_of_rows(size_t rows, size_t length, const float *x, float *min
     return is_silent(alarm);
 }
 
-/* A block here is one vector from each of several rows, so `min` and `max` are read and written once for them all. */
+/* Finds each column's range. A step takes one vector from each of VECTORS rows, so that `min` and `max` are loaded and
+ * stored once for all of those rows. */
 static bool range_of_columns(size_t rows, size_t length, const float *x, float *min, float *max)
 {
     ints alarm = {0};
@@ -152,7 +154,7 @@ static size_t range_skipping(const qd_patch *patch, const float *x, float *min, 
             const ints bits = (ints)load(x + at);
             const ints skips = (bits & QD_F32_EXPONENT) == QD_F32_EXPONENT;
             skipped += (size_t)__builtin_popcount(mask_bits(skips) >> (next - at));
-            const floats v = (floats)(bits | skips); /* NaN, which loses every comparison. */
+            const floats v = (floats)(bits | skips); /* A skipped lane becomes NaN, which lesser and greater ignore. */
             if (patch->strided)
                 merge_into_columns((span){v, v}, min + at, max + at);
             else
@@ -203,8 +205,9 @@ static void measure(size_t n, const float *x, const float *y, qd_report *report)
     }
 }
 
-/* After a ReLU half the values are zeros. A branch on them would be mispredicted, and one counter would make each
- * increment wait for the last, so each place in a block sends its zeros to a spare slot of its own. */
+/* Finds the index of the counter for each value of a block, and counts the zeros. After a ReLU half the values are
+ * zero. A branch to skip them would often be mispredicted, and with one counter for them each increment would wait for
+ * the one before. So a zero increments a scratch counter, a different one for each position in the block. */
 INLINE void find_slots(const float *block, const uint32_t spare_slots[BLOCK], uint32_t slots[BLOCK], uints *zeros)
 {
     prefetch_after(block);
@@ -218,14 +221,16 @@ INLINE void find_slots(const float *block, const uint32_t spare_slots[BLOCK], ui
 
 INLINE void count_slots(const uint32_t slots[BLOCK], uint32_t *counts)
 {
-    /* Without this gcc may take slots out of vectors, or keep a copy of each counter, and either is slower. */
+    /* This barrier makes gcc read the indices from memory. Otherwise it may extract them from vector registers, or keep
+     * a copy of each counter, and both are slower. */
     __asm__ volatile("" : : "r"(slots) : "memory");
 #pragma GCC unroll 32
     for (size_t i = 0; i < BLOCK; i++)
         counts[slots[i]]++;
 }
 
-/* Each block is counted after the next one's slots have been found, so that no increment waits for its address. */
+/* A block's counters are incremented only after the next block's indices have been computed, so that no increment has
+ * to wait for its index. */
 static size_t count_buckets(size_t n, const float *x, uint32_t *counts)
 {
     const size_t blocks = n / BLOCK;

@@ -1,4 +1,5 @@
-/* The members that every vector table shares: all but `quantize` and `matmul`. Include the operations first. */
+/* The members of qd_kernels that all vector tables share, which is all but `name`, `quantize` and `matmul`. Include the
+ * instruction set's ops.h before this file. */
 #ifndef QD_CORE_KERNELS_VECTOR_TABLE_H
 #define QD_CORE_KERNELS_VECTOR_TABLE_H
 

@@ -1,8 +1,8 @@
-/* One set of loops for every instruction set.
+/* The vector types that let one set of loops serve every instruction set.
  *
  * The loops in this folder are written in the compiler's vector extension, which gives arithmetic, comparisons and
- * shifts. An instruction set defines LANES, includes this file, and adds the few operations that the extension lacks
- * (avx2/ops.h lists them). Its table then includes vector/table.h. */
+ * shifts. An instruction set's ops.h defines LANES, the number of floats in a vector, includes this file, and adds the
+ * few operations that the extension lacks (avx2/ops.h describes them). Its table.c then includes vector/table.h. */
 #ifndef QD_CORE_KERNELS_VECTOR_TYPES_H
 #define QD_CORE_KERNELS_VECTOR_TYPES_H
 
@@ -14,7 +14,8 @@ typedef int32_t ints __attribute__((vector_size(LANES * 4))); /* Also masks: -1 
 typedef uint32_t uints __attribute__((vector_size(LANES * 4)));
 typedef uint8_t bytes __attribute__((vector_size(LANES * 4)));
 
-/* Loops take a block of vectors at a time, so that a branch on the plan is paid once for them all. */
+/* The loops take BLOCK elements, which is VECTORS vectors, at each step, so that a branch on the plan is taken once for
+ * all of those vectors. */
 enum { BLOCK = QD_SHORT_ROW, VECTORS = BLOCK / LANES };
 
 enum { CACHE_LINE = 64 };
