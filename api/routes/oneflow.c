@@ -3,7 +3,7 @@
 
 #include "api/routes/routes.h"
 
-static const char *const formula_names[] = {"google", "cambricon", NULL}; /* In the order of their enum. */
+static const char *const formula_names[] = {"google", "cambricon", NULL}; /* In qd_oneflow_formula's order. */
 
 enum { SCHEME_SYMMETRIC, SCHEME_AFFINE };
 static const char *const scheme_names[] = {"symmetric", "affine", NULL};

@@ -2,7 +2,7 @@
 #include "core/dialects/tensorflow.h"
 #include "api/routes/routes.h"
 
-/* In the order of their enums. */
+/* Each list is in the order of its enum in core/dialects/tensorflow.h. */
 static const char *const type_names[] = {"quint8", "qint8", "quint16", "qint16", "qint32", NULL};
 static const char *const mode_names[] = {"MIN_COMBINED", "MIN_FIRST", "SCALED", NULL};
 static const char *const round_mode_names[] = {"HALF_AWAY_FROM_ZERO", "HALF_TO_EVEN", NULL};
@@ -12,7 +12,8 @@ static const char *const output_names[] = {"float32", "bfloat16", NULL};
 
 #define NAME_FIELD .name = "name", .type = QD_FIELD_IGNORED, .help = "TensorFlow's name for the operation; ignored."
 
-/* The type of the codes in `codes`: `T`, or else the one that a binary body's element implies. */
+/* Finds the TensorFlow type of `codes`: the argument `T` if it was given, or else the type that matches the element
+ * type of a binary body. */
 static qd_status type_of_codes(const qd_int_arg *type, const qd_tensor *codes, qd_tf_type *out, qd_error *err)
 {
     *out = (qd_tf_type)type->value;

@@ -7,7 +7,7 @@
 #include "core/dialects/support.h"
 #include "core/schemes/extremes.h"
 
-enum { LEAST_SHIFT = -149, GREATEST_SHIFT = 127 }; /* The powers of two that float32 holds. */
+enum { LEAST_SHIFT = -149, GREATEST_SHIFT = 127 }; /* The exponents of 2 that float32 can hold. */
 
 static qd_status check_scheme(const qd_oneflow_scheme *scheme, qd_error *err)
 {
@@ -53,7 +53,7 @@ static qd_status find_layout(const qd_context *context, const qd_shape *shape, c
     QD_TRY(check_scale_tensor(context, &scales->zero_point, "zero_point", per_channel, shape, err));
     if (per_channel && scheme->formula == QD_ONEFLOW_GOOGLE)
         return layout_by_rows(shape, out, err);
-    *out = qd_layout_whole(shape); /* Cambricon uses the first shift for every channel. */
+    *out = qd_layout_whole(shape); /* Under cambricon, OneFlow uses the first exponent for every channel. */
     return QD_OK;
 }
 
@@ -71,7 +71,7 @@ static qd_status read_scale(const qd_oneflow_scheme *scheme, float given, float 
     return QD_OK;
 }
 
-/* OneFlow casts it to a byte, which on x86-64 wraps round. */
+/* OneFlow casts the rounded zero point to uint8, which on x86-64 takes it modulo 256. */
 static float wrap_zero_point(float given)
 {
     return (float)(uint8_t)(int)fmodf(roundf(given), 256);
@@ -128,7 +128,8 @@ static qd_status check_not_empty(const qd_tensor *input, qd_error *err)
     return QD_OK;
 }
 
-/* The extremes of each group; but without a zero point, both are the greatest magnitude. */
+/* Finds each group's minimum and maximum. For a scheme with no zero point, both are set to the greatest magnitude,
+ * which is all that OneFlow's observers keep. */
 static qd_status observe(const qd_context *context, const qd_layout *layout, const qd_tensor *input,
                          const qd_oneflow_scheme *scheme, qd_extremes *out, qd_error *err)
 {
@@ -142,13 +143,15 @@ static qd_status observe(const qd_context *context, const qd_layout *layout, con
 
 static float scale_for(const qd_oneflow_scheme *scheme, float min, float max)
 {
-    /* Not the exponent's bits: the logarithm of a number just below a power of two rounds up to an integer. */
+    /* OneFlow takes floor(log2(max)) in float32. Reading the float's exponent bits would differ for a number just below
+     * a power of two, whose logarithm rounds up to an integer. */
     if (scheme->formula == QD_ONEFLOW_CAMBRICON)
         return floorf(log2f(max)) - (float)(scheme->bits - 2);
     return (scheme->affine ? max - min : max) / highest_code(scheme);
 }
 
-/* The two observers differ in `round_zero_point`. */
+/* `round_zero_point` is a parameter because OneFlow's plain observer rounds a tie to even, and its moving-average
+ * observer rounds it away from zero. */
 static qd_status derive_scales(qd_arena *arena, const qd_oneflow_scheme *scheme, size_t groups,
                                const qd_extremes *range, float (*round_zero_point)(float), qd_oneflow_scales *out,
                                qd_error *err)
@@ -204,7 +207,7 @@ static qd_status is_updating(const qd_context *context, const qd_oneflow_schedul
     return QD_OK;
 }
 
-/* An average of 0 counts as not yet begun. */
+/* OneFlow takes an average of 0 to mean that nothing has been observed yet, and starts again from `value`. */
 static float blend(float average, float value, float momentum)
 {
     return average == 0 ? value : average * momentum + value * (1 - momentum);

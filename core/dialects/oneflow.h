@@ -1,7 +1,7 @@
-/* OneFlow's four quantization modules, as its float32 CPU kernels compute them on x86-64.
+/* OneFlow's four quantization modules, matching its float32 CPU kernels on x86-64 bit for bit.
  *
- * Tensors are borrowed, and results live in the context's arena. `input` may have any element; every other tensor is
- * float32, codes and zero points too. Errors name OneFlow's own arguments. */
+ * Tensors are borrowed, and results live in the context's arena. `input` may have any element type. Every other tensor
+ * is float32, even codes and zero points, as in OneFlow. Errors use OneFlow's names for the arguments. */
 #ifndef QD_CORE_DIALECTS_ONEFLOW_H
 #define QD_CORE_DIALECTS_ONEFLOW_H
 
@@ -12,10 +12,11 @@ typedef enum qd_oneflow_formula { QD_ONEFLOW_GOOGLE, QD_ONEFLOW_CAMBRICON } qd_o
 typedef struct qd_oneflow_scheme {
     qd_oneflow_formula formula;
     int bits;
-    bool affine; /* Cambricon ignores it. */
+    bool affine; /* Unsigned codes with a zero point. The cambricon formula ignores this. */
 } qd_oneflow_scheme;
 
-/* One element each, or one for each index of dimension 0. Under cambricon, `scale` is a power of two's exponent. */
+/* Each tensor has one element, or one for each index along the input's dimension 0. Under the cambricon formula,
+ * `scale` holds an exponent, and the real scale is 2 to that power. */
 typedef struct qd_oneflow_scales {
     qd_tensor scale;
     qd_tensor zero_point;
@@ -34,18 +35,19 @@ qd_status qd_oneflow_min_max_observer(const qd_context *context, const qd_tensor
 
 typedef struct qd_oneflow_schedule {
     bool training;
-    qd_tensor current_train_step; /* One integer, in any element. */
+    qd_tensor current_train_step; /* One integer, in any element type. */
     int64_t stop_update_after_iters;
-    float momentum; /* The weight of the old value. */
+    float momentum; /* The weight of the old average in the new one. */
 } qd_oneflow_schedule;
 
-/* One element each. */
+/* Each tensor has one element. */
 typedef struct qd_oneflow_average {
     qd_tensor moving_max;
     qd_tensor moving_min;
 } qd_oneflow_average;
 
-/* Replaces `average` with the next: moved towards the extremes of `input`, unless `schedule` has stopped it. */
+/* Moves `average` towards the extremes of `input`, unless `schedule` says that updates have stopped. Then derives the
+ * scale and zero point from `average`. */
 qd_status qd_oneflow_moving_average_observer(const qd_context *context, const qd_tensor *input,
                                              const qd_oneflow_scheme *scheme, const qd_oneflow_schedule *schedule,
                                              qd_oneflow_average *average, qd_oneflow_scales *out, qd_error *err);

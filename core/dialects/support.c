@@ -5,7 +5,7 @@
 
 #include "core/convert.h"
 
-enum { CHUNK = 512 }; /* Elements converted at a time, on the stack. */
+enum { BUFFER_LENGTH = 512 }; /* How many elements are converted at a time, in a buffer on the stack. */
 
 qd_status qd_terms_new(qd_arena *arena, size_t groups, qd_terms *out, qd_error *err)
 {
@@ -65,10 +65,10 @@ void qd_widen_to_doubles(const qd_kernels *kernels, qd_element element, size_t n
     case QD_U64:
         CONVERT(uint64_t, source, double, out, n);
         break;
-    default: /* float32 holds every other element exactly. */
-        for (size_t at = 0; at < n; at += CHUNK) {
-            float floats[CHUNK];
-            const size_t count = qd_min_size(CHUNK, n - at);
+    default: /* Every other type fits float32 exactly, so it can go through qd_widen. */
+        for (size_t at = 0; at < n; at += BUFFER_LENGTH) {
+            float floats[BUFFER_LENGTH];
+            const size_t count = qd_min_size(BUFFER_LENGTH, n - at);
             qd_widen(kernels, element, count, (const uint8_t *)source + at * qd_element_size(element), floats);
             CONVERT(float, floats, double, out + at, count);
         }
@@ -82,7 +82,7 @@ static const struct {
     [QD_U16] = {0, UINT16_MAX},     [QD_I32] = {INT32_MIN, INT32_MAX},
 };
 
-/* Stores the low bytes of each, which suits both signs. */
+/* Stores the low `size` bytes of each integer, which is right for signed and unsigned types alike. */
 static void store_integers(size_t size, size_t n, const int32_t *integers, void *out)
 {
     if (size == 1) {
@@ -106,10 +106,10 @@ qd_status qd_tensor_to_integers(const qd_context *context, const qd_tensor *tens
 
     const double low = integer_bounds[element].low, high = integer_bounds[element].high;
     const size_t total = qd_tensor_count(tensor), size = qd_element_size(element);
-    for (size_t at = 0; at < total; at += CHUNK) {
-        double values[CHUNK];
-        int32_t integers[CHUNK];
-        const size_t count = qd_min_size(CHUNK, total - at);
+    for (size_t at = 0; at < total; at += BUFFER_LENGTH) {
+        double values[BUFFER_LENGTH];
+        int32_t integers[BUFFER_LENGTH];
+        const size_t count = qd_min_size(BUFFER_LENGTH, total - at);
         const uint8_t *source = (const uint8_t *)tensor->data + at * qd_element_size(tensor->element);
         qd_widen_to_doubles(context->kernels, tensor->element, count, source, values);
         for (size_t i = 0; i < count; i++) {

@@ -1,7 +1,7 @@
 /* The nine functions of `tf.quantization`, as TensorFlow 2.19 computes them on x86-64 without fused multiply-add.
  *
- * Tensors are borrowed, and results live in the context's arena. Bounds are float32; other tensors may have any
- * element. Errors name TensorFlow's own arguments. */
+ * Tensors are borrowed, and results live in the context's arena. A range's bounds are float32, and other tensors may
+ * have any element type. Errors use TensorFlow's names for the arguments. */
 #ifndef QD_CORE_DIALECTS_TENSORFLOW_H
 #define QD_CORE_DIALECTS_TENSORFLOW_H
 
@@ -11,7 +11,7 @@ typedef enum qd_tf_type { QD_TF_QUINT8, QD_TF_QINT8, QD_TF_QUINT16, QD_TF_QINT16
 typedef enum qd_tf_mode { QD_TF_MIN_COMBINED, QD_TF_MIN_FIRST, QD_TF_SCALED } qd_tf_mode;
 typedef enum qd_tf_round_mode { QD_TF_HALF_AWAY_FROM_ZERO, QD_TF_HALF_TO_EVEN } qd_tf_round_mode;
 
-/* The type whose codes `element` holds exactly, if there is one. */
+/* Finds the TensorFlow type that is stored as `element`, such as quint8 for QD_U8. Returns false if there is none. */
 bool qd_tf_type_of(qd_element element, qd_tf_type *out);
 
 typedef struct qd_tf_scheme {
@@ -20,12 +20,12 @@ typedef struct qd_tf_scheme {
     bool narrow_range;
     bool has_axis;
     int64_t axis;
-    qd_tf_round_mode round_mode; /* Only quantize reads this and the next. */
+    qd_tf_round_mode round_mode; /* Only quantize reads this and `ensure_minimum_range`. */
     float ensure_minimum_range;
-    bool to_bfloat16; /* Only dequantize reads this. Its output stays float32, rounded to bfloat16's precision. */
+    bool to_bfloat16; /* Makes dequantize round its output to bfloat16's precision. It is still stored as float32. */
 } qd_tf_scheme;
 
-/* Numbers or codes, with the range that goes with them. */
+/* A tensor of numbers or codes, together with its range, as TensorFlow passes them. */
 typedef struct qd_tf_ranged {
     qd_tensor values;
     qd_tensor min;
@@ -41,7 +41,8 @@ qd_status qd_tf_dequantize(const qd_context *context, const qd_tf_ranged *input,
 qd_status qd_tf_quantized_concat(const qd_context *context, const qd_tf_ranged *pieces, size_t count, qd_tf_type type,
                                  int64_t concat_dim, qd_tf_ranged *out, qd_error *err);
 
-/* How the name of a fake_quant_with_min_max function ends. They differ in their last bits, and in what they refuse. */
+/* Selects fake_quant_with_min_max_args, _vars or _vars_per_channel. In TensorFlow the three round slightly differently,
+ * and refuse different arguments. */
 typedef enum qd_tf_fake_kind { QD_TF_ARGS, QD_TF_VARS, QD_TF_VARS_PER_CHANNEL } qd_tf_fake_kind;
 
 typedef struct qd_tf_fake_scheme {
@@ -53,7 +54,8 @@ typedef struct qd_tf_fake_scheme {
 qd_status qd_tf_fake_quant(const qd_context *context, const qd_tf_ranged *inputs, const qd_tf_fake_scheme *scheme,
                            qd_tensor *output, qd_error *err);
 
-/* `out` gets the gradients with respect to the members of `inputs`; under QD_TF_ARGS, to `values` alone. */
+/* Each member of `out` receives the gradient with respect to the same member of `inputs`. Under QD_TF_ARGS the range is
+ * a constant, so only `out->values` is set. */
 qd_status qd_tf_fake_quant_gradient(const qd_context *context, const qd_tensor *gradients, const qd_tf_ranged *inputs,
                                     const qd_tf_fake_scheme *scheme, qd_tf_ranged *out, qd_error *err);
 

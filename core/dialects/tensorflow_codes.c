@@ -1,4 +1,5 @@
-/* quantize and dequantize. The order and the precision of every operation on a range are TensorFlow's. */
+/* TensorFlow's quantize and dequantize. Each operation on a range has the order and the precision, float or double,
+ * that it has in TensorFlow, so rearranging a formula here would change bits of the result. */
 #include "core/dialects/tensorflow_codes.h"
 
 #include <float.h>
@@ -9,8 +10,8 @@
 
 typedef struct type_traits {
     qd_element element;
-    float low, high; /* qint32's highest code becomes 2^31 here, as it does in TensorFlow. */
-    double steps;    /* From the lowest code to the highest, exactly. */
+    float low, high; /* The lowest and highest code. As a float, qint32's highest rounds to 2^31, as in TensorFlow. */
+    double steps;    /* The highest code minus the lowest, exactly. */
 } type_traits;
 
 static const type_traits types[] = {
@@ -53,7 +54,7 @@ static qd_plan plan_for_codes(qd_tf_type type)
         .rounding = QD_ROUND_AWAY, .low = types[type].low, .high = types[type].high, .codes = types[type].element};
 }
 
-/* Arguments */
+/* Checking the arguments */
 
 static qd_status find_layout(const qd_shape *shape, const qd_tf_scheme *scheme, qd_layout *out, qd_error *err)
 {
@@ -66,7 +67,7 @@ static qd_status find_layout(const qd_shape *shape, const qd_tf_scheme *scheme, 
                        qd_shape_text(shape).text, rank ? "name one of its dimensions" : "leave it out");
     const int axis = (int)((scheme->axis % rank + rank) % rank);
     if (shape->dims[axis] == 1)
-        return QD_OK; /* TensorFlow takes one channel for the whole tensor, and so reports scalars. */
+        return QD_OK; /* TensorFlow treats an axis of length 1 as no axis, and returns the range as scalars. */
     if (scheme->mode == QD_TF_MIN_FIRST)
         return qd_fail(err, QD_INVALID, "mode", "MIN_FIRST takes one range only; leave axis out, or use another mode");
     return qd_layout_init(shape, 1, &axis, 0, out, err);
@@ -94,7 +95,8 @@ static qd_status check_bounds(const qd_context *context, const qd_tf_ranged *inp
 
 /* quantize */
 
-/* Makes the range hold zero, and keeps it from being too thin. */
+/* TensorFlow stretches the range to include 0. It also raises the top until the width is at least
+ * `ensure_minimum_range` times the largest of 1, |min| and |max|. */
 static qd_tf_interval widen_range(float min, float max, float ensure_minimum_range)
 {
     const float low = min < 0 ? min : 0;
@@ -111,12 +113,14 @@ qd_plan qd_tf_to_min_first(qd_tf_type type, qd_tf_interval range, const qd_terms
     qd_plan plan = plan_for_codes(type);
     plan.factor = terms->factor;
     plan.after = terms->after;
+    /* In this mode TensorFlow clamps qint32 to the largest float below 2^31, which is 2147483520. */
     if (type == QD_TF_QINT32)
         plan.high = nextafterf(plan.high, 0);
     return plan;
 }
 
-/* This and the next take each group's range from `terms`, and leave there the one that is reported. */
+/* to_min_combined and to_scaled read each group's range from `terms->input_low` and `terms->input_high`. What those
+ * arrays hold afterwards is returned to the caller as output_min and output_max. */
 static qd_plan to_min_combined(qd_tf_type type, size_t groups, const qd_terms *terms)
 {
     for (size_t i = 0; i < groups; i++) {
@@ -142,7 +146,8 @@ static qd_plan to_scaled(const qd_tf_scheme *scheme, size_t groups, const qd_ter
         const float factor =
             fminf(lowest * low > 0 ? lowest / low : FLT_MAX, highest * high > 0 ? highest / high : FLT_MAX);
         terms->factor[i] = factor;
-        /* TensorFlow flushes subnormals, and 1 / FLT_MAX is one: an unsigned narrow range that ends at 0 gives it. */
+        /* An unsigned narrow range that ends at 0 makes this 1 / FLT_MAX. That is subnormal, and TensorFlow flushes
+         * subnormals to 0. */
         terms->input_low[i] = fabsf(lowest / factor) < FLT_MIN ? 0 : lowest / factor;
         terms->input_high[i] = highest / factor;
     }
@@ -213,7 +218,7 @@ qd_status qd_tf_quantize(const qd_context *context, const qd_tf_ranged *input, c
     return qd_plan_quantize(&(qd_plan_job){context, &plan, &layout, "input"}, &input->values, codes, NULL, err);
 }
 
-/* dequantize, which takes a range as it is, even a reversed one. */
+/* dequantize. Like TensorFlow's, it neither widens the range nor refuses a reversed one. */
 
 qd_plan qd_tf_from_min_first(qd_tf_type type, qd_tf_interval range, const qd_terms *terms)
 {
@@ -256,7 +261,7 @@ static qd_plan from_codes(const qd_tf_ranged *input, const qd_tf_scheme *scheme,
 
 qd_status qd_tf_decode(const qd_plan_job *job, const void *codes, const char *range_field, float *output, qd_error *err)
 {
-    /* Codes are finite, so only their range can be at fault. */
+    /* Integer codes are always finite, so a result that is not finite must be the fault of the range. */
     const qd_status status = qd_plan_dequantize(job, codes, output, err);
     if (status != QD_NOT_FINITE)
         return status;

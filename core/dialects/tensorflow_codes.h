@@ -1,4 +1,4 @@
-/* TensorFlow's types of code, and its MIN_FIRST mode, which quantized_concat uses too. */
+/* The parts of TensorFlow's quantize and dequantize that quantized_concat also needs. */
 #ifndef QD_CORE_DIALECTS_TENSORFLOW_CODES_H
 #define QD_CORE_DIALECTS_TENSORFLOW_CODES_H
 
@@ -11,11 +11,12 @@ typedef struct qd_tf_interval {
 
 qd_element qd_tf_element(qd_tf_type type);
 
-/* Each gives a plan for one group, whose values it keeps in `terms`. The range is used as it is. */
+/* These make the plans that quantize to and dequantize from the mode MIN_FIRST, for one group. The plan points into
+ * `terms`. Neither function widens the range. */
 qd_plan qd_tf_to_min_first(qd_tf_type type, qd_tf_interval range, const qd_terms *terms);
 qd_plan qd_tf_from_min_first(qd_tf_type type, qd_tf_interval range, const qd_terms *terms);
 
-/* Runs qd_plan_dequantize, and blames `range_field` for a number that is not finite. */
+/* Runs qd_plan_dequantize. If a result is not finite, the error names `range_field`, the argument with the range. */
 qd_status qd_tf_decode(const qd_plan_job *job, const void *codes, const char *range_field, float *output,
                        qd_error *err);
 

@@ -1,17 +1,19 @@
-/* quantized_concat: every piece is brought to one range, and then they are joined. */
+/* TensorFlow's quantized_concat. Each input tensor, or "piece", is requantized to one common range, and then the pieces
+ * are joined. */
 #include <inttypes.h>
 #include <math.h>
 #include <string.h>
 
 #include "core/dialects/tensorflow_codes.h"
 
-/* The state of one call. A row is all that follows one index of the dimensions before the joined one. */
+/* The state of one call. The output is treated as a matrix, with a row for each combination of indices before
+ * `concat_dim`. Each piece supplies a consecutive part of every row. */
 typedef struct joining {
     const qd_context *context;
     qd_tf_type type;
     qd_tf_interval range;
     qd_terms terms;
-    float *numbers; /* Scratch space for the largest piece, like the next. */
+    float *numbers; /* This and `codes` are scratch space, with room for the largest piece. */
     void *codes;
     uint8_t *next; /* Where the next piece starts in the first row of the output. */
     size_t rows;
@@ -44,6 +46,8 @@ static qd_status joined_shape(const qd_tf_ranged *pieces, size_t count, int64_t 
     return QD_OK;
 }
 
+/* As in TensorFlow, the common range covers every piece's range and starts at or below 0. For the signed type, qint32,
+ * it is also made symmetric. */
 static qd_status joined_range(const qd_context *context, const qd_tf_ranged *pieces, size_t count, qd_tf_type type,
                               qd_tf_interval *out, qd_error *err)
 {
@@ -62,7 +66,8 @@ static qd_status joined_range(const qd_context *context, const qd_tf_ranged *pie
     return QD_OK;
 }
 
-/* Points `codes` at the same numbers in the joined range. */
+/* Converts `codes` from `range` to the common range, by dequantizing and quantizing again in the mode MIN_FIRST.
+ * Afterwards `codes` points into the scratch space. */
 static qd_status requantize(const joining *join, qd_tf_interval range, qd_tensor *codes, qd_error *err)
 {
     const qd_layout layout = qd_layout_whole(&codes->shape);
@@ -122,8 +127,9 @@ qd_status qd_tf_quantized_concat(const qd_context *context, const qd_tf_ranged *
     join.next = qd_tensor_new(context->arena, qd_tf_element(type), &shape, &out->values, err);
     if (!join.next)
         return qd_failure(err);
+    /* A length of 0 counts as 1, to avoid dividing by zero. Every piece is then empty, and add_piece skips it. */
     for (int64_t i = 0; i < concat_dim; i++)
-        join.rows *= qd_max_size(shape.dims[i], 1); /* With a length of 0, every piece is empty and is passed over. */
+        join.rows *= qd_max_size(shape.dims[i], 1);
     join.row_size = qd_tensor_size(&out->values) / join.rows;
     for (size_t i = 0; i < count; i++)
         QD_TRY(add_piece(&join, &pieces[i], err));

@@ -1,4 +1,4 @@
-/* The three fake_quant_with_min_max functions, and their gradients. */
+/* TensorFlow's three fake_quant_with_min_max functions, and their gradients. */
 #include <float.h>
 #include <math.h>
 
@@ -8,11 +8,12 @@
 
 #define GREATEST_SUBNORMAL (FLT_MIN - FLT_TRUE_MIN)
 
-/* A range, moved so that zero is one of its levels. */
+/* A range after TensorFlow has "nudged" it: shifted it, at the same width, until 0 is exactly one of its levels. */
 typedef struct nudged_range {
     float low, high;
     float step;
-    float inverse_step; /* A division of its own, and not always 1 / step. */
+    /* TensorFlow divides levels by width for this, which may differ from 1 / step in the last bit. */
+    float inverse_step;
 } nudged_range;
 
 static nudged_range nudge(float min, float max, const qd_tf_fake_scheme *scheme)
@@ -24,7 +25,8 @@ static nudged_range nudge(float min, float max, const qd_tf_fake_scheme *scheme)
     return (nudged_range){(lowest - zero) * step, (highest - zero) * step, step, (highest - lowest) / (max - min)};
 }
 
-/* What a variable holds before it has been trained. It gives zeros, and lets every gradient through. */
+/* TensorFlow treats the range 0 to 0 as variables that have not been trained yet. The output is then all zeros, and
+ * every gradient passes. */
 static bool is_unset(float min, float max)
 {
     return min == 0 && max == 0;
@@ -78,6 +80,7 @@ qd_status qd_tf_fake_quant(const qd_context *context, const qd_tf_ranged *inputs
     qd_terms terms;
     QD_TRY(qd_terms_new(context->arena, layout.groups, &terms, err));
 
+    /* TensorFlow's _vars kernel divides by the step, and the other two multiply by its inverse. */
     const bool divides = scheme->kind == QD_TF_VARS;
     const float *min = inputs->min.data, *max = inputs->max.data;
     for (size_t i = 0; i < layout.groups; i++) {
@@ -130,7 +133,8 @@ qd_status qd_tf_fake_quant_gradient(const qd_context *context, const qd_tensor *
     for (size_t i = 0; i < layout.groups; i++) {
         const nudged_range range = is_unset(min[i], max[i]) ? (nudged_range){.low = -INFINITY, .high = INFINITY}
                                                             : nudge(min[i], max[i], scheme);
-        /* TensorFlow takes a subnormal input for 0, so it is inside a range that ends there. */
+        /* TensorFlow compares a subnormal input as 0, so a range that ends at 0 is extended to include the
+         * subnormals. */
         terms.input_low[i] = range.low == 0 ? -GREATEST_SUBNORMAL : range.low;
         terms.input_high[i] = range.high == 0 ? GREATEST_SUBNORMAL : range.high;
     }

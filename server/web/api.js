@@ -1,9 +1,9 @@
-// Calls to the daemon, and the curl lines that do the same.
+// Calls the daemon, and writes the equivalent curl commands for the user to copy.
 
-// Kept for this tab alone, and sent only in a header.
+// The token is kept in sessionStorage, so it is forgotten when the tab closes. It is never put in a URL.
 const token = () => sessionStorage.getItem("token") || "";
 
-// Relative, so that the page also works where a proxy serves it under a prefix.
+// The URL is relative, so that the page also works where a proxy serves it under a prefix.
 function address(segments, query = {}) {
   const parameters = new URLSearchParams(query).toString();
   return segments.map(encodeURIComponent).join("/") + (parameters && `?${parameters}`);
@@ -17,9 +17,9 @@ class Refusal extends Error {
 }
 
 async function request(path, options = {}) {
-  // fetch cannot send other characters, and would fail as if the daemon were away.
+  // fetch throws on some other characters in a header, which would look as if the daemon were down.
   if (/[^ -~]/.test(token())) throw new Refusal(401, "A token is printable ASCII.");
-  // A browser resolves these, even when they are percent-encoded, and would ask for something else.
+  // A browser resolves the path segments . and .. even when they are percent-encoded, and would ask for another path.
   if (/\/\.\.?(\/|$)/.test(path.split("?")[0]))
     throw new Refusal(0, "A browser cannot ask for the name . or .., so use the Python client, or curl --path-as-is.");
   const headers = token() ? { Authorization: `Bearer ${token()}` } : {};
@@ -46,7 +46,7 @@ async function download(path, fileName) {
   setTimeout(() => URL.revokeObjectURL(link.href), 60_000);
 }
 
-// The header of a safetensors reply. The tensors after it are not waited for.
+// Reads only the JSON header of a safetensors reply, and cancels the download of the tensors after it.
 async function readHeader(response) {
   const reader = response.body.getReader();
   let received = new Blob();

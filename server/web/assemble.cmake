@@ -1,5 +1,7 @@
-# Joins this folder into one page, and writes it and its policy as C source:  cmake -DOUTPUT=page.c -P assemble.cmake
-# One response needs no further route without a token, and its policy can name the script and the style by their hashes.
+# Joins this folder into one HTML page, and writes the page and its Content-Security-Policy as C source:
+#     cmake -DOUTPUT=page.c -P assemble.cmake
+# With the script and the style inline, / is the only route of the page that must be served without a token. The policy
+# allows that script and that style by their hashes, and no others.
 cmake_minimum_required(VERSION 3.22)
 
 # Content-Security-Policy wants a hash in base64, and CMake gives hexadecimal.

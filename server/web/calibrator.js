@@ -1,4 +1,4 @@
-// One calibrator: its figures, and the chart that suits what it keeps.
+// The view of one calibrator: its figures, and charts of its histogram, channel ranges or history.
 
 const HISTOGRAM_METHODS = ["percentile", "entropy", "mse"];
 
@@ -7,7 +7,7 @@ function schemeText({ dtype, axis, block_size, symmetric }) {
   return `${dtype}, ${groups}${symmetric ? "" : ", asymmetric"}`;
 }
 
-// The share of values beyond ±amax, taking those in a bucket to be spread evenly over it.
+// Estimates the share of values beyond ±amax, assuming that the values in each bucket are spread evenly.
 function clippedShare({ histogram: { low, high, counts }, count, observed_amax }, amax) {
   const clipped = counts.reduce((sum, inBucket, i) => {
     const near = Math.min(Math.abs(low[i]), Math.abs(high[i]));

@@ -1,4 +1,4 @@
-// Charts in SVG, drawn again whenever their width changes so that text keeps its size.
+// SVG charts. A chart is redrawn when its width changes, since scaling it would scale its text too.
 
 const CHART = { height: 260, left: 58, right: 16, top: 10, bottom: 42 };
 
@@ -14,7 +14,8 @@ function linearScale({ low, high }, from, to) {
   return (value) => from + ((value - low) / (high - low)) * (to - from);
 }
 
-// An axis is { low, high, title?, wholeOnly?, label? }. `draw` gets the two scales and the plot's width in pixels.
+// An axis is { low, high, title?, wholeOnly?, label? }.
+// `draw` gets two functions that map x and y values to pixels, and the plot's width in pixels.
 function chart(description, xAxis, yAxis, draw) {
   const [across, up] = [xAxis, yAxis].map((axis) => {
     const margin = axis.high > axis.low ? 0 : Math.abs(axis.low) / 2 || 1;
@@ -45,7 +46,8 @@ function chart(description, xAxis, yAxis, draw) {
 
 const rectangle = (left, right, bottom, top) => `M${left} ${bottom}V${top}H${right}V${bottom}Z`;
 
-// The daemon's buckets widen with their magnitude. Each is spread evenly over the equal bins that it overlaps.
+// The daemon's buckets are wider the further they are from zero, but the chart needs bins of equal width.
+// Each bucket's count is divided among the bins that it overlaps, in proportion to the overlap.
 function equalBins({ low, high, counts, zeros }, min, max, binCount) {
   const bins = new Array(binCount).fill(0);
   const position = (value) => Math.min(binCount - 1e-9, Math.max(0, ((value - min) / (max - min)) * binCount));
@@ -63,7 +65,7 @@ function histogramChart({ histogram, min, max, observed_amax }, thresholds) {
   const high = max > 0 || min >= 0 ? observed_amax || 1 : 0;
   const bins = equalBins(histogram, low, high, 160);
   const binWidth = (high - low) / bins.length;
-  // Counts are drawn by their logarithm, or the tails, which the thresholds cut, could not be seen.
+  // Counts are on a logarithmic scale. On a linear one the tails, where the thresholds lie, would be invisible.
   const label = (power) => `${10 ** (power % 3)}${["", "k", "M", "G", "T", "P"][Math.floor(power / 3)]}`;
   const counts = { low: -0.3, high: Math.log10(Math.max(10, largest(bins))), wholeOnly: true, label };
   const values = { low, high, title: "value" };
@@ -81,7 +83,8 @@ function histogramChart({ histogram, min, max, observed_amax }, thresholds) {
   });
 }
 
-// `values` in at most `most` runs, as [first index, the run], so that a chart never has more marks than pixels.
+// Splits `values` into at most `most` runs of neighbours, so that a chart never has more marks than pixels.
+// Each run is returned as [its first index, its values].
 function runsOf(values, most) {
   const length = Math.ceil(values.length / most);
   const count = Math.ceil(values.length / length);

@@ -1,6 +1,6 @@
-// A dropped tensor, quantized under several schemes side by side. Nothing is stored.
+// The view that quantizes a dropped tensor under several schemes, and compares their errors. Nothing is stored.
 
-// [label, parameters, the least rank at which it makes sense]
+// Each entry is [label, query parameters, the lowest rank of tensor that the scheme is tried on].
 const SCHEMES = [
   ["int8, per tensor", { dtype: "int8" }, 0],
   ["uint8, asymmetric", { dtype: "uint8" }, 0],

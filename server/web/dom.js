@@ -1,4 +1,4 @@
-// Building blocks. Everything is made with the DOM's own calls, so a name can only ever be text.
+// Helpers that build the page's elements. None parses HTML, so markup in a session's name is shown as plain text.
 
 function fill(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
@@ -33,7 +33,7 @@ function byteSize(size) {
   return `${Number((size / 1024 ** power).toPrecision(3))} ${["B", "KiB", "MiB", "GiB"][power]}`;
 }
 
-// Not Math.max(...values), which overflows the stack on a long list.
+// These use reduce because Math.max(...values) overflows the stack on a long list.
 const largest = (values) => values.reduce((a, b) => Math.max(a, b), -Infinity);
 const least = (values) => values.reduce((a, b) => Math.min(a, b), Infinity);
 const flattened = (value) => [value].flat(Infinity);
@@ -49,7 +49,7 @@ function bar(share) {
   return html("span", { class: "bar", "aria-hidden": "true" }, filled);
 }
 
-// A heading for a column that a narrow screen does without.
+// Marks a heading so that its column is hidden on a narrow screen.
 const minor = (text) => ({ text, class: "minor" });
 
 function table(headings, rows) {
@@ -59,7 +59,7 @@ function table(headings, rows) {
   return html("div", { class: "scrolls" }, html("table", {}, head, html("tbody", {}, rows.map((cells) => row("td", cells)))));
 }
 
-// A card with a table of [name, item] pairs that can be filtered by name, and shows only as many as were asked for.
+// A card with a table of [name, item] pairs, which the user can filter by name. It shows 100 rows, and more on request.
 function longTable(title, headings, pairs, cellsOf) {
   const step = 100;
   let shown = step;
@@ -79,7 +79,7 @@ function longTable(title, headings, pairs, cellsOf) {
   return card("", html("div", { class: "row" }, html("h2", {}, title), tally, filter), holder, more);
 }
 
-// The clipboard interface exists only on https and localhost; a selection can be copied anywhere.
+// navigator.clipboard exists only on https and localhost. Elsewhere the text is selected in a temporary field and copied.
 async function copyText(text) {
   if (navigator.clipboard) return navigator.clipboard.writeText(text);
   const field = html("textarea", {}, text);

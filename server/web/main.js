@@ -1,4 +1,4 @@
-// The frame: the list of sessions, the token, the theme, and the view that the address's fragment names.
+// The frame of the page: the list of sessions, the token and the theme. The part of the URL after # chooses the view.
 
 const byId = (id) => document.getElementById(id);
 
@@ -34,7 +34,7 @@ async function showView() {
   const ticket = ++latestView;
   markCurrentLink();
   const parts = await chooseView().catch(refusalView);
-  // A slow reply must not replace the view that was asked for after it.
+  // If the user has opened another view while this one loaded, this one is dropped.
   if (ticket === latestView) byId("view").replaceChildren(...parts.filter(Boolean));
 }
 
@@ -52,7 +52,7 @@ async function sessionLinks(after) {
   async function showMore() {
     const links = await sessionLinks(next).catch((error) => [problem(error.message)]);
     more.replaceWith(...links);
-    // The button had the keyboard's focus, which would otherwise be lost.
+    // The removed button had the keyboard's focus, so the focus moves to the first new link.
     links[0]?.focus();
   }
   const more = next && html("button", { click: showMore }, "More");
@@ -66,7 +66,7 @@ async function showFrame() {
     byId("sessions").replaceChildren(...(links.length > 0 ? links : [muted("None yet")]));
     markCurrentLink();
   } catch {
-    // The view, which met the same refusal, explains it.
+    // The main view's request fails in the same way and shows the reason, so none is given here.
     byId("sessions").replaceChildren(muted("Not available"));
   }
 }

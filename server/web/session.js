@@ -1,4 +1,4 @@
-// One session: its calibrators, its weights ranked by error, and their exports.
+// The view of one session: its calibrators, its weights ranked by error, and their exports.
 
 const CALIBRATOR_EXPORTS = [
   ["ONNX Runtime", { to: "onnxruntime" }, "ranges.json"],
@@ -42,7 +42,7 @@ function calibratorsCard(session, calibrators) {
 }
 
 function weightCards({ weights, original_bytes, stored_bytes, compression_ratio }) {
-  // The error's root mean square, as a share of the weight's own.
+  // Converts SQNR to the root mean square of the error, divided by the root mean square of the weight.
   const errorOf = ({ report }) => (report && report.sqnr_db !== null ? 10 ** (-report.sqnr_db / 20) : 0);
   const ranked = Object.entries(weights).sort(([, a], [, b]) => errorOf(b) - errorOf(a));
   const worst = errorOf(ranked[0][1]);

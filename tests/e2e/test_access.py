@@ -1,4 +1,4 @@
-"""Tokens, TLS, and the guards of a daemon with no token. tests/server walks the route table for the token."""
+"""Tokens, TLS, and the guards of a daemon with no token. tests/server checks which routes need the token."""
 
 import http.client
 import re

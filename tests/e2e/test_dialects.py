@@ -9,7 +9,7 @@ from support.exact import ask, assert_same, send
 
 TYPES = {"quint8": np.uint8, "qint8": np.int8, "quint16": np.uint16, "qint16": np.int16, "qint32": np.int32}
 UNIT = {"min_range": -1, "max_range": 1}
-WHOLE_CODES = [2147483647, -2147483648, 16777217, -16777219]  # float32 holds only the second.
+WHOLE_CODES = [2147483647, -2147483648, 16777217, -16777219]  # Only the second of these is exact in float32.
 
 
 @pytest.mark.parametrize(("name", "element"), TYPES.items())

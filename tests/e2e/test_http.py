@@ -107,7 +107,8 @@ def test_a_client_that_leaves_changes_and_holds_nothing(start_daemon):
     for path, resets in [("/calibrate", False), ("/fake-quantize", True)]:
         with send_head(daemon, f"POST {path}?session=s", f"Content-Length: {len(body)}") as connection:
             connection.sendall(body[:-4])
-            wait_for(lambda: metrics(daemon)["quantd_calls"] == 1)  # A reset would discard a head that is still unread.
+            # Wait until the daemon has read the headers, since a reset would discard them.
+            wait_for(lambda: metrics(daemon)["quantd_calls"] == 1)
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", resets, 0))
         assert re.search(r"status=499 .* cut_short=(disconnected|broken)", log_line(daemon, f"path={path} "))
     daemon.get("/sessions/s").refused(404)

@@ -61,7 +61,7 @@ def cells(row):
 
 
 def forgive_refusals(page, status):
-    """Chromium logs every 4xx, also one that the test asked for."""
+    """Chromium logs every 4xx reply as an error, even one that the test caused on purpose."""
     assert page.errors and all(str(status) in error for error in page.errors)
     page.errors.clear()
 

@@ -1,4 +1,4 @@
-/* The least of an HTTP client, for a server in the test's own process. */
+/* A minimal HTTP client, for a server that runs in the test's own process. */
 #ifndef QD_TESTS_SERVER_ASK_H
 #define QD_TESTS_SERVER_ASK_H
 
@@ -12,7 +12,7 @@
 
 typedef struct http_answer {
     int status;
-    qd_bytes body; /* Valid until the next question. */
+    qd_bytes body; /* Valid until ask is called again. */
 } http_answer;
 
 static inline http_answer ask(const qd_address *address, const char *method, const char *path, const char *headers)

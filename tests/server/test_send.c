@@ -15,7 +15,7 @@ static enum MHD_Result send_reply(void *state, struct MHD_Connection *http, cons
     return qd_sender_queue(reply);
 }
 
-/* How much of `body` a client gets when `response` is sent. */
+/* Sends `response` to a client, checks that what arrives is the start of `body`, and returns its size. */
 static size_t received_size(qd_response response)
 {
     for (size_t i = 0; i < BODY_SIZE; i++)
@@ -45,7 +45,7 @@ Test(reply, any_number_of_pieces_arrives_whole)
     static qd_bytes pieces[100000];
     static const size_t counts[] = {1, 2, 256, 257, QD_COUNT(pieces)};
     for (size_t i = 0; i < QD_COUNT(counts); i++) {
-        /* Lengths grow with the square, so the first pieces of many are empty. */
+        /* The pieces' ends grow quadratically, so with many pieces the first ones are empty. */
         const size_t count = counts[i];
         for (size_t j = 0, start = 0; j < count; start += pieces[j++].size)
             pieces[j] = (qd_bytes){body + start, BODY_SIZE * (j + 1) * (j + 1) / (count * count) - start};

@@ -50,7 +50,8 @@ static void meet(void *barrier, size_t index)
     pthread_barrier_wait(barrier);
 }
 
-/* The tasks can end only if all run at once, so the caller must be running one. */
+/* The three tasks wait for each other, and the pool has two workers. So this ends only if the caller runs a task
+ * too. */
 Test(pool, runs_as_many_tasks_at_once_as_it_says)
 {
     qd_worker_pool *pool = qd_worker_pool_new(3, &err);

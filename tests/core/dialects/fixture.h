@@ -1,4 +1,4 @@
-/* A context for each test, and tensors written in place. */
+/* Gives each test a context, and a short way to write a tensor as a literal. */
 #ifndef QD_TESTS_CORE_DIALECTS_FIXTURE_H
 #define QD_TESTS_CORE_DIALECTS_FIXTURE_H
 
@@ -20,7 +20,7 @@ void close_context(void);
 #define ASSERT_OK(call) cr_assert_eq((call), QD_OK, "%s", error.detail)
 #define ASSERT_SAME(got, want) cr_assert(same_tensor((got), (want)), "%s is not %s", #got, #want)
 
-/* The same element, shape and bytes. */
+/* Whether two tensors have the same element type, shape and bytes. */
 bool same_tensor(qd_tensor got, qd_tensor want);
 
 #endif
