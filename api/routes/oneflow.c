@@ -54,22 +54,14 @@ static const qd_field rounding_fields[] = {
     {0},
 };
 
-typedef struct rounding_module {
-    qd_status (*run)(const qd_context *context, const qd_tensor *input, const qd_oneflow_scheme *scheme,
-                     const qd_oneflow_scales *scales, qd_tensor *output, qd_error *err);
-} rounding_module;
-
-static const rounding_module quantization = {qd_oneflow_quantization};
-static const rounding_module fake_quantization = {qd_oneflow_fake_quantization};
-
 static qd_status handle_rounding(qd_call *call, const void *arguments, qd_error *err)
 {
     const rounding_args *args = arguments;
-    const rounding_module *module = call->route->variant;
+    const bool *keep_codes = call->route->variant;
     const qd_oneflow_scheme scheme = scheme_from(&args->module);
     const qd_oneflow_scales scales = {args->scale.value, args->zero_point.value};
     qd_tensor output;
-    QD_TRY(module->run(&call->context, &args->module.input.value, &scheme, &scales, &output, err));
+    QD_TRY(qd_oneflow_quantize(&call->context, &args->module.input.value, &scheme, &scales, *keep_codes, &output, err));
     qd_put_tensor(call->reply, "output", &output);
     return QD_OK;
 }
@@ -148,9 +140,9 @@ static qd_status handle_average(qd_call *call, const void *arguments, qd_error *
     .fields = (field_list), .args_size = sizeof(args_type), .handle = (handler)
 
 const qd_route qd_oneflow_routes[] = {
-    {MODULE("quantization", rounding_fields, rounding_args, handle_rounding), .variant = &quantization,
+    {MODULE("quantization", rounding_fields, rounding_args, handle_rounding), .variant = &(const bool){true},
      .summary = "Turn numbers into codes, as OneFlow does"},
-    {MODULE("fake_quantization", rounding_fields, rounding_args, handle_rounding), .variant = &fake_quantization,
+    {MODULE("fake_quantization", rounding_fields, rounding_args, handle_rounding), .variant = &(const bool){false},
      .summary = "Round numbers to their codes' values, as OneFlow does"},
     {MODULE("min_max_observer", observer_fields, observer_args, handle_observer),
      .summary = "Derive a scale and zero point from a tensor's extremes, as OneFlow does"},

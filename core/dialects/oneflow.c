@@ -9,13 +9,6 @@
 
 enum { LEAST_SHIFT = -149, GREATEST_SHIFT = 127 }; /* The exponents of 2 that float32 can hold. */
 
-static qd_status check_scheme(const qd_oneflow_scheme *scheme, qd_error *err)
-{
-    if (scheme->bits < 2 || scheme->bits > 8)
-        return qd_fail(err, QD_INVALID, "quantization_bit", "is %d; use 2 to 8", scheme->bits);
-    return QD_OK;
-}
-
 static bool has_zero_point(const qd_oneflow_scheme *scheme)
 {
     return scheme->affine && scheme->formula == QD_ONEFLOW_GOOGLE;
@@ -77,10 +70,9 @@ static float wrap_zero_point(float given)
     return (float)(uint8_t)(int)fmodf(roundf(given), 256);
 }
 
-static qd_status round_input(const qd_context *context, const qd_tensor *input, const qd_oneflow_scheme *scheme,
-                             const qd_oneflow_scales *scales, bool keep_codes, qd_tensor *output, qd_error *err)
+qd_status qd_oneflow_quantize(const qd_context *context, const qd_tensor *input, const qd_oneflow_scheme *scheme,
+                              const qd_oneflow_scales *scales, bool keep_codes, qd_tensor *output, qd_error *err)
 {
-    QD_TRY(check_scheme(scheme, err));
     qd_layout layout;
     QD_TRY(find_layout(context, &input->shape, scheme, scales, &layout, err));
     qd_terms terms;
@@ -104,19 +96,6 @@ static qd_status round_input(const qd_context *context, const qd_tensor *input, 
         .high = highest_code(scheme),
     };
     return qd_fake_quantized(&(qd_plan_job){context, &plan, &layout, "input"}, input, output, err);
-}
-
-qd_status qd_oneflow_quantization(const qd_context *context, const qd_tensor *input, const qd_oneflow_scheme *scheme,
-                                  const qd_oneflow_scales *scales, qd_tensor *output, qd_error *err)
-{
-    return round_input(context, input, scheme, scales, true, output, err);
-}
-
-qd_status qd_oneflow_fake_quantization(const qd_context *context, const qd_tensor *input,
-                                       const qd_oneflow_scheme *scheme, const qd_oneflow_scales *scales,
-                                       qd_tensor *output, qd_error *err)
-{
-    return round_input(context, input, scheme, scales, false, output, err);
 }
 
 /* The observers */
@@ -178,7 +157,6 @@ qd_status qd_oneflow_min_max_observer(const qd_context *context, const qd_tensor
                                       const qd_oneflow_scheme *scheme, bool per_layer, qd_oneflow_scales *out,
                                       qd_error *err)
 {
-    QD_TRY(check_scheme(scheme, err));
     QD_TRY(check_not_empty(input, err));
     qd_layout layout = qd_layout_whole(&input->shape);
     if (!per_layer) {
@@ -217,7 +195,6 @@ qd_status qd_oneflow_moving_average_observer(const qd_context *context, const qd
                                              const qd_oneflow_scheme *scheme, const qd_oneflow_schedule *schedule,
                                              qd_oneflow_average *average, qd_oneflow_scales *out, qd_error *err)
 {
-    QD_TRY(check_scheme(scheme, err));
     bool updating;
     QD_TRY(is_updating(context, schedule, &updating, err));
     float max, min;

@@ -11,7 +11,7 @@ typedef enum qd_oneflow_formula { QD_ONEFLOW_GOOGLE, QD_ONEFLOW_CAMBRICON } qd_o
 
 typedef struct qd_oneflow_scheme {
     qd_oneflow_formula formula;
-    int bits;
+    int bits;    /* Must be from 2 to 8. */
     bool affine; /* Unsigned codes with a zero point. The cambricon formula ignores this. */
 } qd_oneflow_scheme;
 
@@ -22,12 +22,10 @@ typedef struct qd_oneflow_scales {
     qd_tensor zero_point;
 } qd_oneflow_scales;
 
-qd_status qd_oneflow_quantization(const qd_context *context, const qd_tensor *input, const qd_oneflow_scheme *scheme,
-                                  const qd_oneflow_scales *scales, qd_tensor *output, qd_error *err);
-
-qd_status qd_oneflow_fake_quantization(const qd_context *context, const qd_tensor *input,
-                                       const qd_oneflow_scheme *scheme, const qd_oneflow_scales *scales,
-                                       qd_tensor *output, qd_error *err);
+/* With `keep_codes` this is OneFlow's quantization, which returns the codes as floats. Without it, this is
+ * fake_quantization, which returns the values that the codes stand for. */
+qd_status qd_oneflow_quantize(const qd_context *context, const qd_tensor *input, const qd_oneflow_scheme *scheme,
+                              const qd_oneflow_scales *scales, bool keep_codes, qd_tensor *output, qd_error *err);
 
 qd_status qd_oneflow_min_max_observer(const qd_context *context, const qd_tensor *input,
                                       const qd_oneflow_scheme *scheme, bool per_layer, qd_oneflow_scales *out,

@@ -123,13 +123,3 @@ qd_status qd_tensor_to_integers(const qd_context *context, const qd_tensor *tens
     }
     return QD_OK;
 }
-
-void qd_round_to_bfloat16(size_t n, float *values)
-{
-    for (size_t i = 0; i < n; i++) {
-        uint32_t bits;
-        memcpy(&bits, &values[i], sizeof bits);
-        bits = (bits + 0x7FFFU + (bits >> 16 & 1)) & 0xFFFF0000U;
-        memcpy(&values[i], &bits, sizeof bits);
-    }
-}

@@ -31,7 +31,4 @@ qd_status qd_tensor_to_integers(const qd_context *context, const qd_tensor *tens
 /* Converts `n` elements of any type to double. That is exact, except for 64-bit integers beyond 2^53. */
 void qd_widen_to_doubles(const qd_kernels *kernels, qd_element element, size_t n, const void *source, double *out);
 
-/* Rounds finite numbers in place to the nearest bfloat16, ties to even. The greatest become infinite. */
-void qd_round_to_bfloat16(size_t n, float *values);
-
 #endif

@@ -47,7 +47,7 @@ typedef enum qd_tf_fake_kind { QD_TF_ARGS, QD_TF_VARS, QD_TF_VARS_PER_CHANNEL } 
 
 typedef struct qd_tf_fake_scheme {
     qd_tf_fake_kind kind;
-    int num_bits;
+    int num_bits; /* Must be from 2 to 16. */
     bool narrow_range;
 } qd_tf_fake_scheme;
 

@@ -7,6 +7,7 @@
 #include <math.h>
 
 #include "core/convert.h"
+#include "core/float_bits.h"
 
 typedef struct type_traits {
     qd_element element;
@@ -289,6 +290,7 @@ qd_status qd_tf_dequantize(const qd_context *context, const qd_tf_ranged *input,
     QD_TRY(qd_tf_decode(&(qd_plan_job){context, &plan, &layout, "input"}, codes.data, "max_range", y, err));
     if (!scheme->to_bfloat16)
         return QD_OK;
-    qd_round_to_bfloat16(layout.count, y);
+    for (size_t i = 0; i < layout.count; i++)
+        y[i] = qd_float_from_bits((uint32_t)qd_bfloat16_bits(y[i]) << 16);
     return qd_tensor_check_finite(context, output, "output", err);
 }

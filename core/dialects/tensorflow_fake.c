@@ -49,8 +49,6 @@ static qd_status check_bound(const qd_context *context, const qd_tensor *bound, 
 static qd_status check_arguments(const qd_context *context, const qd_tf_ranged *inputs, const qd_tf_fake_scheme *scheme,
                                  qd_layout *layout, qd_error *err)
 {
-    if (scheme->num_bits < 2 || scheme->num_bits > 16)
-        return qd_fail(err, QD_INVALID, "num_bits", "is %d; use 2 to 16", scheme->num_bits);
     const qd_shape *shape = &inputs->values.shape;
     *layout = qd_layout_whole(shape);
     if (scheme->kind == QD_TF_VARS_PER_CHANNEL) {

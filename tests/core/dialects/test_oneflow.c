@@ -14,7 +14,7 @@ static qd_tensor codes_of(qd_tensor input, const qd_oneflow_scheme *scheme, qd_t
 {
     qd_tensor codes;
     ASSERT_OK(
-        qd_oneflow_quantization(&context, &input, scheme, &(qd_oneflow_scales){scale, zero_point}, &codes, &error));
+        qd_oneflow_quantize(&context, &input, scheme, &(qd_oneflow_scales){scale, zero_point}, true, &codes, &error));
     return codes;
 }
 
