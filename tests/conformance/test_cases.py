@@ -1,6 +1,7 @@
 """Replays every recorded case on the scalar kernels and on the best ones. README.md has the format."""
 
 import json
+import math
 from pathlib import Path
 
 import numpy as np
@@ -31,7 +32,8 @@ def is_number(value):
 def same_number(got, want, slack):
     if slack:
         return abs(got - want) <= slack.get("atol", 0) + slack.get("rtol", 0) * abs(want)
-    return got == want if isinstance(want, int) else np.float32(got) == np.float32(want)
+    is_equal = got == want if isinstance(want, int) else np.float32(got) == np.float32(want)
+    return is_equal and math.copysign(1, got) == math.copysign(1, want)  # In Python, -0.0 == 0.0.
 
 
 def mismatches(got, want, tolerances, path="reply", slack=None):
@@ -61,7 +63,7 @@ def test_case(daemon, session, case):
         assert str(reply.status).startswith(str(step.get("status", "2xx")).rstrip("x")), where
         if reply.status >= 400:
             assert reply.refused(reply.status)["detail"], where
-            # A 404 refuses only if there is something, a session, that could be missing.
+            # A 404 or 405 for a call that names no session would mean that the case has a mistyped route.
             assert reply.status not in (404, 405) or step != template, where
         answer = json.loads(reply.body or b"{}", parse_constant=pytest.fail)
         tolerances = step.get("tolerance", case.get("tolerance", {}))
@@ -78,6 +80,9 @@ def test_every_file_has_cases_with_names_of_their_own():
     [
         (2147483646, 2147483647),
         (1.0000001, 1.0),
+        (0.0, -0.0),
+        (-0.0, 0.0),
+        (-0.0, 0),
         ([1.0], 1.0),
         ([[], []], []),
         (1, True),

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.exact import ask
+from support.exact import ask, assert_same
 from torch import nn
 from torch.ao import quantization as ao
 
@@ -59,7 +59,7 @@ def test_four_bit_training_ends_with_pytorchs_weights(quantd, session):
         [ours(f"weight{i}", dtype="int4", axis=0) for i in range(2)],
         [ours(f"activation{i}", dtype="uint4") for i in range(2)],
     )
-    assert torch.equal(got, want)
+    assert_same(got, want)
     assert our_losses == losses
 
     # The network did learn, and the rounding did matter.

@@ -74,7 +74,7 @@ def reduced(x: Floats, settings: Mapping[str, Any], name: str = "input") -> byte
 def fake_symmetric(x: Floats, threshold: float, bits: int = 8) -> Floats:
     high = 2 ** (bits - 1) - 1
     scale = np.float32(threshold) / np.float32(high)
-    rounded: Floats = np.clip(np.rint(x / scale), -high - 1, high) * scale
+    rounded: Floats = np.clip(np.rint(x / scale), -high - 1, high) * scale + np.float32(0)  # No integer code is -0.
     return rounded
 
 

@@ -10,12 +10,13 @@ import pytest
 import safetensors.numpy
 from support.calibration import calibrator_path, fake_symmetric
 from support.daemon import npy
+from support.exact import assert_same
 
 f32 = np.float32
 
 
 def same(got, want):
-    np.testing.assert_array_equal(np.array(got, f32), np.asarray(want, f32), strict=True)
+    assert_same(np.array(got, f32), np.asarray(want, f32))
 
 
 @pytest.mark.parametrize("axis", [None, 0, 1, -1, (0, 2), (-1, 1), (0, 1, 2)])

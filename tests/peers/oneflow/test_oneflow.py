@@ -62,7 +62,7 @@ def test_oneflow_gives_what_the_conformance_case_expects(case):
             request = request | {"input": np.reshape(request["input"]["data"], request["input"]["shape"])}
         got = real(step["route"].removeprefix("/oneflow/"), **request)
         for name, want in step["expect"].items():
-            np.testing.assert_array_equal(got[name], np.asarray(want, np.float32), name)
+            assert_same(got[name], np.asarray(want, np.float32), name)
 
 
 @pytest.mark.parametrize(("formula", "scheme"), SCHEMES)
