@@ -1,3 +1,6 @@
+"""The fixtures and rules that all of the pytest suites share."""
+
+import os
 import uuid
 
 import pytest
@@ -10,9 +13,29 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "concurrent: has calls that overlap, so also run under ThreadSanitizer")
 
 
+def fail_unexpected_skip(report):
+    """If TEST_EXPECTED_SKIPS is set, as in CI, a test may be skipped only if its id holds one of the words there."""
+    expected = os.environ.get("TEST_EXPECTED_SKIPS")
+    if report.skipped and expected is not None and not any(word in report.nodeid for word in expected.split()):
+        report.outcome = "failed"
+        report.longrepr = f"Skipped, but not named in TEST_EXPECTED_SKIPS: {report.longrepr}"
+        vars(report).pop("wasxfail", None)  # pytest would not count a failure that has this attribute.
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return fail_unexpected_skip((yield))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report():
+    return fail_unexpected_skip((yield))
+
+
 @pytest.fixture(scope="session")
 def quantd(tmp_path_factory):
-    """One daemon for every test that leaves it running. Keep to a `session` of your own."""
+    """A daemon that all tests share. A test must leave it running, and write only to its own `session`."""
     with Daemon(tmp_path_factory.mktemp("quantd")) as daemon:
         yield daemon
 
@@ -42,12 +65,12 @@ def start_daemon(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def postgres():
-    """One server for all tests. Take a `new_database()`, and leave the server running."""
+    """A server that all tests share. A test must leave it running, and use its own `new_database()`."""
     with Postgres() as server:
         yield server
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])
 def store(request):
-    """A `--store` of each lasting kind in turn, empty."""
+    """The `--store` of an empty store. A test that takes it runs once on SQLite and once on PostgreSQL."""
     return "quantd.db" if request.param == "sqlite" else request.getfixturevalue("postgres").new_database()

@@ -1,13 +1,13 @@
-"""A full disk or quota refuses writes and nothing else, and all recovers with no restart."""
+"""When a disk or a quota is full, only writes are refused, and they work again without a restart once there is room."""
 
 import contextlib
 import shutil
 import subprocess
-import time
 
 import numpy as np
 import pytest
 import safetensors.numpy
+from support.wire import wait_for
 
 MIB = 1 << 20
 CODES = np.random.default_rng(6).integers(-127, 128, size=(2048, 1024)).astype(np.float32)
@@ -37,13 +37,6 @@ def take_all_space(disk):
     with (disk / "filler").open("ab", buffering=0) as filler, pytest.raises(OSError, match="No space"):
         while True:
             filler.write(bytes(65536))
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def put(daemon, session):
@@ -107,7 +100,7 @@ def test_sqlite_fills_its_disk(disk, start_daemon):
     check_reads(daemon, "again")
     for session in sessions[2:]:
         daemon.delete(f"/sessions/{session}").ok()
-    eventually(lambda: (disk / "quantd.db").stat().st_size < 3 * MIB)
+    wait_for(lambda: (disk / "quantd.db").stat().st_size < 3 * MIB)
     check_reads(daemon, "again")
 
 
@@ -131,7 +124,7 @@ def test_a_checkpoint_larger_than_the_disk_leaves_nothing(disk, start_daemon):
     checkpoint = safetensors.numpy.save({f"layer{number}.weight": CODES.astype(np.float16) for number in range(14)})
     daemon.post("/sessions/s/weights", checkpoint).refused(507)
     daemon.get("/sessions/s").refused(404)
-    eventually(lambda: shutil.disk_usage(disk).used < 3 * MIB)
+    wait_for(lambda: shutil.disk_usage(disk).used < 3 * MIB)
     put(daemon, "s").ok()
 
 
@@ -146,7 +139,7 @@ def test_postgres_fills_its_disk(postgres, start_daemon):
             check_reads(daemon, sessions[0])
             for session in sessions[1:]:
                 daemon.delete(f"/sessions/{session}").ok()
-            eventually(lambda: put(daemon, "again").status == 200)
+            wait_for(lambda: put(daemon, "again").status == 200)
             check_reads(daemon, "again")
             daemon.stop()
         finally:
@@ -158,7 +151,7 @@ def test_a_delete_that_needs_the_reserve_of_postgres_succeeds_at_once(postgres, 
     url = postgres.new_database()
     daemon = start_daemon(store=url)
     daemon.post("/calibrate", [1], session="s").ok()
-    # The last statement of the delete finds no room until the reserve is gone.
+    # This trigger makes the delete's last statement fail with a full disk until the daemon has freed its reserve.
     postgres.sql(
         "CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS "
         "'BEGIN IF EXISTS (SELECT FROM quantd.reserve) THEN RAISE disk_full; END IF; RETURN NEW; END';"
