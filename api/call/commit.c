@@ -1,4 +1,5 @@
-/* A call's write to a session: one transaction for the change and, under an Idempotency-Key, its receipt. */
+/* Commits a call's write to a session. If the request has an Idempotency-Key, the same transaction stores the reply as
+ * a receipt, and a retry is answered from that receipt. */
 #include <stdio.h>
 #include <string.h>
 #include <sys/random.h>
@@ -9,7 +10,9 @@
 #include "api/call/exchange.h"
 
 struct qd_retry_key {
-    XXH3_state_t request_hash; /* Tells requests apart; it need not resist a client, who has the session anyway. */
+    /* This hash tells a retry from a different request. It need not be cryptographic, because a client that forged a
+     * collision could only affect a session that it may write to anyway. */
+    XXH3_state_t request_hash;
     const char *text;
 };
 
@@ -52,7 +55,8 @@ static XXH128_canonical_t fingerprint(const qd_retry_key *key)
 
 qd_status qd_call_new_session_id(qd_call *call, const char **out, qd_error *err)
 {
-    /* Receipts are kept in a session, so a retry must arrive at the session that the first try made. */
+    /* A receipt is stored in its session, so a retry must find the session that the first try created. With a key, the
+     * id is therefore the request's hash, and not random. */
     const qd_retry_key *key = qd_exchange_of(call)->retry_key;
     XXH128_canonical_t id;
     if (key)
@@ -135,7 +139,7 @@ static qd_status run_write(qd_txn *txn, void *state, qd_error *err)
     if (!key)
         return QD_OK;
     if (write->kind == QD_WRITE_REMOVING) {
-        /* If the session itself was removed, there is nowhere to keep a receipt. */
+        /* If the work deleted the session itself, there is nowhere to store a receipt. */
         const qd_status remains = qd_store_get_session(txn, write->session, &session, err);
         if (remains != QD_OK)
             return remains == QD_NOT_FOUND ? QD_OK : remains;
@@ -143,7 +147,7 @@ static qd_status run_write(qd_txn *txn, void *state, qd_error *err)
     return keep_receipt(exchange, txn, write->session, err);
 }
 
-/* On a full disk the store may give up the space that it has kept back only once a removal has failed. */
+/* On a full disk, the store may release its reserved space only after a removal has failed, so this tries twice. */
 static qd_status run_removal(pending_write *pending, qd_error *err)
 {
     qd_call *call = &pending->exchange->call;

@@ -1,4 +1,4 @@
-/* A session as a file for another tool. */
+/* The route that exports a session's calibrators or weights as a file for another tool. */
 #include "api/calibration/describe.h"
 #include "api/calibration/state_file.h"
 #include "api/calibration/threshold_cache.h"

@@ -1,4 +1,4 @@
-/* A linear layer on a stored weight. */
+/* The route /linear, which multiplies activations by a stored weight and adds a bias. */
 #include "api/weights/linear.h"
 #include "api/routes/routes.h"
 #include "core/convert.h"

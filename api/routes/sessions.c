@@ -1,10 +1,10 @@
-/* Sessions: create, list, read and delete. */
+/* The routes that create, list, read and delete sessions. */
 #include <time.h>
 
 #include "api/calibration/contribution.h"
 #include "api/routes/routes.h"
 
-/* Each route declares the members that it takes. */
+/* The four routes share this struct, and each one's table of fields names the members that it uses. */
 typedef struct session_args {
     qd_text_arg session;
     qd_int_arg ttl_seconds;
@@ -31,7 +31,7 @@ static const qd_field one_fields[] = {
     {0},
 };
 
-/* As RFC 3339, or null for 0. */
+/* Adds a time in the form of RFC 3339, or null if `milliseconds` is 0. */
 static qd_status put_time(qd_arena *arena, qd_value *object, const char *name, int64_t milliseconds, qd_error *err)
 {
     const time_t seconds = (time_t)(milliseconds / 1000);
@@ -69,7 +69,7 @@ static qd_status answer_with_session(qd_call *call, qd_txn *txn, const char *id,
     return put_session(call->context.arena, call->reply, &session, err);
 }
 
-/* One that exists keeps its contents, so that every worker may make the session that they share. */
+/* Creating a session that exists is no error and keeps its contents, so every worker of a job may make this call. */
 static qd_status create_session(qd_call *call, qd_txn *txn, const qd_session *session, void *state, qd_error *err)
 {
     const qd_int_arg *ttl = &((const session_call *)state)->args->ttl_seconds;
@@ -99,7 +99,7 @@ static qd_status read_page(qd_txn *txn, void *state, qd_error *err)
     const size_t limit = (size_t)asked->args->limit.value;
     qd_session *sessions = NULL;
     size_t count = 0;
-    /* One more than the page shows whether another follows. */
+    /* Asking for one more session than the page takes shows whether another page follows. */
     QD_TRY(qd_store_list_sessions(txn, arena, asked->args->after.value, limit + 1, &sessions, &count, err));
     qd_value *page = qd_put_array(asked->call->reply, "sessions");
     for (size_t i = 0; i < qd_min_size(count, limit); i++)

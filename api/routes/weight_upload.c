@@ -7,25 +7,25 @@
 
 enum { WORST_SHOWN = 5 };
 
-/* So few are quantized sooner than a wait for a turn would be over. */
+/* An upload with fewer elements takes no work slot, because quantizing it is quicker than waiting for one. */
 enum { SMALL_UPLOAD_ELEMENTS = 16384 };
 
-typedef struct intake {
+typedef struct upload_state {
     bool is_checkpoint;
-    qd_weight settings; /* The scheme and the method. */
+    qd_weight settings; /* Only the scheme and the method are set. Each weight starts as a copy of this. */
     qd_weight *weights;
     size_t count;
     qd_upload *upload;
-} intake;
+} upload_state;
 
-/* `curl -T model.safetensors .../weights/` puts the file's name where a weight's would be. */
-static bool is_checkpoint(const qd_call *call, const qd_intake_args *args)
+/* `curl -T model.safetensors .../weights/` appends the file's name to the URL, where it looks like a weight's name. */
+static bool is_checkpoint(const qd_call *call, const qd_upload_args *args)
 {
     return !args->name.given ||
            (call->body.format == QD_FORMAT_SAFETENSORS && fnmatch("*.safetensors", args->name.value, 0) == 0);
 }
 
-static qd_status read_settings(const qd_intake_args *args, bool has_rows, qd_weight *out, qd_error *err)
+static qd_status read_settings(const qd_upload_args *args, bool has_rows, qd_weight *out, qd_error *err)
 {
     out->method = (qd_clip_method)args->method.value;
     QD_TRY(qd_scheme_from_args(&args->scheme, NULL, &out->scheme, err));
@@ -38,7 +38,8 @@ static qd_status read_settings(const qd_intake_args *args, bool has_rows, qd_wei
     return QD_OK;
 }
 
-/* Whether a glob of `include` asks for what QD_DEFAULT_EXCLUDE spares, as `*embed*` does and `model.*` does not. */
+/* Whether `include` explicitly asks for a tensor that QD_DEFAULT_EXCLUDE would leave unquantized. A glob is explicit if
+ * it spells out one of these words: `*embed*` is, and `model.*` is not. */
 static bool is_asked_for(const qd_texts_arg *include, const char *name)
 {
     static const char *const words[] = {"embed", "lm_head", "wte", "wpe", "shared"};
@@ -49,23 +50,23 @@ static bool is_asked_for(const qd_texts_arg *include, const char *name)
     return false;
 }
 
-static bool is_chosen(const qd_intake_args *args, const char *name)
+static bool is_chosen(const qd_upload_args *args, const char *name)
 {
     if (args->include.given && !qd_globs_match(&args->include, name))
         return false;
     return !qd_globs_match(&args->exclude, name) || (!args->exclude.given && is_asked_for(&args->include, name));
 }
 
-static bool is_kept(const qd_intake_args *args, const qd_named_tensor *named)
+static bool is_kept(const qd_upload_args *args, const qd_named_tensor *named)
 {
-    /* One-byte floats are codes already. */
+    /* A tensor of one-byte floats is already quantized. */
     const qd_tensor *tensor = &named->tensor;
     if (!qd_element_is_float(tensor->element) || qd_element_size(tensor->element) == 1)
         return true;
     return tensor->shape.rank < 2 || qd_tensor_count(tensor) == 0 || !is_chosen(args, named->name);
 }
 
-static qd_status check_lone_tensor(const qd_intake_args *args, const qd_tensors_arg *tensors, qd_error *err)
+static qd_status check_lone_tensor(const qd_upload_args *args, const qd_tensors_arg *tensors, qd_error *err)
 {
     if (tensors->count != 1)
         return qd_fail(err, QD_INVALID, "body",
@@ -79,16 +80,18 @@ static qd_status check_lone_tensor(const qd_intake_args *args, const qd_tensors_
     return QD_OK;
 }
 
-/* In a checkpoint, says which tensor a failure is about. */
-static qd_status blame(const intake *state, const qd_weight *weight, qd_status status, qd_error *err)
+/* If a checkpoint is refused because of one tensor, this puts the tensor's name before the error's detail. */
+static qd_status name_tensor_in_error(const upload_state *state, const qd_weight *weight, qd_status status,
+                                      qd_error *err)
 {
     if (state->is_checkpoint && (status == QD_INVALID || status == QD_NOT_FINITE || status == QD_UNUSABLE))
         qd_prefix_error(err, "tensor '%s'", weight->name);
     return status;
 }
 
-/* A held body is quantized within the call's own turn. A streamed one, whose tensors have no data, has none. */
-static const qd_host *host_to_wait_for(const qd_call *call, const qd_tensors_arg *tensors)
+/* Returns the host from which the upload must take work slots, or NULL if it needs none. For a buffered body, the whole
+ * call already has a slot. A streamed body, which is recognized by tensors without `data`, has no slot yet. */
+static const qd_host *host_for_work_slots(const qd_call *call, const qd_tensors_arg *tensors)
 {
     const qd_host *host = &call->service->host;
     size_t elements = 0;
@@ -99,8 +102,8 @@ static const qd_host *host_to_wait_for(const qd_call *call, const qd_tensors_arg
 
 static qd_status begin(qd_call *call, const void *arguments, const qd_tensors_arg *tensors, qd_error *err)
 {
-    const qd_intake_args *args = arguments;
-    intake *state = call->state = qd_arena_zeroed(call->context.arena, 1, sizeof(*state), err);
+    const qd_upload_args *args = arguments;
+    upload_state *state = call->state = qd_arena_zeroed(call->context.arena, 1, sizeof(*state), err);
     if (!state)
         return qd_failure(err);
     state->is_checkpoint = is_checkpoint(call, args);
@@ -122,36 +125,37 @@ static qd_status begin(qd_call *call, const void *arguments, const qd_tensors_ar
         weight->element = named->tensor.element;
         weight->shape = named->tensor.shape;
         weight->kept = state->is_checkpoint && is_kept(args, named);
-        qd_tiling tiling; /* So that a scheme that does not fit is refused before the data comes. */
-        QD_TRY(blame(state, weight, qd_weight_tiling(weight, &tiling, err), err));
+        /* The tiling is made here only to refuse a scheme that does not fit the shape, before any data arrives. */
+        qd_tiling tiling;
+        QD_TRY(name_tensor_in_error(state, weight, qd_weight_tiling(weight, &tiling, err), err));
     }
-    return qd_upload_new(&call->context, call->service->store, host_to_wait_for(call, tensors), &state->upload, err);
+    return qd_upload_new(&call->context, call->service->store, host_for_work_slots(call, tensors), &state->upload, err);
 }
 
 static qd_status take_elements(qd_call *call, size_t tensor, const void *elements, size_t count, qd_error *err)
 {
-    const intake *state = call->state;
+    const upload_state *state = call->state;
     qd_weight *weight = &state->weights[tensor];
-    return blame(state, weight, qd_upload_add(state->upload, weight, elements, count, err), err);
+    return name_tensor_in_error(state, weight, qd_upload_add(state->upload, weight, elements, count, err), err);
 }
 
-const qd_route_sink qd_intake_sink = {begin, take_elements};
+const qd_route_sink qd_upload_sink = {begin, take_elements};
 
-static double lost_share(const qd_weight *weight)
+static double noise_to_signal(const qd_weight *weight)
 {
     return weight->kept || weight->report.noise == 0 ? 0 : weight->report.noise / weight->report.signal;
 }
 
-static void put_worst(qd_value *reply, const intake *state)
+static void put_worst(qd_value *reply, const upload_state *state)
 {
     const qd_weight *worst[WORST_SHOWN + 1];
     size_t count = 0;
     for (size_t i = 0; i < state->count; i++) {
         const qd_weight *weight = &state->weights[i];
-        if (lost_share(weight) == 0)
+        if (noise_to_signal(weight) == 0)
             continue;
         size_t place = count;
-        for (; place > 0 && lost_share(worst[place - 1]) < lost_share(weight); place--)
+        for (; place > 0 && noise_to_signal(worst[place - 1]) < noise_to_signal(weight); place--)
             worst[place] = worst[place - 1];
         worst[place] = weight;
         count = qd_min_size(count + 1, WORST_SHOWN);
@@ -164,7 +168,7 @@ static void put_worst(qd_value *reply, const intake *state)
     }
 }
 
-static void put_checkpoint(qd_value *reply, const intake *state)
+static void put_checkpoint(qd_value *reply, const upload_state *state)
 {
     qd_report report = {0};
     size_t kept = 0;
@@ -183,7 +187,7 @@ static void put_checkpoint(qd_value *reply, const intake *state)
 
 static qd_status publish(qd_call *call, qd_txn *txn, const qd_session *session, void *work_state, qd_error *err)
 {
-    const intake *state = work_state;
+    const upload_state *state = work_state;
     QD_TRY(qd_upload_publish(state->upload, txn, session->id, state->weights, state->count, err));
     qd_put_text(call->reply, "session", session->id);
     if (state->is_checkpoint) {
@@ -195,9 +199,9 @@ static qd_status publish(qd_call *call, qd_txn *txn, const qd_session *session, 
     return QD_OK;
 }
 
-qd_status qd_handle_intake(qd_call *call, const void *arguments, qd_error *err)
+qd_status qd_handle_upload(qd_call *call, const void *arguments, qd_error *err)
 {
-    const qd_intake_args *args = arguments;
+    const qd_upload_args *args = arguments;
     const qd_write write = {
         .kind = QD_WRITE_CREATING, .session = args->session.value, .work = publish, .state = call->state};
     return qd_call_write(call, &write, err);

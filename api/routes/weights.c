@@ -1,9 +1,9 @@
-/* A session's weights: storing, reading, listing and deleting. */
+/* The routes for a session's weights: storing, reading, listing and deleting. */
 #include "api/routes/routes.h"
 #include "api/routes/weight_upload.h"
 #include "api/weights/stream.h"
 
-/* A binary reply from this size up is made as it is sent. */
+/* A binary reply of at least this many bytes is streamed from the store, and never built in memory. */
 enum { STREAMED_FROM = 1 << 20 };
 
 typedef struct weight_args {
@@ -33,7 +33,8 @@ static void choose_views(weight_reply *reply, bool quantized)
 {
     const qd_weight *weight = &reply->source.weight;
     if (weight->kept) {
-        /* float32 would spoil wide integers and float64, and .npy has no name for most narrow floats. */
+        /* Narrow floats are widened to float32, because .npy has no type for most of them. Integers and float64 are
+         * sent unchanged, because float32 would lose digits. */
         const bool widens = qd_element_is_float(weight->element) && weight->element != QD_F64;
         add_view(reply, widens && !quantized ? QD_VIEW_FLOATS : QD_VIEW_CODES);
     } else if (quantized) {
@@ -154,24 +155,24 @@ static qd_status handle_delete(qd_call *call, const void *arguments, qd_error *e
 }
 
 static const qd_field checkpoint_fields[] = {
-    {QD_FIELD(qd_intake_args, session, SESSION), .required = true, .help = "The session, which is made if need be."},
-    {QD_FIELD(qd_intake_args, tensors, NAMED),
+    {QD_FIELD(qd_upload_args, session, SESSION), .required = true, .help = "The session, which is made if need be."},
+    {QD_FIELD(qd_upload_args, tensors, NAMED),
      .help = "A checkpoint's tensors, by name: a safetensors or .npz body, or a JSON object."},
-    {.type = QD_FIELD_GROUP, .offset = offsetof(qd_intake_args, scheme), .fields = qd_scheme_fields},
-    {QD_FIELD(qd_intake_args, method, CHOICE), .choices = qd_clip_method_names, .fallback = "max",
+    {.type = QD_FIELD_GROUP, .offset = offsetof(qd_upload_args, scheme), .fields = qd_scheme_fields},
+    {QD_FIELD(qd_upload_args, method, CHOICE), .choices = qd_clip_method_names, .fallback = "max",
      .help = "max spans each group's whole range; mse clips it to where the squared error is least."},
-    {QD_FIELD(qd_intake_args, include, TEXTS),
+    {QD_FIELD(qd_upload_args, include, TEXTS),
      .help = "Globs for a checkpoint: a tensor whose name matches none is kept as it came. One that spells "
              "out embed, lm_head, wte, wpe or shared overrides the default of exclude."},
-    {QD_FIELD(qd_intake_args, exclude, TEXTS), .fallback = QD_DEFAULT_EXCLUDE,
+    {QD_FIELD(qd_upload_args, exclude, TEXTS), .fallback = QD_DEFAULT_EXCLUDE,
      .help = "Globs for a checkpoint, in place of the default: a tensor whose name matches one is kept as it came."},
     {0},
 };
 
 static const qd_field put_fields[] = {
-    {QD_FIELD(qd_intake_args, name, NAME), .required = true,
+    {QD_FIELD(qd_upload_args, name, NAME), .required = true,
      .help = "The weight's name. A safetensors body under a name that ends in .safetensors is a checkpoint."},
-    {QD_FIELD(qd_intake_args, input, TENSOR), .main = true,
+    {QD_FIELD(qd_upload_args, input, TENSOR), .main = true,
      .help = "The weight. Without axis and block_size it gets one scale for each index of its first dimension."},
     {.type = QD_FIELD_GROUP, .fields = checkpoint_fields},
     {0},
@@ -201,9 +202,9 @@ const qd_route qd_weight_routes[] = {
      .summary = "Quantize and store a checkpoint, or one shard of it, all or nothing",
      .flags = QD_ROUTE_HEAVY,
      .fields = checkpoint_fields,
-     .args_size = sizeof(qd_intake_args),
-     .sink = &qd_intake_sink,
-     .handle = qd_handle_intake},
+     .args_size = sizeof(qd_upload_args),
+     .sink = &qd_upload_sink,
+     .handle = qd_handle_upload},
     {.methods = QD_GET,
      .path = "/sessions/{session}/weights",
      .summary = "List the weights, with their sizes and reports",
@@ -215,9 +216,9 @@ const qd_route qd_weight_routes[] = {
      .summary = "Quantize and store one weight, in place of any with its name",
      .flags = QD_ROUTE_HEAVY,
      .fields = put_fields,
-     .args_size = sizeof(qd_intake_args),
-     .sink = &qd_intake_sink,
-     .handle = qd_handle_intake},
+     .args_size = sizeof(qd_upload_args),
+     .sink = &qd_upload_sink,
+     .handle = qd_handle_upload},
     {.methods = QD_GET,
      .path = "/sessions/{session}/weights/{name}",
      .summary = "Read a weight, dequantized or as codes",

@@ -5,25 +5,26 @@
 #include <string.h>
 #include <sys/queue.h>
 
-/* What an entry's arena takes beyond its value. Charging it also keeps the list short enough to search. */
+/* Each entry counts as this much larger than its value, for its arena's overhead. That also limits the number of
+ * entries, so a linear search is fast enough. */
 enum { ENTRY_OVERHEAD = 64 << 10 };
 
 typedef struct entry {
     TAILQ_ENTRY(entry) link;
     qd_weight_cache *cache;
-    qd_arena *arena; /* Holds the entry too. */
+    qd_arena *arena; /* The entry itself is in this arena too. */
     size_t size;
     size_t users;
     int64_t version, blob;
     qd_bytes header;
     int form;
-    const void *value; /* NULL while it is being built. */
+    const void *value; /* NULL while a call is still building the value. */
 } entry;
 
 struct qd_weight_cache {
     pthread_mutex_t lock;
     pthread_cond_t built;
-    TAILQ_HEAD(entry_list, entry) entries; /* The least recently used first. */
+    TAILQ_HEAD(entry_list, entry) entries; /* The least recently used entry is first. */
     size_t capacity;
     size_t size;
 };
@@ -59,7 +60,8 @@ void qd_weight_cache_free(qd_weight_cache *cache)
     free(cache);
 }
 
-/* The header, which holds the error sums, tells weights apart even if a restored backup gives out a version again. */
+/* A restored backup could give out a version a second time, so the headers are compared too. A header has the sums of
+ * the weight's quantization error, which differ between weights. */
 static bool matches(const entry *candidate, qd_cache_key key)
 {
     const qd_record *record = key.record;
@@ -76,7 +78,7 @@ static entry *find_entry(qd_weight_cache *cache, qd_cache_key key)
     return candidate;
 }
 
-/* With the lock held. Waits for an entry that another call is building, so that a crowd builds it once. */
+/* The caller has locked the cache. If another call is building the entry, this waits, so that it is built only once. */
 static entry *use_entry(qd_weight_cache *cache, qd_cache_key key)
 {
     entry *found;
@@ -117,7 +119,7 @@ qd_status qd_weight_cache_get(qd_weight_cache *cache, qd_cache_key key, qd_arena
     return lend_entry(found, user, value, err);
 }
 
-/* With the lock held. Evicts nothing unless that makes enough room. */
+/* The caller has locked the cache. Nothing is dropped unless dropping can make enough room. */
 static bool make_room(qd_weight_cache *cache, size_t size)
 {
     size_t in_use = 0;

@@ -5,7 +5,7 @@
 #include "core/weights/blas.h"
 #include "core/weights/int8_matmul.h"
 
-/* How much of a weight is unpacked at a time, where it is not in the cache ready for use. */
+/* A weight that is not cached in its final form is unpacked in bands of whole rows, each of about this size. */
 enum { BAND_BYTES = 4 << 20 };
 
 typedef enum cached_form { FORM_PANELS, FORM_CHUNKS } cached_form;
@@ -85,7 +85,7 @@ static qd_status build_chunks(qd_arena *arena, void *state, const void **value, 
     return status;
 }
 
-/* Checks the source that has been read, and says under which key its form would be. */
+/* Runs the caller's check on the weight, chooses between the integer and the float product, and gives the cache key. */
 static qd_status accept_source(const qd_operand_request *request, qd_operand *operand, qd_cache_key *key, qd_error *err)
 {
     QD_TRY(request->check(&operand->source.weight, request->state, err));
@@ -115,7 +115,7 @@ qd_status qd_operand_get(qd_call *call, const qd_operand_request *request, qd_op
     QD_TRY(accept_source(request, out, &key, err));
     QD_TRY(qd_weight_cache_get(call->service->weight_cache, key, arena, &value, err));
     if (!value) {
-        /* This may meet a later version, so it is checked again. */
+        /* The weight may have been replaced since qd_weight_find, so what is opened is checked again. */
         QD_TRY(qd_weight_open(arena, call->service->store, request->session, request->name, &out->source, err));
         QD_TRY(accept_source(request, out, &key, err));
         QD_TRY(add_to_cache(call, &out->source, key, &value, err));
@@ -157,16 +157,17 @@ static qd_status multiply_floats(const qd_context *context, const qd_operand *op
     const size_t columns = operand->source.weight.shape.dims[0];
     qd_float_product product = {
         .rows = input->shape.dims[0], .depth = input->shape.dims[1], .input = input->data, .stride = columns};
-    /* A few rows are done with each slab while it is in cache. Many rows need a wide tile to be worth their packing. */
-    const size_t tile_floats = product.rows < 16 ? QD_SLAB_ELEMENTS : BAND_BYTES / sizeof(float);
-    const size_t tile_columns = qd_max_size(1, tile_floats / product.depth);
+    /* With few input rows, a band is one slab, which stays in the CPU's cache. With many, OpenBLAS packs the input
+     * again for each band, so larger bands are faster. */
+    const size_t band_floats = product.rows < 16 ? QD_SLAB_ELEMENTS : BAND_BYTES / sizeof(float);
+    const size_t band_columns = qd_max_size(1, band_floats / product.depth);
     qd_cursor *cursor;
     QD_TRY(open_view(context, &operand->source, QD_VIEW_FLOATS, &cursor, err));
     for (size_t first = 0; first < columns; first += product.columns) {
-        product.columns = qd_min_size(tile_columns, columns - first);
-        const void *tile;
-        QD_TRY(qd_cursor_lend(cursor, product.columns * product.depth * sizeof(float), &tile, err));
-        product.weights = tile;
+        product.columns = qd_min_size(band_columns, columns - first);
+        const void *band;
+        QD_TRY(qd_cursor_lend(cursor, product.columns * product.depth * sizeof(float), &band, err));
+        product.weights = band;
         product.output = output + first;
         QD_TRY(qd_blas_multiply(context, &product, err));
     }

@@ -11,25 +11,28 @@ typedef enum qd_activation_mode {
     QD_ACTIVATIONS_FLOAT,
 } qd_activation_mode;
 
-/* A weight in the form that its product needs. */
+/* A weight, prepared for the integer product or for the float product. */
 typedef struct qd_operand {
     qd_weight_source source;
-    qd_activation_mode mode;        /* QD_ACTIVATIONS_FLOAT, whatever was asked, unless the integer product takes it. */
-    const struct qd_panels *panels; /* For that product, if the cache has room. */
+    /* The mode that was asked for, or QD_ACTIVATIONS_FLOAT if the integer product cannot use this weight. */
+    qd_activation_mode mode;
+    /* The weight packed for the integer product. NULL for the float product, or if the cache had no room. */
+    const struct qd_panels *panels;
 } qd_operand;
 
-/* Asks the store for the current version, and takes that from the cache if it can. It lasts as the call does.
- * `check` may refuse a weight before its data is read. */
 typedef struct qd_operand_request {
     const char *session, *name;
     qd_activation_mode mode;
+    /* This may refuse the weight before its data is read. */
     qd_status (*check)(const qd_weight *weight, const void *state, qd_error *err);
     const void *state;
 } qd_operand_request;
 
+/* Finds the weight's current version in the store, and takes its data from the cache if possible. The operand is valid
+ * until the call ends. */
 qd_status qd_operand_get(qd_call *call, const qd_operand_request *request, qd_operand *out, qd_error *err);
 
-/* `input` is finite float32 [rows, in], the weight is [out, in], and `output` is [rows, out]. None is empty. */
+/* `input` is finite float32 of [rows, in], the weight is [out, in], and `output` is [rows, out]. No dimension is 0. */
 qd_status qd_operand_multiply(const qd_context *context, const qd_operand *operand, const qd_tensor *input,
                               float *output, qd_error *err);
 

@@ -2,29 +2,14 @@
 
 #include <string.h>
 
-#include "api/blobs/blob_writer.h"
+#include "api/blobs/arena_lease.h"
+#include "api/blobs/blob_reader.h"
 #include "core/convert.h"
 #include "core/kernels/kernels.h"
 #include "core/schemes/scheme.h"
 
-/* A weight up to this size is read whole in the snapshot that finds it, which is cheaper than a hold. */
+/* A weight up to this size is read whole in the transaction that finds it, which is cheaper than taking a lease. */
 enum { SNAPSHOT_BYTES = 4 << 20 };
-
-static qd_status get_chunk(qd_txn *txn, void *state, qd_error *err)
-{
-    const qd_chunk *chunk = state;
-    size_t size = 0;
-    const qd_status status = qd_store_get_chunk(txn, chunk->blob, chunk->index, chunk->room, chunk->size, &size, err);
-    if (status == QD_NOT_FOUND || (status == QD_OK && size != chunk->size))
-        return qd_fail(err, QD_INTERNAL, NULL, "a part of a stored weight is missing; send the weight again");
-    return status;
-}
-
-qd_status qd_read_chunk(qd_store *store, const qd_chunk *chunk, qd_error *err)
-{
-    qd_chunk state = *chunk;
-    return qd_store_read(store, get_chunk, &state, err);
-}
 
 static qd_chunk codes_chunk(const qd_weight *weight, const qd_tiling *tiling, size_t slab)
 {
@@ -45,7 +30,7 @@ static qd_chunk scales_chunk(const qd_weight *weight, const qd_tiling *tiling, s
                       qd_shape_count(&shape) * (sizeof(float) + qd_weight_zero_point_size(weight)), NULL};
 }
 
-/* Reads in `txn` if it is not NULL. */
+/* Copies the chunks from `source->chunks` if it has them. Otherwise reads them from the store, in `txn` unless NULL. */
 static qd_status load_chunks(qd_arena *arena, const qd_weight_source *source, qd_txn *txn, uint8_t *const **out,
                              qd_error *err)
 {
@@ -65,7 +50,7 @@ static qd_status load_chunks(qd_arena *arena, const qd_weight_source *source, qd
         if (source->chunks)
             memcpy(chunk.room, source->chunks[chunk.index], chunk.size);
         else
-            QD_TRY(txn ? get_chunk(txn, &chunk, err) : qd_read_chunk(source->store, &chunk, err));
+            QD_TRY(txn ? qd_read_chunk_in(txn, chunk, err) : qd_read_chunk(source->store, chunk, err));
     }
     *out = chunks;
     return QD_OK;
@@ -111,9 +96,9 @@ qd_status qd_weight_open(qd_arena *arena, qd_store *store, const char *session, 
     if (out->chunks)
         return QD_OK;
 
-    qd_lease *hold;
-    QD_TRY(qd_lease_in_arena(arena, store, &hold, err));
-    QD_TRY(qd_store_lease_record(hold, arena, QD_RECORD_WEIGHT, session, name, false, &out->record, err));
+    qd_lease *lease;
+    QD_TRY(qd_lease_in_arena(arena, store, &lease, err));
+    QD_TRY(qd_store_lease_record(lease, arena, QD_RECORD_WEIGHT, session, name, false, &out->record, err));
     return qd_weight_decode(&out->record, &out->weight, err);
 }
 
@@ -130,8 +115,8 @@ struct qd_cursor {
     qd_weight_source source;
     qd_tiling tiling;
     qd_weight_view view;
-    size_t next;    /* The slab, or for scales and zero points the set, that comes after `ready`. */
-    qd_bytes ready; /* What is left of the one before. */
+    size_t next;    /* The next slab to read; for scales and zero points, the next slab set. */
+    qd_bytes ready; /* The bytes that have been read from the store, and not yet given to the caller. */
     qd_buffer stored_codes, codes, scales, zeros, floats, gathered;
 };
 
@@ -164,7 +149,7 @@ static qd_status fetch(const qd_cursor *cursor, qd_chunk chunk, qd_buffer *buffe
     }
     QD_TRY(qd_buffer_reserve(buffer, chunk.size, err));
     *out = chunk.room = buffer->data;
-    return qd_read_chunk(cursor->source.store, &chunk, err);
+    return qd_read_chunk(cursor->source.store, chunk, err);
 }
 
 static qd_status read_codes(qd_cursor *cursor, size_t index, qd_tensor *out, qd_error *err)
@@ -184,7 +169,7 @@ static qd_status read_codes(qd_cursor *cursor, size_t index, qd_tensor *out, qd_
     return QD_OK;
 }
 
-/* `zero_point` gets no data if the scheme's are always 0. */
+/* `zero_point->data` is NULL if the scheme's zero points are always 0, since those are not stored. */
 static qd_status read_scales(qd_cursor *cursor, size_t set, qd_tensor *scale, qd_tensor *zero_point, qd_error *err)
 {
     const qd_weight *weight = &cursor->source.weight;
@@ -207,14 +192,17 @@ static qd_status read_zero_points(qd_cursor *cursor, size_t set, qd_tensor *out,
     return QD_OK;
 }
 
-/* Runs the plan itself: qd_dequantize would spend longer checking codes that are known to be sound. */
-static qd_status dequantize(qd_cursor *cursor, size_t set, const qd_tensor *codes, float *out, qd_error *err)
+/* This runs the plan directly, because qd_dequantize would first spend longer checking codes that quantd itself
+ * made. */
+static qd_status dequantize(qd_cursor *cursor, const qd_slab *slab, const qd_tensor *codes, float *out, qd_error *err)
 {
     const qd_scheme *scheme = &cursor->source.weight.scheme;
     qd_tensor scale, zero_point;
     qd_layout layout;
-    QD_TRY(read_scales(cursor, set, &scale, &zero_point, err));
+    QD_TRY(read_scales(cursor, slab->set, &scale, &zero_point, err));
     QD_TRY(qd_scheme_layout(scheme, &codes->shape, &layout, err));
+    layout.whole = &cursor->tiling.shape;
+    layout.start = slab->start;
     qd_plan plan = qd_scheme_codes(scheme);
     plan.step = scale.data;
     if (zero_point.data) {
@@ -223,7 +211,7 @@ static qd_status dequantize(qd_cursor *cursor, size_t set, const qd_tensor *code
         qd_widen(cursor->context->kernels, zero_point.element, layout.groups, zero_point.data, zeros);
         plan.zero = zeros;
     }
-    /* No workers: the floats should stay in this core's cache. */
+    /* No worker threads are used, so that the floats are still in this core's cache when the caller reads them. */
     const qd_context alone = {cursor->context->kernels, cursor->context->arena, NULL};
     return qd_plan_dequantize(&(qd_plan_job){&alone, &plan, &layout, "weights"}, codes->data, out, err);
 }
@@ -237,7 +225,7 @@ static qd_status read_floats(qd_cursor *cursor, size_t index, qd_tensor *out, qd
     float *floats = (float *)cursor->floats.data;
     *out = (qd_tensor){QD_F32, slab.shape, floats};
     if (!cursor->source.weight.kept)
-        return dequantize(cursor, slab.set, &codes, floats, err);
+        return dequantize(cursor, &slab, &codes, floats, err);
     qd_widen(cursor->context->kernels, codes.element, slab.count, codes.data, floats);
     return QD_OK;
 }

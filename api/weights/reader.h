@@ -1,57 +1,53 @@
-/* Reads stored weights, a slab at a time. */
+/* Reads a stored weight one slab at a time, as floats or as its codes, scales and zero points. */
 #ifndef QD_API_WEIGHTS_READER_H
 #define QD_API_WEIGHTS_READER_H
 
 #include "api/weights/weight_record.h"
 
-typedef struct qd_chunk {
-    int64_t blob;
-    int64_t index;
-    size_t size; /* Any other is QD_INTERNAL. */
-    void *room;
-} qd_chunk;
-
-/* In a transaction of its own: one that stayed open would keep the store's log from shrinking. */
-qd_status qd_read_chunk(qd_store *store, const qd_chunk *chunk, qd_error *err);
-
-/* One version of a weight, which stays readable even if it is replaced or deleted meanwhile. */
+/* One version of a weight. Once opened, it stays readable even if the weight is replaced or deleted. */
 typedef struct qd_weight_source {
     qd_store *store;
     qd_record record;
     qd_weight weight;
-    uint8_t *const *chunks; /* By index, if they are in memory. If this is NULL, a hold keeps them in the store. */
+    /* The blob's chunks by index, if they are in memory. If this is NULL, they are read from the store under a
+     * lease. */
+    uint8_t *const *chunks;
 } qd_weight_source;
 
-/* Reads the description alone, so the result must not be given to a cursor. QD_NOT_FOUND if there is no such weight. */
+/* Reads only the weight's description, so the result must not be given to a cursor. A missing weight gives
+ * QD_NOT_FOUND. */
 qd_status qd_weight_find(qd_arena *arena, qd_store *store, const char *session, const char *name, qd_weight_source *out,
                          qd_error *err);
 
-/* The same, readable for as long as `arena` lasts. */
+/* Like qd_weight_find, but the weight's data can be read too, until `arena` is freed. */
 qd_status qd_weight_open(qd_arena *arena, qd_store *store, const char *session, const char *name, qd_weight_source *out,
                          qd_error *err);
 
-/* Copies all the chunks of an open source into `arena`, for `chunks`. */
+/* Copies all the chunks of an open source into `arena`, in the form that `qd_weight_source.chunks` takes. */
 qd_status qd_weight_load(qd_arena *arena, const qd_weight_source *source, uint8_t *const **out, qd_error *err);
 
-/* Each is a tensor, read as its bytes. A kept weight has only the first two. */
+/* A view is one of the tensors that can be read from a weight. A kept (unquantized) weight has only the first two. */
 typedef enum qd_weight_view {
-    QD_VIEW_FLOATS, /* Dequantized, or widened, to float32. */
-    QD_VIEW_CODES,  /* Not packed; or a kept tensor as it came. */
+    QD_VIEW_FLOATS, /* The weight dequantized to float32, or a kept tensor widened to it. */
+    QD_VIEW_CODES,  /* The codes, unpacked, or a kept tensor as it was sent. */
     QD_VIEW_SCALES,
     QD_VIEW_ZERO_POINTS,
 } qd_weight_view;
 
-/* The element and shape of a view, with no data. */
+/* Gives the element type and the shape of a view. The tensor has no data. */
 qd_tensor qd_view_tensor(const qd_weight *weight, qd_weight_view view);
 
-typedef struct qd_cursor qd_cursor; /* Lives in the context's arena, and reuses its few MiB from view to view. */
+/* A cursor reads the bytes of a view in order. It lives in the context's arena, and reuses its buffers for each
+ * view. */
+typedef struct qd_cursor qd_cursor;
 
 qd_status qd_cursor_new(const qd_context *context, qd_cursor **out, qd_error *err);
 
-/* Goes to the start of a view. `source` is copied. */
+/* Moves the cursor to the start of a view. `source` is copied. */
 qd_status qd_cursor_start(qd_cursor *cursor, const qd_weight_source *source, qd_weight_view view, qd_error *err);
 
-/* Each gives the next `size` bytes, which the view must still have: as a copy, or lent until the next call. */
+/* These give the next `size` bytes, and the view must have that many left. The first copies them to `out`. The second
+ * gives a pointer that is valid until the cursor's next call. */
 qd_status qd_cursor_read(qd_cursor *cursor, size_t size, void *out, qd_error *err);
 qd_status qd_cursor_lend(qd_cursor *cursor, size_t size, const void **out, qd_error *err);
 

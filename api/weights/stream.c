@@ -3,15 +3,16 @@
 #include <string.h>
 
 typedef struct weight_stream {
-    qd_bytes ready;             /* Made, and not yet sent. */
-    const qd_stream_part *part; /* The one being made. */
-    size_t done;                /* Of its bytes. */
+    qd_bytes ready;             /* These bytes have been made, and not yet sent. */
+    const qd_stream_part *part; /* The part that is being made. */
+    size_t done;                /* How many bytes of that part have been made. */
     uint64_t unsent;
     qd_cursor *cursor;
     qd_buffer converted;
 } weight_stream;
 
-/* Makes more bytes: into `ready`, or straight into `out`, and then says how many in `direct`. */
+/* Makes the next bytes of the reply. A converted part's go to `stream->ready`. Any other part's go straight to `out`,
+ * and `*direct` gets their count. */
 static qd_status make_more(weight_stream *stream, uint8_t *out, size_t capacity, size_t *direct, qd_error *err)
 {
     while (stream->done == stream->part->size) {

@@ -1,4 +1,4 @@
-/* A reply that is a header and then tensors, which are read from the store as they are sent. */
+/* Streams a reply made of a header followed by tensors, reading each tensor from the store as it is sent. */
 #ifndef QD_API_WEIGHTS_STREAM_H
 #define QD_API_WEIGHTS_STREAM_H
 
@@ -10,12 +10,13 @@ typedef struct qd_stream_part qd_stream_part;
 struct qd_stream_part {
     const qd_weight_source *source;
     qd_weight_view view;
-    size_t size; /* In bytes, as sent. */
-    /* Appends the next of those, `done` having been made, from the view. If NULL, the view is sent as it is. */
+    size_t size; /* How many bytes this part has in the reply. */
+    /* Reads more of the view from `cursor`, and appends the part's next bytes to `out`. Earlier calls have made `done`
+     * bytes. If this is NULL, the view is sent unchanged. */
     qd_status (*convert)(const qd_stream_part *part, qd_cursor *cursor, size_t done, qd_buffer *out, qd_error *err);
 };
 
-/* `header`, `parts` and their sources must last as the call's arena does. */
+/* `header`, `parts` and their sources are borrowed, and must stay valid until the call's arena is freed. */
 qd_status qd_stream_weights(qd_call *call, const char *content_type, qd_bytes header, const qd_stream_part *parts,
                             size_t count, qd_error *err);
 

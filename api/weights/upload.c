@@ -2,46 +2,47 @@
 
 #include <string.h>
 
+#include "api/blobs/blob_reader.h"
 #include "api/blobs/blob_writer.h"
-#include "api/weights/reader.h"
 #include "core/kernels/kernels.h"
 
-/* A tensor whose groups reach across slabs waits for its end in memory up to this size, and else in the store. */
-enum { HELD_BYTES = 16 << 20 };
+/* When several slabs share a scale, none of them can be quantized until the last has arrived. Such a tensor is buffered
+ * in memory up to this size, and a larger one is spilled to a temporary blob. */
+enum { MOST_BUFFERED_BYTES = 16 << 20 };
 
-typedef enum intake {
-    INTAKE_BY_SLAB, /* Each slab is stored as soon as it is whole. */
-    INTAKE_HELD,
-    INTAKE_SPILLED,
-} intake;
+typedef enum upload_mode {
+    MODE_BY_SLAB, /* Each slab is stored as soon as it has arrived. */
+    MODE_BUFFERED,
+    MODE_SPILLED,
+} upload_mode;
 
-/* The tensor that is arriving. */
-typedef struct arrival {
+typedef struct incoming_tensor {
     qd_weight *weight;
     qd_tiling tiling;
-    intake intake;
+    upload_mode mode;
     size_t next_slab;
-    size_t missing_bytes; /* Of that slab. */
+    size_t missing_bytes; /* How many bytes of `next_slab` have yet to arrive. */
     qd_arena *spill_arena;
-    qd_blob_writer *spill; /* Its elements as they came, a slab to a chunk. */
+    qd_blob_writer *spill; /* Writes the unquantized elements to `spill_blob`, one slab in each chunk. */
     int64_t spill_blob;
-} arrival;
+} incoming_tensor;
 
 struct qd_upload {
     const qd_context *context;
     qd_store *store;
     const qd_host *host;
-    qd_blob_writer *staging;
-    qd_buffer elements; /* One slab, or with INTAKE_HELD all so far. */
-    arrival tensor;
+    qd_blob_writer *writer;
+    qd_buffer elements; /* The current slab, or with MODE_BUFFERED the whole tensor so far. */
+    incoming_tensor tensor;
 };
 
-/* Lets the sweeper have the spilled elements while the rest of a checkpoint is still arriving. */
-static void end_arrival(void *state)
+/* Freeing `spill_arena` ends the temporary blob's lease, so the store can delete that blob while later tensors
+ * arrive. */
+static void end_tensor(void *state)
 {
     qd_upload *upload = state;
     qd_arena_free(upload->tensor.spill_arena);
-    upload->tensor = (arrival){0};
+    upload->tensor = (incoming_tensor){0};
     upload->elements.size = 0;
 }
 
@@ -52,25 +53,25 @@ qd_status qd_upload_new(const qd_context *context, qd_store *store, const qd_hos
         return qd_failure(err);
     *upload = (qd_upload){.context = context, .store = store, .host = host, .elements = {.arena = context->arena}};
     *out = upload;
-    QD_TRY(qd_blob_writer_new(context->arena, store, &upload->staging, err));
-    return qd_arena_defer(context->arena, end_arrival, upload, err);
+    QD_TRY(qd_blob_writer_new(context->arena, store, &upload->writer, err));
+    return qd_arena_defer(context->arena, end_tensor, upload, err);
 }
 
-static size_t slab_size(const arrival *tensor, size_t slab)
+static size_t slab_size(const incoming_tensor *tensor, size_t slab)
 {
     return qd_tiling_slab(&tensor->tiling, slab).count * qd_element_size(tensor->weight->element);
 }
 
-static qd_status begin_arrival(qd_upload *upload, qd_weight *weight, qd_error *err)
+static qd_status begin_tensor(qd_upload *upload, qd_weight *weight, qd_error *err)
 {
-    arrival *tensor = &upload->tensor;
+    incoming_tensor *tensor = &upload->tensor;
     tensor->weight = weight;
     QD_TRY(qd_weight_tiling(weight, &tensor->tiling, err));
     tensor->missing_bytes = slab_size(tensor, 0);
     if (weight->kept || tensor->tiling.set_count == tensor->tiling.slab_count)
         return QD_OK;
-    tensor->intake = qd_weight_measure(weight).original <= HELD_BYTES ? INTAKE_HELD : INTAKE_SPILLED;
-    if (tensor->intake == INTAKE_HELD)
+    tensor->mode = qd_weight_measure(weight).original <= MOST_BUFFERED_BYTES ? MODE_BUFFERED : MODE_SPILLED;
+    if (tensor->mode == MODE_BUFFERED)
         return QD_OK;
     tensor->spill_arena = qd_arena_sibling(upload->context->arena, err);
     if (!tensor->spill_arena)
@@ -81,16 +82,16 @@ static qd_status begin_arrival(qd_upload *upload, qd_weight *weight, qd_error *e
 static qd_status read_slab(void *state, size_t slab, const void **elements, qd_error *err)
 {
     qd_upload *upload = state;
-    const arrival *tensor = &upload->tensor;
+    const incoming_tensor *tensor = &upload->tensor;
     size_t offset = 0;
-    if (tensor->intake == INTAKE_HELD)
+    if (tensor->mode == MODE_BUFFERED)
         offset = qd_tiling_slab(&tensor->tiling, slab).start * qd_element_size(tensor->weight->element);
     *elements = upload->elements.data + offset;
-    if (tensor->intake != INTAKE_SPILLED)
+    if (tensor->mode != MODE_SPILLED)
         return QD_OK;
-    /* The buffer has held this slab before, so it is large enough. */
+    /* This slab passed through the buffer when it arrived, so the buffer is large enough. */
     const qd_chunk chunk = {tensor->spill_blob, (int64_t)slab, slab_size(tensor, slab), upload->elements.data};
-    return qd_read_chunk(upload->store, &chunk, err);
+    return qd_read_chunk(upload->store, chunk, err);
 }
 
 static qd_status write_scales(qd_upload *upload, size_t set, const qd_quantized *quantized, qd_error *err)
@@ -100,7 +101,7 @@ static qd_status write_scales(qd_upload *upload, size_t set, const qd_quantized 
     const size_t zeros_size = qd_tensor_count(&quantized->scale) * qd_weight_zero_point_size(weight);
     uint8_t *room;
     QD_TRY(
-        qd_blob_writer_add(upload->staging, &weight->blob, qd_scales_chunk(set), scales_size + zeros_size, &room, err));
+        qd_blob_writer_add(upload->writer, &weight->blob, qd_scales_chunk(set), scales_size + zeros_size, &room, err));
     memcpy(room, quantized->scale.data, scales_size);
     memcpy(room + scales_size, quantized->zero_point.data, zeros_size);
     return QD_OK;
@@ -113,7 +114,7 @@ static qd_status write_slab(void *state, size_t index, const qd_quantized *quant
     const qd_slab slab = qd_tiling_slab(&upload->tensor.tiling, index);
     const size_t size = qd_weight_codes_size(weight, slab.count);
     uint8_t *room;
-    QD_TRY(qd_blob_writer_add(upload->staging, &weight->blob, qd_codes_chunk(index), size, &room, err));
+    QD_TRY(qd_blob_writer_add(upload->writer, &weight->blob, qd_codes_chunk(index), size, &room, err));
     if (qd_weight_packed_bits(weight) != 0)
         upload->context->kernels->pack(qd_weight_packed_bits(weight), slab.count, quantized->values.data, room);
     else
@@ -137,49 +138,49 @@ static qd_status quantize_slab_set(qd_upload *upload, size_t set, qd_error *err)
     return status;
 }
 
-static qd_status stage_elements(const qd_upload *upload, qd_blob_writer *staging, int64_t *blob, int64_t index,
+static qd_status write_elements(const qd_upload *upload, qd_blob_writer *writer, int64_t *blob, int64_t index,
                                 qd_error *err)
 {
     uint8_t *room;
-    QD_TRY(qd_blob_writer_add(staging, blob, index, upload->elements.size, &room, err));
+    QD_TRY(qd_blob_writer_add(writer, blob, index, upload->elements.size, &room, err));
     memcpy(room, upload->elements.data, upload->elements.size);
     return QD_OK;
 }
 
 static qd_status take_slab(qd_upload *upload, size_t slab, qd_error *err)
 {
-    arrival *tensor = &upload->tensor;
-    if (tensor->intake == INTAKE_HELD)
+    incoming_tensor *tensor = &upload->tensor;
+    if (tensor->mode == MODE_BUFFERED)
         return QD_OK;
     if (tensor->weight->kept)
-        QD_TRY(stage_elements(upload, upload->staging, &tensor->weight->blob, qd_codes_chunk(slab), err));
-    else if (tensor->intake == INTAKE_SPILLED)
-        QD_TRY(stage_elements(upload, tensor->spill, &tensor->spill_blob, (int64_t)slab, err));
+        QD_TRY(write_elements(upload, upload->writer, &tensor->weight->blob, qd_codes_chunk(slab), err));
+    else if (tensor->mode == MODE_SPILLED)
+        QD_TRY(write_elements(upload, tensor->spill, &tensor->spill_blob, (int64_t)slab, err));
     else
         QD_TRY(quantize_slab_set(upload, slab, err));
     upload->elements.size = 0;
     return QD_OK;
 }
 
-static qd_status finish_arrival(qd_upload *upload, qd_error *err)
+static qd_status finish_tensor(qd_upload *upload, qd_error *err)
 {
-    const arrival *tensor = &upload->tensor;
-    if (tensor->intake == INTAKE_SPILLED)
+    const incoming_tensor *tensor = &upload->tensor;
+    if (tensor->mode == MODE_SPILLED)
         QD_TRY(qd_blob_writer_flush(tensor->spill, err));
-    if (tensor->intake != INTAKE_BY_SLAB)
+    if (tensor->mode != MODE_BY_SLAB)
         for (size_t set = 0; set < tensor->tiling.set_count; set++)
             QD_TRY(quantize_slab_set(upload, set, err));
-    end_arrival(upload);
+    end_tensor(upload);
     return QD_OK;
 }
 
 qd_status qd_upload_add(qd_upload *upload, qd_weight *weight, const void *elements, size_t count, qd_error *err)
 {
-    arrival *tensor = &upload->tensor;
+    incoming_tensor *tensor = &upload->tensor;
     qd_bytes rest = {elements, count * qd_element_size(weight->element)};
     while (rest.size > 0) {
         if (!tensor->weight)
-            QD_TRY(begin_arrival(upload, weight, err));
+            QD_TRY(begin_tensor(upload, weight, err));
         const size_t taken = qd_min_size(rest.size, tensor->missing_bytes);
         QD_TRY(qd_buffer_append(&upload->elements, rest.data, taken, err));
         rest = (qd_bytes){rest.data + taken, rest.size - taken};
@@ -188,7 +189,7 @@ qd_status qd_upload_add(qd_upload *upload, qd_weight *weight, const void *elemen
             break;
         QD_TRY(take_slab(upload, tensor->next_slab++, err));
         if (tensor->next_slab == tensor->tiling.slab_count)
-            return finish_arrival(upload, err);
+            return finish_tensor(upload, err);
         tensor->missing_bytes = slab_size(tensor, tensor->next_slab);
     }
     return QD_OK;
@@ -197,7 +198,7 @@ qd_status qd_upload_add(qd_upload *upload, qd_weight *weight, const void *elemen
 qd_status qd_upload_publish(qd_upload *upload, qd_txn *txn, const char *session, const qd_weight *weights, size_t count,
                             qd_error *err)
 {
-    QD_TRY(qd_blob_writer_flush_in(upload->staging, txn, err));
+    QD_TRY(qd_blob_writer_flush_in(upload->writer, txn, err));
     for (size_t i = 0; i < count; i++) {
         qd_record record;
         QD_TRY(qd_weight_encode(upload->context->arena, &weights[i], &record, err));

@@ -24,7 +24,7 @@ static qd_record record(int64_t version)
     return (qd_record){.version = version, .blob = 1, .header = {(const uint8_t *)"header", 6}};
 }
 
-/* The value is the version; a negative one fails. */
+/* Builds an entry whose value is the version in `state`, and fails if that version is negative. */
 static qd_status build(qd_arena *arena, void *state, const void **value, qd_error *error)
 {
     if (*(int64_t *)state < 0)
