@@ -132,10 +132,12 @@ typedef struct qd_receipt {
     int status;
     const char *content_type;
     qd_bytes body;
+    const char *headers; /* The reply's other headers, as text that the store does not interpret. NULL for none. */
 } qd_receipt;
 
 qd_status qd_store_get_receipt(qd_txn *txn, qd_arena *arena, const char *session, const char *key, qd_receipt *out,
                                qd_error *err); /* Gives QD_NOT_FOUND if the key has no receipt. */
+/* `key` has at most QD_MAX_KEY_BYTES, and no newline. */
 qd_status qd_store_put_receipt(qd_txn *txn, const char *session, const char *key, const qd_receipt *receipt,
                                qd_error *err);
 

@@ -71,6 +71,31 @@ qd_status qd_call_new_session_id(qd_call *call, const char **out, qd_error *err)
     return *out ? QD_OK : qd_failure(err);
 }
 
+/* A receipt keeps headers as lines: a name, its value, the next name, and so on. `*out` is NULL if there are none. */
+static qd_status encode_headers(qd_arena *arena, const qd_response *response, const char **out, qd_error *err)
+{
+    *out = NULL;
+    for (size_t i = 0; i < response->header_count; i++) {
+        *out = qd_arena_format(arena, err, "%s%s\n%s\n", *out ? *out : "", response->headers[i].name,
+                               response->headers[i].value);
+        if (!*out)
+            return qd_failure(err);
+    }
+    return QD_OK;
+}
+
+static qd_status decode_headers(qd_arena *arena, const char *lines, qd_response *response, qd_error *err)
+{
+    char *rest = qd_arena_text(arena, lines, strlen(lines), err);
+    if (!rest)
+        return qd_failure(err);
+    while (rest && strchr(rest, '\n') && response->header_count < QD_MAX_RESPONSE_HEADERS) {
+        const char *name = strsep(&rest, "\n");
+        qd_response_add_header(response, name, strsep(&rest, "\n"));
+    }
+    return QD_OK;
+}
+
 static qd_status replay(qd_exchange *exchange, const qd_receipt *receipt, qd_error *err)
 {
     const XXH128_canonical_t ours = fingerprint(exchange->retry_key);
@@ -82,7 +107,10 @@ static qd_status replay(qd_exchange *exchange, const qd_receipt *receipt, qd_err
                        exchange->retry_key->text);
 
     exchange->response.status = receipt->status;
+    exchange->response.header_count = 0; /* The handler may already have added headers for a fresh reply. */
     qd_response_add_header(&exchange->response, "Idempotent-Replayed", "true");
+    if (receipt->headers)
+        QD_TRY(decode_headers(exchange->call.context.arena, receipt->headers, &exchange->response, err));
     return qd_call_send_bytes(&exchange->call, receipt->content_type, receipt->body, err);
 }
 
@@ -103,12 +131,13 @@ static qd_status keep_receipt(const qd_exchange *exchange, qd_txn *txn, const ch
         QD_TRY(qd_buffer_append(&body, response->pieces.items[i].data, response->pieces.items[i].size, err));
 
     const XXH128_canonical_t ours = fingerprint(exchange->retry_key);
-    const qd_receipt receipt = {
+    qd_receipt receipt = {
         .fingerprint = {ours.digest, sizeof ours.digest},
         .status = response->status,
         .content_type = response->content_type,
         .body = qd_buffer_bytes(&body),
     };
+    QD_TRY(encode_headers(body.arena, response, &receipt.headers, err));
     return qd_store_put_receipt(txn, session, exchange->retry_key->text, &receipt, err);
 }
 

@@ -48,6 +48,21 @@ def test_a_retry_gets_its_reply_though_the_batch_would_now_be_refused(daemon, se
     assert retry() == first.body
 
 
+def test_a_retry_gets_the_first_replys_headers(daemon, session):
+    def lasting_headers(reply):
+        return sorted(item for item in reply.headers.items() if item[0] not in ("Date", "X-Request-Id"))
+
+    # The two keys are as long as keys may be, and differ only at the end.
+    keys = {name: keyed("k" * 254 + name) for name in "ab"}
+    first = {name: daemon.put(f"/sessions/{session}/calibrators/{name}", headers=keys[name]).ok() for name in keys}
+    for name, reply in first.items():
+        path = f"/sessions/{session}/calibrators/{name}"
+        daemon.post("/calibrate", [1], session=session, name=name).ok()
+        assert reply.headers["ETag"] not in (None, daemon.get(path).headers["ETag"])
+        retry = daemon.put(path, headers=keys[name]).ok()
+        assert lasting_headers(retry) == sorted([*lasting_headers(reply), ("Idempotent-Replayed", "true")])
+
+
 def test_a_key_with_another_request_is_refused(daemon, session):
     daemon.post("/calibrate", [1], session=session, headers=keyed()).ok()
     daemon.post("/calibrate", [2], session=session, headers=keyed()).refused(422, "Idempotency-Key")

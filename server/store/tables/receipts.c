@@ -1,4 +1,11 @@
-/* The table `receipts`: implements the receipt functions of api/store.h. */
+/* The table `receipts`: implements the receipt functions of api/store.h.
+ *
+ * The table has no column for headers. A receipt with headers has a second row, with the headers as its body, under the
+ * key with a newline in front, which no client can send. A new column would need a new schema version, and older
+ * replicas that share the database would then stop. As it is, they ignore the second row, and sweep it like any
+ * other. */
+#include <stdio.h>
+
 #include "server/store/tables/sessions.h"
 
 enum { RECEIPT_MS = 24 * 60 * 60 * 1000 };
@@ -9,24 +16,47 @@ static qd_sql_argument key_bytes(const char *key)
     return qd_sql_bytes((qd_bytes){(const uint8_t *)key, strlen(key)});
 }
 
-qd_status qd_store_get_receipt(qd_txn *txn, qd_arena *arena, const char *session, const char *key, qd_receipt *out,
-                               qd_error *err)
+typedef struct headers_key {
+    char text[1 + QD_MAX_KEY_BYTES + 1];
+} headers_key;
+
+static headers_key key_of_headers(const char *key)
 {
-    QD_TRY(qd_enter_session(txn, session, false, err));
+    headers_key out;
+    snprintf(out.text, sizeof out.text, "\n%s", key);
+    return out;
+}
+
+/* Selects the key's row, or gives QD_NOT_FOUND if it is missing or has expired. */
+static qd_status find_row(qd_txn *txn, const char *key, qd_error *err)
+{
     QD_TRY(QD_SQL(txn, err,
                   "SELECT expires_ms, status, content_type, fingerprint, body FROM receipts "
                   "WHERE session = $1 AND key = $2",
                   qd_sql_int(txn->session.id), key_bytes(key)));
     if (!qd_sql_has_row(txn) || qd_column_int(txn, 0) <= txn->now_ms)
         return qd_fail(err, QD_NOT_FOUND, "Idempotency-Key", "has not been used in this session in the last day");
+    return QD_OK;
+}
+
+qd_status qd_store_get_receipt(qd_txn *txn, qd_arena *arena, const char *session, const char *key, qd_receipt *out,
+                               qd_error *err)
+{
+    QD_TRY(qd_enter_session(txn, session, false, err));
+    QD_TRY(find_row(txn, key, err));
     out->status = (int)qd_column_int(txn, 1);
     QD_TRY(qd_column_text(txn, 2, arena, &out->content_type, err));
     QD_TRY(qd_column_bytes(txn, 3, arena, &out->fingerprint, err));
-    return qd_column_bytes(txn, 4, arena, &out->body, err);
+    QD_TRY(qd_column_bytes(txn, 4, arena, &out->body, err));
+    out->headers = NULL;
+    const qd_status status = find_row(txn, key_of_headers(key).text, err);
+    if (status != QD_OK)
+        return status == QD_NOT_FOUND ? QD_OK : status;
+    return qd_column_text(txn, 4, arena, &out->headers, err);
 }
 
 /* When a key is used again after a day, the sweeper may not yet have deleted its expired row. */
-static qd_status remove_receipt(qd_txn *txn, const char *key, qd_error *err)
+static qd_status remove_row(qd_txn *txn, const char *key, qd_error *err)
 {
     QD_TRY(QD_SQL(txn, err, "SELECT id, size FROM receipts WHERE session = $1 AND key = $2",
                   qd_sql_int(txn->session.id), key_bytes(key)));
@@ -36,11 +66,9 @@ static qd_status remove_receipt(qd_txn *txn, const char *key, qd_error *err)
     return QD_SQL(txn, err, "DELETE FROM receipts WHERE id = $1", qd_sql_int(qd_column_int(txn, 0)));
 }
 
-qd_status qd_store_put_receipt(qd_txn *txn, const char *session, const char *key, const qd_receipt *receipt,
-                               qd_error *err)
+static qd_status put_row(qd_txn *txn, const char *key, const qd_receipt *receipt, qd_error *err)
 {
-    QD_TRY(qd_enter_session(txn, session, true, err));
-    QD_TRY(remove_receipt(txn, key, err));
+    QD_TRY(remove_row(txn, key, err));
     int64_t id = 0;
     QD_TRY(qd_sql_new_id(txn, &id, err));
     const int64_t size = (int64_t)(strlen(key) + receipt->fingerprint.size + receipt->body.size);
@@ -52,4 +80,15 @@ qd_status qd_store_put_receipt(qd_txn *txn, const char *session, const char *key
                   qd_sql_int(size), qd_sql_int(receipt->status),
                   qd_sql_text(receipt->content_type ? receipt->content_type : ""), qd_sql_bytes(receipt->fingerprint),
                   qd_sql_bytes(receipt->body));
+}
+
+qd_status qd_store_put_receipt(qd_txn *txn, const char *session, const char *key, const qd_receipt *receipt,
+                               qd_error *err)
+{
+    QD_TRY(qd_enter_session(txn, session, true, err));
+    QD_TRY(put_row(txn, key, receipt, err));
+    if (!receipt->headers)
+        return QD_OK;
+    const qd_receipt headers = {.body = {(const uint8_t *)receipt->headers, strlen(receipt->headers)}};
+    return put_row(txn, key_of_headers(key).text, &headers, err);
 }

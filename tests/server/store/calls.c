@@ -2,7 +2,7 @@
 #include "tests/server/store/fixture.h"
 
 typedef struct call {
-    const char *session, *name, *text;
+    const char *session, *name, *text, *headers;
     qd_record_kind kind;
     int64_t number;
     void *result;
@@ -117,14 +117,14 @@ qd_bytes history_of(const char *session, const char *name)
 static qd_status put_receipt_work(qd_txn *txn, void *state, qd_error *err)
 {
     const call *asked = state;
-    const qd_receipt receipt = {text_bytes("print"), 201, "text/plain", text_bytes(asked->text)};
+    const qd_receipt receipt = {text_bytes("print"), 201, "text/plain", text_bytes(asked->text), asked->headers};
     QD_TRY(make_session_work(txn, state, err));
     return qd_store_put_receipt(txn, asked->session, asked->name, &receipt, err);
 }
 
-qd_status put_receipt(const char *session, const char *key, const char *body)
+qd_status put_receipt(const char *session, const char *key, const char *body, const char *headers)
 {
-    return qd_store_write(store, put_receipt_work, &(call){session, key, .text = body}, &error);
+    return qd_store_write(store, put_receipt_work, &(call){session, key, .text = body, .headers = headers}, &error);
 }
 
 static qd_status get_receipt_work(qd_txn *txn, void *state, qd_error *err)

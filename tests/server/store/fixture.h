@@ -62,7 +62,7 @@ qd_status get_record(qd_record_kind kind, const char *session, const char *name,
 qd_status delete_record(qd_record_kind kind, const char *session, const char *name);
 qd_status append_history(const char *session, const char *name, const char *text);
 qd_bytes history_of(const char *session, const char *name);
-qd_status put_receipt(const char *session, const char *key, const char *body);
+qd_status put_receipt(const char *session, const char *key, const char *body, const char *headers);
 qd_status get_receipt(const char *session, const char *key, qd_receipt *out);
 
 /* Chunks are whole, and their bytes follow from the blob and the index. Each has its own transaction. */

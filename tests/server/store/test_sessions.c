@@ -61,7 +61,7 @@ TEST_ON_ALL(a_name_that_is_used_again_inherits_nothing)
         OK(make_session(session, HOUR));
         OK(put_calibrator(session, "x", "old"));
         OK(append_history(session, "x", "old"));
-        OK(put_receipt(session, "key", "old"));
+        OK(put_receipt(session, "key", "old", NULL));
         if (expires)
             qd_store_skip_time(store, HOUR_MS + 60000);
         else
@@ -134,7 +134,7 @@ TEST_ON_ALL(the_time_to_live_can_change)
 TEST_ON_ALL(a_receipt_lasts_a_day)
 {
     qd_receipt receipt;
-    OK(put_receipt("a", "key\xff", "first"));
+    OK(put_receipt("a", "key\xff", "first", "headers"));
     OK(make_session("b", 0));
     FAILS(get_receipt("b", "key\xff", &receipt), QD_NOT_FOUND, NULL);
     qd_store_skip_time(store, INT64_C(23) * HOUR_MS);
@@ -142,12 +142,13 @@ TEST_ON_ALL(a_receipt_lasts_a_day)
     OK(get_receipt("a", "key\xff", &receipt));
     cr_assert(receipt.status == 201 && strcmp(receipt.content_type, "text/plain") == 0);
     cr_assert(has_text(receipt.fingerprint, "print") && has_text(receipt.body, "first"));
+    cr_assert(receipt.headers && strcmp(receipt.headers, "headers") == 0);
 
     qd_store_skip_time(store, HOUR_MS);
     FAILS(get_receipt("a", "key\xff", &receipt), QD_NOT_FOUND, NULL);
-    OK(put_receipt("a", "key\xff", "second"));
+    OK(put_receipt("a", "key\xff", "second", NULL));
     OK(get_receipt("a", "key\xff", &receipt));
-    cr_assert(has_text(receipt.body, "second"));
+    cr_assert(has_text(receipt.body, "second") && !receipt.headers);
     qd_store_skip_time(store, INT64_C(24) * HOUR_MS);
     cr_assert(swept_stats().stored_bytes == strlen("a") + strlen("b"));
 }
