@@ -1,10 +1,13 @@
-"""Keeps what this version stores, for later versions to open:  PYTHONPATH=tests python record.py NEW_FOLDER
+"""Records what a daemon stores, for later versions to open:  PYTHONPATH=tests python record.py FOLDER
 
-Run it once whenever a stored format gets a new version. test_stored.py opens every folder beside this file.
+Run it with a new folder whenever a stored format gets a new version. TEST_BINARY chooses the daemon. It records each
+database that the folder lacks, and never replaces a file. test_stored.py opens every folder beside this file.
 """
 
 import gzip
 import json
+import re
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -13,6 +16,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 from support.daemon import Daemon
+from support.postgres import Postgres
 
 CALIBRATORS: dict[str, dict[str, Any]] = {
     "max": {},
@@ -43,30 +47,58 @@ def fill(daemon: Daemon) -> None:
     daemon.post("/sessions/s/freeze", name="entropy").ok()
     for name, scheme in WEIGHTS.items():
         daemon.put(f"/sessions/s/weights/{name}", random.standard_normal((3, 10)), **scheme).ok()
-    # Its rows fill several chunks, and repeat, so that the file stays small.
+    # This weight fills several chunks. Its values repeat, so that the recorded files compress well.
     long = np.tile(random.standard_normal((3, 8)), (1, 10_000)).astype(np.float16)
     daemon.post("/sessions/s/weights", safetensors.numpy.save({"long": long, "kept": np.arange(4)})).ok()
 
 
-def answers(daemon: Daemon) -> dict[str, Any]:
+def answers(daemon: Daemon) -> bytes:
     paths = ["/sessions/s", "/sessions/s/calibrators", "/sessions/s/calibrators/channels", "/sessions/s/weights"]
     paths += ["/sessions/s/calibrators/percentile?histogram=true", "/sessions/s/weights/kept"]
     paths += [f"/sessions/s/weights/{name}{query}" for name in WEIGHTS for query in ("", "?quantized=true")]
-    return {path: daemon.get(path).json() for path in paths}
+    return "".join(json.dumps({"path": path, "reply": daemon.get(path).json()}) + "\n" for path in paths).encode()
+
+
+def keyed_call(daemon: Daemon) -> bytes:
+    """Leaves a receipt in the store, and returns the request with its reply."""
+    path, body, key = "/calibrate?session=keyed", "[1, 2]", "recorded"
+    reply = daemon.post(path, body.encode(), headers={"Idempotency-Key": key}).ok()
+    return json.dumps({"path": path, "body": body, "key": key, "reply": reply.body.decode()}).encode() + b"\n"
+
+
+def record_sqlite(scratch: Path) -> dict[str, bytes]:
+    with Daemon(scratch) as daemon:
+        fill(daemon)
+        files = {
+            "answers.jsonl": answers(daemon),
+            "state.safetensors": daemon.get("/sessions/s/export", to="state").ok().body,
+            "long.npy.gz": gzip.compress(daemon.get("/sessions/s/weights/long", format="npy").ok().body),
+        }
+    return {**files, "quantd.db.gz": gzip.compress((scratch / "quantd.db").read_bytes())}
+
+
+def record_postgresql(scratch: Path) -> dict[str, bytes]:
+    with Postgres() as server:
+        url = server.new_database()
+        with Daemon(scratch, store=url) as daemon:
+            fill(daemon)
+            files = {"postgresql_answers.jsonl": answers(daemon), "postgresql_receipt.json": keyed_call(daemon)}
+        dump = subprocess.check_output([server.programs / "pg_dump", "--no-owner", "--schema=quantd", url])
+    # Older versions of psql and of the server would refuse these lines, which a restore does not need.
+    dump = re.sub(rb"(?m)^(\\(un)?restrict |SET transaction_timeout ).*\n", b"", dump)
+    return {**files, "postgresql.sql.gz": gzip.compress(dump)}
 
 
 def main(folder: Path) -> None:
-    folder.mkdir()
-    with tempfile.TemporaryDirectory() as scratch:
-        with Daemon(Path(scratch)) as daemon:
-            fill(daemon)
-            lines = (json.dumps({"path": path, "reply": reply}) + "\n" for path, reply in answers(daemon).items())
-            (folder / "answers.jsonl").write_text("".join(lines))
-            (folder / "state.safetensors").write_bytes(daemon.get("/sessions/s/export", to="state").ok().body)
-            (folder / "long.npy.gz").write_bytes(
-                gzip.compress(daemon.get("/sessions/s/weights/long", format="npy").ok().body)
-            )
-        (folder / "quantd.db.gz").write_bytes(gzip.compress(Path(scratch, "quantd.db").read_bytes()))
+    folder.mkdir(exist_ok=True)
+    for database, record in {"quantd.db.gz": record_sqlite, "postgresql.sql.gz": record_postgresql}.items():
+        if (folder / database).exists():
+            print(f"{folder / database} exists, and is left as it is")
+            continue
+        with tempfile.TemporaryDirectory() as scratch:
+            for name, contents in record(Path(scratch)).items():
+                with (folder / name).open("xb") as file:
+                    file.write(contents)
 
 
 if __name__ == "__main__":
