@@ -103,13 +103,13 @@ def test_killed_replicas_and_a_crash_of_postgres(postgres, start_daemon):
     replicas = [start_daemon(store=url) for _ in range(2)]
     chance = random.Random(3)
     with counted_exactly_once(replicas) as writers:
-        for turn in range(12):
+        for step in range(12):
             writers.wait_for(chance.randint(4, 16))
-            if turn in (3, 8):
+            if step in (3, 8):
                 postgres.restart()
             else:
-                replicas[turn % 2].kill()
-                replicas[turn % 2].start()
+                replicas[step % 2].kill()
+                replicas[step % 2].start()
 
 
 @pytest.mark.concurrent

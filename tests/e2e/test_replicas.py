@@ -42,12 +42,12 @@ def test_two_replicas_give_the_bits_of_one_daemon(replicas, quantd, session):
 
 
 def test_no_replica_serves_a_weight_that_another_replaced(replicas):
-    for turn in range(6):
-        writer = replicas[turn % 2]
-        if turn == 3:
+    for step in range(6):
+        writer = replicas[step % 2]
+        if step == 3:
             writer.delete("/sessions/s").ok()
             replicas[0].post("/linear", {"session": "s", "weights": "w", "input": [1] * 4}).refused(404)
-        value = 127.0 * 2**turn  # Exact in int8.
+        value = 127.0 * 2**step  # int8 represents this exactly.
         writer.put("/sessions/s/weights/w", np.full((3, 4), value, np.float32)).ok()
         for replica in replicas:
             assert replica.get("/sessions/s/weights/w").json()["output"] == [[value] * 4] * 3
@@ -105,11 +105,11 @@ def test_the_database_goes_away_and_comes_back(postgres, start_daemon):
     check_store_is_back(daemon)
 
 
-@pytest.mark.large  # It only waits, so once is enough.
-def test_a_frozen_database_holds_no_call_for_ever(postgres, start_daemon):
+@pytest.mark.large  # This test mostly waits for timeouts, so the sanitizer runs leave it out.
+def test_a_frozen_database_blocks_no_call_for_ever(postgres, start_daemon):
     daemon = start_daemon(store=postgres.new_database() + "?connect_timeout=2")
     daemon.post("/calibrate", [1], session="s").ok()
-    time.sleep(0.2)  # The first sweep ends.
+    time.sleep(0.2)  # Let the daemon's first sweep finish.
     with postgres.frozen():
         check_store_is_away(daemon)
     check_store_is_back(daemon)

@@ -45,7 +45,7 @@ def connect(daemon):
 
 
 def download(daemon, path, meanwhile):
-    """The checksum of each tensor of a safetensors reply, which is never held whole."""
+    """The checksum of each tensor of a safetensors reply, without reading the reply into memory."""
     with connect(daemon) as connection:
         connection.request("GET", path)
         response = connection.getresponse()

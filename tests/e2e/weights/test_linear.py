@@ -120,12 +120,12 @@ def test_each_call_sees_one_whole_version_while_a_small_cache_turns_over(start_d
     x = np.ones(400, F)
 
     def replace_and_multiply(worker):
-        for turn in range(1, 9):
-            daemon.put(f"/sessions/s/weights/own{worker}", np.full((350, 400), turn, F)).ok()
-            daemon.put("/sessions/s/weights/shared", np.full((350, 400), turn, F)).ok()
+        for step in range(1, 9):
+            daemon.put(f"/sessions/s/weights/own{worker}", np.full((350, 400), step, F)).ok()
+            daemon.put("/sessions/s/weights/shared", np.full((350, 400), step, F)).ok()
             mode = ["dynamic", "float"][worker % 2]
             own = daemon.post("/linear", x, session="s", weights=f"own{worker}", activations=mode).array()
-            np.testing.assert_allclose(own, 400 * turn, rtol=1e-5)
+            np.testing.assert_allclose(own, 400 * step, rtol=1e-5)
             shared = daemon.post("/linear", x, session="s", weights="shared", activations=mode).array()
             np.testing.assert_allclose(shared, 400 * round(shared[0] / 400), rtol=1e-5)
 

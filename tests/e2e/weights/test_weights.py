@@ -1,6 +1,7 @@
 """Storing, reading, listing and deleting weights, one at a time and as checkpoints."""
 
 import json
+import re
 import struct
 import subprocess
 import uuid
@@ -13,7 +14,7 @@ import safetensors.numpy
 from support.checkpoints import gaussian, read_checkpoint, read_header, wait_until
 from support.wire import metrics, read_reply, send_head
 
-# Shapes of several slabs, with groups inside one slab and across many.
+# Most of these shapes have several slabs. In some schemes a group lies within one slab, and in others it spans many.
 SCHEMES = [
     ((700, 401), {"axis": 0}),
     ((700, 401), {"axis": "[]"}),
@@ -26,7 +27,7 @@ SCHEMES = [
     ((3, 5, 99, 101), {"axis": "1,3", "dtype": "uint4", "symmetric": True}),
     ((3, 5, 99, 101), {"axis": 2, "dtype": "int12", "convention": "pytorch_quantization"}),
     ((3, 5, 99, 101), {"axis": 0, "dtype": "float8_e5m2"}),
-    ((2200, 2001), {"axis": 1, "dtype": "int4"}),  # Too large to wait in memory.
+    ((2200, 2001), {"axis": 1, "dtype": "int4"}),  # This is too large to buffer, so it is spilled to the store.
     ((5,), {"axis": 0}),
     ((), {"axis": "[]"}),
     ((), {}),
@@ -131,7 +132,7 @@ def test_a_refused_weight_makes_no_session(quantd, session, body, query, status,
     quantd.get(f"/sessions/{session}").refused(404)
 
 
-def test_json_too_large_to_hold_is_refused_with_the_way_out(start_daemon):
+def test_json_too_large_to_buffer_is_refused_with_the_way_out(start_daemon):
     daemon = start_daemon("--max-body", "1MiB")
     daemon.put("/sessions/s/weights/w", gaussian((600, 600))).ok()
     daemon.get("/sessions/s/weights/w").refused(413, "format=npy", "[600, 600]")
@@ -200,7 +201,7 @@ def test_include_and_exclude(quantd, session, globs, names):
 
 
 @pytest.mark.concurrent
-def test_streamed_uploads_wait_their_turn_or_get_429(start_daemon):
+def test_streamed_uploads_wait_for_a_work_slot_or_get_429(start_daemon):
     x = gaussian((512, 512))
 
     def crowd(daemon):
@@ -215,13 +216,13 @@ def test_streamed_uploads_wait_their_turn_or_get_429(start_daemon):
 
     patient = start_daemon("--max-work", "1")
     assert crowd(patient) == {200}
-    patient.post("/sessions/s/weights", {"tensors": {"empty": [], "held": x[:64].tolist()}}).ok()
+    patient.post("/sessions/s/weights", {"tensors": {"empty": [], "buffered": x[:64].tolist()}}).ok()
     impatient = start_daemon("--max-work", "1", "--queue-timeout", "0")
     wait_until(lambda: 429 in crowd(impatient))
     assert metrics(impatient)["quantd_work_running"] == 0
 
 
-def test_a_stalled_upload_holds_no_turn(start_daemon):
+def test_a_stalled_upload_takes_no_work_slot(start_daemon):
     daemon = start_daemon("--max-work", "1")
     body = safetensors.numpy.save({"w": gaussian((512, 512))})
     with send_head(daemon, "PUT /sessions/s/weights", f"Content-Length: {len(body)}") as stalled:
@@ -266,3 +267,45 @@ def test_a_full_store_is_507_and_reading_and_deleting_still_work(start_daemon):
     daemon.get("/sessions/s/export", to="compressed-tensors").ok()
     daemon.delete("/sessions/s/weights/first.weight").ok()
     wait_until(lambda: daemon.put("/sessions/s/weights/second.weight", x).status == 200)
+
+
+LARGEST = np.finfo(np.float32).max
+
+
+def with_late_values(*values):
+    """A weight of three slabs, whose last slab has `values` from [680, 7] on."""
+    x = gaussian((700, 401))
+    x[680, 7 : 7 + len(values)] = values
+    return x
+
+
+@pytest.mark.parametrize("method", ["max", "mse"])
+@pytest.mark.parametrize("scheme", [{"axis": 0}, {"axis": 1}, {"axis": "[]"}, {"block_size": 32}], ids=str)
+@pytest.mark.parametrize("value", [LARGEST, np.inf, np.nan])
+def test_a_refused_element_is_located_in_the_whole_weight(quantd, session, value, scheme, method):
+    quantd.put(f"/sessions/{session}/weights/w", with_late_values(value), method=method, **scheme).refused(
+        422, "[680, 7]"
+    )
+
+
+def test_a_refused_element_is_located_in_a_spilled_tensor_of_a_checkpoint(quantd, session):
+    x = gaussian((2200, 2001))
+    x[2100, 7] = LARGEST
+    checkpoint = safetensors.numpy.save({"w": x})
+    quantd.post(f"/sessions/{session}/weights", checkpoint, axis=1).refused(422, "tensor 'w'", "[2100, 7]")
+
+
+@pytest.mark.parametrize("method", ["max", "mse"])
+@pytest.mark.parametrize(("scheme", "group"), [({"axis": 0}, 680), ({"block_size": 32}, 680 * 13)])
+def test_a_group_that_overflows_is_numbered_in_the_whole_weight(quantd, session, scheme, group, method):
+    x = with_late_values(-LARGEST, LARGEST)
+    reply = quantd.put(f"/sessions/{session}/weights/w", x, symmetric=False, method=method, **scheme)
+    assert re.search(rf"group {group}\b", reply.refused(422, "overflows")["detail"])
+
+
+def test_an_overflow_on_reading_is_located_in_the_whole_weight(quantd, session):
+    # This convention's report divides the code by 127 / amax, which is finite. Reading multiplies it by the scale.
+    quantd.put(f"/sessions/{session}/weights/w", with_late_values(LARGEST), convention="pytorch_quantization").ok()
+    quantd.get(f"/sessions/{session}/weights/w").refused(422, "[680, 7]")
+    row = np.zeros((1, 401), np.float32)
+    quantd.post("/linear", row, session=session, weights="w", activations="float").refused(422, "[680, 7]")

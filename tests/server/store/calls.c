@@ -1,4 +1,4 @@
-/* The fixture's one-line transactions. */
+/* The transactions that fixture.h wraps as single calls. */
 #include "tests/server/store/fixture.h"
 
 typedef struct call {

@@ -83,7 +83,7 @@ void set_up_postgresql(void)
         cr_assert_fail("TEST_POSTGRES is not set; run this through ctest, or tests/support/postgres.py");
         return;
     }
-    /* The collation sorts otherwise than strcmp, as that of most real databases does. */
+    /* Like most real databases, this one has a collation that sorts differently from strcmp. */
     const char *name = numbered("test_", (int)getpid());
     ask_postgres(server,
                  qd_arena_format(arena, &error,

@@ -1,4 +1,5 @@
-/* A fresh store for each test, and its common calls as one-liners. Criterion gives each test a process of its own. */
+/* Gives each test a fresh store, and wraps common transactions as single calls. Criterion runs each test in a process
+ * of its own, so tests do not share these globals. */
 #ifndef QD_TESTS_SERVER_STORE_FIXTURE_H
 #define QD_TESTS_SERVER_STORE_FIXTURE_H
 
@@ -11,7 +12,7 @@
 extern qd_store *store;
 extern qd_arena *arena;
 extern qd_error error;
-extern char directory[]; /* Empty, but for a SQLite store's files. */
+extern char directory[]; /* A temporary folder that has only a SQLite store's files. */
 extern char location[];
 
 void set_up_sqlite(void);
@@ -36,7 +37,7 @@ void check_status(qd_status got, qd_status expected, const char *words, const ch
 #define OK(call) check_status((call), QD_OK, NULL, __FILE__, __LINE__)
 #define FAILS(call, status, words) check_status((call), (status), (words), __FILE__, __LINE__)
 
-qd_store *open_store(qd_store_options options); /* At `location`. */
+qd_store *open_store(qd_store_options options); /* Opens a store at `location`. */
 void reopen(qd_store_options options);
 
 qd_bytes text_bytes(const char *text);
@@ -46,12 +47,12 @@ const char *in_directory(const char *name);
 int64_t file_size(const char *path);
 size_t count_files(void);
 
-/* The first cell that `sql` gives, on a connection of its own. Not for a store in memory. */
+/* Runs `sql` on a connection of its own, and returns the first value. It cannot reach a store in memory. */
 int64_t ask_database(const char *sql);
-int64_t count_rows(void); /* In all tables that hold data. */
+int64_t count_rows(void); /* Counts the rows of all tables that have clients' data. */
 qd_store_stats swept_stats(void);
 
-/* Each is one transaction. Those that put make the session if need be. */
+/* Each of these runs one transaction. The put functions create the session if it is missing. */
 qd_status make_session(const char *session, int64_t ttl_seconds);
 qd_status get_session(const char *session, qd_session *out);
 qd_status use_session(const char *session);
@@ -65,7 +66,8 @@ qd_bytes history_of(const char *session, const char *name);
 qd_status put_receipt(const char *session, const char *key, const char *body, const char *headers);
 qd_status get_receipt(const char *session, const char *key, qd_receipt *out);
 
-/* Chunks are whole, and their bytes follow from the blob and the index. Each has its own transaction. */
+/* These write or check full-sized chunks, one in each transaction. A chunk's bytes are computed from its blob's id and
+ * its index, so a chunk of the wrong blob is noticed. */
 qd_status stage_blob(qd_lease *lease, int chunks, int64_t *blob);
 qd_status check_blob(int64_t blob, int chunks);
 qd_status put_weight(const char *session, const char *name, int chunks, int64_t *blob);

@@ -1,11 +1,11 @@
-/* What is particular to a database that replicas share. */
+/* Tests that apply only to PostgreSQL, which replicas share. */
 #include "tests/server/store/fixture.h"
 
 #define END_CONNECTIONS(condition)                                                                                     \
     "SELECT count(pg_terminate_backend(pid, 10000)) FROM pg_stat_activity "                                            \
     "WHERE datname = current_database() AND application_name = 'quantd' AND " condition
 
-/* For tests in which the sweeper may lose its connection too. */
+/* The fixture aborts on a warning from the sweeper, but a test that ends connections must allow such warnings. */
 static void reopen_without_warnings(void)
 {
     qd_store_close(store);
@@ -29,7 +29,7 @@ TEST_ON(postgresql, a_newer_or_foreign_schema_is_refused)
 
 TEST_ON(postgresql, a_failure_to_open_shows_no_password)
 {
-    /* The first reaches the server and names no database there. The others are refused before any connection. */
+    /* The first URL reaches the server, but names a missing database. The others are refused before connecting. */
     const char *server = strchr(location, '@');
     const char *forms[] = {"postgresql://quantd:secret", "postgresql://quantd:secret%zz",
                            "postgresql://quantd:a@secret", "postgresql://quantd:secret/a", "postgresq://quantd:secret"};

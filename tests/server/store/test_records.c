@@ -1,4 +1,4 @@
-/* Records, histories, blobs and their sweeping. */
+/* Tests of records, histories and blobs, and of how the sweeper removes them. */
 #include "tests/server/store/fixture.h"
 
 TEST_ON_ALL(a_record_comes_back_as_it_was_put)
@@ -82,6 +82,9 @@ TEST_ON_ALL(a_history_grows_in_order_and_goes_with_its_calibrator)
     OK(append_history("a", "y", "other"));
     swept_stats();
     cr_assert(has_text(history_of("a", "x"), "onetwothree"));
+    qd_session session;
+    OK(get_session("a", &session));
+    cr_assert(session.calibrator_count == 1 && session.weight_count == 0);
     OK(delete_record(QD_RECORD_CALIBRATOR, "a", "x"));
     cr_assert(history_of("a", "x").size == 0 && has_text(history_of("a", "y"), "other"));
     cr_assert(swept_stats().stored_bytes == strlen("a") + strlen("y") + strlen("other"));
@@ -136,6 +139,50 @@ TEST_ON_ALL(leasing_one_weight_keeps_no_other)
     OK(check_blob(wanted, 1));
     FAILS(check_blob(other, 1), QD_NOT_FOUND, NULL);
     qd_store_end_lease(lease);
+}
+
+TEST_ON_ALL(a_calibrator_keeps_a_blob_as_a_weight_does)
+{
+    qd_lease *upload = NULL, *one = NULL, *all = NULL;
+    qd_record first = {"x", .state = text_bytes("first")}, second = {"x", .state = text_bytes("second")}, leased;
+    int64_t weight = 0;
+    OK(qd_store_begin_lease(store, &upload, &error));
+    OK(stage_blob(upload, 2, &first.blob));
+    OK(stage_blob(upload, 1, &second.blob));
+    OK(put_record(QD_RECORD_CALIBRATOR, "a", &first));
+    OK(put_calibrator("a", "z", "no blob"));
+    OK(put_weight("a", "x", 1, &weight));
+
+    OK(qd_store_begin_lease(store, &one, &error));
+    FAILS(qd_store_lease_record(one, arena, QD_RECORD_CALIBRATOR, "a", "y", true, &leased, &error), QD_NOT_FOUND,
+          "no calibrator named 'y'");
+    OK(qd_store_lease_record(one, arena, QD_RECORD_CALIBRATOR, "a", "z", true, &leased, &error));
+    cr_assert(leased.blob == 0 && has_text(leased.state, "no blob"));
+    OK(qd_store_lease_record(one, arena, QD_RECORD_CALIBRATOR, "a", "x", true, &leased, &error));
+    cr_assert(leased.blob == first.blob && has_text(leased.state, "first"));
+    OK(put_record(QD_RECORD_CALIBRATOR, "a", &second));
+    qd_store_end_lease(upload);
+    const size_t small_bytes = strlen("a") + 2 * strlen("x") + strlen("second") + strlen("z") + strlen("no blob");
+    /* The session has two chunks: the second calibrator's and the weight's. The replaced blob no longer counts. */
+    cr_assert(swept_stats().stored_bytes == small_bytes + (size_t)2 * QD_CHUNK_BYTES);
+    OK(check_blob(first.blob, 2));
+    qd_store_end_lease(one);
+    swept_stats();
+    FAILS(check_blob(first.blob, 1), QD_NOT_FOUND, NULL);
+
+    qd_record *listed = NULL;
+    size_t count = 0;
+    OK(qd_store_begin_lease(store, &all, &error));
+    OK(qd_store_lease_records(all, arena, QD_RECORD_CALIBRATOR, "a", true, &listed, &count, &error));
+    cr_assert(count == 2 && listed[0].blob == second.blob && has_text(listed[0].state, "second"));
+    OK(delete_record(QD_RECORD_CALIBRATOR, "a", "x"));
+    OK(delete_record(QD_RECORD_WEIGHT, "a", "x"));
+    swept_stats();
+    OK(check_blob(second.blob, 1));
+    FAILS(check_blob(weight, 1), QD_NOT_FOUND, NULL);
+    qd_store_end_lease(all);
+    cr_assert(swept_stats().stored_bytes == strlen("a") + strlen("z") + strlen("no blob"));
+    FAILS(check_blob(second.blob, 1), QD_NOT_FOUND, NULL);
 }
 
 static qd_status fill_session(qd_txn *txn, void *state, qd_error *err)

@@ -1,4 +1,4 @@
-/* Sessions, their expiry, receipts and quotas. */
+/* Tests of sessions, their expiry, receipts and quotas. */
 #include "tests/server/store/fixture.h"
 
 enum { HOUR_MS = 3600000, HOUR = 3600 };
@@ -86,7 +86,7 @@ TEST_ON_ALL(reads_and_writes_put_expiry_off)
     OK(use_session("read"));
     OK(put_calibrator("written", "x", ""));
     qd_store_skip_time(store, HOUR_MS / 2);
-    /* Before the use is written down, and after. */
+    /* The first round checks before the sweeper has saved the read's time, and the second round after. */
     for (int round = 0; round < 2; round++) {
         for (size_t i = 0; i < QD_COUNT(names); i++)
             cr_assert(get_session(names[i], &session) == (i < 2 ? QD_NOT_FOUND : QD_OK), "%s", names[i]);
@@ -99,7 +99,7 @@ TEST_ON_ALL(reads_and_writes_put_expiry_off)
 
 TEST_ON_LASTING(uses_are_written_down_on_closing)
 {
-    enum { SESSIONS = 150 }; /* More than one transaction's worth. */
+    enum { SESSIONS = 150 }; /* Saving this many uses takes several transactions. */
     for (int i = 0; i < SESSIONS; i++)
         OK(make_session(numbered("s", i), HOUR));
     qd_store_skip_time(store, HOUR_MS / 2);

@@ -1,4 +1,4 @@
-/* What is particular to a store in a file. */
+/* Tests that apply only to a SQLite store in a file. */
 #include <stdio.h>
 #include <unistd.h>
 
@@ -77,7 +77,7 @@ TEST_ON(sqlite, the_log_stays_small_and_space_comes_back)
     int64_t abandoned = 0, kept = 0;
     OK(qd_store_begin_lease(store, &lease, &error));
     OK(stage_blob(lease, 48, &abandoned));
-    OK(put_weight("a", "w", 3, &kept)); /* At the end of the file, from where it has to move. */
+    OK(put_weight("a", "w", 3, &kept)); /* This lands at the end of the file, so shrinking must move it. */
     cr_assert(file_size(location) > INT64_C(51) * MIB && file_size(log) <= INT64_C(14) * MIB);
     qd_store_end_lease(lease);
     swept_stats();

@@ -1,4 +1,4 @@
-/* All or nothing, snapshots, and writers side by side. */
+/* Tests of atomicity, snapshots and concurrent writers. */
 #include <pthread.h>
 #include <semaphore.h>
 #include <stdlib.h>
@@ -16,7 +16,7 @@ static qd_status write_everything(qd_txn *txn, void *state, qd_error *err)
     QD_TRY(qd_store_create_blob(txn, state, &weight.blob, err));
     QD_TRY(qd_store_put_chunk(txn, weight.blob, 0, text_bytes("new"), err));
     QD_TRY(qd_store_put_record(txn, QD_RECORD_WEIGHT, "a", &weight, err));
-    /* Even a failure that the work ignores must undo it. */
+    /* The status is ignored on purpose: a failed statement must roll the transaction back even then. */
     qd_store_put_receipt(txn, "a", "key", &(qd_receipt){.content_type = ""}, err);
     return QD_OK;
 }
@@ -53,8 +53,8 @@ typedef struct writer {
     pthread_t thread;
     qd_store *store;
     int rounds;
-    bool refuses;  /* After it has written. */
-    sem_t *inside; /* If set, it posts this and then stays for a while. */
+    bool refuses;  /* The work fails after it has written. */
+    sem_t *inside; /* If this is set, the work posts it, and then keeps its transaction open for a while. */
     qd_arena *arena;
     qd_status status;
     qd_error err;
@@ -120,7 +120,7 @@ TEST_ON_ALL(writers_lose_no_update_and_refused_ones_leave_none)
     cr_assert(swept_stats().sessions == 1);
 }
 
-/* The first writer stays inside until the others have queued up, and `meanwhile` has run. */
+/* The first writer keeps its transaction open while the other three queue up and `meanwhile` runs. */
 static void write_as_a_group(writer writers[4], void (*meanwhile)(void))
 {
     sem_t inside;
