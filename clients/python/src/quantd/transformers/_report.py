@@ -1,0 +1,57 @@
+"""What `quantize` returns, and saves in the folder. It is made of JSON's own types."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, TypedDict
+
+REPORT_FILE = "quantd_report.json"
+
+
+class Layer(TypedDict):
+    """A matrix that was quantized."""
+
+    name: str  # The name in the output, without ".weight".
+    shape: list[int]
+    scheme: str
+    group_size: int | None  # None means one scale for each output channel.
+    method: str
+    original_bytes: int
+    quantized_bytes: int
+    sqnr_db: float | None  # None means that there is no error at all.
+
+
+class Kept(TypedDict):
+    """A matrix that stays in float."""
+
+    name: str
+    shape: list[int]
+    bytes: int
+    reason: str  # A short phrase, the same for all matrices of one kind, such as "an embedding".
+
+
+class Check(TypedDict):
+    """A check that fails raises ValueError, so no report says that one did."""
+
+    status: Literal["passed", "not done"]
+    detail: str  # A sentence on what was checked, or on why nothing was.
+    tensors: int  # How many loaded tensors were compared with the stored ones.
+    forward: bool  # Whether the loaded model was run.
+
+
+class Report(TypedDict):
+    """The sizes are those of the weight files, in bytes."""
+
+    model: str
+    output: str
+    architecture: str  # The class that loads the model, such as "LlamaForCausalLM".
+    scheme: str
+    group_size: int | None
+    original_bytes: int
+    quantized_bytes: int
+    quantized_share: float  # Of the bytes of all matrices, embeddings too, the part that was quantized: 0 to 1.
+    layers: list[Layer]
+    kept: list[Kept]
+    notes: list[str]  # Choices that were made for the user, a sentence each.
+    warnings: list[str]  # What may make the result worse than the user expects, a sentence each.
+    check: Check
+    comparison: dict[str, Any] | None  # What `compare` returned, if there was data.
