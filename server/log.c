@@ -1,12 +1,15 @@
 #include "server/log.h"
 
 #include <errno.h>
+#include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 #include <time.h>
 #include <unistd.h>
 #include <unistr.h>
+
+#include "api/formats/text/number_text.h"
 
 enum {
     VALUE_ROOM = 1200, /* A value is cut once its escaped text reaches this many bytes. */
@@ -30,6 +33,16 @@ static void append_plain(qd_log_line *line, const char *text)
     const size_t length = qd_min_size(strlen(text), sizeof line->text - line->size - 1);
     memcpy(line->text + line->size, text, length);
     line->size += length;
+}
+
+/* Appends a point and `fraction` / `unit`, where `unit` is a power of ten: 7 and 1000 give ".007". Printing a line's
+ * time and numbers with printf instead adds over a tenth to the CPU time of a small request. */
+static void append_fraction(qd_log_line *line, uint64_t fraction, uint64_t unit)
+{
+    char text[QD_NUMBER_TEXT_SIZE];
+    *qd_print_unsigned(unit + fraction, text) = '\0';
+    text[0] = '.'; /* Adding `unit` kept the leading zeros, and the point replaces its 1. */
+    append_plain(line, text);
 }
 
 /* Returns the length in bytes of the character at `text`, or 0 if it must be escaped: it is not UTF-8, or is a control
@@ -67,14 +80,21 @@ static void append_escaped(qd_log_line *line, const char *text, bool quoted)
         line->text[line->size++] = '"';
 }
 
+/* Formatting a date is slow, so each thread keeps the text of the last second in which it logged. */
 static void append_time(qd_log_line *line)
 {
+    static _Thread_local time_t second = -1;
+    static _Thread_local char up_to_second[32];
     struct timespec now;
-    struct tm parts;
-    char up_to_second[32];
     clock_gettime(CLOCK_REALTIME, &now);
-    strftime(up_to_second, sizeof up_to_second, "%Y-%m-%dT%H:%M:%S", gmtime_r(&now.tv_sec, &parts));
-    append(line, "%s.%03ldZ", up_to_second, now.tv_nsec / 1000000);
+    if (now.tv_sec != second) {
+        struct tm parts;
+        strftime(up_to_second, sizeof up_to_second, "%Y-%m-%dT%H:%M:%S", gmtime_r(&now.tv_sec, &parts));
+        second = now.tv_sec;
+    }
+    append_plain(line, up_to_second);
+    append_fraction(line, (uint64_t)now.tv_nsec / 1000000, 1000);
+    append_plain(line, "Z");
 }
 
 void qd_log_begin(qd_log_line *line, const qd_log *log, qd_log_level level, const char *message)
@@ -118,8 +138,15 @@ void qd_log_text(qd_log_line *line, const char *name, const char *text)
 
 void qd_log_number(qd_log_line *line, const char *name, double number, int decimals)
 {
-    if (begin_field(line, name))
-        append(line, "%.*f", decimals, number);
+    if (!begin_field(line, name))
+        return;
+    const uint64_t unit = (uint64_t)pow(10, decimals);
+    const uint64_t scaled = (uint64_t)llround(number * (double)unit);
+    char whole[QD_NUMBER_TEXT_SIZE];
+    *qd_print_unsigned(scaled / unit, whole) = '\0';
+    append_plain(line, whole);
+    if (decimals > 0)
+        append_fraction(line, scaled % unit, unit);
 }
 
 void qd_log_end(qd_log_line *line)

@@ -27,7 +27,8 @@ typedef struct qd_log_line {
 /* To log a line with fields, begin it, add each field, and end it. The caller checks the log's level first. */
 void qd_log_begin(qd_log_line *line, const qd_log *log, qd_log_level level, const char *message);
 void qd_log_text(qd_log_line *line, const char *name, const char *text); /* Adds no field if `text` is NULL. */
-void qd_log_number(qd_log_line *line, const char *name, double number, int decimals);
+void qd_log_number(qd_log_line *line, const char *name, double number,
+                   int decimals); /* `number` must not be negative. */
 void qd_log_end(qd_log_line *line);
 
 /* Logs a message with no fields, unless `level` is below the log's level. */
