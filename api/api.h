@@ -11,23 +11,24 @@ typedef struct qd_calibrator_locks qd_calibrator_locks;
 typedef struct qd_weight_cache qd_weight_cache;
 typedef struct qd_threshold_cache qd_threshold_cache;
 
-/* What the process lends to the routes. A function that is NULL is left out. */
+/* What the routes need from the process that runs them. Any function may be NULL, and is then skipped. */
 typedef struct qd_host {
-    /* Bound the heavy work: called around it. `enter` may wait, and fails with QD_BUSY. */
+    /* A call does heavy work between these two, so that only a bounded number of calls compute at once. Taking a slot
+     * may wait, and fails with QD_BUSY if the wait is too long. */
     qd_status (*take_work_slot)(void *state, qd_error *err);
     void (*release_work_slot)(void *state);
     qd_status (*check_ready)(void *state, qd_error *err);                   /* Fails once the process is stopping. */
-    qd_status (*write_metrics)(void *state, qd_buffer *out, qd_error *err); /* In Prometheus' text format. */
-    void (*put_limits)(void *state, qd_value *limits);                      /* Adds the process's own to /info. */
+    qd_status (*write_metrics)(void *state, qd_buffer *out, qd_error *err); /* Writes Prometheus' text format. */
+    void (*put_limits)(void *state, qd_value *limits);                      /* Adds the process's limits to /info. */
     void *state;
 } qd_host;
 
-/* Shared by all calls, and constant while any runs. */
+/* The resources that calls share. The struct does not change while a call runs. */
 typedef struct qd_service {
     const qd_route *const *routes; /* The route table: qd_routes of api/routes/routes.h. */
     const qd_kernels *kernels;
     const qd_workers *workers;     /* May be NULL. */
-    const qd_allocator *allocator; /* May be NULL. Behind every call's arena. */
+    const qd_allocator *allocator; /* May be NULL. Every call's arena takes its memory from it. */
     qd_store *store;
     qd_calibrator_locks *calibrator_locks;
     qd_weight_cache *weight_cache;
@@ -35,10 +36,10 @@ typedef struct qd_service {
     qd_limits limits;
     qd_host host;
     qd_bytes page;           /* The HTML at /. */
-    const char *page_policy; /* Its Content-Security-Policy, or NULL. */
+    const char *page_policy; /* The page's Content-Security-Policy, or NULL. */
 } qd_service;
 
-/* Borrowed only during qd_call_begin. An absent header is NULL. */
+/* The strings are borrowed only during qd_call_begin. An absent header is NULL. */
 typedef struct qd_request {
     const char *method;
     const char *target; /* The path and query string as sent, not decoded. */
@@ -73,18 +74,20 @@ typedef struct qd_response {
     qd_stream stream;
 } qd_response;
 
-/* Both texts are borrowed. There must be room. */
+/* Borrows `name` and `value`. The response must have fewer than QD_MAX_RESPONSE_HEADERS headers. */
 void qd_response_add_header(qd_response *response, const char *name, const char *value);
 
-/* The route for a request, or NULL. Allocates nothing, so access can be decided before a call begins. */
+/* Returns the route for a request, or NULL. It allocates nothing, so the server can decide on access before it begins a
+ * call. */
 const qd_route *qd_route_find(const qd_route *const *routes, const char *method, const char *target);
-const char *qd_route_path(const qd_route *route);   /* Its pattern: "/sessions/{session}". */
-bool qd_route_is_open(const qd_route *route);       /* Needs no token. */
-bool qd_route_is_never_shed(const qd_route *route); /* Takes no body, and is answered under any load. */
+const char *qd_route_path(const qd_route *route);   /* Such as "/sessions/{session}". */
+bool qd_route_is_open(const qd_route *route);       /* Whether it needs no token. */
+bool qd_route_is_never_shed(const qd_route *route); /* Whether it is answered under any load. */
 
 typedef struct qd_call qd_call; /* Use from one thread at a time. */
 
-/* Returns NULL, after filling `err`, only if there is no memory for a call. Any other failure stays in the call. */
+/* Returns NULL, after filling `err`, only if there is no memory for a call. Any other failure is kept in the call: see
+ * qd_call_error. */
 qd_call *qd_call_begin(const qd_service *service, const qd_request *request, qd_error *err);
 
 /* Takes the next piece of the body. Once the call has failed, pieces are discarded. */
@@ -93,13 +96,14 @@ void qd_call_feed(qd_call *call, qd_bytes piece);
 /* Why the call has failed, or NULL while it has not. */
 const qd_error *qd_call_error(const qd_call *call);
 
-/* Does the work, or describes the failure; for a failed call the body need not have ended.
- * The response lasts until the call is freed. */
+/* Runs the handler and returns its response, or the problem if the call has failed. A failed call may be finished
+ * before its body has ended. The response lasts until the call is freed. */
 const qd_response *qd_call_finish(qd_call *call);
 
-void qd_call_free(qd_call *call); /* At any point. Accepts NULL. */
+void qd_call_free(qd_call *call); /* The call need not be finished. Accepts NULL. */
 
-/* An RFC 9457 response that needs no allocation. `response` points into the struct, so do not move it. */
+/* Room for an RFC 9457 error response, which can thus be made when memory has run out. `response` points into the
+ * struct, so do not move it. */
 typedef struct qd_problem {
     qd_response response;
     qd_bytes piece;
@@ -107,6 +111,6 @@ typedef struct qd_problem {
 } qd_problem;
 
 const qd_response *qd_problem_response(const qd_error *err, qd_problem *storage);
-const char *qd_problem_code(qd_status status); /* The stable `code`. */
+const char *qd_problem_code(qd_status status); /* The `code` member of a problem, which clients branch on. */
 
 #endif

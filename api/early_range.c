@@ -6,8 +6,8 @@
 #include "core/schemes/scheme.h"
 
 enum {
-    LEAST_PER_GROUP = 32,  /* With fewer elements, checking the extremes costs as much as finding them again. */
-    MOST_GROUPS = 1 << 15, /* Their memory is taken on the word of a header alone. */
+    LEAST_PER_GROUP = 32,  /* With smaller groups, validating the extremes costs as much as finding them again. */
+    MOST_GROUPS = 1 << 15, /* Their memory is allocated before any data has arrived, so a header must not claim much. */
 };
 
 struct qd_early_range {
@@ -18,10 +18,11 @@ struct qd_early_range {
     qd_extremes extremes;
     qd_tensor min, max;
     size_t taken;
-    bool is_spoilt;
+    bool has_failed;
 };
 
-/* An unsigned scheme looks for a negative element, to say where it is. */
+/* A binary scheme has no range. An unsigned scheme must scan the tensor itself, to report where a negative element
+ * is. */
 static bool takes_extremes(const qd_scheme *scheme)
 {
     return scheme->dtype.kind != QD_DTYPE_BINARY && !qd_scheme_refuses_negatives(scheme);
@@ -52,12 +53,12 @@ qd_status qd_early_range_new(const qd_context *context, const qd_scheme *scheme,
 
 qd_status qd_early_range_add(qd_early_range *early, const void *elements, size_t count, qd_error *err)
 {
-    if (!early || early->is_spoilt)
+    if (!early || early->has_failed)
         return QD_OK;
     const qd_piece piece = {early->element, elements, early->taken, count};
     const qd_status status = qd_extremes_add(early->context, &early->layout, piece, NULL, &early->extremes, err);
     early->taken += count;
-    early->is_spoilt = status != QD_OK;
+    early->has_failed = status != QD_OK;
     return status == QD_NOT_FINITE ? QD_OK : status;
 }
 
@@ -69,7 +70,7 @@ static bool has_same_groups(const qd_scheme *a, const qd_scheme *b)
 
 void qd_early_range_fill(const qd_early_range *early, const qd_scheme *scheme, qd_range *range)
 {
-    if (!early || early->is_spoilt || early->taken != early->layout.count || !takes_extremes(scheme) ||
+    if (!early || early->has_failed || early->taken != early->layout.count || !takes_extremes(scheme) ||
         !has_same_groups(scheme, &early->scheme))
         return;
     range->min = &early->min;

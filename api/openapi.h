@@ -1,4 +1,4 @@
-/* openapi.json, embedded at build time. */
+/* The text of api/openapi.json, which the build embeds in the program. */
 #ifndef QD_API_OPENAPI_H
 #define QD_API_OPENAPI_H
 

@@ -8,36 +8,37 @@
 typedef enum qd_method { QD_GET = 1, QD_POST = 2, QD_PUT = 4, QD_DELETE = 8 } qd_method;
 
 typedef enum qd_route_flag {
-    /* See qd_route_is_open. */
+    /* The route needs no token, and is never shed under load. */
     QD_ROUTE_OPEN = 1,
-    /* Its work grows with its tensors. Unless they are small or were streamed, it waits for the host's take_work_slot.
-     */
+    /* Has no effect: on every route, a large body takes a work slot. */
     QD_ROUTE_HEAVY = 2,
-    /* Its reply's members include tensors, the main one first, so the reply may be .npy or safetensors. */
+    /* The reply has tensors, the main one first, so it may be sent as .npy or safetensors. */
     QD_ROUTE_TENSORS = 4,
-    /* Its body is a file for the handler, in `call->body`. Fields come from the URL alone. */
+    /* The handler reads `call->body` itself, as a file. The route's fields come from the URL alone. */
     QD_ROUTE_READS_FILE = 8,
-    /* Its work grows with what is stored, so it waits for take_work_slot however small the request is. */
+    /* The work grows with what is stored, so even a call with a small body takes a work slot. */
     QD_ROUTE_ALWAYS_HEAVY = 16,
-    /* See qd_route_is_never_shed. An open route is vital without it. */
+    /* The route takes no body, and is answered even when other calls are refused for load. */
     QD_ROUTE_NEVER_SHED = 32,
 } qd_route_flag;
 
-/* For a route that takes tensors too large to hold. Every body comes this way, in any format, so there is one path:
- * `begin`, then all the elements of each tensor in turn (none for an empty one), then the route's handler. */
+/* A sink lets a route take tensors that are too large for memory. `begin` is called first, then `elements` for the
+ * pieces of each tensor in order (never for an empty tensor), and then the route's handler. Bodies that had to be
+ * buffered, such as JSON, reach the route in the same way. */
 typedef struct qd_route_sink {
-    /* The tensors are the QD_FIELD_NAMED field's, or else the main one with a NULL name. Do not read their `data`. */
+    /* `tensors` are those of the QD_FIELD_NAMED field, or else the main tensor with a NULL name. Their `data` must not
+     * be read. */
     qd_status (*begin)(qd_call *call, const void *args, const qd_tensors_arg *tensors, qd_error *err);
     qd_status (*elements)(qd_call *call, size_t tensor, const void *elements, size_t count, qd_error *err);
 } qd_route_sink;
 
-/* For a route that can begin on a large tensor while it arrives. Only a binary body with one tensor may be shown, and
- * it is held for the handler all the same. */
-typedef struct qd_route_onlooker {
-    /* `args` has only what the URL gave, unchecked as a whole. `tensor` has no data. */
+/* A preview lets a route start work on a large tensor while it arrives. It is called only for a large binary body with
+ * one tensor. The body is still buffered, so the handler must work with or without the preview. */
+typedef struct qd_route_preview {
+    /* `args` holds only the fields from the URL, without defaults. `tensor` has no data yet. */
     qd_status (*begin)(qd_call *call, const void *args, const qd_tensor *tensor, qd_error *err);
     qd_status (*elements)(qd_call *call, const void *elements, size_t count, qd_error *err);
-} qd_route_onlooker;
+} qd_route_preview;
 
 /* A list of routes ends with `{0}`. */
 struct qd_route {
@@ -48,10 +49,10 @@ struct qd_route {
     const qd_field *fields;
     size_t args_size;
     const qd_route_sink *sink;
-    const qd_route_onlooker *onlooker; /* Not with a sink. */
-    /* Puts its answer in `call->reply`, or hands it to qd_call_send or qd_call_stream. */
+    const qd_route_preview *preview; /* A route has a sink, a preview, or neither. */
+    /* The handler puts its answer in `call->reply`, or passes a file to qd_call_send or qd_call_stream. */
     qd_status (*handle)(qd_call *call, const void *args, qd_error *err);
-    const void *variant; /* For routes that share a handler. */
+    const void *variant; /* Tells apart routes that share a handler. Only that handler knows its type. */
 };
 
 /* Walks a route table: `for (qd_route_cursor cursor = {.lists = routes}; qd_route_next(&cursor);)` sets `cursor.route`
@@ -66,60 +67,65 @@ bool qd_route_next(qd_route_cursor *cursor);
 struct qd_call {
     const qd_service *service;
     const qd_route *route;
-    qd_context context; /* Its arena lasts until the response is sent. */
+    qd_context context; /* The context's arena lasts until the response is sent. */
     qd_body body;
-    void *state;     /* The route's own, from its sink or onlooker to its handler. */
-    qd_value *reply; /* An object. */
+    void *state;     /* Whatever the route's sink or preview leaves for its handler. */
+    qd_value *reply; /* An object, to which the handler adds members. */
 };
 
-/* `value` is copied. */
+/* Adds a header to the response. `value` is copied, and `name` is borrowed. */
 qd_status qd_call_add_header(qd_call *call, const char *name, const char *value, qd_error *err);
 
-/* Answer with a file in place of `call->reply`. What the stream needs is released through qd_arena_defer. */
+/* These three answer with a file in place of `call->reply`. To release what a stream uses, register it with
+ * qd_arena_defer. */
 void qd_call_send(qd_call *call, const char *content_type, qd_pieces pieces);
 qd_status qd_call_send_bytes(qd_call *call, const char *content_type, qd_bytes bytes, qd_error *err);
 void qd_call_stream(qd_call *call, const char *content_type, qd_stream stream);
 
-/* Makes the response from `call->reply`, unless it has a body already. A handler need not call it, but one with a large
- * reply does so before its write, for which other writers wait. */
+/* Encodes `call->reply` as the body of the response, unless there is a body already. This happens by itself after the
+ * handler, or inside its write. A handler with a large reply calls it before writing, so that other writers do not wait
+ * for the encoding. */
 qd_status qd_call_encode_reply(qd_call *call, qd_error *err);
 
-/* Starts over with an empty `call->reply`, even if it was encoded. */
+/* Discards the reply, even an encoded one, and makes `call->reply` an empty object. */
 qd_status qd_call_restart_reply(qd_call *call, qd_error *err);
 
-/* Whether the reply will be binary, if it has tensors. */
+/* Whether tensors in the reply will be sent as .npy or safetensors, and not as JSON. */
 bool qd_call_wants_binary(const qd_call *call);
 
 typedef struct qd_binary_header {
     const char *content_type;
     qd_bytes bytes;
-    bool main_only; /* The first tensor's bytes follow it, not those of each in turn. */
+    bool main_only; /* The file is .npy, so only the first tensor's bytes follow the header. */
 } qd_binary_header;
 
-/* How a binary `call->reply` starts, for a handler that streams its tensors, which need no data. */
+/* Encodes just the file header of a binary `call->reply`, for a handler that streams the tensors' bytes after it. The
+ * reply's tensors need no data. */
 qd_status qd_call_binary_header(qd_call *call, qd_binary_header *out, qd_error *err);
 
 typedef enum qd_write_kind {
-    QD_WRITE_EXISTING, /* QD_NOT_FOUND unless the session exists. */
+    QD_WRITE_EXISTING, /* Fails with QD_NOT_FOUND unless the session exists. */
     QD_WRITE_CREATING, /* Makes the session if need be. */
-    QD_WRITE_REMOVING, /* The session exists, and the work only deletes. On a full disk it is tried twice. */
+    QD_WRITE_REMOVING, /* The session must exist, and `work` only deletes. On a full disk it is tried twice. */
 } qd_write_kind;
 
 typedef struct qd_write {
     qd_write_kind kind;
     const char *session;
-    int64_t ttl_seconds; /* For a session that this write makes. */
-    /* Changes the locked session and fills `call->reply`, which is encoded before the commit: a call that cannot answer
-     * changes nothing. It is not called for a retry whose Idempotency-Key has a receipt, which is answered from that.
-     */
+    int64_t ttl_seconds; /* Applies only if this write makes the session. */
+    /* Changes the locked session and fills `call->reply`. The reply is encoded before the commit, so a call that cannot
+     * answer changes nothing. A retry whose Idempotency-Key has a receipt is answered from the receipt, and `work` is
+     * not called. */
     qd_status (*work)(qd_call *call, qd_txn *txn, const qd_session *session, void *state, qd_error *err);
     void *state;
 } qd_write;
 
-/* The one way in which a route changes a session, and the last thing that its handler does. */
+/* Runs `write` as one transaction. Routes change a session in no other way, and a handler returns as soon as its write
+ * has succeeded. */
 qd_status qd_call_write(qd_call *call, const qd_write *write, qd_error *err);
 
-/* An id for a session that the client did not name, from a handler. A retry with an Idempotency-Key gets the same. */
+/* Makes an id for a session that the client did not name. A retry with the same Idempotency-Key gets the same id, which
+ * depends on the whole body, so call this from the handler and not from a sink. */
 qd_status qd_call_new_session_id(qd_call *call, const char **out, qd_error *err);
 
 #endif

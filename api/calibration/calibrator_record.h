@@ -1,4 +1,4 @@
-/* Calibrators in the store. */
+/* Reads and writes calibrators as records of the store. */
 #ifndef QD_API_CALIBRATION_CALIBRATOR_RECORD_H
 #define QD_API_CALIBRATION_CALIBRATOR_RECORD_H
 
@@ -8,10 +8,10 @@ typedef struct qd_calibrator_record {
     const char *name;
     int64_t version;
     qd_stored_calibrator stored;
-    qd_bytes amaxs; /* Its history, if that was asked for. */
+    qd_bytes amaxs; /* The history that track_amax keeps. Empty unless it was read with QD_READ_AMAXS. */
 } qd_calibrator_record;
 
-/* How much to read. Each includes those before it. */
+/* How much of a calibrator to read. Each depth includes those before it. */
 typedef enum qd_depth { QD_READ_SETTINGS, QD_READ_SUMMARY, QD_READ_AMAXS } qd_depth;
 
 typedef struct qd_calibrator_query {
@@ -20,15 +20,15 @@ typedef struct qd_calibrator_query {
     qd_depth depth;
 } qd_calibrator_query;
 
-/* QD_NOT_FOUND if it is missing. */
+/* Fails with QD_NOT_FOUND if the calibrator does not exist. */
 qd_status qd_get_calibrator(qd_txn *txn, const qd_calibrator_query *query, const char *name, qd_calibrator_record *out,
                             qd_error *err);
 
-/* The same, but a missing one only sets `*found` to false. */
+/* Like qd_get_calibrator, but a missing calibrator is no error, and sets `*found` to false. */
 qd_status qd_find_calibrator(qd_txn *txn, const qd_calibrator_query *query, const char *name, qd_calibrator_record *out,
                              bool *found, qd_error *err);
 
-/* Sets `record->version`. The history is not written. */
+/* Stores the settings and the summary, but not the history, and sets `record->version`. */
 qd_status qd_put_calibrator(qd_txn *txn, qd_arena *arena, const char *session, qd_calibrator_record *record,
                             qd_error *err);
 
@@ -37,15 +37,16 @@ typedef struct qd_calibrator_list {
     size_t count;
 } qd_calibrator_list;
 
-/* The one called `name`, or all of them if that is NULL. */
+/* Lists the calibrator called `name`, or all in the session if `name` is NULL. */
 qd_status qd_list_calibrators(qd_txn *txn, const qd_calibrator_query *query, const char *name, qd_calibrator_list *out,
                               qd_error *err);
 
-/* The same from a snapshot of its own, as a use of the session, which must exist. */
+/* Runs qd_list_calibrators in a read transaction of its own. The session must exist, and the read postpones its
+ * expiry. */
 qd_status qd_read_calibrators(qd_call *call, const char *session, const char *name, qd_depth depth,
                               qd_calibrator_list *out, qd_error *err);
 
-/* Returns `status`, having said in `err` which calibrator a refusal is about. */
+/* Returns `status`. If that is an error, the calibrator's name is first put before the detail in `err`. */
 static inline qd_status qd_about_calibrator(const char *name, qd_status status, qd_error *err)
 {
     if (status != QD_OK)

@@ -46,7 +46,8 @@ qd_status qd_put_progress(qd_arena *arena, qd_value *object, const qd_summary *s
     return QD_OK;
 }
 
-/* A range too wide for any float32 scale has a null one: the rest of the description is what explains it. */
+/* A range that is too wide for a float32 scale gets a null scale and not an error, so the client can still read the
+ * extremes that caused it. `chosen` is NULL for an empty calibrator. */
 static qd_status put_scale(const qd_context *context, qd_value *object, const qd_scheme *scheme,
                            const qd_chosen_range *chosen, qd_error *err)
 {
@@ -119,7 +120,8 @@ qd_status qd_put_histogram(qd_arena *arena, qd_value *object, const qd_stored_ca
     if (!counts)
         return qd_failure(err);
 
-    /* By falling magnitude, the negative buckets fill the list from its start, and the positive from its end. */
+    /* The reply lists buckets by rising value, and `buckets` has them by falling magnitude. So the negative ones fill
+     * the list from its start, and the positive ones from its end. */
     for (size_t i = 0, start = 0, end = shape.dims[0]; i < shape.dims[0]; i++) {
         const uint32_t key = buckets[i].key;
         const bool negative = key >= QD_KEY_SIGN;

@@ -1,4 +1,4 @@
-/* Calibrators as one safetensors file. docs/state-file.md defines it. */
+/* Reads and writes the state file, which holds calibrators as safetensors. docs/state-file.md defines it. */
 #ifndef QD_API_CALIBRATION_STATE_FILE_H
 #define QD_API_CALIBRATION_STATE_FILE_H
 
@@ -7,7 +7,8 @@
 #define QD_STATE_MARK "quantd_state"
 #define QD_STATE_VERSION "1"
 
-/* The file's tensors, each a vector that joins the calibrators' parts. */
+/* The file's tensors. Each is a vector: the manifest is JSON text, and the others join the data of all calibrators end
+ * to end. */
 typedef enum qd_state_part {
     QD_STATE_MIN,
     QD_STATE_MAX,
@@ -29,13 +30,14 @@ static inline qd_element qd_state_part_element(qd_state_part part)
     return part >= QD_STATE_HISTOGRAM ? QD_U8 : QD_F32;
 }
 
-/* `list` was read with its amaxs. */
+/* `list` must have been read with QD_READ_AMAXS. */
 qd_status qd_write_state_file(const qd_context *context, const qd_calibrator_list *list, qd_pieces *out, qd_error *err);
 
-/* NULL unless the body is a state file. */
+/* Returns the version that a state file declares, or NULL if the body is no state file. */
 const char *qd_state_file_version(const qd_body *body);
 
-/* QD_INVALID for anything that no batches could have made. */
+/* Gives one contribution for each entry. Fails with QD_INVALID for a summary that no real batches could have
+ * produced. */
 qd_status qd_read_state_file(const qd_context *context, const qd_body *body, qd_contribution **out, size_t *count,
                              qd_error *err);
 

@@ -1,9 +1,10 @@
+/* Reads a state file, and checks that its numbers agree with each other. */
 #include <inttypes.h>
 #include <math.h>
-#include <stdlib.h>
 
 #include "api/calibration/state_file.h"
 #include "api/formats/json/json_read.h"
+#include "api/formats/names.h"
 #include "api/params/bind.h"
 
 typedef struct entry_args {
@@ -20,7 +21,7 @@ typedef struct entry_args {
 
 static const qd_field entry_fields[] = {
     {QD_FIELD(entry_args, name, NAME), .required = true},
-    {.name = "settings", .type = QD_FIELD_IGNORED}, /* An object with fields of its own. */
+    {.name = "settings", .type = QD_FIELD_IGNORED}, /* read_settings reads this object. */
     {QD_FIELD(entry_args, batches, INT), .max = QD_MAX_COUNT},
     {QD_FIELD(entry_args, rank, INT), .max = QD_MAX_RANK},
     {QD_FIELD(entry_args, channels, INTS), .min = 1, .max = QD_MAX_CHANNELS},
@@ -34,7 +35,7 @@ static const qd_field entry_fields[] = {
 
 typedef struct state_reader {
     const qd_context *context;
-    qd_bytes parts[QD_STATE_PARTS]; /* What is left of each. */
+    qd_bytes parts[QD_STATE_PARTS]; /* The bytes of each of the file's tensors that no entry has taken yet. */
     size_t channels;
 } state_reader;
 
@@ -81,7 +82,8 @@ static qd_status find_part(const qd_entry *entry, state_reader *reader, qd_error
                    entry->name);
 }
 
-/* A copy of the part's next `rows * groups` numbers, with -0 as +0; or NULL. */
+/* Takes the part's next `rows * groups` numbers, and returns a copy in which -0 has become +0. Returns NULL on
+ * failure. */
 static const float *take_floats(state_reader *reader, qd_state_part part, uint64_t rows, size_t groups, qd_error *err)
 {
     qd_bytes *rest = &reader->parts[part];
@@ -194,7 +196,8 @@ static qd_status read_arrays(state_reader *reader, const entry_args *entry, qd_c
 
 static qd_status read_summary(state_reader *reader, const entry_args *entry, qd_contribution *out, qd_error *err)
 {
-    /* The axes say how the data was reduced. The rest of the scheme may lean on stored settings, so it waits. */
+    /* Only `axis` is needed here, since it says how the data was reduced. The other settings may rely on the stored
+     * calibrator's, so they are checked at the merge. */
     QD_TRY(
         qd_scheme_from_args(&(qd_scheme_args){.axis = out->asked->scheme.axis}, NULL, &out->reduced_with.scheme, err));
     out->reduced_with.method = entry->buckets.given ? QD_CALIBRATE_PERCENTILE : QD_CALIBRATE_MAX;
@@ -259,11 +262,6 @@ static qd_status read_entry(state_reader *reader, qd_bytes text, qd_contribution
     return qd_about_calibrator(out->name, status, err);
 }
 
-static int compare_names(const void *a, const void *b)
-{
-    return strcmp(*(const char *const *)a, *(const char *const *)b);
-}
-
 static qd_status check_names_differ(qd_arena *arena, const qd_contribution *items, size_t count, qd_error *err)
 {
     const char **names = qd_arena_alloc(arena, count, sizeof *names, err);
@@ -271,10 +269,9 @@ static qd_status check_names_differ(qd_arena *arena, const qd_contribution *item
         return qd_failure(err);
     for (size_t i = 0; i < count; i++)
         names[i] = items[i].name;
-    qsort(names, count, sizeof *names, compare_names);
-    for (size_t i = 1; i < count; i++)
-        if (strcmp(names[i - 1], names[i]) == 0)
-            return qd_fail(err, QD_INVALID, "manifest", "names '%s' twice; give each calibrator one entry", names[i]);
+    const char *repeated = qd_repeated_name(names, count);
+    if (repeated)
+        return qd_fail(err, QD_INVALID, "manifest", "names '%s' twice; give each calibrator one entry", repeated);
     return QD_OK;
 }
 

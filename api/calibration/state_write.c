@@ -1,3 +1,4 @@
+/* Writes calibrators as a state file. */
 #include "api/calibration/state_file.h"
 
 static void put_entry(qd_value *entry, const qd_calibrator_record *record)

@@ -1,12 +1,9 @@
-/* The life of a call: find the route, bind the URL, read the body, run the handler. */
+/* The steps of a call: find the route, bind the URL, read the body, and run the handler. */
 #include <string.h>
 #include <strings.h>
 
 #include "api/call/exchange.h"
 #include "api/formats/url.h"
-
-/* Work on fewer bytes than this is over sooner than a wait for its turn would be. */
-enum { SMALL_BODY_BYTES = 65536 };
 
 static qd_status bind_url(qd_exchange *exchange, const char *target, qd_error *err)
 {
@@ -55,7 +52,7 @@ static qd_status take_streamed_elements(void *state, size_t tensor, const void *
     return count > 0 ? call->route->sink->elements(call, tensor, elements, count, err) : QD_OK;
 }
 
-static qd_status begin_watching(void *state, const qd_body *body, qd_error *err)
+static qd_status begin_preview(void *state, const qd_body *body, qd_error *err)
 {
     qd_exchange *exchange = state;
     const qd_tensor *tensor = NULL;
@@ -66,20 +63,21 @@ static qd_status begin_watching(void *state, const qd_body *body, qd_error *err)
             tensors++;
         }
     }
-    exchange->is_watched = tensors == 1;
+    exchange->is_previewed = tensors == 1;
     qd_call *call = &exchange->call;
-    return exchange->is_watched ? call->route->onlooker->begin(call, exchange->args, tensor, err) : QD_OK;
+    return exchange->is_previewed ? call->route->preview->begin(call, exchange->args, tensor, err) : QD_OK;
 }
 
-static qd_status show_elements(void *state, size_t tensor, const void *elements, size_t count, qd_error *err)
+static qd_status preview_elements(void *state, size_t tensor, const void *elements, size_t count, qd_error *err)
 {
     (void)tensor;
     qd_exchange *exchange = state;
     qd_call *call = &exchange->call;
-    return exchange->is_watched ? call->route->onlooker->elements(call, elements, count, err) : QD_OK;
+    return exchange->is_previewed ? call->route->preview->elements(call, elements, count, err) : QD_OK;
 }
 
-static qd_status pour_held_body(qd_exchange *exchange, qd_error *err)
+/* A sink also takes the formats that cannot stream, so that its route needs no second code path for them. */
+static qd_status feed_buffered_body(qd_exchange *exchange, qd_error *err)
 {
     qd_tensors_arg *tensors = NULL;
     QD_TRY(open_sink(exchange, &tensors, err));
@@ -102,13 +100,13 @@ static qd_status open_body(qd_exchange *exchange, const qd_request *request, qd_
 
     qd_call *call = &exchange->call;
     const qd_body_sink sink = {begin_streamed_body, take_streamed_elements, exchange};
-    const qd_body_sink onlooker = {begin_watching, show_elements, exchange};
+    const qd_body_sink preview = {begin_preview, preview_elements, exchange};
     const qd_body_options options = {
         .limits = call->service->limits,
         .declared_size = request->content_length,
         .declared_gzip = is_gzip,
         .sink = call->route->sink ? &sink : NULL,
-        .onlooker = call->route->onlooker ? &onlooker : NULL,
+        .preview = call->route->preview ? &preview : NULL,
     };
     return qd_body_reader_new(&call->context, &options, &exchange->reader, err);
 }
@@ -136,7 +134,8 @@ static qd_status begin(qd_exchange *exchange, const qd_request *request, qd_erro
     return open_body(exchange, request, err);
 }
 
-/* Routes may try something, see it fail and go on, so only the status that they return counts. */
+/* A route may recover from an error and leave it in the struct, so the status that a step returns overrides the
+ * struct's. */
 static void record(qd_exchange *exchange, qd_status status)
 {
     exchange->error.status = status;
@@ -150,7 +149,7 @@ qd_call *qd_call_begin(const qd_service *service, const qd_request *request, qd_
         qd_arena_free(arena);
         return NULL;
     }
-    /* The large buffers at the end are written before they are read. */
+    /* The members from `error` on are large, and are written before they are read, so they need no clearing. */
     memset(exchange, 0, offsetof(qd_exchange, error));
     exchange->call = (qd_call){.service = service, .context = {service->kernels, arena, service->workers}};
     exchange->response.status = 200;
@@ -175,41 +174,28 @@ void qd_call_feed(qd_call *call, qd_bytes piece)
     record(exchange, qd_body_reader_feed(exchange->reader, piece, &exchange->error));
 }
 
-static bool is_heavy(const qd_exchange *exchange)
-{
-    const qd_call *call = &exchange->call;
-    if (call->route->flags & QD_ROUTE_ALWAYS_HEAVY)
-        return true;
-    if (!(call->route->flags & QD_ROUTE_HEAVY) || exchange->is_streamed)
-        return false;
-    size_t size = 0;
-    for (size_t i = 0; i < call->body.entries.count; i++) {
-        const qd_entry *entry = &call->body.entries.items[i];
-        size += entry->kind == QD_ENTRY_TENSOR ? qd_tensor_size(&entry->tensor) : entry->text.size;
-    }
-    return size >= SMALL_BODY_BYTES;
-}
-
 static qd_status answer(qd_exchange *exchange, qd_error *err)
 {
     qd_call *call = &exchange->call;
+    qd_body body;
+    QD_TRY(qd_body_reader_finish(exchange->reader, &body, err));
+    call->body = body;
     if (!exchange->is_streamed) {
         QD_TRY(bind_body(exchange, err));
         if (call->route->sink)
-            QD_TRY(pour_held_body(exchange, err));
+            QD_TRY(feed_buffered_body(exchange, err));
     }
     QD_TRY(call->route->handle(call, exchange->args, err));
     return qd_call_encode_reply(call, err);
 }
 
+/* The work slot is taken before the body is parsed, since parsing a large text is much of a call's work. */
 static qd_status finish(qd_exchange *exchange, qd_error *err)
 {
-    qd_body body;
-    QD_TRY(qd_body_reader_finish(exchange->reader, &body, err));
-    exchange->call.body = body;
-
     const qd_host *host = &exchange->call.service->host;
-    if (!host->take_work_slot || !is_heavy(exchange))
+    const bool is_heavy =
+        (exchange->call.route->flags & QD_ROUTE_ALWAYS_HEAVY) || qd_body_reader_has_much_work(exchange->reader);
+    if (!host->take_work_slot || !is_heavy)
         return answer(exchange, err);
     QD_TRY(host->take_work_slot(host->state, err));
     const qd_status status = answer(exchange, err);

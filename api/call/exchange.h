@@ -1,4 +1,4 @@
-/* All that is known about a call. Routes see only its first member. */
+/* The whole state of a call, which the files of api/call/ share. Routes see only the qd_call at its start. */
 #ifndef QD_API_CALL_EXCHANGE_H
 #define QD_API_CALL_EXCHANGE_H
 
@@ -23,10 +23,10 @@ typedef struct qd_exchange {
     qd_common_args common;
     qd_int_arg accepted_format;
     qd_body_reader *reader;
-    bool is_streamed;        /* The route's sink has taken the body as it arrived. */
-    bool is_watched;         /* The route's onlooker is shown it. */
+    bool is_streamed;        /* The route's sink took the body as it arrived. */
+    bool is_previewed;       /* The route's preview is given the body as it arrives. */
     qd_retry_key *retry_key; /* NULL without an Idempotency-Key. */
-    qd_response response;    /* Its `content_type` is set once it has a body. */
+    qd_response response;    /* `response.content_type` is NULL until the response has a body. */
     qd_binder binder;
     char allow[QD_ALLOW_SIZE];
     qd_error error;
@@ -38,12 +38,12 @@ static inline qd_exchange *qd_exchange_of(const qd_call *call)
     return (qd_exchange *)call;
 }
 
-/* reply.c */
+/* Defined in reply.c. */
 
 /* The reply format that an Accept header prefers, if it names one. `accept` may be NULL. */
 qd_int_arg qd_read_accept(const char *accept);
 
-/* write.c */
+/* Defined in commit.c. */
 
 qd_status qd_retry_key_new(qd_arena *arena, const qd_request *request, qd_retry_key **out, qd_error *err);
 

@@ -1,4 +1,4 @@
-/* Errors as RFC 9457 problems. */
+/* Turns an error into an HTTP response, as an RFC 9457 problem. */
 #include <assert.h>
 #include <stdio.h>
 

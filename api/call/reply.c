@@ -14,7 +14,8 @@ const qd_field qd_common_fields[] = {
     {0},
 };
 
-/* The `q` among the parameters that follow a media type, up to the next comma. */
+/* Reads the weight of one media type in an Accept header, such as the 0.5 of ";q=0.5". It is 1 if none comes before the
+ * next comma. */
 static double read_quality(const char *parameters)
 {
     const char *found = strstr(parameters, "q=");
@@ -74,7 +75,8 @@ static qd_reply_format choose_format(const qd_exchange *exchange)
     if (asked.given)
         return (qd_reply_format)asked.value;
 
-    /* An .npy file has no room for a second tensor, or for a report. */
+    /* A reply with a second tensor or a report needs safetensors, since an .npy file holds one tensor and nothing
+     * else. */
     size_t results = 0;
     for (const qd_value *member = call->reply->as.children.first; member; member = member->next)
         results += member->kind == QD_VALUE_TENSOR || member->kind == QD_VALUE_OBJECT;

@@ -28,7 +28,8 @@ static unsigned method_bit(const char *name)
     return 0;
 }
 
-/* The path is matched before it is decoded, because names hold slashes. */
+/* The path is matched before it is decoded, because a %2F inside a name must not be taken for a slash between
+ * segments. */
 static bool match_path(const char *pattern, const char *target, path_match *match)
 {
     match->count = 0;

@@ -6,11 +6,12 @@
 
 enum { QD_ALLOW_SIZE = 32 };
 
-/* Says why qd_route_find found nothing. For QD_WRONG_METHOD, `allow` gets the methods that the path has. */
+/* Fails with the reason why qd_route_find found no route. With QD_WRONG_METHOD it also writes the methods that the path
+ * does take to `allow`. */
 qd_status qd_route_explain_miss(const qd_route *const *routes, const char *method, const char *target,
                                 char allow[QD_ALLOW_SIZE], qd_error *err);
 
-/* The decoded values that `target` has for the `{field}`s of the route that it matched. */
+/* Decodes the segments of `target` that stand for the `{field}`s in the path of `route`, which `target` must match. */
 qd_status qd_route_read_path(qd_arena *arena, const qd_route *route, const char *target, qd_entries *out,
                              qd_error *err);
 

@@ -1,5 +1,5 @@
-/* Bytes go through gzip, if there is any, and then through these stages: the start is sniffed; a binary header is
- * gathered and read; and the rest is held, or streamed to the sink. */
+/* A body is inflated if it is gzip, and then passes through three stages: its first bytes tell the format; the header
+ * of an .npy or safetensors file is collected and parsed; and the rest is buffered, or streamed to the sink. */
 #include "api/formats/body.h"
 
 #include <inttypes.h>
@@ -16,26 +16,29 @@
 #include "api/formats/text/number_text.h"
 #include "api/formats/text/text.h"
 
-enum { SHOWN_FROM_BYTES = 512 << 10 };
+enum {
+    PREVIEW_FROM_BYTES = 512 << 10,  /* A smaller tensor is still in the CPU's cache when the handler reads it. */
+    MUCH_WORK_FROM_BYTES = 64 << 10, /* A smaller body is dealt with in less time than a wait for a work slot takes. */
+};
 
-typedef enum stage { STAGE_SNIFF, STAGE_HEADER, STAGE_HOLD, STAGE_STREAM } stage;
+typedef enum stage { STAGE_SNIFF, STAGE_HEADER, STAGE_BUFFER, STAGE_STREAM } stage;
 
 struct qd_body_reader {
     qd_arena *arena;
     qd_body_options options;
-    qd_body_sink sink, onlooker; /* What `options` points to, since the caller's need not last. */
+    qd_body_sink sink, preview; /* Copies that `options` points to, since the originals need not last. */
     qd_gzip *gzip;
-    uint64_t compressed_size; /* So far. */
+    uint64_t compressed_size; /* The bytes that gzip has consumed. */
 
-    /* The rest is of the file, after any gzip. */
+    /* The members below describe the file itself, after gzip has been undone. */
     stage stage;
     uint8_t start[QD_SNIFF_SIZE];
-    uint64_t size; /* So far. */
+    uint64_t size; /* The bytes that have arrived. */
     qd_container container;
-    qd_buffer held;
-    size_t header_size; /* 0 unless it is .npy or safetensors. */
+    qd_buffer buffered;
+    size_t header_size; /* 0 unless the file is .npy or safetensors. */
     qd_binary_file file;
-    qd_element_stream stream; /* Has no sink until one has begun. */
+    qd_element_stream stream; /* `stream.sink` is NULL until a sink or a preview has begun. */
 };
 
 static qd_status check_limit(const qd_body_reader *reader, bool streamed, uint64_t size, qd_error *err)
@@ -50,7 +53,7 @@ static qd_status check_limit(const qd_body_reader *reader, bool streamed, uint64
                    streamed ? "--max-stream" : "--max-body");
 }
 
-/* For bytes whose format is not known: the larger limit that might apply. */
+/* Until the format is known the body might be buffered or streamed, so the larger of the two limits applies. */
 static qd_status check_either_limit(const qd_body_reader *reader, uint64_t size, qd_error *err)
 {
     const qd_body_options *options = &reader->options;
@@ -63,11 +66,11 @@ qd_status qd_body_reader_new(const qd_context *context, const qd_body_options *o
     qd_body_reader *reader = qd_arena_alloc(context->arena, 1, sizeof *reader, err);
     if (!reader)
         return qd_failure(err);
-    *reader = (qd_body_reader){.arena = context->arena, .options = *options, .held.arena = context->arena};
+    *reader = (qd_body_reader){.arena = context->arena, .options = *options, .buffered.arena = context->arena};
     if (options->sink)
         reader->options.sink = memcpy(&reader->sink, options->sink, sizeof reader->sink);
-    if (options->onlooker)
-        reader->options.onlooker = memcpy(&reader->onlooker, options->onlooker, sizeof reader->onlooker);
+    if (options->preview)
+        reader->options.preview = memcpy(&reader->preview, options->preview, sizeof reader->preview);
     *out = reader;
     return options->declared_size < 0 ? QD_OK : check_either_limit(reader, (uint64_t)options->declared_size, err);
 }
@@ -77,14 +80,15 @@ static bool knows_size(const qd_body_reader *reader)
     return !reader->gzip && reader->options.declared_size >= 0;
 }
 
-/* Once it is known that the body is to be held. Only Content-Length is believed: else the buffer grows as it fills. */
+/* Reserves the buffer for the whole body if Content-Length gives its size. A size in a file's own header is not trusted
+ * with memory, so otherwise the buffer grows as bytes arrive. */
 static qd_status reserve_whole(qd_body_reader *reader, qd_error *err)
 {
     if (!knows_size(reader))
         return QD_OK;
     const size_t size = (size_t)reader->options.declared_size;
     QD_TRY(check_limit(reader, false, size, err));
-    return qd_buffer_reserve(&reader->held, size - qd_min_size(size, reader->held.size), err);
+    return qd_buffer_reserve(&reader->buffered, size - qd_min_size(size, reader->buffered.size), err);
 }
 
 static qd_body binary_body(const qd_body_reader *reader)
@@ -103,7 +107,7 @@ static qd_status begin_stream(qd_body_reader *reader, const qd_body_sink *sink, 
 
 static qd_status end_header(qd_body_reader *reader, qd_error *err)
 {
-    const qd_bytes header = qd_buffer_bytes(&reader->held);
+    const qd_bytes header = qd_buffer_bytes(&reader->buffered);
     qd_binary_file *file = &reader->file;
     QD_TRY(reader->container == QD_CONTAINER_NPY ? qd_npy_read_header(reader->arena, header, "body", file, err)
                                                  : qd_safetensors_read_header(reader->arena, header, file, err));
@@ -111,23 +115,23 @@ static qd_status end_header(qd_body_reader *reader, qd_error *err)
         QD_TRY(qd_binary_file_check_size(file, (uint64_t)reader->options.declared_size - header.size, "body", err));
     const bool streams = reader->options.sink && !file->column_major;
     QD_TRY(check_limit(reader, streams, header.size + file->data_size, err));
-    reader->stage = streams ? STAGE_STREAM : STAGE_HOLD;
+    reader->stage = streams ? STAGE_STREAM : STAGE_BUFFER;
     if (streams)
         return begin_stream(reader, reader->options.sink, err);
     QD_TRY(reserve_whole(reader, err));
-    const bool is_shown = reader->options.onlooker && !file->column_major && file->data_size >= SHOWN_FROM_BYTES;
-    return is_shown ? begin_stream(reader, reader->options.onlooker, err) : QD_OK;
+    const bool is_previewed = reader->options.preview && !file->column_major && file->data_size >= PREVIEW_FROM_BYTES;
+    return is_previewed ? begin_stream(reader, reader->options.preview, err) : QD_OK;
 }
 
-static qd_status hold_data(qd_body_reader *reader, qd_bytes data, qd_error *err)
+static qd_status buffer_data(qd_body_reader *reader, qd_bytes data, qd_error *err)
 {
     enum { FITS_IN_CACHE = 8 << 20 };
-    qd_buffer *held = &reader->held;
+    qd_buffer *buffered = &reader->buffered;
     if (reader->file.data_size <= FITS_IN_CACHE)
-        return qd_buffer_append(held, data.data, data.size, err);
-    QD_TRY(qd_buffer_reserve(held, data.size, err));
-    qd_copy_past_caches(held->data + held->size, data.data, data.size);
-    held->size += data.size;
+        return qd_buffer_append(buffered, data.data, data.size, err);
+    QD_TRY(qd_buffer_reserve(buffered, data.size, err));
+    qd_copy_past_caches(buffered->data + buffered->size, data.data, data.size);
+    buffered->size += data.size;
     return QD_OK;
 }
 
@@ -138,30 +142,30 @@ static qd_status take_data(qd_body_reader *reader, qd_bytes bytes, qd_error *err
     reader->size += bytes.size;
     if (reader->stream.sink)
         QD_TRY(qd_element_stream_feed(&reader->stream, data, err));
-    if (reader->stage == STAGE_HOLD)
-        QD_TRY(hold_data(reader, data, err));
+    if (reader->stage == STAGE_BUFFER)
+        QD_TRY(buffer_data(reader, data, err));
     return bytes.size <= room
                ? QD_OK
                : qd_binary_file_check_size(&reader->file, reader->size - reader->header_size, "body", err);
 }
 
-static qd_status hold(qd_body_reader *reader, qd_bytes bytes, qd_error *err)
+static qd_status buffer_bytes(qd_body_reader *reader, qd_bytes bytes, qd_error *err)
 {
     reader->size += bytes.size;
-    return qd_buffer_append(&reader->held, bytes.data, bytes.size, err);
+    return qd_buffer_append(&reader->buffered, bytes.data, bytes.size, err);
 }
 
-/* Takes the file's bytes once its container is known. */
+/* Takes the file's next bytes, once its format is known. */
 static qd_status take_sniffed(qd_body_reader *reader, qd_bytes bytes, qd_error *err)
 {
     if (reader->header_size == 0) {
         QD_TRY(check_limit(reader, false, reader->size + bytes.size, err));
-        return hold(reader, bytes, err);
+        return buffer_bytes(reader, bytes, err);
     }
     if (reader->stage == STAGE_HEADER) {
-        const size_t taken = qd_min_size(bytes.size, reader->header_size - reader->held.size);
-        QD_TRY(hold(reader, (qd_bytes){bytes.data, taken}, err));
-        if (reader->held.size < reader->header_size)
+        const size_t taken = qd_min_size(bytes.size, reader->header_size - reader->buffered.size);
+        QD_TRY(buffer_bytes(reader, (qd_bytes){bytes.data, taken}, err));
+        if (reader->buffered.size < reader->header_size)
             return QD_OK;
         QD_TRY(end_header(reader, err));
         bytes = qd_bytes_after(bytes, taken);
@@ -177,12 +181,13 @@ static qd_status begin_file(qd_body_reader *reader, qd_bytes start, qd_error *er
         QD_TRY(qd_npy_header_size(start, "body", &reader->header_size, err));
     if (reader->container == QD_CONTAINER_SAFETENSORS)
         QD_TRY(qd_safetensors_header_size(start, &reader->header_size, err));
-    reader->stage = reader->header_size > 0 ? STAGE_HEADER : STAGE_HOLD;
+    reader->stage = reader->header_size > 0 ? STAGE_HEADER : STAGE_BUFFER;
     QD_TRY(reader->header_size > 0 ? check_either_limit(reader, reader->header_size, err) : reserve_whole(reader, err));
     return take_sniffed(reader, start, err);
 }
 
-/* The start has arrived, or the body has ended sooner. If it is gzip, the stage starts over for what is inside. */
+/* Tells the format from the first bytes, or from all of a shorter body. For gzip, sniffing begins again on the inflated
+ * bytes. */
 static qd_status end_sniffing(qd_body_reader *reader, qd_error *err)
 {
     uint8_t copy[QD_SNIFF_SIZE];
@@ -198,7 +203,7 @@ static qd_status end_sniffing(qd_body_reader *reader, qd_error *err)
     return qd_body_reader_feed(reader, start, err);
 }
 
-/* Takes from `bytes` what sniffing still needs. */
+/* Moves bytes from the front of `bytes` to `reader->start`, until there are enough to tell the format. */
 static qd_status sniff(qd_body_reader *reader, qd_bytes *bytes, qd_error *err)
 {
     if (reader->stage != STAGE_SNIFF)
@@ -216,7 +221,7 @@ static qd_status take_compressed(qd_body_reader *reader, qd_bytes bytes, qd_erro
         const size_t size_before = bytes.size;
         qd_bytes piece;
         QD_TRY(qd_gzip_inflate(reader->gzip, &bytes, &piece, err));
-        /* Empty members inflate to nothing, and must not go on for ever. */
+        /* Empty gzip members inflate to nothing, so the compressed size needs a limit too. */
         reader->compressed_size += size_before - bytes.size;
         QD_TRY(check_either_limit(reader, reader->compressed_size, err));
         if (piece.size == 0)
@@ -238,6 +243,13 @@ qd_status qd_body_reader_feed(qd_body_reader *reader, qd_bytes bytes, qd_error *
     return reader->gzip ? take_compressed(reader, bytes, err) : take_sniffed(reader, bytes, err);
 }
 
+bool qd_body_reader_has_much_work(const qd_body_reader *reader)
+{
+    /* An .npz file is inflated only once it is whole, so even a small one may hold large tensors. */
+    return reader->stage == STAGE_BUFFER &&
+           (reader->size >= MUCH_WORK_FROM_BYTES || reader->container == QD_CONTAINER_ZIP);
+}
+
 static bool is_one_json_number(qd_bytes text)
 {
     const char *const first = (const char *)text.data;
@@ -246,8 +258,9 @@ static bool is_one_json_number(qd_bytes text)
     return qd_parse_float(first, last, &value) == last && qd_is_json_number(first, last);
 }
 
-/* A table's header may start with a unit in brackets, such as [mV]. No tensor has a letter there but NaN's or
- * Infinity's, and one that is spelt wrongly still ends in a bracket. */
+/* Text that starts with `[` is JSON, unless it is a CSV whose header starts with a unit, such as "[mV]". The text
+ * counts as such a CSV if a letter follows the bracket (but not NaN or Infinity), it has several lines, and it does not
+ * end in `]`. */
 static bool is_json_array(qd_bytes text)
 {
     if (text.data[0] != '[')
@@ -284,10 +297,10 @@ static qd_status finish_binary(qd_body_reader *reader, qd_body *out, qd_error *e
     if (reader->stage == STAGE_HEADER)
         return qd_fail(err, QD_UNREADABLE, "body",
                        "is truncated: it ends after %zu of the %zu bytes of its header; " QD_SEND_IT_WHOLE,
-                       reader->held.size, reader->header_size);
+                       reader->buffered.size, reader->header_size);
     QD_TRY(qd_binary_file_check_size(&reader->file, reader->size - reader->header_size, "body", err));
-    if (reader->stage == STAGE_HOLD)
-        QD_TRY(qd_binary_file_attach(reader->arena, &reader->file, reader->held.data + reader->header_size, err));
+    if (reader->stage == STAGE_BUFFER)
+        QD_TRY(qd_binary_file_attach(reader->arena, &reader->file, reader->buffered.data + reader->header_size, err));
     *out = binary_body(reader);
     return QD_OK;
 }
@@ -306,9 +319,9 @@ qd_status qd_body_reader_finish(qd_body_reader *reader, qd_body *out, qd_error *
 
     if (reader->header_size > 0)
         return finish_binary(reader, out, err);
-    const qd_bytes held = qd_buffer_bytes(&reader->held);
+    const qd_bytes buffered = qd_buffer_bytes(&reader->buffered);
     if (reader->container == QD_CONTAINER_TEXT)
-        return read_text(reader->arena, held, out, err);
+        return read_text(reader->arena, buffered, out, err);
     out->format = QD_FORMAT_NPZ;
-    return qd_npz_read(reader->arena, held, reader->options.limits.max_body, &out->entries, err);
+    return qd_npz_read(reader->arena, buffered, reader->options.limits.max_body, &out->entries, err);
 }

@@ -1,4 +1,4 @@
-/* A request's body, in any format, as a list of named entries. The format is told from the first bytes. */
+/* Reads a request's body, in any format, as a list of named entries. The first bytes tell the format. */
 #ifndef QD_API_FORMATS_BODY_H
 #define QD_API_FORMATS_BODY_H
 
@@ -18,18 +18,18 @@ typedef enum qd_format {
 #define QD_METADATA_MARK "quantd"
 
 typedef enum qd_entry_kind {
-    QD_ENTRY_TENSOR,   /* `tensor` */
-    QD_ENTRY_JSON,     /* `text` is one JSON value, not yet read: only the route knows what it should be. */
+    QD_ENTRY_TENSOR,   /* The value is in `tensor`. */
+    QD_ENTRY_JSON,     /* `text` is one JSON value, unparsed, since only the route knows its type. */
     QD_ENTRY_TEXT,     /* `text` is a decoded value from a query string or a path, with a NUL after it. */
-    QD_ENTRY_METADATA, /* The same, from `__metadata__`, whoever wrote it. */
+    QD_ENTRY_METADATA, /* `text` is a string from a safetensors file's `__metadata__`, with a NUL after it. */
 } qd_entry_kind;
 
 typedef struct qd_entry {
     const char *name; /* UTF-8. NULL for the one tensor of a JSON array, a table or an .npy file. */
     qd_entry_kind kind;
-    bool is_bare; /* A name in a query string with no `=` after it. */
+    bool is_bare; /* The name stood in a query string with no `=` after it. */
     qd_bytes text;
-    qd_tensor tensor; /* Its shape has passed qd_shape_check. `data` is not NULL, but for a streamed body. */
+    qd_tensor tensor; /* The shape has passed qd_shape_check. `data` is NULL only in a streamed body. */
 } qd_entry;
 
 typedef struct qd_entries {
@@ -42,11 +42,12 @@ typedef struct qd_body {
     qd_entries entries; /* Tensors come in the order of their bytes. No tensor's name comes twice. */
 } qd_body;
 
-/* Takes the tensors of a safetensors or .npy body as they arrive, so that the body is never held. */
+/* A sink takes the tensors of a safetensors or .npy body as they arrive, so the body need not fit in memory. */
 typedef struct qd_body_sink {
     /* Called once, when the header is whole. `body` lives in the arena; its tensors have no data. */
     qd_status (*begin)(void *state, const qd_body *body, qd_error *err);
-    /* The next `count` whole, aligned elements of tensor number `tensor`, counting tensor entries only. */
+    /* Takes the next `count` elements, whole and aligned, of tensor number `tensor`. Entries that are not tensors have
+     * no number. */
     qd_status (*elements)(void *state, size_t tensor, const void *elements, size_t count, qd_error *err);
     void *state;
 } qd_body_sink;
@@ -54,19 +55,24 @@ typedef struct qd_body_sink {
 typedef struct qd_body_options {
     qd_limits limits;
     int64_t declared_size;    /* Content-Length, or -1. */
-    bool declared_gzip;       /* Content-Encoding. */
-    const qd_body_sink *sink; /* NULL holds every body. With a sink, formats that cannot stream are still held. */
-    /* With no sink, this is shown what a sink would take of a body that is too large for a core's cache. */
-    const qd_body_sink *onlooker;
+    bool declared_gzip;       /* Whether Content-Encoding says gzip. */
+    const qd_body_sink *sink; /* May be NULL. Formats that cannot stream are buffered even with a sink. */
+    /* May be NULL, and must be if there is a sink. A preview is given the elements of a large binary body just as a
+     * sink would be, but the body is buffered as well. */
+    const qd_body_sink *preview;
 } qd_body_options;
 
-typedef struct qd_body_reader qd_body_reader; /* Lives in the context's arena, as does all that it returns. */
+typedef struct qd_body_reader qd_body_reader; /* The reader, and all that it returns, lives in the context's arena. */
 
 qd_status qd_body_reader_new(const qd_context *context, const qd_body_options *options, qd_body_reader **out,
                              qd_error *err);
 
 /* Takes the next bytes, split anywhere. After a failure the reader must not be used again. */
 qd_status qd_body_reader_feed(qd_body_reader *reader, qd_bytes bytes, qd_error *err);
+
+/* Whether finishing the body, and computing on it, is enough work to need a work slot. A streamed body never is,
+ * because its work was done as it arrived. */
+bool qd_body_reader_has_much_work(const qd_body_reader *reader);
 
 /* Ends the body. If the sink's `begin` was called, `out` is the body that it was given. */
 qd_status qd_body_reader_finish(qd_body_reader *reader, qd_body *out, qd_error *err);

@@ -126,8 +126,9 @@ qd_status qd_bind_entries(qd_binder *binder, const qd_entries *entries, qd_error
     return QD_OK;
 }
 
-/* A reply of quantd's carries its parameters with it. Those that this route has no use for are passed over, and
- * so is an object, such as `report`, which is a result. */
+/* A safetensors reply from quantd has its parameters in the metadata, so that it can be sent back as a request. Keys
+ * that this route does not take are skipped. So are JSON objects: the `report` of a reply is a result, and not the flag
+ * of that name. */
 static qd_status bind_metadata(const qd_binder *binder, const qd_entries *entries, qd_error *err)
 {
     bool is_ours = false;
@@ -161,7 +162,8 @@ static qd_status bind_all_tensors(const qd_binder *binder, const qd_binding *bin
     return QD_OK;
 }
 
-/* The list that a tensor such as `values.1` is an item of, or NULL. */
+/* Returns the list field that a tensor named like `values.1` belongs to, and sets `*index` to its number. Returns NULL
+ * for any other entry. */
 static const qd_binding *find_list(const qd_binder *binder, const qd_entry *entry, size_t *index)
 {
     const char *dot = entry->kind == QD_ENTRY_TENSOR ? strrchr(entry->name, '.') : NULL;

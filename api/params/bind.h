@@ -18,7 +18,8 @@ typedef struct qd_binder {
     qd_binding bindings[QD_MAX_FIELDS];
 } qd_binder;
 
-/* Makes `fields` known, with their values in the zeroed struct `args`. `fields` may be NULL. */
+/* Adds `fields` to those that the binder accepts. Their values will go into `args`, a zeroed struct. `fields` may be
+ * NULL. */
 void qd_binder_add(qd_binder *binder, const qd_field *fields, void *args);
 
 qd_status qd_bind_entries(qd_binder *binder, const qd_entries *entries, qd_error *err);
@@ -27,7 +28,7 @@ qd_status qd_bind_body(qd_binder *binder, const qd_body *body, qd_error *err);
 /* Checks that the required fields were given, and gives the others their fallbacks. */
 qd_status qd_bind_finish(qd_binder *binder, qd_error *err);
 
-/* What a route's sink gets: the named tensors, or else the main one. */
+/* Collects the tensors for a route's sink: those of the QD_FIELD_NAMED field, or else the main tensor alone. */
 qd_status qd_bound_tensors(const qd_binder *binder, qd_tensors_arg *out, qd_error *err);
 
 #endif

@@ -4,7 +4,8 @@
 
 #include "api/formats/body.h"
 
-/* `given` is whether the client sent it. If not, `value` is the field's fallback, or zero. */
+/* In each of these structs, `given` says whether the client sent the field. If not, the value is the field's fallback,
+ * or zero. */
 typedef struct qd_bool_arg {
     bool given;
     bool value;
@@ -68,10 +69,10 @@ typedef enum qd_field_type {
     QD_FIELD_FLOATS,  /* qd_tensor_arg, converted to float32 */
     QD_FIELD_CODES,   /* qd_tensor_arg, in the element that it came in; text becomes float64, which holds any code */
     QD_FIELD_FLOATS_LIST, /* qd_tensors_arg: a JSON list, `name.0`, `name.1`..., or one vector of scalars */
-    QD_FIELD_CODES_LIST,  /* qd_tensors_arg, likewise */
+    QD_FIELD_CODES_LIST,  /* qd_tensors_arg: spelt like FLOATS_LIST, with each item read like CODES */
     QD_FIELD_NAMED,       /* qd_tensors_arg: a JSON object of tensors, or every tensor of a safetensors or .npz body */
     QD_FIELD_IGNORED,     /* Accepted, and stored nowhere. */
-    QD_FIELD_GROUP,       /* The struct that `fields` describes. Its members count as the route's own. */
+    QD_FIELD_GROUP,       /* A nested struct, described by `fields`. A request names its members directly. */
 } qd_field_type;
 
 typedef struct qd_field qd_field;
@@ -82,9 +83,9 @@ struct qd_field {
     size_t offset;
     qd_field_type type;
     bool required;
-    bool main;            /* Takes a body's lone or unnamed tensor. */
-    bool exact_case;      /* For a choice. Otherwise letter case is ignored. */
-    bool verbatim;        /* For a text. Otherwise `null` and `None` in a URL mean absent. */
+    bool main;            /* The field gets a tensor that is alone in the body, or has no name. */
+    bool exact_case;      /* For a choice: letter case must match. */
+    bool verbatim;        /* For a text: `null` and `None` in a URL are text, and do not mean absent. */
     const char *fallback; /* The default, as a query string would spell it. */
     int64_t min, max;
     const char *const *choices; /* Ends with NULL. */
@@ -92,7 +93,8 @@ struct qd_field {
     const char *help; /* One sentence, for the API reference. */
 };
 
-/* Opens a field whose name is its member's: `{QD_FIELD(reset_args, name, NAME), .help = "..."}`. */
+/* Starts the initializer of a field that is named after its member: `{QD_FIELD(reset_args, name, NAME), .help =
+ * "..."}`. */
 #define QD_FIELD(args_type, member, field_type)                                                                        \
     .name = #member, .type = QD_FIELD_##field_type, .offset = offsetof(args_type, member)
 
@@ -106,7 +108,8 @@ static inline const qd_tensor *qd_tensor_if_given(const qd_tensor_arg *arg)
     return arg->given ? &arg->value : NULL;
 }
 
-/* What QD_FIELD_NAME checks, for names that come another way. */
+/* Checks a name's length as QD_FIELD_NAME does, for a name that is not a field's value, such as a tensor's in a
+ * file. */
 qd_status qd_check_name(const char *name, const char *field, qd_error *err);
 
 #endif

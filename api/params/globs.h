@@ -1,4 +1,4 @@
-/* The globs of `include` and `exclude`. */
+/* Matches names against the globs of the parameters `include` and `exclude`. */
 #ifndef QD_API_PARAMS_GLOBS_H
 #define QD_API_PARAMS_GLOBS_H
 
@@ -7,7 +7,7 @@
 
 #include "api/params/fields.h"
 
-/* A name also matches itself, so that one with brackets needs no escaping. */
+/* A glob also matches its own text, so a name such as "layers[0]" can be given without escaping its brackets. */
 static inline bool qd_glob_matches(const char *glob, const char *name)
 {
     return strcmp(glob, name) == 0 || fnmatch(glob, name, 0) == 0;

@@ -79,7 +79,7 @@ qd_status qd_read_list(qd_arena *arena, const qd_entry *entry, const char *field
     return QD_OK;
 }
 
-/* The entry's text, without JSON's quotes: "8" and 8 mean the same. */
+/* Gives the entry's text without JSON's quotes, so that "8" and 8 mean the same. */
 static qd_status read_word(qd_arena *arena, const qd_entry *entry, const char *field, qd_bytes *out, qd_error *err)
 {
     *out = entry->text;
@@ -101,7 +101,8 @@ static qd_status read_bool(const qd_field *field, qd_bytes word, bool *out, qd_e
 
 static qd_status read_int(const qd_field *field, qd_bytes word, int64_t *out, qd_error *err)
 {
-    /* Every integer that a parameter has a use for is exact in a double. */
+    /* Integers are read as doubles, so that 4.0 and 1e3 are accepted. A double is exact up to 2^53, which is enough for
+     * every parameter. */
     const double largest = 0x1p53;
     double number = 0;
     if (qd_read_number(word, QD_F64, field->name, &number, err) != QD_OK || number != floor(number))
@@ -179,7 +180,8 @@ static qd_status read_text(qd_arena *arena, const qd_field *field, const qd_entr
     return field->type == QD_FIELD_NAME ? qd_check_name(*out, field->name, err) : QD_OK;
 }
 
-/* What is inside a Python tuple, such as (0, 2) or (0,). Any other text is as it was. */
+/* Strips the parentheses and any trailing comma from a Python tuple, such as (0, 2) or (0,). Other text is returned
+ * unchanged. */
 static qd_bytes untupled(qd_bytes text)
 {
     if (text.size < 2 || text.data[0] != '(' || text.data[text.size - 1] != ')')
@@ -187,7 +189,7 @@ static qd_bytes untupled(qd_bytes text)
     return (qd_bytes){text.data + 1, text.size - 2 - (text.data[text.size - 2] == ',')};
 }
 
-/* A JSON string that holds a list is read as a query string's text is. */
+/* Turns a JSON string such as "0,2" into plain text, so that it is split as a list in a query string is. */
 static qd_status unquote_list(qd_arena *arena, const qd_entry *entry, const char *field, qd_entry *out, qd_error *err)
 {
     *out = (qd_entry){.kind = qd_bytes_start_with(entry->text, "\"") ? QD_ENTRY_TEXT : entry->kind};
@@ -223,7 +225,8 @@ static qd_status read_texts(qd_arena *arena, const qd_field *field, const qd_ent
 {
     qd_entry list;
     QD_TRY(unquote_list(arena, entry, field->name, &list, err));
-    /* A glob may start with a bracket too, but hardly with a quote after it. Python's quotes get JSON's error. */
+    /* A leading bracket may be a glob's, as in [ab]*, so only a bracket and a quote, or [], count as a JSON list. A
+     * Python list in single quotes counts too, so that the JSON reader explains what is wrong with it. */
     if (qd_bytes_start_with(list.text, "[\"") || qd_bytes_start_with(list.text, "['") ||
         qd_bytes_spell(list.text, "[]"))
         list.kind = QD_ENTRY_JSON;
@@ -257,7 +260,7 @@ qd_status qd_read_arg(qd_arena *arena, const qd_field *field, const qd_entry *en
     QD_TRY(read_word(arena, entry, field->name, &word, err));
     switch (field->type) {
     case QD_FIELD_BOOL:
-        /* `?report` means yes. `?report=` is what an unset variable leaves, and means nothing. */
+        /* A bare `?report` means true. `?report=` is refused, since it usually comes from an unset shell variable. */
         out->flag.value = true;
         return entry->is_bare ? QD_OK : read_bool(field, word, &out->flag.value, err);
     case QD_FIELD_INT:

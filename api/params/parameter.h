@@ -1,4 +1,4 @@
-/* Reads one entry as the value of one field. */
+/* Reads an entry of a request as the value of a field. For fields that hold tensors, see tensor_parameter.h. */
 #ifndef QD_API_PARAMS_PARAMETER_H
 #define QD_API_PARAMS_PARAMETER_H
 
@@ -16,19 +16,22 @@ typedef union qd_arg {
     qd_tensors_arg tensors;
 } qd_arg;
 
-/* Fills the member of `out` that the field's type has, but for `given`. */
+/* Fills the member of `out` that suits the field's type. The caller sets `given`. */
 qd_status qd_read_arg(qd_arena *arena, const qd_field *field, const qd_entry *entry, qd_arg *out, qd_error *err);
 
-/* Whether the entry spells "absent". */
+/* Whether the entry means that the field is absent: JSON's null, or `null` or `None` in a URL where that cannot be a
+ * name. */
 bool qd_entry_is_null(const qd_field *field, const qd_entry *entry);
 
 size_t qd_arg_size(qd_field_type type);
 bool qd_args_equal(qd_field_type type, const qd_arg *a, const qd_arg *b);
 
-/* A comma-separated list, its items trimmed, or a JSON array, as entries. Anything else is a list of one. */
+/* Splits a JSON array, or comma-separated text, into entries without surrounding spaces. Any other value is a list of
+ * one. */
 qd_status qd_read_list(qd_arena *arena, const qd_entry *entry, const char *field, qd_entries *out, qd_error *err);
 
-/* A whole text as a number, in float32 or double. It may be NaN or infinite. */
+/* Reads all of `text` as one number, rounded to `precision`, which is QD_F32 or QD_F64. The number may be NaN or
+ * infinite. */
 qd_status qd_read_number(qd_bytes text, qd_element precision, const char *field, double *out, qd_error *err);
 
 #endif

@@ -37,7 +37,7 @@ static size_t edit_distance(const char *a, const char *b)
 void qd_suggestion_offer(qd_suggestion *suggestion, const char *name)
 {
     size_t distance = edit_distance(suggestion->word, name);
-    /* A shortened name, such as "bits" for "num_bits", is as near as a slip of one letter. */
+    /* Part of a name, such as "bits" for "num_bits", counts as one wrong letter, however much is missing. */
     if (distance > 1 && strlen(suggestion->word) >= 4 && strcasestr(name, suggestion->word))
         distance = 1;
 

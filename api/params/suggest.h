@@ -1,4 +1,4 @@
-/* Words for a refusal that names what was probably meant. */
+/* Finds the known name that is nearest to a misspelt one, for the "did you mean" of an error. */
 #ifndef QD_API_PARAMS_SUGGEST_H
 #define QD_API_PARAMS_SUGGEST_H
 

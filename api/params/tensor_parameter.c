@@ -6,7 +6,7 @@
 #include "api/formats/json/json_read.h"
 #include "core/convert.h"
 
-/* A number, or a comma-separated vector. */
+/* Reads a tensor from a URL's text: one number is a scalar, and comma-separated numbers are a vector. */
 static qd_status read_short_tensor(qd_arena *arena, const qd_entry *entry, qd_element element, const char *label,
                                    qd_tensor *out, qd_error *err)
 {
@@ -53,7 +53,7 @@ static qd_status make_tensors(qd_arena *arena, const qd_field *field, size_t cou
     return out->items ? QD_OK : qd_failure(err);
 }
 
-/* One tensor stands for the list of its slices along the first dimension, as nested JSON arrays do. */
+/* Makes a list from the slices of `whole` along its first dimension, just as a nested JSON array would be read. */
 static qd_status split_tensor(qd_arena *arena, const qd_field *field, const qd_tensor *whole, qd_tensors_arg *out,
                               qd_error *err)
 {

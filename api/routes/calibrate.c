@@ -192,7 +192,6 @@ const qd_route qd_calibrate_routes[] = {
         .methods = QD_POST | QD_PUT,
         .path = "/calibrate",
         .summary = "Feed a batch to one calibrator, or one each to many: all or nothing.",
-        .flags = QD_ROUTE_HEAVY,
         .fields = calibrate_fields,
         .args_size = sizeof(calibrate_args),
         .sink = &calibrate_sink,

@@ -1,4 +1,4 @@
-/* /quantize, /dequantize, /fake-quantize and its gradient, and /quantize-activation. */
+/* The routes /quantize, /dequantize, /fake-quantize and its gradient, and /quantize-activation. */
 #include "api/calibration/stored_range.h"
 #include "api/early_range.h"
 #include "api/params/scheme_args.h"
@@ -27,7 +27,7 @@ static const qd_field range_fields[] = {
     {0},
 };
 
-/* One struct serves all five routes; each declares the members that it takes. */
+/* The five routes share this struct. The table of fields of each route names the members that it uses. */
 typedef struct quantize_args {
     qd_tensor_arg input;
     qd_tensor_arg values;
@@ -73,7 +73,8 @@ static qd_range stated_range(const range_args *source)
     };
 }
 
-/* A lone tensor in the body is the input. The call's state is its early range, or NULL. */
+/* Starts to find the input's extremes, unless the URL gives a range or names a calibrator. It sets `call->state` to the
+ * qd_early_range, or leaves it NULL. */
 static qd_status begin_early_range(qd_call *call, const void *raw_args, const qd_tensor *input, qd_error *err)
 {
     const quantize_args *args = raw_args;
@@ -94,7 +95,7 @@ static qd_status add_to_early_range(qd_call *call, const void *elements, size_t 
     return qd_early_range_add(call->state, elements, count, err);
 }
 
-static const qd_route_onlooker range_finder = {begin_early_range, add_to_early_range};
+static const qd_route_preview range_preview = {begin_early_range, add_to_early_range};
 
 /* Finds the scheme and the range for `input`, wherever they come from, and hands them to `use`. */
 static qd_status with_range(qd_call *call, const quantize_args *args, const qd_tensor *input, qd_range_user use,
@@ -177,14 +178,15 @@ static qd_status differentiate(qd_call *call, const void *raw_args, const qd_sch
     return QD_OK;
 }
 
-/* The route's `variant` points to what is done with the range. */
+/* The route's `variant` points to the qd_range_user that computes its result. */
 static qd_status handle_input(qd_call *call, const void *raw_args, qd_error *err)
 {
     const quantize_args *args = raw_args;
     return with_range(call, args, &args->input.value, *(const qd_range_user *)call->route->variant, err);
 }
 
-/* JSON writes a tensor of shape [0, 3] as [], so empty values, and empty scales, no longer fit their axis. */
+/* JSON writes an empty tensor as [], whatever its shape. When an empty reply of /quantize is sent back, its scales
+ * therefore no longer match its axis, and must not be checked against it. */
 static bool has_lost_its_channels(const qd_call *call, const quantize_args *args, const qd_scheme *scheme)
 {
     return call->body.format == QD_FORMAT_JSON && (scheme->axis_count > 0 || scheme->block_size > 0) &&
@@ -242,11 +244,12 @@ static bool names_its_dtype(qd_element element)
 
 static qd_status handle_dequantize(qd_call *call, const void *raw_args, qd_error *err)
 {
-    /* `input` stands for the tensor that the codes were made from. Only its shape is read. */
+    /* `args.input` is given the shape of the tensor that the codes were made from, for with_range. It has no data. */
     quantize_args args = *(const quantize_args *)raw_args;
     QD_TRY(read_unpacked_shape(&args, &args.input.value.shape, err));
+    /* Unpacked values already have this shape, unless they are empty and JSON has lost their dimensions. */
     if (!args.packed.value)
-        args.values.value.shape = args.input.value.shape; /* They differ only if JSON lost an empty one's. */
+        args.values.value.shape = args.input.value.shape;
 
     const qd_element element = args.values.value.element;
     const bool has_dtype = args.scheme.dtype.given || args.scheme.num_bits.given || args.scheme.is_unsigned.given ||
@@ -309,20 +312,20 @@ static const qd_field gradient_fields[] = {
 };
 
 #define TENSOR_ROUTE(route_path, route_fields)                                                                         \
-    .methods = QD_POST | QD_PUT, .path = (route_path), .flags = QD_ROUTE_HEAVY | QD_ROUTE_TENSORS,                     \
-    .fields = (route_fields), .args_size = sizeof(quantize_args)
+    .methods = QD_POST | QD_PUT, .path = (route_path), .flags = QD_ROUTE_TENSORS, .fields = (route_fields),            \
+    .args_size = sizeof(quantize_args)
 
 const qd_route qd_quantize_routes[] = {
     {TENSOR_ROUTE("/quantize", quantize_fields), .summary = "Turn floats into codes", .handle = handle_input,
-     .onlooker = &range_finder, .variant = &(const qd_range_user){quantize}},
+     .preview = &range_preview, .variant = &(const qd_range_user){quantize}},
     {TENSOR_ROUTE("/dequantize", dequantize_fields), .summary = "Turn codes back into floats",
      .handle = handle_dequantize},
     {TENSOR_ROUTE("/fake-quantize", fake_quantize_fields), .summary = "Round floats to the values that codes can hold",
-     .handle = handle_input, .onlooker = &range_finder, .variant = &(const qd_range_user){fake_quantize}},
+     .handle = handle_input, .preview = &range_preview, .variant = &(const qd_range_user){fake_quantize}},
     {TENSOR_ROUTE("/fake-quantize/gradient", gradient_fields),
      .summary = "The straight-through gradient of /fake-quantize", .handle = handle_input,
      .variant = &(const qd_range_user){differentiate}},
     {TENSOR_ROUTE("/quantize-activation", quantize_fields), .summary = "Quantize, asymmetric unless told otherwise",
-     .handle = handle_input, .onlooker = &range_finder, .variant = &(const qd_range_user){quantize_activation}},
+     .handle = handle_input, .preview = &range_preview, .variant = &(const qd_range_user){quantize_activation}},
     {0},
 };

@@ -1,4 +1,4 @@
-/* Every route, by resource. */
+/* The route table: one list of routes for each resource. */
 #ifndef QD_API_ROUTES_ROUTES_H
 #define QD_API_ROUTES_ROUTES_H
 

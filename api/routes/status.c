@@ -1,4 +1,4 @@
-/* What the daemon says about itself. */
+/* The routes that describe the daemon itself: health, limits, metrics, the reference and the page. */
 #include "api/openapi.h"
 #include "api/routes/routes.h"
 #include "core/calibrate/summary.h"
@@ -18,7 +18,8 @@ static qd_status handle_readiness(qd_call *call, const void *args, qd_error *err
     const qd_host *host = &call->service->host;
     if (host->check_ready)
         QD_TRY(host->check_ready(host->state, err));
-    /* This route needs no token, and the cause may name the database's host and user. The sweeper logs it. */
+    /* The store's own error is not passed on, because it may name the database's host and user, and this route needs no
+     * token. The store's sweeper meets the same error and logs it. */
     if (qd_store_ping(call->service->store, err) != QD_OK)
         return qd_fail(err, QD_UNAVAILABLE, NULL, "the store (%s) does not answer; the daemon's log has the cause",
                        qd_store_kind(call->service->store));

@@ -1,4 +1,4 @@
-/* What the binder and the router rely on in every route's declaration. */
+/* Checks what the binder and the router assume of every route's declaration. */
 #include <criterion/criterion.h>
 #include <string.h>
 

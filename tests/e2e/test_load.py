@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import io
 import resource
 import select
 import socket
@@ -81,7 +82,7 @@ def test_memory_is_refused_for_now_or_for_good(start_daemon):
     wait_for(lambda: daemon.post("/fake-quantize", batch_of(8)).status == 200)
 
 
-def test_heavy_calls_wait_their_turn_or_get_429(start_daemon):
+def test_heavy_calls_wait_for_a_work_slot_or_get_429(start_daemon):
     body = b"[" + b"1.5," * 300_000 + b"1]"
 
     def crowd(daemon):
@@ -89,8 +90,8 @@ def test_heavy_calls_wait_their_turn_or_get_429(start_daemon):
             return Counter(pool.map(lambda _: daemon.post("/fake-quantize", body).status, range(12)))
 
     assert crowd(start_daemon("--max-work", "1")) == {200: 12}
-    impatient = start_daemon("--max-work", "1", "--queue-timeout", "0")
-    wait_for(lambda: crowd(impatient).keys() == {200, 429})
+    no_queue = start_daemon("--max-work", "1", "--queue-timeout", "0")
+    wait_for(lambda: crowd(no_queue).keys() == {200, 429})
 
 
 def test_a_call_whose_client_left_the_queue_is_not_run(start_daemon, postgres):
@@ -114,6 +115,31 @@ def test_a_call_whose_client_left_the_queue_is_not_run(start_daemon, postgres):
         assert read_reply(running).status == read_reply(stayed).status == 200
     assert "hung up" in log_line(daemon, "id=left ")
     assert list(daemon.get("/sessions/s/calibrators").json()["calibrators"]) == ["running", "stayed"]
+
+
+def test_a_large_body_needs_a_work_slot_on_every_route(start_daemon, postgres):
+    url = postgres.new_database()
+    daemon = start_daemon("--max-work", "1", "--queue-timeout", "0", store=url)
+    calls = [
+        (method.upper(), path.format(session="s", name="n"))
+        for path, operations in daemon.get("/openapi.json").json()["paths"].items()
+        for method in operations.keys() & {"post", "put"}
+    ]
+    assert ("POST", "/sessions/s/merge") in calls
+    table, archive = b"1,2\n" * 20_000, io.BytesIO()
+    np.savez_compressed(archive, input=np.zeros(MIB, np.float32))
+    daemon.post("/calibrate", np.ones((2, 20_000), np.float32), session="wide", axis=1).ok()
+    state = daemon.get("/sessions/wide/export", to="state").ok().body
+
+    with ThreadPoolExecutor(1) as pool:
+        with postgres.locked(url):
+            running = pool.submit(daemon.post, "/sessions/s/merge", state)
+            wait_for(lambda: metrics(daemon)["quantd_work_running"] == 1)
+            for method, path in calls:
+                assert_busy(daemon.call(method, path, table), "--queue-timeout")
+            assert_busy(daemon.post("/quantize", archive.getvalue()), "--queue-timeout")
+            daemon.post("/quantize", [1]).ok()
+        running.result().ok()
 
 
 def trickle(connection, data):

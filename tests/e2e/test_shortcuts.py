@@ -1,4 +1,4 @@
-"""What is done for speed alone changes no answer."""
+"""Caches and fast paths must not change any answer."""
 
 import gzip
 import io
@@ -27,7 +27,7 @@ METHODS = [{"method": "entropy"}, {"method": "mse"}, {"percentile": 90}, {"perce
 def test_a_remembered_threshold_answers_only_its_own_question(start_daemon):
     """Asked in opposite orders, two daemons would disagree if either took one question for another."""
     x = np.abs(sample("gaussian", 0)[:20000])
-    nudged = np.append(np.delete(x, x.argmax()), np.nextafter(x.max(), np.float32(0)))  # In the same buckets.
+    nudged = np.append(np.delete(x, x.argmax()), np.nextafter(x.max(), np.float32(0)))  # Same buckets, other max.
     data = {"plain": x, "nudged": nudged, "zeros": np.append(x, np.zeros_like(x)), "other": np.minimum(2 * x, x.max())}
     questions = list(itertools.product(data, METHODS, SCHEMES))
 
@@ -39,7 +39,7 @@ def test_a_remembered_threshold_answers_only_its_own_question(start_daemon):
 
     forwards = ask(questions * 2)
     assert forwards == ask(questions[::-1])[::-1] * 2
-    assert len(set(forwards)) > len(data) * len(METHODS)  # So the scheme matters too.
+    assert len(set(forwards)) > len(data) * len(METHODS)  # The scheme changes the threshold too.
 
 
 @pytest.mark.parametrize("padding", range(1, 9))
@@ -61,7 +61,7 @@ LARGE = np.random.default_rng(0).standard_normal((5, 700, 160), np.float32) * np
 
 
 def npz(x):
-    """Only when it is whole can such a file be read, so its range is never found early."""
+    """An .npz file is read only once it is whole, so its range is never found on arrival."""
     file = io.BytesIO()
     np.savez(file, input=x)
     return file.getvalue()
@@ -139,7 +139,7 @@ def test_a_small_batch_counts_the_same_alone_as_beside_another(quantd, session, 
 
 def test_a_large_body_draws_no_warning_from_the_library(start_daemon):
     daemon = start_daemon("--log-level", "debug", store="memory")
-    for name in ("a", "ab"):  # The pieces of one of them, at least, are out of line.
+    for name in ("a", "ab"):  # The URLs differ by a byte, so at least one body arrives misaligned.
         daemon.post("/calibrate", np.ones(1 << 20, np.float32), session="s", name=name).ok()
     assert "WARNING" not in daemon.log()
 

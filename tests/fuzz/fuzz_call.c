@@ -1,5 +1,5 @@
-/* Whole calls, written as "METHOD TARGET", a newline and the body, on a session that holds something of every kind.
- * No call is the daemon's fault, JSON replies are strict, and a refusal changes nothing. */
+/* Fuzzes whole calls, on a session that holds calibrators and weights. An input is "METHOD TARGET", a newline and the
+ * body. No call may get a 5xx, JSON replies must be strict JSON, and a refusal must change nothing. */
 #include <jansson.h>
 
 #include "tests/fuzz/properties.h"

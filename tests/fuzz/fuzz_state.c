@@ -1,5 +1,5 @@
-/* State files. One that is refused leaves nothing; one that is merged can be read, exported, and merged again to the
- * same bytes. */
+/* Fuzzes /merge. A refused file must leave no session. A merged one must be readable, and its export must merge into
+ * another session that exports the same bytes. */
 #include "tests/fuzz/properties.h"
 #include "tests/support/service.h"
 

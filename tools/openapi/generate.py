@@ -45,7 +45,7 @@ class Document:
         }
 
     def share(self, kind: str, name: str, value: Schema) -> Schema:
-        """A reference to `value` among the components, where it stands once."""
+        """Stores `value` once among the components, and returns a reference to it."""
         known = self.components[kind]
         key, number = name, 1
         while known.setdefault(key, value) != value:

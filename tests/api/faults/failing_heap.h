@@ -4,7 +4,7 @@
 
 #include "core/arena.h"
 
-/* Counts from 1; 0 fails none. With `persists`, all later ones fail too. */
+/* Makes allocation `n` from now fail, counting from 1, and all later ones too if `persists`. With `n` 0, none fails. */
 void fail_allocation(int64_t n, bool persists);
 bool allocation_failed(void);
 

@@ -1,5 +1,5 @@
-/* Fails the Nth allocation and the Nth store write of a call, for every N, once and for good. Under AddressSanitizer
- * every arena allocation is one of its own, so that build reaches them all. */
+/* Fails the Nth allocation or the Nth store step of a call, for every N, either alone or with all later ones. Under
+ * AddressSanitizer each arena allocation is a malloc of its own, so that build reaches every one. */
 #include <criterion/criterion.h>
 
 #include "api/routes/routes.h"
@@ -14,7 +14,8 @@ typedef struct scenario {
     const char *method;
     const char *target;
     const char *body;
-    const char *body_from; /* In place of `body`: what a GET of this gives. With neither, a large .npy file. */
+    /* If `body` is NULL, the body is the reply to a GET of this target. If both are NULL, it is a large .npy file. */
+    const char *body_from;
 } scenario;
 
 static const scenario writes[] = {
@@ -120,7 +121,8 @@ static void fail_each_step(const scenario *call, fault kind, bool is_write)
                       reply.status, reply.body);
             cr_assert_not(changed, "%s, fault %lld: the state has changed", call->target, (long long)n);
         } else {
-            /* A receipt left by a failed try would make this a replay that changes nothing. */
+            /* This try met no fault, so it must take effect. It would not if a failed try had left a receipt to
+             * replay. */
             cr_assert_eq(reply.status, 200, "%s: %s", call->target, reply.body);
             cr_assert_eq(changed, is_write, "%s", call->target);
         }

@@ -130,7 +130,7 @@ Test(body, each_failed_allocation_is_reported)
     for_each_input("same/*", check_allocation_failures);
 }
 
-Test(body, long_tensors_of_mixed_sizes_stream_as_they_are_held)
+Test(body, long_tensors_of_mixed_sizes_stream_as_they_are_buffered)
 {
     enum { SIZE = 3 + 80000 + 6 + 160000 };
     test_random random = {1};
@@ -144,12 +144,12 @@ Test(body, long_tensors_of_mixed_sizes_stream_as_they_are_held)
                          "\"empty\":{\"dtype\":\"I64\",\"shape\":[0,2],\"data_offsets\":[3,3]},"
                          "\"c\":{\"dtype\":\"BF16\",\"shape\":[3],\"data_offsets\":[80003,80009]}}",
                          data, SIZE);
-    const outcome held = read_body(arena, mixed, (delivery){.declared = true});
-    cr_assert(held.body.entries.count == 5);
+    const outcome buffered = read_body(arena, mixed, (delivery){.declared = true});
+    cr_assert(buffered.body.entries.count == 5);
     const char *const order[] = {"a", "empty", "b", "c", "d"};
-    for (size_t i = 0, offset = 0; i < 5; offset += qd_tensor_size(&held.body.entries.items[i++].tensor)) {
-        const qd_tensor *tensor = &held.body.entries.items[i].tensor;
-        cr_expect_str_eq(held.body.entries.items[i].name, order[i]);
+    for (size_t i = 0, offset = 0; i < 5; offset += qd_tensor_size(&buffered.body.entries.items[i++].tensor)) {
+        const qd_tensor *tensor = &buffered.body.entries.items[i].tensor;
+        cr_expect_str_eq(buffered.body.entries.items[i].name, order[i]);
         cr_expect((uintptr_t)tensor->data % qd_element_size(tensor->element) == 0);
         cr_expect(memcmp(tensor->data, data + offset, qd_tensor_size(tensor)) == 0);
     }
@@ -211,7 +211,8 @@ Test(body, bad_gzip_is_explained)
 
 Test(body, a_header_length_is_not_taken_for_another_format)
 {
-    /* These begin as gzip, a pickle, UTF-16, a JSON object and a JSON array do. */
+    /* A safetensors file starts with the length of its header. These lengths look like the start of gzip, a pickle,
+     * UTF-16, a JSON object and a JSON array. */
     const int lengths[] = {0x088B1F, 0x0280, 0xFEFF, '{', '['};
     for (size_t i = 0; i < QD_COUNT(lengths); i++) {
         const char *header = qd_arena_format(arena, &err, "%-*s", lengths[i],

@@ -1,14 +1,17 @@
 """POST /calibrate, and computing with what it stored."""
 
+import contextlib
 import io
 import json
+import sqlite3
 from concurrent.futures import ThreadPoolExecutor
+from threading import Event
 
 import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
-from support.calibration import calibrator_path, fake_symmetric
+from support.calibration import calibrator_path, fake_symmetric, state_file
 from support.daemon import npy
 from support.exact import assert_same
 
@@ -123,7 +126,7 @@ REFUSALS = {
 }
 
 
-# The same with a batch that is too large to be reduced within its write.
+# The same refusals for a batch that is reduced as it arrives, after a read of the stored settings.
 REFUSALS |= {
     f"{case}, large": (body | {"input": np.tile(GOOD, (50, 1))}, status, words)
     for case, (body, status, words) in REFUSALS.items()
@@ -195,7 +198,7 @@ def test_a_channel_with_no_values(quantd, session, method):
     assert (got["count"], got["skipped"]) == (2, 2)
     assert (got["min"], got["max"], got["amax"], got["scale"]) == ([0, 3], [0, 254], [0, 254], [1, 2])
 
-    # Its 0 was only shown: the first value sets the range.
+    # The 0 of a channel without values is not stored, so the channel's first value sets its range.
     quantd.post("/calibrate", np.array([[5, np.inf]], f32), **settings).ok()
     got = quantd.get(calibrator_path(session)).json()
     assert (got["min"], got["max"], got["amaxs"]) == ([5, 3], [5, 254], [[0, 0], [0, 254], [5, 0]])
@@ -258,6 +261,24 @@ def test_a_retry_gets_its_first_reply_whatever_has_changed(quantd, session, rout
     quantd.post(route, [1, 2], session=session, num_bits=4).refused(409, "num_bits")
 
 
+@pytest.mark.parametrize("route", ["/calibrate", "/fake-quantize?observe=true"])
+@pytest.mark.parametrize(("settings", "status"), [({"num_bits": 8, "unsigned": True}, 422), ({"axis": 1}, 400)])
+def test_a_retry_gets_its_first_reply_though_its_values_no_longer_fit(quantd, session, route, settings, status):
+    key = {"Idempotency-Key": "k"}
+    first = quantd.post(route, [-1, 2], headers=key, session=session).ok().body
+    quantd.delete(calibrator_path(session)).ok()
+    quantd.put(calibrator_path(session), settings).ok()
+    assert quantd.post(route, [-1, 2], headers=key, session=session).ok().body == first
+    quantd.post(route, [-1, 2], session=session).refused(status)
+
+
+def test_a_small_batch_goes_by_the_stored_settings_where_the_defaults_would_refuse_it(quantd, session):
+    quantd.put(calibrator_path(session), {"non_finite": "skip", "method": "percentile", "percentile": 90}).ok()
+    quantd.post("/calibrate", [1, float("nan")], session=session).ok()
+    got = quantd.post("/calibrate", [2], session=session, percentile=90).json()["calibrators"]["input"]
+    assert (got["batches"], got["count"], got["skipped"]) == (2, 2, 1)
+
+
 @pytest.mark.parametrize("method", ["max", "moving_average", "percentile"])
 def test_observing_is_calibrating_and_then_rounding(quantd, session, method):
     for batch in np.random.default_rng(5).standard_normal((3, 500)).astype(f32) * f32([[1], [4], [2]]):
@@ -293,3 +314,93 @@ def test_each_of_many_observers_rounds_with_the_range_that_it_committed(quantd, 
     for top in order:
         average += f32(0.5) * (top - average)
         same(outputs[top], fake_symmetric(batches[top], average))
+
+
+@pytest.mark.concurrent
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_a_large_observation_gets_through_a_stream_of_small_batches(start_daemon, postgres, replicas):
+    store = "quantd.db" if replicas == 1 else postgres.new_database()
+    daemons = [start_daemon(store=store) for _ in range(replicas)]
+    settings = {"session": "s", "method": "moving_average", "averaging_constant": 0.25, "track_amax": True}
+    batches = {f32(top): np.linspace(0, top, 1 << 21, dtype=f32) for top in (100, 200, 300)}
+    is_feeding, is_done = Event(), Event()
+
+    def feed():
+        for number in range(20_000):
+            daemons[-1].post("/calibrate", [1 + number % 7], **settings).ok()
+            is_feeding.set()
+            if is_done.is_set():
+                return
+        pytest.fail("the observations are still waiting")
+
+    with ThreadPoolExecutor(2) as pool:
+        feeders = [pool.submit(feed) for _ in range(2)]
+        try:
+            assert is_feeding.wait(60)
+            replies = {
+                top: daemons[0].post("/fake-quantize", x, observe=True, **settings) for top, x in batches.items()
+            }
+        finally:
+            is_done.set()
+        for feeder in feeders:
+            feeder.result()
+    order = f32(daemons[0].get(calibrator_path("s")).json()["amaxs"])
+    assert [top for top in order if top in batches] == list(batches)
+    average = order[0]
+    for top in order:
+        average += f32(0.25) * (top - average)
+        if top in batches:
+            same(replies[top].array(), fake_symmetric(batches[top], average))
+
+
+MAKERS = {
+    "small batch": lambda daemon, session, axis: daemon.post("/calibrate", [[1, 2]], session=session, axis=axis),
+    "large batch": lambda daemon, session, axis: daemon.post(
+        "/calibrate", np.ones((2, 500), f32), session=session, axis=axis
+    ),
+    "observe": lambda daemon, session, axis: daemon.post(
+        "/fake-quantize", [[1, 2]], session=session, axis=axis, observe=True
+    ),
+    "state file": lambda daemon, session, axis: daemon.post(
+        f"/sessions/{session}/merge",
+        state_file(
+            [{"name": "input", "settings": {"axis": axis}, "batches": 1, "rank": 2, "channels": [1, 1], "count": 1}],
+            min=[1],
+            max=[1],
+        ),
+    ),
+    "empty state file": lambda daemon, session, axis: daemon.post(
+        f"/sessions/{session}/merge", state_file([{"name": "input", "settings": {"axis": axis}}])
+    ),
+    "put": lambda daemon, session, axis: daemon.put(calibrator_path(session), axis=axis),
+}
+
+
+# Without a batch the rank is unknown, and 0 and -2 may be different axes.
+@pytest.mark.parametrize(
+    ("maker", "axis"),
+    [(maker, "0,0") for maker in MAKERS] + [(m, "0,-2") for m in MAKERS if m not in ("empty state file", "put")],
+)
+def test_a_repeated_axis_makes_no_calibrator(quantd, session, maker, axis):
+    MAKERS[maker](quantd, session, axis).refused(400, "axis", "twice")
+    quantd.get(f"/sessions/{session}").refused(404)
+    MAKERS[maker](quantd, session, "0,1").ok()
+
+
+def test_a_stored_calibrator_with_a_repeated_axis_can_be_read_and_deleted(start_daemon):
+    daemon = start_daemon()
+    daemon.put(calibrator_path("s"), axis="0,1").ok()
+    daemon.post("/calibrate", [3], session="s", name="sound").ok()
+    daemon.stop()
+    # The header that the first release stored for a PUT with axis=0,0.
+    header = bytes.fromhex("0100080000010200008fc2f5285cff58400ad7233c")
+    with contextlib.closing(sqlite3.connect(daemon.directory / "quantd.db")) as database, database:
+        assert database.execute("UPDATE records SET header = ? WHERE name = 'input'", [header]).rowcount == 1
+    daemon.start()
+
+    listed = daemon.get("/sessions/s/calibrators").json()["calibrators"]
+    assert (listed["input"]["axis"], listed["sound"]["amax"]) == ([0, 0], 3)
+    assert daemon.get(calibrator_path("s")).json()["axis"] == [0, 0]
+    daemon.post("/calibrate", [[1, 2]], session="s").refused(400, "axis")
+    daemon.delete(calibrator_path("s")).ok()
+    daemon.post("/calibrate", [[1, 2]], session="s").ok()

@@ -141,7 +141,7 @@ def test_mse_follows_its_definition(quantd, session, shape):
         "uint4": lambda values, t: fake_uint4(values, max(x.min(), -t), min(x.max(), t)),
         "float8_e5m2": fake_e5m2,
     }.items():
-        # One candidate is 0.8% or more from the next, so this is stricter than the 2% that is promised.
+        # Candidate thresholds lie at least 0.8% apart, so this check is stricter than the 2% in the manual.
         assert threshold(method="mse", dtype=dtype) == pytest.approx(mse_by_definition(x, fake), rel=0.005), dtype
 
 
@@ -181,5 +181,5 @@ def test_ten_thousand_batches_take_no_more_memory_than_a_thousand(start_daemon):
     connection.close()
     assert peaks[-1] - peaks[0] < 1 << 20
     assert daemon.get(calibrator_path("s")).json()["count"] == 10_000 * 4096
-    # The file holds the stored buckets as they are, and more besides.
+    # A state file holds the stored buckets unchanged, so its size is an upper bound on theirs.
     assert len(daemon.get("/sessions/s/export?to=state").ok().body) < 128_000
