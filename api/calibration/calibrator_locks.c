@@ -1,12 +1,10 @@
 #include "api/calibration/calibrator_locks.h"
 
-#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
 struct qd_calibrator_locks {
     pthread_mutex_t mutex;
-    pthread_cond_t unlocked;
     TAILQ_HEAD(, qd_calibrator_lock) requests; /* Both the granted and the waiting ones, in order of arrival. */
 };
 
@@ -17,7 +15,7 @@ qd_calibrator_locks *qd_calibrator_locks_new(qd_error *err)
         qd_set_error(err, QD_NO_MEMORY, NULL, "the system gave no memory to start with");
         return NULL;
     }
-    *locks = (qd_calibrator_locks){.mutex = PTHREAD_MUTEX_INITIALIZER, .unlocked = PTHREAD_COND_INITIALIZER};
+    *locks = (qd_calibrator_locks){.mutex = PTHREAD_MUTEX_INITIALIZER};
     TAILQ_INIT(&locks->requests);
     return locks;
 }
@@ -42,15 +40,22 @@ void qd_lock_calibrator(qd_calibrator_locks *locks, qd_calibrator_lock *lock)
 {
     pthread_mutex_lock(&locks->mutex);
     TAILQ_INSERT_TAIL(&locks->requests, lock, link);
+    pthread_cond_t granted = PTHREAD_COND_INITIALIZER;
+    lock->granted = &granted;
     while (must_wait(locks, lock))
-        pthread_cond_wait(&locks->unlocked, &locks->mutex);
+        pthread_cond_wait(&granted, &locks->mutex);
+    lock->granted = NULL;
     pthread_mutex_unlock(&locks->mutex);
+    pthread_cond_destroy(&granted);
 }
 
 void qd_unlock_calibrator(qd_calibrator_locks *locks, qd_calibrator_lock *lock)
 {
     pthread_mutex_lock(&locks->mutex);
     TAILQ_REMOVE(&locks->requests, lock, link);
-    pthread_cond_broadcast(&locks->unlocked);
+    for (qd_calibrator_lock *other = TAILQ_FIRST(&locks->requests); other; other = TAILQ_NEXT(other, link)) {
+        if (other->granted && !must_wait(locks, other))
+            pthread_cond_signal(other->granted);
+    }
     pthread_mutex_unlock(&locks->mutex);
 }

@@ -7,6 +7,7 @@
 #ifndef QD_API_CALIBRATION_CALIBRATOR_LOCKS_H
 #define QD_API_CALIBRATION_CALIBRATOR_LOCKS_H
 
+#include <pthread.h>
 #include <sys/queue.h>
 
 #include "api/api.h"
@@ -19,6 +20,7 @@ typedef struct qd_calibrator_lock {
     const char *session;
     const char *name; /* NULL stands for all of the session's calibrators. */
     bool is_exclusive;
+    pthread_cond_t *granted; /* Set while the call waits. */
     TAILQ_ENTRY(qd_calibrator_lock) link;
 } qd_calibrator_lock;
 

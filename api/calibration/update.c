@@ -37,6 +37,15 @@ static qd_status prepare(const pending_update *pending, const qd_stored_calibrat
     return update->answer(call, &merged, update->state, err);
 }
 
+/* Whether preparing again takes less time than a second transaction would: few values, and no search for a threshold.
+ */
+static bool is_quick(const qd_update *update, const qd_calibrator_record *record)
+{
+    enum { MOST_VALUES = 4096 };
+    const bool may_search = update->answer && (!record || qd_keeps_histogram(&record->stored.settings));
+    return qd_tensor_count(update->batch) <= MOST_VALUES && !may_search;
+}
+
 /* Checks, inside the transaction, that the prepared work is valid for `record`, which is NULL if none exists. */
 static qd_status confirm(pending_update *pending, const qd_calibrator_record *record, qd_error *err)
 {
@@ -49,17 +58,12 @@ static qd_status confirm(pending_update *pending, const qd_calibrator_record *re
     if (is_valid)
         return QD_OK;
 
-    /* The exclusive lock does not stop other replicas, which could overtake this call for ever, so the work is redone
-     * here. Replicas share PostgreSQL, where a transaction delays only the writers of its own session. */
-    if (record && pending->lock.is_exclusive)
-        return prepare(pending, &record->stored, err);
-
-    /* The next try gets the settings alone, since the record's summary lies in scratch space. */
+    /* The exclusive lock does not stop other replicas, which could overtake this call for ever, so under that lock even
+     * slow work is redone here. Replicas share PostgreSQL, where a transaction delays only its own session's writers.
+     */
+    if (is_quick(update, record) || (record && pending->lock.is_exclusive))
+        return prepare(pending, record ? &record->stored : NULL, err);
     pending->is_outdated = true;
-    pending->exists = record != NULL;
-    if (record)
-        pending->assumed.stored =
-            (qd_stored_calibrator){.settings = record->stored.settings, .track_amax = record->stored.track_amax};
     return qd_fail(err, QD_BUSY, NULL, "the calibrator has changed; send the batch again");
 }
 
@@ -105,7 +109,8 @@ static qd_status read_calibrator(qd_txn *txn, void *state, qd_error *err)
     return qd_find_calibrator(txn, &query, pending->lock.name, &pending->assumed, &pending->exists, err);
 }
 
-/* Whether the request was refused for its settings or values, as it might not be by another calibrator of that name. */
+/* Whether a refusal may be due to the calibrator's settings or state, so that another calibrator might accept the
+ * request. */
 static bool depends_on_calibrator(qd_status status)
 {
     return status == QD_INVALID || status == QD_NOT_FINITE || status == QD_UNUSABLE || status == QD_CONFLICT ||
@@ -114,10 +119,10 @@ static bool depends_on_calibrator(qd_status status)
 
 static qd_status prepare_outside_transaction(pending_update *pending, qd_error *err)
 {
-    /* A plain batch needs only the settings, and most requests imply the stored ones. Assuming so saves a read, which
-     * is a large part of a small call's time. A refusal counts only once the stored settings confirm it. */
-    if (!pending->update->answer) {
-        const qd_status status = prepare(pending, pending->exists ? &pending->assumed.stored : NULL, err);
+    /* Without an `answer` only the calibrator's settings matter, and most requests imply the stored ones. Trying the
+     * request's own settings first saves a read of the store. If they lead to a refusal, the stored ones decide. */
+    if (!pending->update->answer && !pending->lock.is_exclusive) {
+        const qd_status status = prepare(pending, NULL, err);
         if (!depends_on_calibrator(status))
             return status;
     }
@@ -129,9 +134,9 @@ static qd_status try_update(pending_update *pending, qd_error *err)
 {
     const qd_update *update = pending->update;
     qd_calibrator_locks *locks = pending->call->service->calibrator_locks;
-    /* Every write to the calibrator outdates an answer. So a call that was overtaken once keeps the other writers out
-     * while it prepares again, or a stream of quick writes would starve it. */
-    pending->lock.is_exclusive = pending->is_outdated && update->answer;
+    /* A call that was overtaken once keeps the other writers out while it prepares again. Otherwise a stream of quick
+     * writes could starve it. */
+    pending->lock.is_exclusive = pending->is_outdated;
     pending->is_outdated = false;
 
     if (pending->lock.is_exclusive)
@@ -159,9 +164,10 @@ qd_status qd_update_calibrators(qd_call *call, const qd_update *update, qd_error
         qd_put_text(call->reply, "session", update->session);
         pending.calibrators = qd_put_object(call->reply, "calibrators");
     }
-    qd_status status = try_update(&pending, err);
-    while (status == QD_BUSY && pending.is_outdated)
+    qd_status status = QD_OK;
+    do {
         status = try_update(&pending, err);
+    } while (status == QD_BUSY && pending.is_outdated);
     return status;
 }
 

@@ -1,8 +1,8 @@
 /* The one way in which data reaches stored calibrators: /calibrate, /merge and observe=true all end here.
  *
- * Slow work comes before the transaction, and rests on an assumption about what is stored. The transaction checks the
- * assumption, merges and writes. If the assumption was wrong, the transaction changes nothing, and the work is done
- * again outside it. */
+ * Reducing and quantizing come before the transaction, and rest on an assumption about what is stored. The transaction
+ * checks the assumption, merges and writes. If the assumption was wrong, the work is redone: on the spot if it is
+ * trivial, and otherwise after the transaction has been given up, before a second one. */
 #ifndef QD_API_CALIBRATION_UPDATE_H
 #define QD_API_CALIBRATION_UPDATE_H
 

@@ -15,21 +15,26 @@ typedef struct race {
     const char *overtaking; /* The target that is posted to while the first output is made. */
     int64_t fault;          /* The allocation after that which fails, or 0. */
     int large_blocks;
-    test_reply overtaken_state;
+    test_reply overtaken_state; /* The snapshot just after the overtaking call. */
 } race;
+
+static void overtake(const qd_service *service, const char *target)
+{
+    cr_assert_eq(test_call_status(service, "POST", target, strstr(target, "/calibrate") ? "[[-50, 90]]" : ""), 200);
+}
 
 static void *take_and_interfere(void *state, size_t size, qd_error *err)
 {
     race *running = state;
     if (size >= DATA_BYTES) {
         running->large_blocks++;
+        /* With a fault armed, this write would meet the fault in place of the call under test. */
         if (running->fault == 0)
             cr_assert_eq(test_call_status(&running->others, "POST", "/calibrate?session=bystander", "[1]"), 200);
     }
     void *block = counting_allocator.take(NULL, size, err);
     if (size >= DATA_BYTES && running->large_blocks == 2) {
-        const char *body = strstr(running->overtaking, "/calibrate") ? "[[-50, 90]]" : "";
-        cr_assert_eq(test_call_status(&running->others, "POST", running->overtaking, body), 200);
+        overtake(&running->others, running->overtaking);
         running->overtaken_state = test_snapshot(&running->others);
         fail_allocation(running->fault, false);
     }
@@ -97,8 +102,7 @@ Test(overtaken, the_reply_is_made_again_while_other_sessions_write, .timeout = 1
         cr_expect_eq(running.large_blocks, 3, "race %zu: the body and two outputs", i);
 
         qd_service in_order = open_with(races[i].first_call);
-        const char *body = strstr(races[i].overtaking, "/calibrate") ? "[[-50, 90]]" : "";
-        cr_assert_eq(test_call_status(&in_order, "POST", races[i].overtaking, body), 200);
+        overtake(&in_order, races[i].overtaking);
         expect_same(reply, observe(in_order, NULL), races[i].overtaking);
         expect_same(state_of(&running.others), state_of(&in_order), races[i].overtaking);
         free(running.overtaken_state.body);

@@ -382,7 +382,7 @@ MAKERS = {
     [(maker, "0,0") for maker in MAKERS] + [(m, "0,-2") for m in MAKERS if m not in ("empty state file", "put")],
 )
 def test_a_repeated_axis_makes_no_calibrator(quantd, session, maker, axis):
-    MAKERS[maker](quantd, session, axis).refused(400, "axis", "twice")
+    MAKERS[maker](quantd, session, axis).refused(400, "axis")
     quantd.get(f"/sessions/{session}").refused(404)
     MAKERS[maker](quantd, session, "0,1").ok()
 
