@@ -73,7 +73,7 @@ void qd_metrics_clear(qd_metrics *metrics)
     }
 }
 
-QD_PRINTF(3, 4) static qd_status print(qd_buffer *out, qd_error *err, const char *format, ...)
+QD_PRINTF(3, 4) static qd_status append_format(qd_buffer *out, qd_error *err, const char *format, ...)
 {
     char line[LONGEST_LINE];
     va_list arguments;
@@ -85,36 +85,36 @@ QD_PRINTF(3, 4) static qd_status print(qd_buffer *out, qd_error *err, const char
 
 static qd_status print_heading(const char *name, const char *type, const char *help, qd_buffer *out, qd_error *err)
 {
-    return print(out, err, "# HELP %s %s\n# TYPE %s %s\n", name, help, name, type);
+    return append_format(out, err, "# HELP %s %s\n# TYPE %s %s\n", name, help, name, type);
 }
 
 static qd_status print_statuses(const char *name, const series *each, qd_buffer *out, qd_error *err)
 {
     for (int i = 0; i < STATUS_COUNT; i++)
         if (each->by_status[i])
-            QD_TRY(print(out, err, "%s{%s,status=\"%d\"} %" PRIu64 "\n", name, each->labels, FIRST_STATUS + i,
-                         each->by_status[i]));
+            QD_TRY(append_format(out, err, "%s{%s,status=\"%d\"} %" PRIu64 "\n", name, each->labels, FIRST_STATUS + i,
+                                 each->by_status[i]));
     return QD_OK;
 }
 
 static qd_status print_durations(const char *name, const series *each, qd_buffer *out, qd_error *err)
 {
     for (size_t i = 0; i < QD_COUNT(bucket_bounds); i++)
-        QD_TRY(print(out, err, "%s_bucket{%s,le=\"%g\"} %" PRIu64 "\n", name, each->labels, bucket_bounds[i],
-                     each->within_bound[i]));
-    QD_TRY(print(out, err, "%s_bucket{%s,le=\"+Inf\"} %" PRIu64 "\n", name, each->labels, each->count));
-    QD_TRY(print(out, err, "%s_sum{%s} %.6f\n", name, each->labels, each->seconds));
-    return print(out, err, "%s_count{%s} %" PRIu64 "\n", name, each->labels, each->count);
+        QD_TRY(append_format(out, err, "%s_bucket{%s,le=\"%g\"} %" PRIu64 "\n", name, each->labels, bucket_bounds[i],
+                             each->within_bound[i]));
+    QD_TRY(append_format(out, err, "%s_bucket{%s,le=\"+Inf\"} %" PRIu64 "\n", name, each->labels, each->count));
+    QD_TRY(append_format(out, err, "%s_sum{%s} %.6f\n", name, each->labels, each->seconds));
+    return append_format(out, err, "%s_count{%s} %" PRIu64 "\n", name, each->labels, each->count);
 }
 
 static qd_status print_received(const char *name, const series *each, qd_buffer *out, qd_error *err)
 {
-    return print(out, err, "%s{%s} %" PRIu64 "\n", name, each->labels, each->received_bytes);
+    return append_format(out, err, "%s{%s} %" PRIu64 "\n", name, each->labels, each->received_bytes);
 }
 
 static qd_status print_sent(const char *name, const series *each, qd_buffer *out, qd_error *err)
 {
-    return print(out, err, "%s{%s} %" PRIu64 "\n", name, each->labels, each->sent_bytes);
+    return append_format(out, err, "%s{%s} %" PRIu64 "\n", name, each->labels, each->sent_bytes);
 }
 
 static qd_status print_families(const series *first, qd_buffer *out, qd_error *err)
@@ -151,6 +151,6 @@ qd_status qd_metric_write(const qd_metric *metric, qd_buffer *out, qd_error *err
     const bool is_counter = last_word && strcmp(last_word, "_total") == 0;
     QD_TRY(print_heading(metric->name, is_counter ? "counter" : "gauge", metric->help, out, err));
     if (metric->labels)
-        return print(out, err, "%s{%s} %.16g\n", metric->name, metric->labels, metric->value);
-    return print(out, err, "%s %.16g\n", metric->name, metric->value);
+        return append_format(out, err, "%s{%s} %.16g\n", metric->name, metric->labels, metric->value);
+    return append_format(out, err, "%s %.16g\n", metric->name, metric->value);
 }

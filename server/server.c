@@ -94,9 +94,10 @@ qd_status qd_server_open(qd_server *server, const qd_options *options, qd_error 
         .metrics = {.lock = PTHREAD_MUTEX_INITIALIZER},
         .start_time = time(NULL),
     };
-    if (getentropy(&server->id_prefix, sizeof server->id_prefix) != 0)
+    uint64_t bits = 0;
+    if (getentropy(&bits, sizeof bits) != 0)
         return qd_fail(err, QD_INTERNAL, NULL, "cannot get random bytes from the kernel: %s", strerror(errno));
-    server->id_prefix >>= 16;
+    snprintf(server->id_prefix, sizeof server->id_prefix, "%012" PRIx64 "-", bits >> 16);
     QD_TRY(open_access(server, err));
     fit_file_limit(server);
     qd_work_slots_init(&server->work_slots, options->max_work, options->queue_timeout);

@@ -31,7 +31,7 @@ typedef struct qd_server {
     qd_connections connections;
     qd_metrics metrics;
     int64_t start_time; /* In seconds since 1970. */
-    uint64_t id_prefix; /* 48 random bits that begin every request id, so that replicas' ids differ. */
+    char id_prefix[16]; /* The random start of every request id, so that replicas' ids differ. */
 
     _Atomic qd_phase phase;
     _Atomic uint64_t next_id;

@@ -7,6 +7,7 @@
 #include <strings.h>
 #include <unistd.h>
 
+#include "api/formats/text/number_text.h"
 #include "server/host.h"
 #include "server/http/head.h"
 #include "server/http/send.h"
@@ -67,7 +68,7 @@ qd_http_request *qd_http_request_new(qd_server *server, struct MHD_Connection *h
     request->connection = connection;
     request->started = qd_seconds();
     memcpy(request->target, target, size);
-    snprintf(request->id, sizeof request->id, "%012" PRIx64 "-%" PRIu64, server->id_prefix, ++server->next_id);
+    *qd_print_unsigned(++server->next_id, stpcpy(request->id, server->id_prefix)) = '\0';
     server->requests++;
     qd_connection_expect(connection, 0);
     return request;
