@@ -23,7 +23,7 @@ def fresh(client):
 
 
 def outcome(session, **question):
-    """All that a calibrator says that does not depend on how its values were split, as comparable bytes."""
+    """The fields of a calibrator that must not depend on how its values were split into batches, as bytes."""
     found = vars(session.calibrator("x", **question))
     return {
         name: (value.shape, value.tobytes()) if isinstance(value, np.ndarray) else value
@@ -33,7 +33,7 @@ def outcome(session, **question):
 
 
 def send_reduced(session, batch, settings):
-    """Checks that a summary was accepted, since the raw batch that would follow a refusal gives the right bits too."""
+    """Checks that the summary was accepted. Otherwise the client would send the raw batch, and hide the fault."""
     with mock.patch.object(Transport, "write", autospec=True, side_effect=Transport.write) as write:
         session.calibrate({"x": batch}, **settings)
     routes = [call.args[2].rsplit("/")[-1] for call in write.call_args_list]
@@ -66,7 +66,7 @@ def scattered(random, x):
 
 
 def every_way(client, random, x, settings):
-    """Sessions that were given `x`: whole and raw, raw, reduced, either by chance, and merged from two."""
+    """Sessions that got `x` as one raw batch, as raw batches, as summaries, as a mix, and by merging two sessions."""
     whole, raw, reduced, mixed, merged, other = (fresh(client) for _ in range(6))
     whole.calibrate({"x": x}, reduce=False, **settings)
     for batch in scattered(random, x):

@@ -27,7 +27,7 @@ class Seen:
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
-    """Takes a step of the script: "lose" or "cut" the daemon's reply, or (status, headers) of its own. Else relays."""
+    """Follows the script: "lose" or "cut" the daemon's reply, or answer (status, headers). With no step, relays."""
 
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
@@ -68,7 +68,7 @@ def proxy(quantd):
 
 @pytest.fixture
 def pauses(monkeypatch):
-    """The client's pauses, which pass at once on a clock of their own."""
+    """Records the client's pauses, which advance a fake clock and take no real time."""
     taken = []
 
     class Clock:

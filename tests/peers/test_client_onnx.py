@@ -161,6 +161,22 @@ def test_one_call_builds_onnx_runtimes_model(start_daemon, tmp_path, capsys, mod
     assert list(client.sessions()) == []
 
 
+@pytest.mark.parametrize("progress", [True, False])
+def test_a_loader_of_unknown_length(quantd, session, tmp_path, capsys, progress):
+    model, batches = small_model(tmp_path / "model.onnx")
+
+    class Loader:
+        def __iter__(self):
+            return iter(batches)
+
+        def __len__(self):
+            raise NotImplementedError
+
+    assert quantd_onnx.calibrate(Client(quantd.url).session(session), model, Loader(), progress=progress) == 3
+    printed = capsys.readouterr().err
+    assert "3/? batches" in printed if progress else printed == ""
+
+
 def test_a_histogram_gives_other_models_with_no_new_data(quantd, session, tmp_path):
     model, batches = small_model(tmp_path / "model.onnx")
     session = Client(quantd.url).session(session)

@@ -1,4 +1,4 @@
-"""A daemon, and the calls that need no session."""
+"""The Client class: the connection to a daemon, and the calls that need no session."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _DAY = 24 * 60 * 60
 
 
 class Client:
-    """Calls a daemon over kept connections. Threads may share one, and so may processes, by fork or by pickle.
+    """Calls a daemon over keep-alive connections. Threads may share a Client, and so may processes, by fork or pickle.
 
     `url` and `token` default to $QUANTD_URL and $QUANTD_TOKEN. `timeout` is the seconds to wait for a reply. A call
     that finds the daemon down or busy is repeated for `retry_seconds`. `ca_file` holds the certificates to trust.
@@ -52,7 +52,7 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        """Closes the kept connections. A later call opens another."""
+        """Closes the open connections. A later call opens a new one."""
         self._transport.close()
 
     def info(self) -> dict[str, Any]:
@@ -90,11 +90,14 @@ class Client:
         return output
 
     def session(self, id: str) -> Session:
-        """The session `id`, without a call. The daemon makes it when it is first written to."""
+        """A handle for the session `id`. Nothing is sent: the daemon makes a session when it is first written to."""
         return Session(self, id)
 
     def create_session(self, id: str | None = None, *, ttl_seconds: int | None = None) -> Session:
-        """Makes a session that expires `ttl_seconds` after its last use: by default never, or with no `id`, a day."""
+        """Makes a session that expires `ttl_seconds` after its last use.
+
+        By default a session with an `id` never expires. With no `id`, it gets a random one and expires after a day.
+        """
         if id is None:
             id, ttl_seconds = uuid.uuid4().hex, _DAY if ttl_seconds is None else ttl_seconds
         self._transport.write("POST", "/sessions", {"session": id, "ttl_seconds": ttl_seconds})

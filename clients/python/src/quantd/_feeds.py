@@ -22,7 +22,7 @@ def _is_array(value: object) -> bool:
 class Input:
     name: str
     dtype: np.dtype[Any]
-    shape: tuple[int | str, ...] | None  # A free dimension has its name. None if not even the rank is known.
+    shape: tuple[int | str, ...] | None  # A dimension of any size is given by name. None if the rank is unknown.
     required: bool
 
     @property
@@ -34,11 +34,11 @@ class Input:
         return _is_array(value) and (self.shape is None or len(self.shape) == getattr(value, "ndim", None))
 
     def convert(self, tensor: Any) -> NDArray[Any]:
-        """A copy, since inputs are activations too, and a loader may refill its buffer before they have been sent."""
+        """A copy of `tensor` in this input's dtype. Inputs are calibrated too, and a loader may reuse its buffer."""
         if _tensors.is_torch(tensor):
             tensor = _tensors.to_numpy(tensor) if tensor.is_floating_point() else tensor.numpy(force=True)
         array = np.asarray(tensor)
-        # Bytes for a model of floats are most likely pixels that nobody has scaled, and would give useless ranges.
+        # uint8 data for a float input is most likely unscaled pixels, which would give useless ranges.
         is_raw = array.dtype == np.uint8 and self.dtype.kind == "f"
         if is_raw or not np.can_cast(array.dtype, self.dtype, "same_kind"):
             raise TypeError(f"input {self.name!r} takes {self.dtype}, not {array.dtype}; prepare it as for inference")
@@ -57,7 +57,7 @@ class Input:
 
 
 class Inputs:
-    """Those of one model."""
+    """All the inputs of one model."""
 
     def __init__(self, inputs: Sequence[Input]):
         self._all = inputs
@@ -71,11 +71,11 @@ class Inputs:
         elif isinstance(batch[0], Mapping):
             return batch[0]
         elif len(self._required) == 1 and not self._required[0].has_rank_of(batch[0]):
-            batch = [batch]  # Its items are the rows of the lone input.
+            batch = [batch]  # The list is the model's only input, and its items are that input's rows.
         return {each.name: tensor for each, tensor in zip(self._required, batch, strict=False)}
 
     def feed(self, batch: Any) -> Feed:
-        """What the model takes of `batch`, in the model's types. The rest, such as labels, is left out."""
+        """The model's inputs from `batch`, in the model's dtypes. Other items, such as labels, are left out."""
         given = self._by_name(batch)
         if missing := [each.name for each in self._required if each.name not in given]:
             raise ValueError(
@@ -100,7 +100,7 @@ class Inputs:
         yield feed
 
     def batches(self, data: Any) -> Iterable[Any]:
-        """`data`, unless it is one array of samples, which is cut into batches."""
+        """The batches in `data`. One array of samples is cut into batches, and any other iterable is left as it is."""
         if isinstance(data, Mapping):
             raise TypeError("`batches` is one batch; put it in a list")
         if len(self._required) == 1 and (lone := self._required[0]).shape and lone.has_rank_of(data):

@@ -1,4 +1,4 @@
-"""Requests over kept connections, repeated until the daemon answers."""
+"""Sends requests over keep-alive connections, and retries them while the daemon is down or busy."""
 
 from __future__ import annotations
 
@@ -27,7 +27,9 @@ _PIECE_BYTES = 1 << 20
 _KEPT_CONNECTIONS = 16
 
 _log = logging.getLogger("quantd")
-_jitter = random.SystemRandom()  # Forked workers must not pause in step, and a user's seed must not be disturbed.
+# With a seeded generator, forked workers would all retry at the same moment. Drawing from the `random` module's own
+# generator would also change the numbers that the user's seed gives.
+_jitter = random.SystemRandom()
 
 
 class Error(Exception):
@@ -69,7 +71,7 @@ def _refusal(response: urllib3.BaseHTTPResponse) -> Error:
     try:
         problem = json.loads(response.data)
         code, detail = str(problem["code"]), str(problem["detail"])
-    except (ValueError, KeyError, TypeError):  # A proxy's page, not the daemon's.
+    except (ValueError, KeyError, TypeError):  # The reply came from a proxy, and not from the daemon.
         code, detail = "http_error", response.data[:300].decode(errors="replace").strip() or str(response.reason)
     return Error(response.status, code, detail, response.headers.get("X-Request-Id"))
 
@@ -98,7 +100,8 @@ def _file_pieces(path: Path) -> Iterator[bytes]:
 def _payload(body: Body) -> tuple[int, bytes | Iterable[Any]]:
     """The length of `body`, and its bytes from the start."""
     if isinstance(body, Path):
-        body.open("rb").close()  # Later, urllib3 would take an unreadable file for a broken connection.
+        # An unreadable file must fail here. Inside urllib3, its error would look like a broken connection.
+        body.open("rb").close()
         return body.stat().st_size, _file_pieces(body)
     size = sum(map(len, body))
     return size, b"".join(body) if size <= _PIECE_BYTES else body
@@ -109,7 +112,7 @@ def read_all(response: urllib3.BaseHTTPResponse) -> bytes:
 
 
 def save_as(path: Path) -> Callable[[urllib3.BaseHTTPResponse], None]:
-    """A reader that streams a reply into `path`, which is replaced only by a whole one."""
+    """A function that streams a reply into `path`. An existing file is replaced only once the whole reply has come."""
 
     def save(response: urllib3.BaseHTTPResponse) -> None:
         partial = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial")
@@ -134,7 +137,7 @@ class Request:
 
 
 class Transport:
-    """May be shared by threads, inherited through a fork, and pickled."""
+    """The connections to one daemon. A Transport may be shared by threads, inherited through a fork, and pickled."""
 
     def __init__(self, url: str, token: str | None, timeout: float, retry_seconds: float, ca_file: str | None):
         parts = urllib3.util.parse_url(url)
@@ -157,8 +160,9 @@ class Transport:
             owned[1].close()
 
     def _pool(self) -> urllib3.HTTPConnectionPool:
-        # A child that used its parent's sockets would read the parent's replies. There is no lock, since a fork could
-        # leave it held: threads that race here make a pool each, and all but one are dropped after use.
+        # Each process makes its own pool, since a forked child that used its parent's sockets would read the parent's
+        # replies. No lock guards this, because a child could inherit the lock while it is held. Threads that race here
+        # each make a pool, and the extra pools are dropped after one request.
         owned = self._owned
         if owned is None or owned[0] != os.getpid():
             pool = urllib3.connection_from_url(self.url, maxsize=_KEPT_CONNECTIONS, **self._tls)
@@ -189,7 +193,7 @@ class Transport:
         )
 
     def send(self, request: Request, read: Callable[[urllib3.BaseHTTPResponse], T]) -> T:
-        """Sends the same bytes until they are answered, and returns what `read` makes of a successful reply."""
+        """Sends `request`, retrying for up to `retry_seconds`. Returns what `read` makes of the successful reply."""
         deadline = None
         pause = _FIRST_PAUSE
         while True:
@@ -197,7 +201,7 @@ class Transport:
             asked = 0.0
             try:
                 with self._open(request) as response:
-                    # A DELETE that is repeated finds nothing if its first reply was lost.
+                    # A retried DELETE gets 404 if an earlier attempt succeeded but its reply was lost.
                     deleted = request.method == "DELETE" and response.status == 404 and deadline is not None
                     if 200 <= response.status < 300 or deleted:
                         return read(response)
@@ -224,6 +228,6 @@ class Transport:
         return json.loads(self.send(Request("GET", path, query, accept="application/json"), read_all))
 
     def write(self, method: str, path: str, query: Mapping[str, Any], body: Body = (), key: str | None = None) -> Any:
-        """The JSON of a call that changes a session, which counts once however often it is sent."""
+        """The JSON reply to a call that changes a session. An idempotency key keeps retries from counting twice."""
         request = Request(method, path, query, body, key or uuid.uuid4().hex, "application/json")
         return json.loads(self.send(request, read_all) or "{}")

@@ -96,7 +96,7 @@ class MaxCalibrator:
             return None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> MaxCalibrator:
-        """The copy of a model must not feed the original's calibrators, unless they were shared on purpose."""
+        """Copies a private session, so that a copied model does not feed the original's. A given session is shared."""
         twin = copy.copy(self)
         if self._private:
             twin._session = None

@@ -34,7 +34,7 @@ def _observed(reply: Mapping[str, Any]) -> dict[str, Observed]:
 
 
 class Session:
-    """Get one from `Client.session` or `Client.create_session`. It holds no state of its own."""
+    """A handle for a session, whose state is all in the daemon. `Client.session` and `create_session` make one."""
 
     def __init__(self, client: Client, id: str):
         if not id:
@@ -83,8 +83,9 @@ class Session:
             except Error as error:
                 if error.status != 409 or error.code == "frozen":
                     raise
-            # A calibrator may have stored settings, such as an axis, that this call left out and the summary so
-            # lacks. A raw batch inherits them. It needs a key of its own, or a replay's summary would clash with it.
+            # The summary may conflict because the calibrator has a setting, such as an axis, that this call left out.
+            # The daemon applies stored settings to raw tensors, so they are sent instead. They need a different key:
+            # a rerun of this call sends the summary again, and the daemon refuses one key with two bodies.
             key = key and f"{key}/raw"
         query = {"session": self.id, **settings}
         return _observed(self._transport.write("POST", "/calibrate", query, _tensors.encode(tensors), key))
@@ -97,12 +98,12 @@ class Session:
         self._transport.write("PUT", self._path("calibrators", name), settings)
 
     def calibrator(self, name: str = "input", *, histogram: bool = False, **question: Unpack[Question]) -> Calibration:
-        """Its range. `question` asks for that of another scheme, method or percentile."""
+        """The calibrator's range. `question` asks for the range under another scheme, method or percentile."""
         path = self._path("calibrators", name)
         return read_calibration(self._transport.read(path, histogram=histogram or None, **question))
 
     def calibrators(self) -> dict[str, Calibration]:
-        """All of them, without `amaxs`."""
+        """Every calibrator of the session, by name, without its `amaxs`."""
         reply = self._transport.read(self._path("calibrators"))
         return {name: read_calibration(fields) for name, fields in reply["calibrators"].items()}
 

@@ -1,4 +1,4 @@
-"""Reduces batches next to the model, to the state file that /merge takes (docs/state-file.md)."""
+"""Reduces batches to summaries in this process, and encodes them as a state file for /merge (docs/state-file.md)."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _HISTOGRAM_METHODS = ("percentile", "entropy", "mse")
 _KEY_SHIFT = 15
 _KEYS = 1 << (32 - _KEY_SHIFT)
 _SIGN = 1 << 31
-_CHUNK = 1 << 15  # Elements whose keys stay in the cache between being made and being counted.
+_CHUNK = 1 << 15  # Elements are counted this many at a time, so that their keys stay in the CPU's cache.
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ def kept_axes(axis: int | Sequence[int] | None, rank: int) -> list[int] | None:
 
 
 def _varints(numbers: NDArray[np.int64]) -> NDArray[np.uint8]:
-    """Unsigned LEB128: a table with a row for each number, less the cells beyond each number's end."""
+    """`numbers` in unsigned LEB128. Each fills a row of a table of bytes, and the unused cells are then dropped."""
     width = max(1, -(-int(numbers.max(initial=0)).bit_length() // 7))
     table = np.empty((numbers.size, width), np.uint8)
     used = np.ones((numbers.size, width), np.bool_)
@@ -50,9 +50,9 @@ def _varints(numbers: NDArray[np.int64]) -> NDArray[np.uint8]:
 
 
 def _histogram(values: Floats) -> tuple[int, int, NDArray[np.uint8]]:
-    """For a vector of finite values: how many are zero, how many buckets the others fill, and those buckets."""
+    """For a vector of finite values, returns the number of zeros, the number of occupied buckets, and their bytes."""
     bits = values.view(np.uint32)
-    # Narrow counters stay in the cache, and np.add.at is quick only when it adds their own type.
+    # 32-bit counters fit the CPU's cache better. np.add.at is quick only if the increment has the counters' type.
     counter = np.uint32 if bits.size < 1 << 32 else np.uint64
     counts = np.zeros(_KEYS, counter)
     room = np.empty(min(bits.size, _CHUNK), np.intp)
@@ -64,7 +64,7 @@ def _histogram(values: Floats) -> tuple[int, int, NDArray[np.uint8]]:
         np.add.at(counts, keys, counter(1))
 
     zeros = 0
-    for zero in (0, _SIGN):  # Each zero was counted with the smallest subnormals of its sign.
+    for zero in (0, _SIGN):  # Zeros are reported apart, but the loop above counted them with the least subnormals.
         if counts[zero >> _KEY_SHIFT]:
             found = int(np.count_nonzero(bits == zero))
             counts[zero >> _KEY_SHIFT] -= found
@@ -77,7 +77,7 @@ def _histogram(values: Floats) -> tuple[int, int, NDArray[np.uint8]]:
 
 
 def summarize(name: str, batch: Tensor, settings: Settings) -> Summary | None:
-    """Reduces `batch` as the daemon would. None if only the daemon can: to take the batch, or to say what is wrong."""
+    """Reduces `batch` as the daemon would. Returns None if the daemon must get the raw batch, or must refuse it."""
     array = _tensors.to_numpy(batch)
     kept = kept_axes(settings.get("axis"), array.ndim)
     if kept is None or array.size == 0 or settings.get("method") == "moving_average":
@@ -89,7 +89,7 @@ def summarize(name: str, batch: Tensor, settings: Settings) -> Summary | None:
     low, high = x.min(reduced), x.max(reduced)
     finite = None
     if not (np.isfinite(low).all() and np.isfinite(high).all()):
-        # They are reported as skipped. Whether that is allowed is the stored calibrator's to say.
+        # NaN and infinities are reported as skipped. The daemon refuses that unless the calibrator has non_finite=skip.
         finite = np.isfinite(x)
         low, high = x.min(reduced, initial=np.inf, where=finite), x.max(reduced, initial=-np.inf, where=finite)
     count = x.size if finite is None else int(np.count_nonzero(finite))
@@ -97,7 +97,7 @@ def summarize(name: str, batch: Tensor, settings: Settings) -> Summary | None:
     entry: dict[str, Any] = {
         "name": name,
         "settings": {
-            setting: query_text(value) if setting == "dtype" else value  # It may be numpy's or torch's own.
+            setting: query_text(value) if setting == "dtype" else value  # A dtype may be a numpy or torch object.
             for setting, value in sorted(settings.items())
             if value is not None
         },
@@ -107,7 +107,8 @@ def summarize(name: str, batch: Tensor, settings: Settings) -> Summary | None:
         "count": count,
         "skipped": x.size - count,
     }
-    # Adding zero turns -0 into +0: which of the two numpy finds least varies, and a replay must send the same bytes.
+    # Adding zero turns -0 into +0. numpy may return either zero as the extreme of the same values, and a batch that is
+    # sent again under its idempotency key must have the same bytes.
     parts: dict[str, NDArray[Any]] = {"min": np.ravel(low) + np.float32(0), "max": np.ravel(high) + np.float32(0)}
     if settings.get("track_amax"):
         entry["amaxs"] = True
@@ -119,7 +120,7 @@ def summarize(name: str, batch: Tensor, settings: Settings) -> Summary | None:
 
 
 def summarize_all(batches: Mapping[str, Tensor], settings: Settings) -> list[Summary] | None:
-    """None if any must go raw, since a call is all or nothing."""
+    """Returns None if any batch must be sent raw. All of them then are, since only a single call is atomic."""
     summaries = []
     for name, batch in batches.items():
         if (summary := summarize(name, batch, settings)) is None:

@@ -30,12 +30,12 @@ def is_torch(value: object) -> bool:
 
 
 def as_tensor(value: Tensor) -> Tensor:
-    """`value` as something that `exchange` sends in the body, be it a number or a tuple."""
+    """`value` as an array or a torch tensor. `exchange` would put a bare number or a tuple in the query string."""
     return value if is_torch(value) else np.asarray(value)
 
 
 def _stored(tensor: Any) -> tuple[str, NDArray[Any]]:
-    """The safetensors type of `tensor`, and its elements on the host: for bfloat16, which numpy lacks, their bits."""
+    """The safetensors type of `tensor`, and its elements as an array. numpy lacks bfloat16, so that comes as bits."""
     if is_torch(tensor):
         torch = sys.modules["torch"]
         if tensor.dtype == torch.bfloat16:
@@ -62,7 +62,7 @@ def to_numpy(tensor: Tensor) -> NDArray[Any]:
 
 
 def encode(tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None) -> list[bytes | memoryview]:
-    """The pieces of a safetensors file. The library would copy every tensor twice; these point into the tensors."""
+    """A safetensors file, in pieces that point into the tensors. The safetensors library would copy each twice."""
     if "__metadata__" in tensors:
         raise ValueError("safetensors keeps the name __metadata__ for itself; give the tensor another")
     header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypedDict
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-Tensor = ArrayLike  # Which a torch tensor is.
+Tensor = ArrayLike  # A torch tensor is an ArrayLike too.
 Floats = NDArray[np.float32]
 
 
@@ -33,7 +33,7 @@ class SchemeAndRange(Scheme, total=False):
 
 
 class Question(Scheme, total=False):
-    """What a calibrator can be asked again with no new data."""
+    """The settings that can be changed when a calibrator is read, to get another range from the same data."""
 
     method: str | None
     percentile: float | None
@@ -86,7 +86,8 @@ def _floats(numbers: Any) -> Floats | None:
     if numbers is None:
         return None
     doubles = np.array(numbers, np.float64)
-    # Python reads JSON as doubles. Of all float32s' shortest decimals, one then rounds to the wrong neighbour.
+    # Python reads a JSON number as a double, so it is rounded twice on its way to float32. Among the shortest decimals
+    # of all float32 values, only 7.038531e-26 comes out wrong that way.
     return np.where(np.abs(doubles) == 7.038531e-26, np.nextafter(doubles, 0), doubles).astype(np.float32)
 
 

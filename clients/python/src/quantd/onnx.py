@@ -19,7 +19,6 @@ from numpy.typing import NDArray
 from ._client import Client
 from ._feeds import Feed, Input, Inputs
 from ._http import Error, Unreachable
-from ._progress import with_progress
 from ._session import Session
 from ._types import Scheme, Settings, Tensor
 
@@ -28,6 +27,7 @@ try:
     import onnxruntime
     from onnxruntime.quantization import QuantFormat, QuantType, quantize_static
     from onnxruntime.quantization.registry import QDQRegistry, QLinearOpsRegistry
+    from tqdm import tqdm
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(f"{error}; install quantd with its extra, [onnx]", name=error.name) from None
 
@@ -39,11 +39,12 @@ __all__ = ["build", "calibrate", "quantize", "tap"]
 File = str | os.PathLike[str]
 Batch = Mapping[str, Any] | Sequence[Any] | Tensor  # The model's inputs by name or in order, or its only one.
 
-_LONGEST_OPERAND = 4096  # Inference reads shapes, axes and the like. Anything longer is a weight.
+# Shape inference reads the values of small constants, such as shapes and axes. A longer constant is a weight.
+_LONGEST_OPERAND = 4096
 
 
 def _load_graph(model: File) -> Any:
-    """The model's graph with its tensors' types inferred, which takes none of the weights' values."""
+    """The model's graph with its tensors' types inferred. The weights' values are dropped first, to save memory."""
     proto = onnx.load(os.fspath(model), load_external_data=False)
     for weight in proto.graph.initializer:
         if math.prod(weight.dims) > _LONGEST_OPERAND:
@@ -52,7 +53,7 @@ def _load_graph(model: File) -> Any:
 
 
 def _activations(graph: Any, op_types: Sequence[str] | None) -> dict[str, Any]:
-    """The float tensors that enter or leave an operator to be quantized: those of which the quantizer needs a range."""
+    """The tensors that need a range: the float ones that enter or leave an operator that is to be quantized."""
     wanted = set(op_types or (*QDQRegistry, *QLinearOpsRegistry))
     floats = {
         value.name: value
@@ -66,7 +67,8 @@ def _activations(graph: Any, op_types: Sequence[str] | None) -> dict[str, Any]:
 
 
 def _inputs(graph: Any) -> Inputs:
-    weights = {weight.name for weight in graph.initializer}  # Old models list them as inputs, which may be left out.
+    # Old models list their weights among their inputs, but a batch need not give them.
+    weights = {weight.name for weight in graph.initializer}
 
     def describe(value: Any) -> Input:
         tensor = value.type.tensor_type
@@ -92,14 +94,15 @@ def _open(
     computed = [name for name in names if name not in fed]
     outputs = {value.name for value in graph.output}
     added = onnx.GraphProto(output=[activations[name] for name in computed if name not in outputs])
-    # Protocol buffers that are joined are read as one. External weights stay on disk, so the model may be of any size.
+    # Protobuf merges messages that are concatenated, so this adds the activations to the model's outputs. External
+    # weights stay on disk, which keeps a large model under protobuf's limit of 2 GB.
     tapped = Path(model).read_bytes() + onnx.ModelProto(graph=added).SerializeToString()
 
     options = onnxruntime.SessionOptions()
     # Fused operators round differently, and the ranges would no longer be those of ONNX Runtime's own calibration.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = threads or 0
-    # Threads that spin would take the cores on which the batch before is being reduced.
+    # Idle threads that spin would take CPU time from the thread that is reducing the previous batch.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     folder = str(Path(model).absolute().parent)
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
@@ -130,6 +133,15 @@ def tap(
     return lambda batch: run(inputs.feed(batch))
 
 
+def _progress_bar(batches: Any, is_shown: bool) -> Any:
+    try:
+        total = len(batches)
+    except (TypeError, NotImplementedError):  # A data loader has a __len__ even when it has no length.
+        total = None
+    line = "calibrating [{bar:30}] {n}/{total_fmt} batches, {elapsed_s:.0f} s"
+    return tqdm(iter(batches), total=total, bar_format=line, ascii=" #", mininterval=1, disable=not is_shown)
+
+
 def calibrate(
     session: Session,
     model: File,
@@ -145,22 +157,23 @@ def calibrate(
 ) -> int:
     """Runs `model` on each of `batches`, and feeds its activations to `session`. Any number of workers may at once.
 
-    Give each worker a `key` of its own. Restarted with that key and the same batches, it counts none of them twice.
-    Returns the number of batches sent.
+    Give each worker a `key` of its own. If a worker is restarted with its key and the same batches, no batch is
+    counted twice. Returns the number of batches sent.
     """
     inputs, run = _open(model, op_types, providers, threads)
     batches = inputs.batches(batches)
 
     def send(index: int, activations: Mapping[str, NDArray[Any]]) -> None:
-        # A tensor that is always empty, as Resize's `roi` is, needs a range all the same. Every range will hold 0.
+        # The quantizer needs a range even for a tensor that is always empty, such as Resize's `roi`. Sending a 0 for an
+        # empty tensor does no harm, since a quantized range always includes 0.
         filled = {name: x if x.size else np.zeros(1, x.dtype) for name, x in activations.items()}
         session.calibrate(filled, reduce=reduce, key=key and f"{key}/{index}", **settings)
 
     # One batch is reduced and sent while the model runs on the next.
     count = 0
-    with ThreadPoolExecutor(1, "quantd") as sender:
+    with _progress_bar(batches, progress) as shown, ThreadPoolExecutor(1, "quantd") as sender:
         sent = sender.submit(lambda: None)
-        for batch in with_progress(batches) if progress else batches:
+        for batch in shown:
             for feed in inputs.split(inputs.feed(batch)):
                 activations = run(feed)
                 sent.result()
@@ -171,7 +184,7 @@ def calibrate(
 
 
 def _check_options(output: File, options: Mapping[str, Any]) -> None:
-    """Refuses what quantize_static would ignore in silence once it is handed ranges, or fail on only at the end."""
+    """Refuses early the options that quantize_static would ignore, or would reject only after all the calibration."""
     for name in (*options, *(options.get("extra_options") or ())):
         if name.lower().startswith("calib") or name == "SmoothQuant":
             raise TypeError(f"{name} belongs to ONNX Runtime's own calibration; use `method` and `percentile`")
@@ -184,7 +197,7 @@ def _check_options(output: File, options: Mapping[str, Any]) -> None:
 
 
 def _least_opset(options: Mapping[str, Any]) -> int:
-    """Before it, QuantizeLinear and DequantizeLinear cannot do what `options` ask."""
+    """The oldest opset whose QuantizeLinear and DequantizeLinear can do what `options` ask."""
     types = {options.get("activation_type"), options.get("weight_type")}
     if types & {QuantType.QInt16, QuantType.QUInt16} or (options.get("extra_options") or {}).get("BlockSize"):
         return 21
@@ -193,7 +206,7 @@ def _least_opset(options: Mapping[str, Any]) -> int:
 
 @contextlib.contextmanager
 def _converted(model: File, options: Mapping[str, Any]) -> Iterator[File]:
-    """`model`, or if its opset is too old for `options`, a copy in a newer one, which may have other activations."""
+    """Yields `model`, or a converted copy if its opset is too old for `options`. A copy may have other activations."""
     imports = onnx.load(os.fspath(model), load_external_data=False).opset_import
     least = _least_opset(options)
     if all(each.version >= least for each in imports if each.domain in ("", "ai.onnx")):
@@ -235,14 +248,14 @@ def build(
                 ranges["data"][name]["lowest"]["dtype"] = ranges["data"][name]["highest"]["dtype"] = "float16"
         cache = Path(folder, "ranges.json")
         cache.write_text(json.dumps(ranges))
-        # Given a path, quantize_static writes a file beside it.
+        # Given a path, quantize_static writes a file in the model's folder. If it cannot, it gets the loaded model.
         given = os.fspath(source) if os.access(Path(source).parent, os.W_OK) else onnx.load(os.fspath(source))
         quantize_static(given, os.fspath(output), None, calibration_cache_path=cache, **options)
 
 
 @contextlib.contextmanager
-def _passing_session(client: Client) -> Iterator[Session]:
-    """A session that is deleted afterwards, or if the daemon is gone by then, expires by itself."""
+def _temporary_session(client: Client) -> Iterator[Session]:
+    """A session that is deleted after the `with` block. If the daemon cannot be reached, it is left to expire."""
     session = client.create_session()
     is_reachable = True
     try:
@@ -282,7 +295,7 @@ def quantize(
     if averaging_constant is not None and method != "moving_average":
         raise ValueError("averaging_constant needs method='moving_average'")
     _check_options(output, options)
-    with _converted(model, options) as source, _passing_session(client or Client()) as session:
+    with _converted(model, options) as source, _temporary_session(client or Client()) as session:
         count = calibrate(
             session,
             source,

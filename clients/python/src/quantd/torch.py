@@ -41,7 +41,7 @@ class _Outbox:
         return self._key and f"{self._key}/{self._calls}"
 
     def add(self, name: str, tensor: torch.Tensor, settings: Settings) -> None:
-        """Is done with `tensor` when it returns, since a later layer may overwrite it in place."""
+        """Summarizes or sends `tensor` before returning, since a later layer may overwrite it in place."""
         summary = _state.summarize(name, tensor, settings) if self._reduce else None
         with self._lock:
             if name in self._waiting:  # A layer that runs twice in a pass has seen two batches.
@@ -97,4 +97,4 @@ def calibrate(
         outbox.flush()
         hooks.enter_context(model.register_forward_hook(lambda *_: outbox.flush()))
         yield
-        outbox.flush()  # For passes that went round the model's own call, as `generate` or a part called alone may.
+        outbox.flush()  # The model's own hook does not run when `generate` or the user calls its parts directly.
