@@ -1,6 +1,6 @@
 """Percentile calibration of ResNet-18, from the float model to the int8 one: quantd beside ONNX Runtime's own.
 
-Each run is a fresh process, and quantd's has a fresh daemon on an SQLite file, whose time and memory are added in.
+Each run is a fresh process. A run of quantd also has a fresh daemon on an SQLite file, whose time and memory count too.
 ONNX Runtime holds every activation, so 320 inputs need some 12 GB.
 
     PYTHONPATH=clients/python/src:examples:tests python bench/calibration.py
@@ -24,7 +24,7 @@ import numpy as np
 import onnxruntime
 import samples
 from numpy.typing import NDArray
-from support.daemon import Daemon
+from support.daemon import Daemon, peak_memory
 
 PERCENTILE = 99.999  # ONNX Runtime's default.
 IMAGE = (1, 3, 224, 224)
@@ -45,13 +45,8 @@ class Images:
         return next(self.batches, None)
 
 
-def peak_memory() -> int:
-    """Of this program alone. getrusage would count the process that started it."""
-    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
-
-
 def run_tool(tool: str, folder: Path, count: int) -> None:
-    """The body of one measured process."""
+    """Runs in the process that is measured, and leaves its peak memory in a file."""
     model, output, images = folder / "float.onnx", folder / f"{tool}.onnx", Images(folder / "images", count)
     if tool == "quantd":
         import quantd.onnx
@@ -64,7 +59,7 @@ def run_tool(tool: str, folder: Path, count: int) -> None:
 
         method, extra = CalibrationMethod.Percentile, {"CalibPercentile": PERCENTILE}
         quantize_static(model, output, images, calibrate_method=method, extra_options=extra, per_channel=True)
-    (folder / "peak").write_text(str(peak_memory()))
+    (folder / "peak").write_text(str(peak_memory(os.getpid())))
 
 
 @dataclass

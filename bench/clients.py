@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from library import BUILT
+from library import BUILD, BUILT
 from measure import require
 from support.daemon import Daemon
 
@@ -28,7 +28,7 @@ def request(method: str, target: str, body: bytes = b"") -> bytes:
 
 
 class Connection:
-    """Is kept alive, and reads every reply into the same buffer."""
+    """A keep-alive connection that reads every reply into the same buffer."""
 
     def __init__(self, port: int):
         self.socket = socket.create_connection(("127.0.0.1", port))
@@ -36,12 +36,15 @@ class Connection:
         self.room = bytearray(1 << 16)
 
     def call(self, method: str, target: str, body: bytes = b"") -> memoryview:
-        """The body of the reply, until the next call."""
+        """Returns the body of the reply, which the next call will overwrite."""
         return self._exchange(target, request(method, target, body))
 
     def poster(self, target: str, body: bytes) -> Callable[[], memoryview]:
-        """A POST to repeat. It starts on a page, as the socket's buffers do: on Zen 3, the kernel takes up to three
-        times as long to copy it if its place in the page is a few bytes before theirs."""
+        """Returns a function that sends this POST.
+
+        The request is put at the start of a memory page, like the socket's buffers. On Zen 3, Linux takes up to three
+        times as long to copy a request whose offset in its page is a few bytes less than the buffer's.
+        """
         text = request("POST", target, body)
         placed = mmap.mmap(-1, len(text), mmap.MAP_PRIVATE)
         placed.write(text)
@@ -68,7 +71,7 @@ class Connection:
 
 
 def calls_a_second(port: int, target: str, body: bytes, seconds: int = 1) -> tuple[float, int]:
-    """The rate that wrk's clients get, and how many replies they got."""
+    """Posts `body` from many connections with wrk. Returns the replies a second, and the number of replies."""
     with tempfile.NamedTemporaryFile(suffix=".lua") as script:
         script.write(b'wrk.method = "POST"\nwrk.body = [==[' + body + b"]==]\n")
         script.flush()
@@ -80,7 +83,7 @@ def calls_a_second(port: int, target: str, body: bytes, seconds: int = 1) -> tup
 
 @contextlib.contextmanager
 def on_one_core(index: int) -> Iterator[None]:
-    """Keeps this thread to one of the cores that it may use. What it starts meanwhile stays there."""
+    """Pins this thread to one core inside the `with` block. A process that is started there stays pinned for good."""
     allowed = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {sorted(allowed)[index]})
     try:
@@ -91,7 +94,7 @@ def on_one_core(index: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def serving(*command: str | Path, **environment: str) -> Iterator[int]:
-    """Runs a server on a free loopback port."""
+    """Runs a server whose standard input is a listening loopback socket, and yields the port."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         port = listener.getsockname()[1]
@@ -108,14 +111,17 @@ def sink() -> contextlib.AbstractContextManager[int]:
 
 
 def script() -> contextlib.AbstractContextManager[int]:
-    """glibc is told to keep freed memory, or a large call would take up to three times as long."""
+    """Runs script.py. glibc is told to keep freed memory, or a large call would take up to three times as long."""
     keep = str(1 << 30)
     path = Path(__file__).with_name("script.py")
     return serving(sys.executable, path, MALLOC_TRIM_THRESHOLD_=keep, MALLOC_MMAP_THRESHOLD_=keep)
 
 
 @contextlib.contextmanager
-def quantd(**options: Any) -> Iterator[Daemon]:
-    """On one thread for each call, like its peers. It writes its log, and keeps any store on the build's disk."""
-    with tempfile.TemporaryDirectory(dir=BUILT) as folder, Daemon(Path(folder), "--threads", "1", **options) as daemon:
+def quantd(build: Path = BUILD, **options: Any) -> Iterator[Daemon]:
+    """A daemon that gives each call one thread, as its peers do. Its log and any store go on the disk of this build."""
+    with (
+        tempfile.TemporaryDirectory(dir=BUILT) as folder,
+        Daemon(Path(folder), "--threads", "1", binary=build / "quantd", **options) as daemon,
+    ):
         yield daemon

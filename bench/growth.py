@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import safetensors.numpy
 from calls import CALIBRATE, as_json, gaussian
-from measure import Call, Goal, Table, best_times, figure, ms, require
+from measure import Call, Comparable, Cost, Goal, Table, best_times, figure, ms, require, timed
 from support.daemon import npy
 
 import clients
@@ -18,15 +20,21 @@ from clients import Connection
 ROUNDS = 7
 SECONDS_EACH = 1.5
 MOST_TIME = 12
-MOST_MEMORY = 1.1  # The same, but for the noise of a small process.
+MOST_MEMORY = 1.1  # Memory should not grow at all, but the peak of a small process varies by this much.
 WIDTH = 1000
 
-# Prepares a daemon for a size, checks an answer, and returns the call to time.
+# A case fills a daemon with whatever a size needs, and returns the call to time.
 Case = Callable[[Connection, int], Call]
 
 
+@functools.lru_cache(1)
+def body(encode: Callable[[int], bytes], size: int) -> bytes:
+    """The latest body is kept, since against.py sends it to many daemons and it takes longer to make than to send."""
+    return encode(size)
+
+
 def posting(target: str, encode: Callable[[int], bytes]) -> Case:
-    return lambda connection, size: connection.poster(target, encode(size))
+    return lambda connection, size: connection.poster(target, body(encode, size))
 
 
 def matrix(size: int) -> bytes:
@@ -51,7 +59,7 @@ def reading(target: str, method: str) -> Case:
 
 
 def searching(connection: Connection, size: int) -> Call:
-    """Each listing follows a batch, or its thresholds would be remembered."""
+    """Sends a batch before each listing, so that the daemon cannot answer from its cache of thresholds."""
     feed = connection.poster(f"{CALIBRATE}&method=entropy", batches(size))
     return lambda: (feed(), connection.call("GET", "/sessions/bench/calibrators"))
 
@@ -73,7 +81,8 @@ def listing_sessions(connection: Connection, size: int) -> Call:
     return count_all
 
 
-CASES: list[tuple[str, int, Case, bool]] = [  # With the smaller size, and whether the body is streamed.
+# The name, the smaller size, the case, and whether its body is streamed.
+CASES: list[tuple[str, int, Case, bool]] = [
     ("elements: `/quantize`, `.npy`", 4_000_000, posting("/quantize?axis=-1", matrix), False),
     ("elements: `/quantize`, JSON", 100_000, posting("/quantize", lambda size: as_json(gaussian(size))), False),
     ("elements: `/calibrate`, a histogram", 4_000_000, posting(f"{CALIBRATE}&method=entropy", matrix), True),
@@ -92,6 +101,25 @@ def ten_times(call: Call) -> None:
         call()
 
 
+def comparables() -> Iterator[Comparable]:
+    @contextlib.contextmanager
+    def start(case: Case, size: int, build: Path) -> Iterator[Cost]:
+        with clients.quantd(build) as daemon:
+            yield timed(case(Connection(daemon.port), size))
+
+    @contextlib.contextmanager
+    def start_for_memory(case: Case, size: int, build: Path) -> Iterator[Cost]:
+        with clients.quantd(build) as daemon:
+            case(Connection(daemon.port), size)()
+            yield lambda: daemon.peak_memory() / 1e6
+
+    for name, size, case, is_streamed in CASES:
+        for each in (size, 10 * size):
+            yield Comparable(f"{name}, {each:,}", functools.partial(start, case, each))
+        if is_streamed:
+            yield Comparable(f"{name}, peak memory", functools.partial(start_for_memory, case, 10 * size), "MB")
+
+
 def run() -> list[Table]:
     columns = [
         "What grows",
@@ -108,7 +136,7 @@ def run() -> list[Table]:
             calls = {"few": case(Connection(few.port), size), "many": case(Connection(many.port), 10 * size)}
             times = best_times(calls, ROUNDS, SECONDS_EACH)
             memory = Goal(many.peak_memory() / few.peak_memory(), most=MOST_MEMORY) if is_streamed else ""
-            # Only now, so that these calls count in neither of the figures above.
+            # These calls come last, so that they affect neither the times nor the peak memory above.
             even = best_times(calls | {"few": functools.partial(ten_times, calls["few"])}, ROUNDS, SECONDS_EACH)
         ratio = Goal(times["many"] / times["few"], most=MOST_TIME)
         to_mean = figure(even["many"] / (even["few"] / 10))

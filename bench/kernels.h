@@ -1,7 +1,7 @@
-/* libquantd as plain functions that library.py calls, so that it is timed in the same process as its peers.
+/* Wraps libquantd in functions that library.py can call, so that it is timed in the same process as its peers.
  *
- * Everything runs on the calling thread. A result lies in memory that is already mapped, until the next call.
- * NULL or false means a failure, which bench_error explains. */
+ * Everything runs on the calling thread. A result is written to the memory given to bench_start, and the next call
+ * overwrites it. NULL or false means a failure, which bench_error explains. */
 #ifndef QD_BENCH_KERNELS_H
 #define QD_BENCH_KERNELS_H
 
@@ -9,19 +9,21 @@
 
 #include "quantd/quantize.h"
 
-/* `table` is NULL for the best. `memory` is aligned to 64, and must hold all that one call allocates. */
+/* `table` names the kernel table, or is NULL for the fastest. `memory` must be aligned to 64, and large enough for all
+ * that one call allocates. */
 QD_API bool bench_start(const char *table, void *memory, size_t size);
 QD_API const char *bench_error(void);
 QD_API const char *bench_table_name(void);
 QD_API const char *bench_blas_name(void);
 
-/* What no kernel can beat: reads `size` bytes, a multiple of 128, in wide vectors, and returns their exclusive or. */
+/* The plain read that the kernels are compared with. It reads `size` bytes, a multiple of 128, in wide vectors, and
+ * returns their exclusive or, so that the compiler cannot drop the reads. */
 QD_API uint64_t bench_read(const void *data, size_t size);
 
 /* A square matrix, and how it is to be quantized. It borrows `data` and `scale`. */
 typedef struct bench_case bench_case;
 
-/* `data` is int8 for bench_dequantize, and floats for the rest. `axis` is negative for one scale in all. */
+/* `data` is int8 for bench_dequantize, and floats for the rest. A negative `axis` means one scale per tensor. */
 QD_API const bench_case *bench_case_new(const void *data, size_t side, const char *dtype, int axis, size_t block_size,
                                         const float *scale);
 QD_API const float *const *bench_range(const bench_case *given); /* The minima, and the maxima. */

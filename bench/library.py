@@ -1,4 +1,4 @@
-"""The functions of kernels.h, and arrays for them."""
+"""Calls the functions of kernels.h from Python, and makes the arrays that they work on."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import functools
 import math
 import os
 from ctypes import c_bool, c_char_p, c_int, c_size_t, c_uint64, c_void_p
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,8 @@ from numpy.typing import DTypeLike, NDArray
 from support.daemon import BINARY
 
 Array = NDArray[Any]
-BUILT = BINARY.parent / "bench"
+BUILD = BINARY.parent
+BUILT = BUILD / "bench"
 SCRATCH_BYTES = 96 << 20
 SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "start": (c_bool, c_char_p, c_void_p, c_size_t),
@@ -30,7 +32,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
 
 
 def mapped(shape: tuple[int, ...], dtype: DTypeLike, values: Any = 0) -> Array:
-    """An array that starts on a cache line, and whose pages have been touched."""
+    """An array that starts on a cache line. Its pages are touched here, so that no timed call pays for that."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     room = np.empty(size + 64, np.uint8)
     array = room[-room.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
@@ -44,8 +46,8 @@ def scratch() -> Array:
 
 
 @functools.cache
-def load() -> ctypes.CDLL:
-    library = ctypes.CDLL(str(BUILT / "libbench_kernels.so"))
+def load(build: Path) -> ctypes.CDLL:
+    library = ctypes.CDLL(str(build / "bench" / "libbench_kernels.so"))
     for name, (result, *arguments) in SIGNATURES.items():
         function = getattr(library, f"bench_{name}")
         function.restype, function.argtypes = result, arguments
@@ -54,12 +56,12 @@ def load() -> ctypes.CDLL:
     return library
 
 
-def checked(address: int | None) -> int:
+def checked(address: int | None, build: Path = BUILD) -> int:
     if not address:
-        raise RuntimeError(load().bench_error().decode())
+        raise RuntimeError(load(build).bench_error().decode())
     return address
 
 
 def array_at(address: int | None, count: int, dtype: DTypeLike) -> Array:
-    """A copy of a result."""
+    """A copy of the result at `address`, which the next call will overwrite."""
     return np.frombuffer(ctypes.string_at(checked(address), count * np.dtype(dtype).itemsize), dtype)

@@ -1,30 +1,56 @@
-"""Timing things side by side, and saying what came of it."""
+"""Timing calls side by side, and the tables that report the times."""
 
 from __future__ import annotations
 
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from pathlib import Path
 
 Call = Callable[[], object]
-TURN_SECONDS = 0.002  # A quick call is repeated for this long, so that each is timed with its own data in cache.
-LEAST_TURNS = 3
+Cost = Callable[[], float]  # Measures something once. Less is better.
+BURST_SECONDS = 0.002
+LEAST_ROUNDS = 3
+
+
+@dataclass(frozen=True)
+class Comparable:
+    """A row that against.py can measure on any build. `start` takes the build's folder, and starts what it needs."""
+
+    name: str
+    start: Callable[[Path], AbstractContextManager[Cost]]
+    unit: str = "ms"
+
+
+def burst(call: Call) -> list[float]:
+    """The seconds that each run took. A quick call is repeated, so that it is timed with its own data in the cache."""
+    times: list[float] = []
+    end = time.perf_counter() + BURST_SECONDS
+    while not times or time.perf_counter() < end:
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return times
 
 
 def best_times(calls: Mapping[str, Call], rounds: int, seconds_each: float = math.inf) -> dict[str, float]:
-    """Runs the calls in turn, and keeps each one's best time. A slow one drops out when it has used `seconds_each`."""
+    """The best time of each call, over rounds that run every call. A call drops out once it has used `seconds_each`."""
     best, spent = dict.fromkeys(calls, math.inf), dict.fromkeys(calls, 0.0)
-    for turn in range(rounds):
+    for number in range(rounds):
         for name, call in calls.items():
-            enough = spent[name] + TURN_SECONDS
-            while spent[name] < enough and (turn < LEAST_TURNS or spent[name] < seconds_each):
-                start = time.perf_counter()
-                call()
-                seconds = time.perf_counter() - start
-                best[name] = min(best[name], seconds)
-                spent[name] += seconds
+            if number < LEAST_ROUNDS or spent[name] < seconds_each:
+                times = burst(call)
+                best[name] = min(best[name], *times)
+                spent[name] += sum(times)
     return best
+
+
+def timed(call: Call) -> Cost:
+    """The milliseconds that `call` takes. It is run once here, since a first run also pays for touching new memory."""
+    call()
+    return lambda: min(burst(call)) * 1000
 
 
 def require(holds: object, what: str) -> None:
@@ -33,7 +59,7 @@ def require(holds: object, what: str) -> None:
 
 
 def figure(value: float) -> str:
-    """With three significant digits, or all that stand before the point."""
+    """`value` with three significant digits, or as a whole number if it is 100 or more."""
     return f"{value:,.{max(0, 2 - math.floor(math.log10(value))) if value > 0 else 0}f}"
 
 
@@ -71,7 +97,7 @@ class Table:
         self.rows.append(cells)
 
     def compare(self, work: str, ours: float, peer: str, theirs: float) -> None:
-        """Notes a loss if the peer took less time, whatever the target."""
+        """Notes a loss if the peer took less time than quantd, even in a row that meets its target."""
         if theirs < ours:
             self.losses.append(f"{work}: {ours / theirs:.2f} times as long as {peer}")
 

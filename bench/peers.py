@@ -17,7 +17,7 @@ from onnx.helper import make_node
 torch.set_num_threads(1)
 warnings.filterwarnings("ignore", message=".*quantize_per_tensor.*deprecated")
 
-# The first is the call that users reach for. Each returns its result, or something that holds it.
+# The peers' ways to do one piece of work, by name. The first way is the call that their users most often make.
 Ways = dict[str, Callable[[], Any]]
 CODE_RANGES = {"int8": (-128, 127), "int4": (-8, 7), "float8_e4m3fn": (-448, 448)}
 ONNX_TYPES = {
@@ -36,7 +36,7 @@ class Grouping:
     block_size: int = 0
 
     def view(self, x: Array) -> Array:
-        """The matrix in a shape whose groups lie along `reduced`."""
+        """`x` reshaped so that reducing it over the axis `reduced` gives one number for each group."""
         return x.reshape(-1, self.block_size) if self.block_size else x
 
     @property
@@ -67,7 +67,7 @@ def onnx_call(
     model = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=10)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL  # Time what is named.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL  # No operator is replaced.
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
     binding = session.io_binding()
     binding.bind_cpu_input("x", x)
@@ -98,7 +98,7 @@ def find_range(x: Array, grouping: Grouping) -> Ways:
 
 
 def torch_quantizer(x: Array, grouping: Grouping, scale: Array) -> Callable[[], Any]:
-    """Blocks are the rows of a reshaped matrix."""
+    """PyTorch has no blocks, so each block becomes a row of a reshaped matrix, with one scale for each row."""
     tensor, scales = torch.from_numpy(grouping.view(x)), torch.from_numpy(scale.ravel()).double()
     if grouping.axis is None:
         one_scale = scale.item()
@@ -173,7 +173,7 @@ def fake_quantize(x: Array, grouping: Grouping, scale: Array) -> Ways:
 
 
 def histogram(x: Array) -> Ways:
-    """The first two are told the range, which quantd does not need."""
+    """numpy's `histogram` and torch's `histc` are given the range for free. quantd's buckets do not depend on it."""
     tensor, bits, keys = torch.from_numpy(x), x.ravel().view(np.uint32), mapped((x.size,), np.intp)
     low, high = float(x.min()), float(x.max())
     return {

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+import against
 import calls
 import growth
 import kernels
@@ -22,11 +23,20 @@ from support.daemon import ROOT
 
 PAGE = ROOT / "docs" / "speed.md"
 PEERS = ("torch", "onnxruntime", "numpy", "fastapi")
+COMPARABLES = {
+    "kernels": kernels.comparables,
+    "linear": linear.comparables,
+    "requests": calls.comparables,
+    "commits": calls.commit_comparables,
+    "growth": growth.comparables,
+    "thresholds": thresholds.comparables,
+}
 
 
 def machine() -> str:
     named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    table, blas = library.load().bench_table_name().decode(), library.load().bench_blas_name().decode()
+    module = library.load(library.BUILD)
+    table, blas = module.bench_table_name().decode(), module.bench_blas_name().decode()
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in PEERS)
     return (
         f"{named[1] if named else platform.machine()}, {os.cpu_count()} cores, load average {os.getloadavg()[0]:.1f} "
@@ -49,7 +59,33 @@ def write_to_page(part: str, text: str) -> None:
     PAGE.write_text(f"{before}{start}{text}\n{rest[rest.index(end) :]}")
 
 
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("scripts/bench", description=__doc__)
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"{', '.join(COMPARABLES)} (default: all)")
+    parser.add_argument("--write", action="store_true", help="put the tables and the chart in docs/")
+    parser.add_argument("--against", type=Path, metavar="FOLDER", help="compare with the build there, not with peers")
+    parser.add_argument("--only", default="", metavar="REGEX", help="chooses kernel rows, or with --against any rows")
+    parser.add_argument("--trials", type=int, default=9, help="for each row, with --against (default: 9)")
+    arguments = parser.parse_intermixed_args()
+    if unknown := set(arguments.sections) - set(COMPARABLES):
+        parser.error(f"there is no section {min(unknown)}; name any of {', '.join(COMPARABLES)}")
+    if arguments.write and (arguments.only or arguments.against):
+        parser.error("--write replaces whole tables of peers; leave out --only and --against")
+    if arguments.trials < against.LEAST_TRIALS:
+        parser.error(f"--trials must be at least {against.LEAST_TRIALS} to give a 95% interval")
+    for needed in ("quantd", "bench/libbench_kernels.so"):
+        if arguments.against and not (arguments.against / needed).exists():
+            parser.error(f"{arguments.against} has no {needed}; build it with -DQUANTD_BENCH=ON")
+    return arguments
+
+
 def main() -> None:
+    arguments = parse_arguments()
+    if arguments.against:
+        print(machine())
+        rows = (row for name in arguments.sections or COMPARABLES for row in COMPARABLES[name]())
+        sys.exit(against.run(rows, arguments.against.resolve(), arguments.only, arguments.trials))
+
     sections: dict[str, Callable[[], list[Table]]] = {
         "kernels": lambda: kernels.run(arguments.only, chart),
         "linear": linear.run,
@@ -58,14 +94,6 @@ def main() -> None:
         "growth": growth.run,
         "thresholds": thresholds.run,
     }
-    parser = argparse.ArgumentParser("scripts/bench", description=__doc__)
-    parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"{', '.join(sections)} (default: all)")
-    choice = parser.add_mutually_exclusive_group()
-    choice.add_argument("--write", action="store_true", help="put the tables and the chart in docs/")
-    choice.add_argument("--only", default="", metavar="TEXT", help="only the kernel rows whose names hold this")
-    arguments = parser.parse_intermixed_args()
-    if unknown := set(arguments.sections) - set(sections):
-        parser.error(f"there is no section {min(unknown)}; name any of {', '.join(sections)}")
     chart = (PAGE.parent if arguments.write else library.BUILT) / "speed.png"
 
     def publish(part: str, text: str) -> None:

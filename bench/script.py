@@ -24,6 +24,15 @@ class Codes(BaseModel):
     scale: float
 
 
+class CodeRows(BaseModel):
+    values: list[list[int]]
+    scale: float
+
+
+class Output(BaseModel):
+    output: list[float]
+
+
 def view_npy(body: bytes) -> Array:
     file = io.BytesIO(body)
     np.lib.format.read_magic(file)
@@ -48,15 +57,29 @@ async def quantize_npy(request: Request) -> Response:
     return Response(b"".join([scale.data, codes.data]))
 
 
+def codes_in_json(x: Array, model: type[BaseModel]) -> Response:
+    codes, scale = to_int8(x, None)
+    reply = model.model_construct(values=codes.tolist(), scale=float(scale))
+    return Response(reply.model_dump_json(), media_type="application/json")
+
+
 async def quantize(request: Request) -> Response:
-    codes, scale = to_int8(np.array(Floats.model_validate_json(await request.body()).input, np.float32), None)
-    reply = Codes.model_construct(values=codes.tolist(), scale=float(scale))
+    return codes_in_json(np.array(Floats.model_validate_json(await request.body()).input, np.float32), Codes)
+
+
+async def quantize_csv(request: Request) -> Response:
+    return codes_in_json(np.loadtxt(io.BytesIO(await request.body()), np.float32, delimiter=","), CodeRows)
+
+
+async def fake_quantize(request: Request) -> Response:
+    codes, scale = to_int8(view_npy(await request.body()), None)
+    reply = Output.model_construct(output=(codes * scale).tolist())
     return Response(reply.model_dump_json(), media_type="application/json")
 
 
 if __name__ == "__main__":
     app = FastAPI()
-    for path, handler in (("/calibrate", calibrate), ("/quantize-npy", quantize_npy), ("/quantize", quantize)):
-        app.add_api_route(path, handler, methods=["POST"])
+    for handler in (calibrate, quantize_npy, quantize, quantize_csv, fake_quantize):
+        app.add_api_route("/" + handler.__name__.replace("_", "-"), handler, methods=["POST"])
     config = uvicorn.Config(app, loop="uvloop", http="httptools", log_level="error", timeout_keep_alive=600)
     uvicorn.Server(config).run([socket.socket(fileno=0)])

@@ -1,5 +1,5 @@
-/* What no request can beat: libmicrohttpd, set up as in the daemon, discarding each body and answering /N with N bytes.
- * Its standard input is the listening socket. */
+/* A server that does no work, so its times are the least that a request to quantd could take. It sets up libmicrohttpd
+ * as the daemon does, discards each body, and answers /N with N bytes. Its standard input is the listening socket. */
 #include <microhttpd.h>
 #include <stdlib.h>
 #include <string.h>

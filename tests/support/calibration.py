@@ -31,7 +31,7 @@ def calibrator_path(session: str, name: str = "input") -> str:
 
 
 def buckets(x: Floats) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
-    """The keys of the occupied buckets, and their counts."""
+    """The occupied buckets and their counts. A bucket's key is the top 17 bits of the nonzero floats in it."""
     keys, counts = np.unique(x[x != 0].view(np.uint32) >> 15, return_counts=True)
     return keys, counts
 
@@ -52,7 +52,7 @@ def histogram_bytes(x: Floats) -> bytes:
 
 
 def state_file(entries: Any, version: str = "1", **parts: Any) -> bytes:
-    """Parts given as bytes become uint8, and lists float32. One that is None is left out."""
+    """A state file of these tensors. Bytes become a uint8 tensor, a list becomes float32, and None is left out."""
     parts = {"manifest": json.dumps(entries).encode(), **parts}
     tensors = {name: _as_array(part) for name, part in parts.items() if part is not None}
     return safetensors.numpy.save(tensors, metadata={"quantd_state": version})

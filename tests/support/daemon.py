@@ -1,4 +1,4 @@
-"""Starts the real binary, and talks to it."""
+"""Starts the real daemon, and makes HTTP calls to it."""
 
 from __future__ import annotations
 
@@ -30,6 +30,11 @@ def npy(array: NDArray[Any]) -> bytes:
     file = io.BytesIO()
     np.save(file, array)
     return file.getvalue()
+
+
+def peak_memory(pid: int) -> int:
+    """The most bytes that the process has had resident. getrusage would also count its parent's, from before exec."""
+    return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
 
 
 def _refuse_constant(name: str) -> None:
@@ -69,7 +74,7 @@ class Reply:
 
 @dataclass
 class Client:
-    """Makes each call on a connection of its own, so threads may share one."""
+    """Opens a new connection for each call, so several threads may share one Client."""
 
     port: int
 
@@ -116,7 +121,7 @@ class Client:
 
 
 class Daemon(Client):
-    """A quantd on a free loopback port, kept across restarts. Its log and default store are in `directory`."""
+    """A quantd on a free loopback port, which it keeps when restarted. Its log and default store go in `directory`."""
 
     def __init__(
         self,
@@ -153,16 +158,14 @@ class Daemon(Client):
         return self.log_path.read_text(errors="replace")
 
     def peak_memory(self) -> int:
-        """The most that has been resident, in bytes."""
-        status = Path(f"/proc/{self.process.pid}/status").read_text()
-        return int(status.split("VmHWM:")[1].split()[0]) * 1024
+        return peak_memory(self.process.pid)
 
     def kill(self) -> None:
         self.process.kill()
         self.process.wait()
 
     def stop(self) -> None:
-        """Stops it as an operator would, and checks that it ended cleanly, unless `kill` came first."""
+        """Sends SIGTERM, and checks for a clean exit with no sanitizer's report. An earlier `kill` counts as clean."""
         if self.process.poll() is None:
             self.process.terminate()
         code = self.process.wait(60)

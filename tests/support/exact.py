@@ -1,4 +1,4 @@
-"""Seeded inputs that are hard to round, and comparison bit for bit: what the tests against real libraries share."""
+"""Seeded inputs that are hard to round, and a bit-for-bit comparison."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ class Draw:
         return np.where(self.rng.random(shape) < 0.3, short, rough).astype(np.float32)
 
     def ranges(self, steps: float, shape: Shape = ()) -> tuple[Floats, Floats]:
-        """Pairs `steps` steps apart. Zero lies within them, at an end, halfway between two levels, or outside."""
+        """The lows and highs of ranges with `steps` steps. Zero may be inside, at an end, on a tie, or outside."""
         share = self.rng.random(shape)
         level, outside = np.floor(share * steps), share * 4 - 1.5
         below_zero = np.choose(
@@ -65,7 +65,7 @@ class Draw:
         return np.asarray(-below_zero * width + 0.0, np.float32), np.asarray((1 - below_zero) * width, np.float32)
 
     def jiggle(self, values: ArrayLike) -> Floats:
-        """As float32, with about half moved to a neighbour one or two places away. Zeros stay."""
+        """`values` as float32, with about half of the nonzero ones moved by one or two units in the last place."""
         exact = np.asarray(values, np.float32)
         moves = self.rng.choice(np.array([-2, -1, -1, 0, 0, 0, 0, 1, 1, 2], np.int32), exact.shape)
         return np.asarray(exact.view(np.int32) + np.where(exact == 0, 0, moves), np.int32).view(np.float32)
@@ -73,7 +73,7 @@ class Draw:
     def near_ties(
         self, shape: Shape, step: ArrayLike, low: ArrayLike, high: ArrayLike, origin: ArrayLike = 0
     ) -> Floats:
-        """Values `origin + k * step`, for `k` from about `low` to `high`: mostly ties, also levels, ends and beyond."""
+        """Values near `origin + k * step`, for `k` from about `low` to `high`. Most of the `k` are rounding ties."""
         first, last = np.asarray(low, np.float64), np.asarray(high, np.float64)
         anywhere = first + (last - first) * self.rng.uniform(-0.2, 1.2, shape)
         tie = np.floor(first + (last - first) * self.rng.random(shape)) + 0.5
@@ -87,7 +87,7 @@ class Draw:
         return np.asarray(self.rng.standard_normal(shape), np.float32)
 
     def data(self, shape: Shape, steps: float) -> Floats:
-        """Values for a range to be derived from: they span one of `ranges`, and most lie by its ties."""
+        """Values to derive a scale from. They span a random range of `steps` steps, and many lie near its ties."""
         low, high = self.ranges(steps)
         step = (float(high) - float(low)) / steps
         return np.asarray(np.clip(self.near_ties(shape, step, low / step, high / step), low, high), np.float32)
@@ -122,7 +122,7 @@ def ask(client: Client, route: str, **arguments: Any) -> dict[str, NDArray[Any]]
 
 
 def assert_same(got: ArrayLike, want: ArrayLike, context: object = "") -> None:
-    """The same shape and values; between floats, the same bits, so -0 is not 0."""
+    """Checks that the shapes and values are equal. If both arrays hold floats, -0 differs from 0."""
     ours, theirs = np.asarray(got), np.asarray(want)
     assert ours.shape == theirs.shape, f"the shape is {ours.shape}, not {theirs.shape}: {context}"
     differs = ours != theirs

@@ -32,7 +32,7 @@ def _programs() -> Path:
 
 
 def _memory_directory() -> str | None:
-    """Each database is hundreds of files, which on a disk can take longer to remove than its test took."""
+    """A folder in memory, if there is room. Removing a database's many files from a disk can outlast its test."""
     return "/dev/shm" if os.access("/dev/shm", os.W_OK) and shutil.disk_usage("/dev/shm").free > 2 << 30 else None
 
 
@@ -71,7 +71,7 @@ class Postgres:
         os.chown(directory, self._as_owner.get("user", -1), self._as_owner.get("group", -1))
 
     def start(self) -> None:
-        # Without fsync, commits still outlive the server's death, if not the machine's.
+        # Without fsync a commit still survives a crash of the server, and no test crashes the machine.
         settings = ["listen_addresses=127.0.0.1", "unix_socket_directories=", "fsync=off", "max_connections=200"]
         command = [str(self.programs / "postgres"), "-D", "data", "-p", str(self.port), *(f"-c{s}" for s in settings)]
         with (self.directory / "log").open("ab") as log:
@@ -84,7 +84,7 @@ class Postgres:
             time.sleep(0.05)
 
     def stop(self) -> None:
-        """Ends it at once, as a crash would: the next start recovers from its log."""
+        """Ends the server at once, as a crash would, so the next start recovers from the write-ahead log."""
         if self._process:
             self._process.send_signal(signal.SIGQUIT)
             self._process.wait(60)
@@ -96,7 +96,7 @@ class Postgres:
 
     @contextlib.contextmanager
     def frozen(self) -> Iterator[None]:
-        """Meanwhile it answers nothing, though its connections stay open and new ones are accepted."""
+        """Inside the `with` block the server answers nothing, though connections stay open and new ones succeed."""
         assert self._process
         backends = self.sql("SELECT pid FROM pg_stat_activity WHERE application_name = 'quantd'").split()
         processes = [self._process.pid, *map(int, backends)]
@@ -110,7 +110,7 @@ class Postgres:
 
     @contextlib.contextmanager
     def locked(self, url: str) -> Iterator[None]:
-        """Meanwhile every call that needs a session of the store at `url` waits."""
+        """Locks the sessions table at `url` inside the `with` block, so every call that needs a session waits."""
         psql = [str(self.programs / "psql"), "-XAtq", "-d", url]
         with subprocess.Popen(psql, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as holder:
             print("BEGIN; LOCK TABLE quantd.sessions; SELECT 'locked';", file=holder.stdin, flush=True)

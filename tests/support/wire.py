@@ -1,4 +1,4 @@
-"""HTTP by hand, for what an ordinary client will not do, and ways to watch a daemon."""
+"""HTTP on bare sockets, for requests that an ordinary client will not send, and ways to watch a daemon."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def run_quantd(*flags: str, cwd: Path, env: Mapping[str, str] | None = None) -> 
 
 
 def wait_for(condition: Callable[[], T | None], seconds: float = 60) -> T:
-    """The first true result of `condition`."""
+    """Calls `condition` until its result is true, and returns that result."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never held"
@@ -66,6 +66,6 @@ def metrics(client: Client, headers: Mapping[str, str] | None = None) -> dict[st
 
 
 def log_line(daemon: Daemon, text: str) -> str:
-    """The one line of the log that holds `text`. A request's line is written just after its reply."""
+    """The one line of the log that holds `text`. This waits, since a request is logged only after its reply."""
     (line,) = wait_for(lambda: [line for line in daemon.log().split("\n") if text in line])
     return line
