@@ -57,7 +57,7 @@ test-page: test-tools quantd
 	@scripts/packages --install page
 	$(PYTEST) tests/page
 
-# The tables that this CPU may lack, under emulation.
+# Checks under emulation the kernel tables that this CPU may be unable to run.
 test-kernels:
 	@scripts/packages --install build kernels
 	scripts/test-kernels
@@ -80,7 +80,7 @@ lint: checked-build
 	@scripts/packages --install lint
 	scripts/lint
 
-# After a change to a route's declaration, or to tools/openapi.
+# Run this after a change to a route's declaration, or to tools/openapi.
 openapi: checked-build
 	build/tools/describe_routes | python3 tools/openapi/generate.py > build/openapi.json
 	mv build/openapi.json api/openapi.json

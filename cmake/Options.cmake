@@ -32,7 +32,8 @@ elseif(QUANTD_SANITIZE)
     message(FATAL_ERROR "QUANTD_SANITIZE is '${QUANTD_SANITIZE}'; it can be address or thread")
 endif()
 if(QUANTD_SANITIZE)
-    # Reports need only line numbers, and tracking variables through the unrolled kernels takes minutes.
+    # -g1 gives the line numbers that a sanitizer's report needs. Full debug information for the unrolled kernels
+    # takes minutes to compile.
     add_compile_options(${sanitizer_flags} -O1 -g1 -fno-omit-frame-pointer -UNDEBUG)
     add_link_options(${sanitizer_flags})
 endif()

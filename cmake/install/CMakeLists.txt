@@ -2,8 +2,8 @@
 include(GNUInstallDirs)
 include(CMakePackageConfigHelpers)
 
-# The daemon links the same objects statically, hidden ones too. Here only what is marked QD_API can be seen, and
-# the rest that it does not need is dropped, OpenBLAS with it.
+# The shared library is made of the objects that the daemon links statically, but exports only the functions marked
+# QD_API. The linker drops the code that those never call, so the library does not need OpenBLAS.
 add_library(libquantd SHARED $<TARGET_OBJECTS:quantd_core>)
 set_target_properties(libquantd PROPERTIES OUTPUT_NAME quantd EXPORT_NAME quantd LINKER_LANGUAGE C
                       VERSION ${PROJECT_VERSION} SOVERSION 0 LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
