@@ -1,0 +1,177 @@
+"""The command `quantd-model`. torch takes seconds to import, so it is imported only once the work can begin."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import importlib.util
+import json
+import os
+import signal
+import sys
+import time
+import traceback
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+from ._client import Client
+from ._http import Error, Unreachable
+
+_NAME = "quantd-model"
+_EXTRA_MODULES = ("torch", "transformers", "compressed_tensors", "accelerate", "psutil")
+_SECONDS_TO_CLEAN_UP = 3
+
+Result = tuple[Mapping[str, Any], str]  # The report, and the same as text.
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{_NAME}: {message}; see {self.prog} --help\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog=_NAME, description="Quantize a Hugging Face model with a quantd daemon, and measure the result."
+    )
+    commands = parser.add_subparsers(required=True, metavar="{quantize,compare}")
+
+    def command(name: str, purpose: str, output: str) -> argparse.ArgumentParser:
+        # An abbreviated option that works today would stop working when a similar one is added.
+        added = commands.add_parser(name, help=purpose, description=f"{purpose.capitalize()}.", allow_abbrev=False)
+        added.add_argument("model", metavar="MODEL", help="the float model: a folder, or a Hugging Face id")
+        added.add_argument("output", metavar="OUTPUT", help=output)
+        return added
+
+    quantize = command("quantize", "write a quantized copy of a model, and check that it loads", "the folder to make")
+    quantize.set_defaults(run=_quantize)
+    add = quantize.add_argument
+    add("--scheme", default="W4A16", help="W4A16 (the default), W4A16_ASYM, W8A16, W8A8 or FP8_DYNAMIC")
+    add("--group-size", type=int, metavar="N", help="how many weights share a scale (default: chosen to fit the model)")
+    add("--exclude", action="append", default=[], metavar="GLOB", help="keep these layers in float; may be repeated")
+    add("--session", metavar="ID", help="keep the weights in this session of the daemon (default: a temporary one)")
+    add("--url", help="the daemon's address (default: $QUANTD_URL, or http://127.0.0.1:8080)")
+    add("--no-check", dest="check", action="store_false", help="do not load the result to check it")
+
+    compare = command("compare", "measure how far a quantized model is from the float one", "the quantized model")
+    compare.set_defaults(run=_compare)
+
+    for each in (quantize, compare):
+        add = each.add_argument
+        add("--data", metavar="FILE", required=each is compare, help='plain text, or JSON Lines with "text" or '
+            '"messages", on which to measure the quality')  # fmt: skip
+        add("--samples", type=int, metavar="N", help="how many samples of the data to use (default: 16,384 tokens)")
+        add("--length", type=int, metavar="N", help="the most tokens in a sample (default: 512)")
+        add("--device", help="where to run the model, such as cpu or cuda:1")
+        add("--trust-remote-code", action="store_true", help="allow the model's own Python code to run")
+        add("--json", action="store_true", help="print the report as JSON")
+        add("--no-progress", dest="progress", action="store_false", help="show no progress bars")
+        add("--traceback", action="store_true", help="show where an error came from, for a bug report")
+    return parser
+
+
+def _shared_options(args: argparse.Namespace) -> dict[str, Any]:
+    names = ("data", "samples", "length", "device", "trust_remote_code", "progress")
+    return {name: getattr(args, name) for name in names}
+
+
+def _quantize(args: argparse.Namespace) -> Result:
+    _check_daemon(args.url)
+    from .transformers import quantize
+    from .transformers._text_report import report_text
+
+    options = {name: getattr(args, name) for name in ("scheme", "group_size", "exclude", "session", "check")}
+    with Client(args.url) as client:
+        report = quantize(args.model, args.output, client=client, **options, **_shared_options(args))
+    return report, report_text(report)
+
+
+def _compare(args: argparse.Namespace) -> Result:
+    from .transformers import compare
+    from .transformers._text_report import comparison_text
+
+    comparison = compare(args.model, args.output, **_shared_options(args))
+    return comparison, comparison_text(comparison)
+
+
+def _check_daemon(url: str | None) -> None:
+    """Asks once, because a client would otherwise wait half a minute for a daemon that was never started."""
+    with Client(url, timeout=30, retry_seconds=0) as client:
+        try:
+            client.info()
+        except Unreachable as error:
+            raise ValueError(
+                f"no daemon answers at {client._transport.url}; start one in another terminal with `quantd` (or "
+                "`make run` in its source folder), or give its address with --url"
+            ) from error
+
+
+def _run(args: argparse.Namespace) -> Result:
+    if args.model.lower().endswith(".onnx"):
+        raise ValueError("this command does not take ONNX files; call quantd.onnx.quantize from Python")
+    if missing := [name for name in _EXTRA_MODULES if importlib.util.find_spec(name) is None]:
+        raise ValueError(
+            f"{missing[0]} is not installed; install quantd with its extra, as in "
+            "pip install './clients/python[transformers]'"
+        )
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if not args.progress:
+        os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    # Whatever a library or a model's own code prints must not get into the report. Our warnings are in the report.
+    with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        result: Result = args.run(args)
+    return result
+
+
+class _Interruption:
+    """Turns SIGINT and SIGTERM into KeyboardInterrupt, so that the work cleans up after itself as it unwinds."""
+
+    def __init__(self) -> None:
+        self.signal: int | None = None
+        self._deaf_until = 0.0
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._handle)
+
+    def _handle(self, number: int, _frame: object) -> None:
+        # A second Ctrl-C right after the first would cut the cleaning short.
+        if time.monotonic() >= self._deaf_until:
+            self.signal, self._deaf_until = number, time.monotonic() + _SECONDS_TO_CLEAN_UP
+            raise KeyboardInterrupt
+
+
+def _sentence(error: BaseException) -> str:
+    if isinstance(error, Error) and error.status == 401:
+        text = "the daemon wants a token; set QUANTD_TOKEN to the one that it was started with"
+    elif isinstance(error, Error):
+        text = f"the daemon refused: {error}"
+    elif isinstance(error, ValueError | OSError):
+        text = str(error)
+    else:
+        text = f"unexpected {type(error).__name__}: {error}; run again with --traceback to see where"
+    return " ".join(text.split())
+
+
+def _say(text: str) -> None:
+    print(f"{_NAME}: {text}", file=sys.stderr)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(arguments)
+    interruption = _Interruption()
+    try:
+        report, text = _run(args)
+        print(json.dumps(report, indent=2) if args.json else text, flush=True)
+    except (Exception, KeyboardInterrupt) as error:
+        if args.traceback:
+            traceback.print_exc()
+        # A library may turn the interrupt into an error of its own, so the signal decides and not the exception.
+        if interruption.signal is not None:
+            _say("interrupted")
+            return 128 + interruption.signal
+        _say(_sentence(error))
+        return 1
+    for warning in report["warnings"]:
+        _say(f"warning: {warning}")
+    return 0
