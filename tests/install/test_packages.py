@@ -91,6 +91,12 @@ def test_the_client_installed_alone(source, quantd, tmp_path):
     run(sys.executable, "-m", "pip", "--python", python, "install", "--no-compile", requirement)
     assert run(python, "-c", CLIENT_JOB, cwd=tmp_path, env={"QUANTD_URL": quantd.url}) == "2.5\n"
 
+    command = python.with_name("quantd-model")
+    assert "--scheme" in run(command, "quantize", "--help")
+    refused = subprocess.run([command, "quantize", "./in", "out", "--url", quantd.url], capture_output=True, text=True)
+    assert refused.returncode == 1 and "[transformers]" in refused.stderr and "Traceback" not in refused.stderr
+    run(python, "-c", "import importlib.util as u; assert u.find_spec('quantd.transformers')")
+
 
 def test_make_run_serves_from_a_clone(tmp_path):
     run("git", "clone", "--quiet", f"file://{ROOT}", tmp_path / "clone")

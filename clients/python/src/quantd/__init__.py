@@ -1,4 +1,4 @@
-"""The client for quantd. `quantd.onnx` and `quantd.torch` calibrate whole models, and need those extras."""
+"""The client for quantd. `quantd.transformers`, `.onnx` and `.torch` work on whole models, and need those extras."""
 
 from ._client import Client
 from ._http import Error, Unreachable

@@ -13,7 +13,7 @@ import psutil
 import torch
 from tqdm.auto import tqdm
 
-from ._comparison import Comparison, Task, figures, signs_of_harm
+from ._comparison import FEW_SAMPLES, Comparison, Task, figures, signs_of_harm
 from ._data import Data, DataSource, check_data
 from ._errors import some, summary
 from ._folder import locate, read_json
@@ -22,7 +22,6 @@ from ._predictions import Inputs, Predictions, predict, with_answer
 from ._samples import Sampler
 
 _POSITIONS_AT_ONCE = 64  # A softmax over a large vocabulary takes several copies of the logits, so it is done in parts.
-_FEW_SAMPLES = 8
 _MEMORY_MARGIN = 1.2  # The activations need room beside the weights.
 
 
@@ -104,9 +103,9 @@ def measure(
             f"The quantized model is much worse than the float one: {'; '.join(signs)}. Try a scheme with more "
             "bits, such as W8A16, or exclude the layers with the lowest SQNR."
         )
-    if len(sums) < _FEW_SAMPLES:
+    if len(sums) < FEW_SAMPLES:
         cautions.append(
-            f"With fewer than {_FEW_SAMPLES} samples, the figures and their standard errors are rough. Give more "
+            f"With fewer than {FEW_SAMPLES} samples, the figures and their standard errors are rough. Give more "
             "data, more samples or a shorter length."
         )
     return {
@@ -168,9 +167,8 @@ def _moved(inputs: Inputs, device: torch.device, dtype: torch.dtype) -> Inputs:
     }
 
 
-@torch.no_grad()
 def _run_both(reference: Any, quantized: Any, task: Task, inputs: Inputs) -> list[dict[str, float]]:
-    with quietly():
+    with quietly(), torch.no_grad():
         try:
             inputs = with_answer(reference, inputs) if task == "seq2seq_lm" else inputs
             want = predict(reference, task, inputs)

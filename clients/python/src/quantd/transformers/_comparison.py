@@ -10,6 +10,8 @@ import numpy as np
 
 Task = Literal["causal_lm", "masked_lm", "seq2seq_lm", "classification", "features"]
 
+FEW_SAMPLES = 8  # A standard error from fewer samples than this is itself too uncertain to rely on.
+
 # Beyond any of these limits, a model is called much worse. Sound 8-bit models stay far within them.
 _MOST_PERPLEXITY_CHANGE = 0.2
 _MOST_KL_DIVERGENCE = 0.2

@@ -69,6 +69,7 @@ def _read_file(path: Path, samples: int, length: int) -> Data:
     if path.suffix.lower() in (".csv", ".tsv", ".parquet", ".arrow", ".xlsx"):
         raise ValueError(f'{path} is a table; save its texts as plain text, or as JSON Lines with "text"')
     text = None
+    records: list[Any]
     try:
         with path.open(encoding="utf-8-sig") as file:
             lines = itertools.dropwhile(lambda numbered: not numbered[1].strip(), enumerate(file, 1))

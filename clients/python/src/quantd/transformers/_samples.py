@@ -13,12 +13,14 @@ import numpy as np
 import torch
 import transformers
 
+from ._comparison import FEW_SAMPLES
 from ._data import DEFAULT_LENGTH, MOST_DEFAULT_SAMPLES, Data, is_conversation
 from ._errors import summary
 from ._loading import model_class, quietly, read_config
 from ._predictions import NO_LABEL, Inputs, task_of
 
 _DEFAULT_TOKENS = 16384
+_SHORTEST_WINDOW = 64
 _MASKED_SHARE = 0.15  # This is the share that BERT was trained with.
 
 
@@ -128,7 +130,11 @@ class Sampler:
         begin, end = added.index(0), len(ids) - added[::-1].index(0)
         before, body, after = ids[:begin], ids[begin:end], ids[end:]
         room = self._length - len(before) - len(after)
-        count = min(count, -(-len(body) // room))
+        available = -(-len(body) // room)
+        if self._given_length is None:
+            # A short text is cut into shorter windows, so that there are enough of them for a standard error.
+            available = max(available, min(FEW_SAMPLES, len(body) // _SHORTEST_WINDOW))
+        count = min(count, available)
         for start, limit in itertools.pairwise(i * len(body) // count for i in range(count + 1)):
             yield self._token_inputs(before + body[start : min(start + room, limit)] + after)
 
