@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
-from pathlib import Path
 
 from ._comparison import Comparison, Estimate
 from ._report import REPORT_FILE, Kept, Report
@@ -34,9 +33,9 @@ def report_text(report: Report) -> str:
         *_under("Kept in float", _kept_lines(report["kept"])),
         *_under("Lowest SQNR", (f"{sqnr:.1f} dB  {name}" for sqnr, name in lossy[:_WORST_LAYERS])),
         *_under("Notes", report["notes"]),
-        ("Check", f"{report['check']['status']}. {report['check']['detail']}"),
+        ("Check", f"{report['check']['status']}: {report['check']['detail']}"),
         *(_comparison_rows(report["comparison"]) if report["comparison"] else [("Quality", "not measured: no --data")]),
-        ("Saved in", f"{report['output']}, with the whole report in {Path(report['output'], REPORT_FILE)}"),
+        ("Saved in", f"{report['output']}, with the whole report as {REPORT_FILE}"),
     ]
     return _table(rows)
 

@@ -13,11 +13,11 @@ import psutil
 import torch
 from tqdm.auto import tqdm
 
-from ._comparison import FEW_SAMPLES, Comparison, Task, figures, signs_of_harm
-from ._data import Data, DataSource, check_data
-from ._errors import some, summary
-from ._folder import locate, read_json
-from ._loading import load, model_class, quietly, read_config
+from .._comparison import FEW_SAMPLES, Comparison, Task, figures, signs_of_harm
+from .._data import Data, DataSource, check_data
+from .._errors import some, summary
+from .._folder import locate, read_json
+from .._loading import load, model_class, quietly, read_config
 from ._predictions import Inputs, Predictions, predict, with_answer
 from ._samples import Sampler
 
@@ -88,7 +88,7 @@ def measure(
     where, dtype = _place(model, device, trust_remote_code)
     cautions: list[str] = []
     if not read_json(output / "config.json").get("quantization_config"):
-        cautions.append(f"{output} is not quantized, so two float models were compared.")
+        cautions.append(f"{output} is not quantized, so two float models were compared")
     reference, quantized = (_load(folder, where, dtype, trust_remote_code, cautions) for folder in (model, output))
 
     sums: list[dict[str, float]] = []
@@ -100,13 +100,13 @@ def measure(
     measured = figures(sums)
     if signs := signs_of_harm(sampler.task, measured):
         cautions.append(
-            f"The quantized model is much worse than the float one: {'; '.join(signs)}. Try a scheme with more "
-            "bits, such as W8A16, or exclude the layers with the lowest SQNR."
+            f"the quantized model is much worse than the float one ({', '.join(signs)}); try a scheme with more "
+            "bits, such as W8A16, or exclude the layers with the lowest SQNR"
         )
     if len(sums) < FEW_SAMPLES:
         cautions.append(
-            f"With fewer than {FEW_SAMPLES} samples, the figures and their standard errors are rough. Give more "
-            "data, more samples or a shorter length."
+            f"with fewer than {FEW_SAMPLES} samples, the figures and their standard errors are rough; give more "
+            "data, more samples or a shorter length"
         )
     return {
         "model": str(model),
@@ -156,7 +156,7 @@ def _load(folder: Path, device: torch.device, dtype: torch.dtype, trust_remote_c
     except Exception as error:
         raise ValueError(f"transformers cannot load {folder} ({summary(error)}); save or quantize it again") from error
     if info["missing_keys"]:
-        cautions.append(f"{folder} lacks {some(info['missing_keys'])}, so transformers made up those weights.")
+        cautions.append(f"{folder} lacks {some(info['missing_keys'])}, so transformers made up those weights")
     return model.to(device).eval()
 
 

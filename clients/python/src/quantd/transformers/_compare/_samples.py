@@ -13,10 +13,10 @@ import numpy as np
 import torch
 import transformers
 
-from ._comparison import FEW_SAMPLES
-from ._data import DEFAULT_LENGTH, MOST_DEFAULT_SAMPLES, Data, is_conversation
-from ._errors import summary
-from ._loading import model_class, quietly, read_config
+from .._comparison import FEW_SAMPLES
+from .._data import DEFAULT_LENGTH, MOST_DEFAULT_SAMPLES, Data, is_conversation
+from .._errors import summary
+from .._loading import model_class, quietly, read_config
 from ._predictions import NO_LABEL, Inputs, task_of
 
 _DEFAULT_TOKENS = 16384

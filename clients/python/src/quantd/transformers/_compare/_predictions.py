@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ._comparison import Task
+from .._comparison import Task
 
 Inputs = dict[str, Any]
 
