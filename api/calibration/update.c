@@ -9,7 +9,7 @@ typedef struct pending_update {
     const qd_update *update;
     qd_value *calibrators; /* The reply's member of that name, or NULL if the update has its own `answer`. */
     qd_calibrator_lock lock;
-    /* For an update with a batch: the calibrator that the prepared work assumes, unless it assumes that none exists. */
+    /* For an update with a batch: what the prepared work assumes is stored. `assumed` is set only if `exists`. */
     bool exists;
     qd_calibrator_record assumed;
     bool is_outdated; /* The transaction found that assumption wrong, and changed nothing. */
@@ -37,8 +37,7 @@ static qd_status prepare(const pending_update *pending, const qd_stored_calibrat
     return update->answer(call, &merged, update->state, err);
 }
 
-/* Whether preparing again takes less time than a second transaction would: few values, and no search for a threshold.
- */
+/* Whether preparing again is cheaper than a second transaction: it has few values, and no threshold to search for. */
 static bool is_quick(const qd_update *update, const qd_calibrator_record *record)
 {
     enum { MOST_VALUES = 4096 };
@@ -58,9 +57,9 @@ static qd_status confirm(pending_update *pending, const qd_calibrator_record *re
     if (is_valid)
         return QD_OK;
 
-    /* The exclusive lock does not stop other replicas, which could overtake this call for ever, so under that lock even
-     * slow work is redone here. Replicas share PostgreSQL, where a transaction delays only its own session's writers.
-     */
+    /* Slow work is redone here only if the exclusive lock failed to keep a writer out, which means that the writer is
+     * another replica. That replica could overtake this call for ever. Replicas share PostgreSQL, where a transaction
+     * delays only the writers of its own session. */
     if (is_quick(update, record) || (record && pending->lock.is_exclusive))
         return prepare(pending, record ? &record->stored : NULL, err);
     pending->is_outdated = true;
