@@ -9,7 +9,7 @@
 static inline bool test_has_field(const qd_field *fields, const char *name)
 {
     for (const qd_field *field = fields; field && (field->name || field->fields); field++) {
-        if (field->type == QD_FIELD_GROUP ? test_has_field(field->fields, name) : strcmp(field->name, name) == 0)
+        if (field->fields ? test_has_field(field->fields, name) : strcmp(field->name, name) == 0)
             return true;
     }
     return false;
