@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "api/blobs/blob_writer.h"
+#include "api/blobs/arena_lease.h"
 #include "api/exports/compressed_tensors_parts.h"
 #include "api/exports/compressed_tensors_rules.h"
 
@@ -134,9 +134,10 @@ static qd_status add_weight(file_plan *plan, const export_job *job, const qd_wei
     const int bits = job->scheme.dtype.bits;
     const size_t rows = weight->shape.dims[0], columns = weight->shape.dims[1];
     const size_t groups = job->scheme.block_size != 0 ? columns / job->scheme.block_size : 1;
-    const bool is_narrow = weight->element == QD_F16 || weight->element == QD_BF16;
-    QD_TRY(add_tensor(plan, "_scale", matrix(is_narrow ? weight->element : QD_F32, rows, groups),
-                      (qd_stream_part){source, QD_VIEW_SCALES, .convert = is_narrow ? qd_narrow_scales : NULL}, err));
+    const qd_element scale_element = qd_exported_scale_element(weight);
+    QD_TRY(add_tensor(
+        plan, "_scale", matrix(scale_element, rows, groups),
+        (qd_stream_part){source, QD_VIEW_SCALES, .convert = scale_element != QD_F32 ? qd_narrow_scales : NULL}, err));
     if (!is_packed(job))
         return QD_OK;
     QD_TRY(add_tensor(plan, "_packed", matrix(QD_I32, rows, qd_packed_words(columns, bits)),
@@ -187,11 +188,12 @@ qd_status qd_export_compressed_tensors(qd_call *call, const char *session, const
     export_job job = {.arena = call->context.arena,
                       .checkpoint = {.session = session},
                       .per_token = args->activations.value == ACTIVATIONS_PER_TOKEN};
-    qd_lease *hold;
+    qd_lease *lease;
     qd_record *records;
     qd_weight *weights;
-    QD_TRY(qd_lease_in_arena(job.arena, call->service->store, &hold, err));
-    QD_TRY(qd_store_lease_weights(hold, job.arena, session, &records, &job.checkpoint.count, err));
+    QD_TRY(qd_lease_in_arena(job.arena, call->service->store, &lease, err));
+    QD_TRY(qd_store_lease_records(lease, job.arena, QD_RECORD_WEIGHT, session, false, &records, &job.checkpoint.count,
+                                  err));
     QD_TRY(qd_weight_decode_all(job.arena, records, job.checkpoint.count, &weights, err));
     job.checkpoint.weights = weights;
     QD_TRY(qd_checkpoint_check(&job.checkpoint, job.per_token, &job.scheme, err));

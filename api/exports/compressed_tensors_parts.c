@@ -35,7 +35,7 @@ static void pack_run(int bits, size_t n, const uint8_t *restrict codes, uint8_t 
 qd_status qd_pack_rows(const qd_stream_part *part, qd_cursor *cursor, size_t done, qd_buffer *out, qd_error *err)
 {
     const qd_weight *weight = &part->source->weight;
-    const int bits = weight->scheme.dtype.bits;
+    const int bits = weight->format.scheme.dtype.bits;
     const size_t length = weight->shape.dims[1];
     const size_t column = done % (4 * qd_packed_words(length, bits)) * (size_t)(8 / bits);
     const size_t count = qd_min_size(RUN, length - column);
@@ -51,7 +51,7 @@ qd_status qd_pack_rows(const qd_stream_part *part, qd_cursor *cursor, size_t don
 qd_status qd_pack_columns(const qd_stream_part *part, qd_cursor *cursor, size_t done, qd_buffer *out, qd_error *err)
 {
     const qd_weight *weight = &part->source->weight;
-    const size_t bits = (size_t)weight->scheme.dtype.bits, per_word = 32 / bits, rows = weight->shape.dims[0];
+    const size_t bits = (size_t)weight->format.scheme.dtype.bits, per_word = 32 / bits, rows = weight->shape.dims[0];
     const size_t columns = part->size / 4 / qd_divide_up(rows, per_word);
     const size_t first_row = done / 4 / columns * per_word;
     uint8_t *words = extend(out, 4 * columns, err);
@@ -91,7 +91,7 @@ qd_status qd_narrow_scales(const qd_stream_part *part, qd_cursor *cursor, size_t
     if (!narrow)
         return qd_failure(err);
     for (size_t i = 0; i < count; i++)
-        narrow[i] = narrow_scale(((const float *)scales)[i], part->source->weight.element);
+        narrow[i] = narrow_scale(((const float *)scales)[i], qd_exported_scale_element(&part->source->weight));
     return QD_OK;
 }
 

@@ -17,7 +17,13 @@ qd_status qd_pack_rows(const qd_stream_part *part, qd_cursor *cursor, size_t don
 /* Packs the zero points down each column. */
 qd_status qd_pack_columns(const qd_stream_part *part, qd_cursor *cursor, size_t done, qd_buffer *out, qd_error *err);
 
-/* Rounds the scales to the float16 or bfloat16 that the weight came in. None is rounded down to 0. */
+/* The type of a weight's scales in the file. Without a scale_dtype it is the weight's own, which the loader expects. */
+static inline qd_element qd_exported_scale_element(const qd_weight *weight)
+{
+    return weight->has_scale_dtype ? weight->format.scale_element : qd_scale_element_for(weight->element);
+}
+
+/* Rounds the scales to float16 or bfloat16, as the function above says. None is rounded down to 0. */
 qd_status qd_narrow_scales(const qd_stream_part *part, qd_cursor *cursor, size_t done, qd_buffer *out, qd_error *err);
 
 /* Writes the weight's two dimensions as int64. */

@@ -58,7 +58,7 @@ static bool is_transposed(const subject *at)
 
 static bool has_unknown_scheme(const subject *at)
 {
-    const qd_scheme *scheme = &at->weight->scheme;
+    const qd_scheme *scheme = &at->weight->format.scheme;
     const bool is_integer = scheme->dtype.kind == QD_DTYPE_INT && (scheme->dtype.bits == 8 || scheme->dtype.bits == 4);
     /* In a matrix the even axes, 0 and -2, both mean the rows. */
     const bool has_even_axis = scheme->axis_count == 1 && scheme->axes[0] % 2 == 0;
@@ -69,7 +69,7 @@ static bool has_unknown_scheme(const subject *at)
 
 static bool has_short_block(const subject *at)
 {
-    const size_t block_size = at->weight->scheme.block_size;
+    const size_t block_size = at->weight->format.scheme.block_size;
     return block_size != 0 && at->weight->shape.dims[1] % block_size != 0;
 }
 
@@ -77,7 +77,7 @@ static bool has_short_block(const subject *at)
  * rule on schemes has left one meaning for the axis. */
 static qd_quant_format format_to_load(const qd_weight *weight)
 {
-    qd_quant_format format = qd_format_of(&weight->scheme);
+    qd_quant_format format = qd_format_of(&weight->format.scheme);
     format.scheme.convention = QD_ONNX;
     format.scheme.narrow_range = false;
     format.scheme.axis_count = 0;
@@ -197,7 +197,7 @@ qd_status qd_checkpoint_check(const qd_checkpoint *checkpoint, bool per_token, q
     for (size_t i = 0; i < QD_COUNT(rules); i++)
         QD_TRY(apply_rule(&rules[i], at, err));
 
-    *out = at.first->scheme;
+    *out = at.first->format.scheme;
     if (per_token && (out->dtype.bits != 8 || out->block_size != 0 || !out->symmetric))
         return qd_fail(err, QD_CONFLICT, "activations",
                        "per_token needs symmetric int8 or float8_e4m3fn weights with axis=0, which %s and the others "

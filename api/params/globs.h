@@ -13,12 +13,13 @@ static inline bool qd_glob_matches(const char *glob, const char *name)
     return strcmp(glob, name) == 0 || fnmatch(glob, name, 0) == 0;
 }
 
-static inline bool qd_globs_match(const qd_texts_arg *globs, const char *name)
+/* The first glob that matches `name`, or NULL. */
+static inline const char *qd_globs_match(const qd_texts_arg *globs, const char *name)
 {
     for (size_t i = 0; i < globs->count; i++)
         if (qd_glob_matches(globs->values[i], name))
-            return true;
-    return false;
+            return globs->values[i];
+    return NULL;
 }
 
 #endif

@@ -12,7 +12,7 @@ enum { SMALL_UPLOAD_ELEMENTS = 16384 };
 
 typedef struct upload_state {
     bool is_checkpoint;
-    qd_weight settings; /* Only the scheme and the method are set. Each weight starts as a copy of this. */
+    qd_weight settings; /* Only what the request chose is set. Each weight starts as a copy of this. */
     qd_weight *weights;
     size_t count;
     qd_upload *upload;
@@ -28,12 +28,12 @@ static bool is_checkpoint(const qd_call *call, const qd_upload_args *args)
 static qd_status read_settings(const qd_upload_args *args, bool has_rows, qd_weight *out, qd_error *err)
 {
     out->method = (qd_clip_method)args->method.value;
-    QD_TRY(qd_scheme_from_args(&args->scheme, NULL, &out->scheme, err));
-    if (out->scheme.dtype.kind == QD_DTYPE_BINARY)
+    QD_TRY(qd_scheme_from_args(&args->scheme, NULL, &out->format.scheme, err));
+    if (out->format.scheme.dtype.kind == QD_DTYPE_BINARY)
         return qd_fail(err, QD_INVALID, "dtype", "binary has no scale, so it cannot be stored; int2 is the narrowest");
     if (has_rows && !args->scheme.axis.given && !args->scheme.block_size.given) {
-        out->scheme.axis_count = 1;
-        out->scheme.axes[0] = 0;
+        out->format.scheme.axis_count = 1;
+        out->format.scheme.axes[0] = 0;
     }
     return QD_OK;
 }
@@ -54,7 +54,9 @@ static bool is_chosen(const qd_upload_args *args, const char *name)
 {
     if (args->include.given && !qd_globs_match(&args->include, name))
         return false;
-    return !qd_globs_match(&args->exclude, name) || (!args->exclude.given && is_asked_for(&args->include, name));
+    if (!args->exclude.given && (args->linear.value || is_asked_for(&args->include, name)))
+        return true;
+    return !qd_globs_match(&args->exclude, name);
 }
 
 static bool is_kept(const qd_upload_args *args, const qd_named_tensor *named)
@@ -64,6 +66,24 @@ static bool is_kept(const qd_upload_args *args, const qd_named_tensor *named)
     if (!qd_element_is_float(tensor->element) || qd_element_size(tensor->element) == 1)
         return true;
     return tensor->shape.rank < 2 || qd_tensor_count(tensor) == 0 || !is_chosen(args, named->name);
+}
+
+static void describe_weight(const qd_upload_args *args, bool in_checkpoint, const qd_named_tensor *named,
+                            qd_weight *weight)
+{
+    weight->name = in_checkpoint ? named->name : args->name.value;
+    weight->element = named->tensor.element;
+    weight->shape = named->tensor.shape;
+    weight->kept = in_checkpoint && is_kept(args, named);
+    if (weight->kept) {
+        weight->excluded_by = args->exclude.given ? qd_globs_match(&args->exclude, weight->name) : NULL;
+        return;
+    }
+    weight->is_linear = args->linear.value;
+    weight->has_scale_dtype = args->scale_dtype.given;
+    const bool is_original = args->scale_dtype.value == QD_SCALE_DTYPE_ORIGINAL;
+    weight->format.scale_element =
+        is_original ? qd_scale_element_for(weight->element) : (qd_element)args->scale_dtype.value;
 }
 
 static qd_status check_lone_tensor(const qd_upload_args *args, const qd_tensors_arg *tensors, qd_error *err)
@@ -118,13 +138,9 @@ static qd_status begin(qd_call *call, const void *arguments, const qd_tensors_ar
     if (!state->weights)
         return qd_failure(err);
     for (size_t i = 0; i < state->count; i++) {
-        const qd_named_tensor *named = &tensors->items[i];
         qd_weight *weight = &state->weights[i];
         *weight = state->settings;
-        weight->name = state->is_checkpoint ? named->name : args->name.value;
-        weight->element = named->tensor.element;
-        weight->shape = named->tensor.shape;
-        weight->kept = state->is_checkpoint && is_kept(args, named);
+        describe_weight(args, state->is_checkpoint, &tensors->items[i], weight);
         /* The tiling is made here only to refuse a scheme that does not fit the shape, before any data arrives. */
         qd_tiling tiling;
         QD_TRY(name_tensor_in_error(state, weight, qd_weight_tiling(weight, &tiling, err), err));
@@ -178,7 +194,11 @@ static void put_checkpoint(qd_value *reply, const upload_state *state)
     }
     qd_put_int(reply, "quantized", (int64_t)(state->count - kept));
     qd_put_int(reply, "kept", (int64_t)kept);
-    qd_put_scheme(reply, &state->settings.scheme);
+    qd_value *non_finite = qd_put_array(reply, "non_finite");
+    for (size_t i = 0; i < state->count; i++)
+        if (state->weights[i].has_non_finite)
+            qd_put_text(non_finite, NULL, state->weights[i].name);
+    qd_put_scheme(reply, &state->settings.format.scheme);
     qd_put_text(reply, "method", qd_clip_method_names[state->settings.method]);
     qd_put_weight_sizes(reply, state->weights, state->count);
     qd_put_report(reply, &report);

@@ -56,8 +56,8 @@ static void put_views(qd_value *object, const weight_reply *reply, bool quantize
         qd_put_tensor(object, "values", &tensors[0]);
         qd_put_bool(object, "kept", true);
     } else {
-        qd_put_quantized(object,
-                         &(qd_quantized){weight->scheme, weight->shape, false, tensors[0], tensors[1], tensors[2]});
+        qd_put_quantized(
+            object, &(qd_quantized){weight->format.scheme, weight->shape, false, tensors[0], tensors[1], tensors[2]});
     }
 }
 
@@ -154,6 +154,9 @@ static qd_status handle_delete(qd_call *call, const void *arguments, qd_error *e
     return qd_call_write(call, &write, err);
 }
 
+static const char *const scale_dtypes[] = {
+    [QD_F32] = "float32", [QD_F16] = "float16", [QD_BF16] = "bfloat16", [QD_SCALE_DTYPE_ORIGINAL] = "original", NULL};
+
 static const qd_field checkpoint_fields[] = {
     {QD_FIELD(qd_upload_args, session, SESSION), .required = true, .help = "The session, which is made if need be."},
     {QD_FIELD(qd_upload_args, tensors, NAMED),
@@ -161,6 +164,12 @@ static const qd_field checkpoint_fields[] = {
     {.type = QD_FIELD_GROUP, .offset = offsetof(qd_upload_args, scheme), .fields = qd_scheme_fields},
     {QD_FIELD(qd_upload_args, method, CHOICE), .choices = qd_clip_method_names, .fallback = "max",
      .help = "max spans each group's whole range; mse clips it to where the squared error is least."},
+    {QD_FIELD(qd_upload_args, scale_dtype, CHOICE), .choices = scale_dtypes,
+     .help = "Rounds each scale to this type before the codes are chosen, and exports it so. original is each tensor's "
+             "own."},
+    {QD_FIELD(qd_upload_args, linear, BOOL), .fallback = "false",
+     .help = "Vouches that all that this call quantizes are [out, in] weights of Linear layers, whatever their names. "
+             "exclude then has no default."},
     {QD_FIELD(qd_upload_args, include, TEXTS),
      .help = "Globs for a checkpoint: a tensor whose name matches none is kept as it came. One that spells "
              "out embed, lm_head, wte, wpe or shared overrides the default of exclude."},

@@ -13,7 +13,7 @@ typedef enum cached_form { FORM_PANELS, FORM_CHUNKS } cached_form;
 /* The integer product needs int8 codes whose scale does not change along a row. */
 static bool takes_integers(const qd_weight *weight)
 {
-    const qd_scheme *scheme = &weight->scheme;
+    const qd_scheme *scheme = &weight->format.scheme;
     if (weight->kept || scheme->dtype.kind != QD_DTYPE_INT || scheme->dtype.bits != 8 || scheme->block_size != 0)
         return false;
     return scheme->axis_count == 0 || (scheme->axis_count == 1 && (scheme->axes[0] == 0 || scheme->axes[0] == -2));
@@ -37,7 +37,7 @@ static qd_status open_view(const qd_context *context, const qd_weight_source *so
 
 static qd_status open_rows(const qd_context *context, const qd_weight_source *source, row_reader *out, qd_error *err)
 {
-    *out = (row_reader){.per_tensor = source->weight.scheme.axis_count == 0};
+    *out = (row_reader){.per_tensor = source->weight.format.scheme.axis_count == 0};
     QD_TRY(open_view(context, source, QD_VIEW_CODES, &out->codes, err));
     QD_TRY(open_view(context, source, QD_VIEW_SCALES, &out->scales, err));
     return open_view(context, source, QD_VIEW_ZERO_POINTS, &out->zero_points, err);

@@ -106,7 +106,7 @@ qd_tensor qd_view_tensor(const qd_weight *weight, qd_weight_view view)
 {
     if (view == QD_VIEW_FLOATS || view == QD_VIEW_CODES)
         return (qd_tensor){view == QD_VIEW_FLOATS ? QD_F32 : qd_weight_code_element(weight), weight->shape, NULL};
-    return (qd_tensor){view == QD_VIEW_SCALES ? QD_F32 : qd_weight_zero_element(weight),
+    return (qd_tensor){view == QD_VIEW_SCALES ? QD_F32 : qd_dtype_zero_point_element(weight->format.scheme.dtype),
                        qd_weight_scale_shape(weight, &weight->shape), NULL};
 }
 
@@ -161,7 +161,7 @@ static qd_status read_codes(qd_cursor *cursor, size_t index, qd_tensor *out, qd_
     const unsigned bits = qd_weight_packed_bits(weight);
     if (bits != 0) {
         QD_TRY(qd_buffer_reserve(&cursor->codes, slab.count, err));
-        cursor->context->kernels->unpack(bits, weight->scheme.dtype.kind == QD_DTYPE_INT, slab.count, codes,
+        cursor->context->kernels->unpack(bits, weight->format.scheme.dtype.kind == QD_DTYPE_INT, slab.count, codes,
                                          cursor->codes.data);
         codes = cursor->codes.data;
     }
@@ -176,7 +176,7 @@ static qd_status read_scales(qd_cursor *cursor, size_t set, qd_tensor *scale, qd
     const uint8_t *bytes;
     QD_TRY(fetch(cursor, scales_chunk(weight, &cursor->tiling, set), &cursor->scales, &bytes, err));
     *scale = (qd_tensor){QD_F32, set_shape(weight, &cursor->tiling, set), bytes};
-    *zero_point = (qd_tensor){qd_weight_zero_element(weight), scale->shape,
+    *zero_point = (qd_tensor){qd_dtype_zero_point_element(weight->format.scheme.dtype), scale->shape,
                               qd_weight_zero_point_size(weight) != 0 ? bytes + qd_tensor_size(scale) : NULL};
     return QD_OK;
 }
@@ -196,7 +196,7 @@ static qd_status read_zero_points(qd_cursor *cursor, size_t set, qd_tensor *out,
  * made. */
 static qd_status dequantize(qd_cursor *cursor, const qd_slab *slab, const qd_tensor *codes, float *out, qd_error *err)
 {
-    const qd_scheme *scheme = &cursor->source.weight.scheme;
+    const qd_scheme *scheme = &cursor->source.weight.format.scheme;
     qd_tensor scale, zero_point;
     qd_layout layout;
     QD_TRY(read_scales(cursor, slab->set, &scale, &zero_point, err));

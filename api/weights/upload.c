@@ -4,6 +4,7 @@
 
 #include "api/blobs/blob_reader.h"
 #include "api/blobs/blob_writer.h"
+#include "core/convert.h"
 #include "core/kernels/kernels.h"
 
 /* When several slabs share a scale, none of them can be quantized until the last has arrived. Such a tensor is buffered
@@ -128,7 +129,7 @@ static qd_status quantize_slab_set(qd_upload *upload, size_t set, qd_error *err)
 {
     qd_weight *weight = upload->tensor.weight;
     const qd_slab_job job = {
-        &weight->scheme, &upload->tensor.tiling, weight->element, weight->method, read_slab, write_slab, upload};
+        &weight->format, &upload->tensor.tiling, weight->element, weight->method, read_slab, write_slab, upload};
     const qd_host *host = upload->host;
     if (host)
         QD_TRY(host->take_work_slot(host->state, err));
@@ -147,13 +148,24 @@ static qd_status write_elements(const qd_upload *upload, qd_blob_writer *writer,
     return QD_OK;
 }
 
+static qd_status keep_slab(qd_upload *upload, size_t slab, qd_error *err)
+{
+    qd_weight *weight = upload->tensor.weight;
+    const qd_piece piece = {weight->element, upload->elements.data, 0,
+                            qd_tiling_slab(&upload->tensor.tiling, slab).count};
+    qd_error unused; /* A mask may rightly hold -infinity, so the caller is told, and the tensor is not refused. */
+    weight->has_non_finite |=
+        qd_piece_check_finite(upload->context->kernels, &weight->shape, piece, NULL, &unused) != QD_OK;
+    return write_elements(upload, upload->writer, &weight->blob, qd_codes_chunk(slab), err);
+}
+
 static qd_status take_slab(qd_upload *upload, size_t slab, qd_error *err)
 {
     incoming_tensor *tensor = &upload->tensor;
     if (tensor->mode == MODE_BUFFERED)
         return QD_OK;
     if (tensor->weight->kept)
-        QD_TRY(write_elements(upload, upload->writer, &tensor->weight->blob, qd_codes_chunk(slab), err));
+        QD_TRY(keep_slab(upload, slab, err));
     else if (tensor->mode == MODE_SPILLED)
         QD_TRY(write_elements(upload, tensor->spill, &tensor->spill_blob, (int64_t)slab, err));
     else

@@ -2,14 +2,14 @@
 
 #include <string.h>
 
+#include "api/formats/binary/opaque.h"
 #include "api/params/scheme_args.h"
-#include "core/schemes/quant_format.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "numbers are stored as they lie in memory");
 _Static_assert(sizeof(size_t) == sizeof(uint64_t), "dimensions are stored as they lie in memory");
 _Static_assert(QD_SLAB_ELEMENTS == 1 << 17, "other slabs are another version of the stored form");
 
-enum { VERSION = 1, FORMAT_FIELDS = QD_FORMAT_BLOCK_SIZE + 1 };
+enum { NEWEST_VERSION = 2, FORMAT_FIELDS = QD_FORMAT_BLOCK_SIZE + 1 };
 
 /* The start of a record's header. The dimensions follow, and then the axes, each as a 64-bit word. */
 typedef struct stored_header {
@@ -23,14 +23,25 @@ typedef struct stored_header {
 
 _Static_assert(sizeof(stored_header) == 17 * sizeof(uint64_t), "the stored header has no padding");
 
+/* What version 2 adds after the axes. Then comes `excluded_by` with its NUL, or only a NUL. A weight for which all of
+ * this is 0 is written as version 1, which a replica that has not been upgraded yet can read. */
+typedef struct stored_extension {
+    uint64_t size; /* A later release may append words. If they are 0, this one can still read the weight. */
+    uint64_t opaque_dtype, has_scale_dtype, is_linear;
+    uint64_t format[QD_FORMAT_FIELDS - FORMAT_FIELDS];
+} stored_extension;
+
 const char *const qd_clip_method_names[] = {[QD_CLIP_MAX] = "max", [QD_CLIP_MSE] = "mse", NULL};
 
 qd_status qd_weight_encode(qd_arena *arena, const qd_weight *weight, qd_record *out, qd_error *err)
 {
-    const qd_quant_format format = qd_format_of(&weight->scheme);
-    const qd_encoded_format encoded = qd_format_encode(&format);
+    const qd_encoded_format encoded = qd_format_encode(&weight->format);
+    stored_extension extension = {0, weight->opaque_dtype, weight->has_scale_dtype, weight->is_linear, {0}};
+    memcpy(extension.format, encoded.fields + FORMAT_FIELDS, sizeof extension.format);
+    const bool is_extended = weight->excluded_by || memcmp(&extension, &(stored_extension){0}, sizeof extension) != 0;
+    extension.size = sizeof extension;
     stored_header header = {
-        .version = VERSION,
+        .version = is_extended ? 2 : 1,
         .element = weight->element,
         .rank = weight->shape.rank,
         .kept = weight->kept,
@@ -42,13 +53,35 @@ qd_status qd_weight_encode(qd_arena *arena, const qd_weight *weight, qd_record *
     };
     memcpy(header.format, encoded.fields, sizeof header.format);
     qd_buffer bytes = {.arena = arena};
-    const size_t dims_size = header.rank * sizeof(uint64_t), axes_size = format.scheme.axis_count * sizeof(int64_t);
-    QD_TRY(qd_buffer_reserve(&bytes, sizeof header + dims_size + axes_size, err));
     QD_TRY(qd_buffer_append(&bytes, &header, sizeof header, err));
-    QD_TRY(qd_buffer_append(&bytes, weight->shape.dims, dims_size, err));
-    QD_TRY(qd_buffer_append(&bytes, encoded.axes, axes_size, err));
+    QD_TRY(qd_buffer_append(&bytes, weight->shape.dims, header.rank * sizeof(uint64_t), err));
+    QD_TRY(qd_buffer_append(&bytes, encoded.axes, weight->format.scheme.axis_count * sizeof(int64_t), err));
+    if (is_extended) {
+        const char *glob = weight->excluded_by ? weight->excluded_by : "";
+        QD_TRY(qd_buffer_append(&bytes, &extension, sizeof extension, err));
+        QD_TRY(qd_buffer_append(&bytes, glob, strlen(glob) + 1, err));
+    }
     *out = (qd_record){.name = weight->name, .header = qd_buffer_bytes(&bytes), .blob = weight->blob};
     return QD_OK;
+}
+
+/* `bytes` is all that follows the axes. This fails as read_header does. */
+static qd_status read_extension(qd_bytes bytes, qd_encoded_format *encoded, qd_weight *out)
+{
+    stored_extension extension = {0};
+    memcpy(&extension.size, bytes.data, qd_min_size(sizeof extension.size, bytes.size));
+    if (extension.size < sizeof extension.size || extension.size >= bytes.size || bytes.data[bytes.size - 1] != 0)
+        return QD_INTERNAL;
+    for (size_t at = sizeof extension; at < extension.size; at++)
+        if (bytes.data[at] != 0)
+            return QD_CONFLICT;
+    memcpy(&extension, bytes.data, qd_min_size(sizeof extension, extension.size));
+    memcpy(encoded->fields + FORMAT_FIELDS, extension.format, sizeof extension.format);
+    out->opaque_dtype = extension.opaque_dtype;
+    out->has_scale_dtype = extension.has_scale_dtype;
+    out->is_linear = extension.is_linear;
+    out->excluded_by = bytes.data[extension.size] ? (const char *)bytes.data + extension.size : NULL;
+    return extension.opaque_dtype < QD_COUNT(qd_opaque_dtypes) ? QD_OK : QD_CONFLICT;
 }
 
 /* QD_CONFLICT if a newer release wrote the header. Any other failure means that it is damaged. */
@@ -57,11 +90,12 @@ static qd_status read_header(qd_bytes bytes, qd_weight *out, qd_error *err)
     stored_header header = {0};
     if (bytes.size > 0)
         memcpy(&header, bytes.data, qd_min_size(sizeof header, bytes.size));
-    if (header.version > VERSION)
+    if (header.version > NEWEST_VERSION)
         return QD_CONFLICT;
     const uint64_t axis_count = header.format[QD_FORMAT_AXIS_COUNT];
+    const size_t size = sizeof header + (header.rank + axis_count) * sizeof(uint64_t);
     if (header.version == 0 || header.rank > QD_MAX_RANK || axis_count > QD_MAX_RANK ||
-        bytes.size != sizeof header + (header.rank + axis_count) * sizeof(uint64_t))
+        (header.version == 1 ? bytes.size != size : bytes.size < size))
         return QD_INTERNAL;
     if (header.element >= qd_element_count || header.method >= QD_COUNT(qd_clip_method_names) - 1)
         return QD_CONFLICT;
@@ -70,9 +104,9 @@ static qd_status read_header(qd_bytes bytes, qd_weight *out, qd_error *err)
     qd_encoded_format encoded = {0};
     memcpy(encoded.fields, header.format, sizeof header.format);
     memcpy(encoded.axes, axes, axis_count * sizeof(int64_t));
-    qd_quant_format format;
-    QD_TRY(qd_format_decode(&encoded, &format));
-    out->scheme = format.scheme;
+    if (header.version == 2)
+        QD_TRY(read_extension((qd_bytes){bytes.data + size, bytes.size - size}, &encoded, out));
+    QD_TRY(qd_format_decode(&encoded, &out->format));
     out->element = (qd_element)header.element;
     out->kept = header.kept;
     out->method = (qd_clip_method)header.method;
@@ -81,7 +115,7 @@ static qd_status read_header(qd_bytes bytes, qd_weight *out, qd_error *err)
     QD_TRY(qd_shape_check(&out->shape, NULL, err));
     out->report = (qd_report){qd_shape_count(&out->shape), header.clipped, header.signal, header.noise, header.max_abs};
     if (!out->kept)
-        QD_TRY(qd_scheme_check_scaled(&out->scheme, err));
+        QD_TRY(qd_scheme_check_scaled(&out->format.scheme, err));
     qd_tiling tiling;
     return qd_weight_tiling(out, &tiling, err);
 }
@@ -111,31 +145,26 @@ qd_status qd_weight_decode_all(qd_arena *arena, const qd_record *records, size_t
 qd_status qd_weight_tiling(const qd_weight *weight, qd_tiling *out, qd_error *err)
 {
     const qd_scheme whole = qd_scheme_default((qd_dtype){QD_DTYPE_INT, 8}, QD_ONNX);
-    return qd_tiling_new(weight->kept ? &whole : &weight->scheme, &weight->shape, QD_SLAB_ELEMENTS, out, err);
+    return qd_tiling_new(weight->kept ? &whole : &weight->format.scheme, &weight->shape, QD_SLAB_ELEMENTS, out, err);
 }
 
 qd_element qd_weight_code_element(const qd_weight *weight)
 {
-    return weight->kept ? weight->element : qd_dtype_element(weight->scheme.dtype);
-}
-
-qd_element qd_weight_zero_element(const qd_weight *weight)
-{
-    return qd_dtype_zero_point_element(weight->scheme.dtype);
+    return weight->kept ? weight->element : qd_dtype_element(weight->format.scheme.dtype);
 }
 
 unsigned qd_weight_packed_bits(const qd_weight *weight)
 {
-    if (weight->kept || weight->scheme.dtype.bits > 4)
+    if (weight->kept || weight->format.scheme.dtype.bits > 4)
         return 0;
-    return weight->scheme.dtype.bits == 2 ? 2 : 4;
+    return weight->format.scheme.dtype.bits == 2 ? 2 : 4;
 }
 
 size_t qd_weight_zero_point_size(const qd_weight *weight)
 {
-    const qd_scheme *scheme = &weight->scheme;
+    const qd_scheme *scheme = &weight->format.scheme;
     const bool always_zero = scheme->is_unsigned || (scheme->symmetric && scheme->dtype.kind != QD_DTYPE_UINT);
-    return always_zero ? 0 : qd_element_size(qd_weight_zero_element(weight));
+    return always_zero ? 0 : qd_element_size(qd_dtype_zero_point_element(scheme->dtype));
 }
 
 size_t qd_weight_codes_size(const qd_weight *weight, size_t count)
@@ -148,7 +177,7 @@ qd_shape qd_weight_scale_shape(const qd_weight *weight, const qd_shape *shape)
 {
     qd_shape scale_shape = {0};
     qd_error unused; /* This cannot fail, since qd_weight_tiling has made the same call. */
-    (void)qd_scheme_scale_shape(&weight->scheme, shape, &scale_shape, &unused);
+    (void)qd_scheme_scale_shape(&weight->format.scheme, shape, &scale_shape, &unused);
     return scale_shape;
 }
 
@@ -178,12 +207,18 @@ void qd_put_weight_sizes(qd_value *object, const qd_weight *weights, size_t coun
 
 void qd_put_weight(qd_value *object, const qd_weight *weight)
 {
-    qd_put_shape(object, "shape", &weight->shape);
-    qd_put_text(object, "original_dtype", qd_element_name(weight->element));
+    const qd_shape shape = qd_opaque_shape(weight->opaque_dtype, &weight->shape);
+    qd_put_shape(object, "shape", &shape);
+    qd_put_text(object, "original_dtype",
+                weight->opaque_dtype ? qd_opaque_dtypes[weight->opaque_dtype].name : qd_element_name(weight->element));
     qd_put_bool(object, "kept", weight->kept);
     if (!weight->kept) {
-        qd_put_scheme(object, &weight->scheme);
+        qd_put_scheme(object, &weight->format.scheme);
         qd_put_text(object, "method", qd_clip_method_names[weight->method]);
+        if (weight->has_scale_dtype)
+            qd_put_text(object, "scale_dtype", qd_element_name(weight->format.scale_element));
+        if (weight->is_linear)
+            qd_put_bool(object, "linear", true);
     }
     qd_put_weight_sizes(object, weight, 1);
     if (!weight->kept)

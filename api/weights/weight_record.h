@@ -1,4 +1,4 @@
-/* How a weight is stored, in version 1. Every number is little-endian.
+/* How a weight is stored. Every number is little-endian.
  *
  * The record's header is a run of 64-bit words, laid out in weight_record.c. The blob's chunks follow the tensor's
  * slabs (core/weights/tiling.h), which can be worked out from the header alone:
@@ -21,8 +21,17 @@ typedef struct qd_weight {
     int64_t blob;
     qd_element element; /* The element that the tensor was sent in. */
     qd_shape shape;
-    bool kept; /* A kept tensor is stored unquantized, and the members below do not apply. */
-    qd_scheme scheme;
+    bool kept; /* A kept tensor is stored as it came, and is not quantized. */
+
+    /* These describe a kept tensor. */
+    const char *excluded_by; /* The glob that kept it, if the caller gave `exclude`. Otherwise NULL. */
+    size_t opaque_dtype;     /* If not 0, its type in api/formats/binary/opaque.h, whose bytes `element` holds. */
+    bool has_non_finite;     /* Its upload met a NaN or an infinity. This goes in the reply, and is not stored. */
+
+    /* These describe a quantized weight. */
+    qd_quant_format format;
+    bool has_scale_dtype; /* The caller chose `format.scale_element`, so an export must not round the scales. */
+    bool is_linear;       /* The caller has vouched that it is the weight of a Linear layer. */
     qd_clip_method method;
     qd_report report;
 } qd_weight;
@@ -31,13 +40,20 @@ extern const char *const qd_clip_method_names[]; /* Ends with NULL. */
 
 qd_status qd_weight_encode(qd_arena *arena, const qd_weight *weight, qd_record *out, qd_error *err);
 
-/* QD_CONFLICT if a newer release wrote the record, and QD_INTERNAL if it is damaged. */
+/* QD_CONFLICT if a newer release wrote the record, and QD_INTERNAL if it is damaged. `out` borrows its texts from the
+ * record. */
 qd_status qd_weight_decode(const qd_record *record, qd_weight *out, qd_error *err);
 qd_status qd_weight_decode_all(qd_arena *arena, const qd_record *records, size_t count, qd_weight **out, qd_error *err);
 
 /* Gives the weight's slabs, and fails if its scheme does not fit its shape. The functions below assume that this has
  * succeeded, as it has for any weight that was decoded. */
 qd_status qd_weight_tiling(const qd_weight *weight, qd_tiling *out, qd_error *err);
+
+/* The type in which a model whose weights are of `element` keeps its scales. */
+static inline qd_element qd_scale_element_for(qd_element element)
+{
+    return element == QD_F16 || element == QD_BF16 ? element : QD_F32;
+}
 
 static inline int64_t qd_codes_chunk(size_t slab)
 {
@@ -50,7 +66,6 @@ static inline int64_t qd_scales_chunk(size_t set)
 }
 
 qd_element qd_weight_code_element(const qd_weight *weight); /* The element of unpacked codes, or of a kept tensor. */
-qd_element qd_weight_zero_element(const qd_weight *weight); /* The element of its zero points. */
 unsigned qd_weight_packed_bits(const qd_weight *weight);    /* 2 or 4, or 0 if it is not packed. */
 /* The stored bytes of one zero point, which is 0 if the scheme needs none stored. */
 size_t qd_weight_zero_point_size(const qd_weight *weight);

@@ -91,7 +91,7 @@ qd_status qd_format_decode(const qd_encoded_format *encoded, qd_quant_format *ou
 {
     const uint64_t *fields = encoded->fields;
     if (fields[QD_FORMAT_DTYPE_KIND] >= qd_dtype_kind_count || fields[QD_FORMAT_CONVENTION] >= qd_convention_count ||
-        fields[QD_FORMAT_SCALE_ELEMENT] >= qd_element_count)
+        fields[QD_FORMAT_SCALE_ELEMENT] > QD_BF16)
         return QD_CONFLICT;
     if (fields[QD_FORMAT_BITS] > QD_MAX_BITS || fields[QD_FORMAT_AXIS_COUNT] > QD_MAX_RANK)
         return QD_INTERNAL;

@@ -9,7 +9,7 @@
 
 typedef struct qd_quant_format {
     qd_scheme scheme;
-    qd_element scale_element; /* Every scale is a number that this float type holds exactly. */
+    qd_element scale_element; /* QD_F32, QD_F16 or QD_BF16, which holds every scale exactly. */
 } qd_quant_format;
 
 /* The format that a bare scheme stands for. */

@@ -102,18 +102,44 @@ static inline float usable_scale(bool pytorch, float scale)
     return scale == 0 ? 1 : scale;
 }
 
-static void derive_affine(const qd_scheme *scheme, size_t groups, const float *min, const float *max, float *scale,
-                          float *zero_point)
+/* Rounds a scale to float16 or bfloat16: to nearest, but upwards among the subnormal numbers. Those are so far apart
+ * that rounding down could clip half of a group's range, or give a scale of 0. */
+static inline float narrow_scale(qd_element element, float scale)
 {
-    const qd_plan codes = qd_scheme_codes(scheme);
-    const bool pytorch = scheme->convention == QD_PYTORCH;
+    const uint32_t bits = qd_float_bits(scale);
+    if (element == QD_BF16)
+        return qd_float_from_bits((scale < FLT_MIN ? (bits + 0xffff) >> 16 : qd_bfloat16_bits(scale)) << 16);
+    if (scale < 0x1p-14F)
+        return ceilf(scale * 0x1p24F) * 0x1p-24F;
+    return scale < 65520 ? qd_float_from_bits(qd_round_off(bits, 13) << 13) : INFINITY;
+}
+
+static qd_status narrow_scales(qd_element element, size_t groups, float *scale, qd_error *err)
+{
+    if (element == QD_F32)
+        return QD_OK;
+    for (size_t group = 0; group < groups; group++)
+        scale[group] = narrow_scale(element, scale[group]);
+    return check_overflow(groups, scale, "it overflows its type; choose scale_dtype=float32", err);
+}
+
+static qd_status derive_affine(const qd_quant_format *format, size_t groups, const float *min, const float *max,
+                               float *scale, float *zero_point, qd_error *err)
+{
+    const qd_plan codes = qd_scheme_codes(&format->scheme);
+    const bool pytorch = format->scheme.convention == QD_PYTORCH;
+    for (size_t group = 0; group < groups; group++)
+        scale[group] =
+            usable_scale(pytorch, (greater(max[group], 0) - lesser(min[group], 0)) / (codes.high - codes.low));
+    QD_TRY(
+        check_overflow(groups, scale, "max - min overflows float32; use a narrower range, or a symmetric scheme", err));
+    QD_TRY(narrow_scales(format->scale_element, groups, scale, err));
     for (size_t group = 0; group < groups; group++) {
-        const float lo = lesser(min[group], 0), hi = greater(max[group], 0);
-        scale[group] = usable_scale(pytorch, (hi - lo) / (codes.high - codes.low));
-        const float steps = lo / scale[group];
+        const float steps = lesser(min[group], 0) / scale[group];
         const float zero = codes.low - (pytorch ? rintf(steps) : steps);
         zero_point[group] = rintf(greater(lesser(zero, codes.high), codes.low)) + 0.0F; /* Adding 0 turns -0 into +0. */
     }
+    return QD_OK;
 }
 
 static float symmetric_zero_point(const qd_scheme *scheme)
@@ -131,12 +157,13 @@ static float symmetric_steps(const qd_scheme *scheme)
     const qd_plan codes = qd_scheme_codes(scheme);
     if (scheme->convention == QD_PYTORCH && !scheme->is_unsigned)
         return (codes.high - codes.low) / 2;
-    return codes.high - symmetric_zero_point(scheme);
+    return codes.high - (scheme->convention == QD_PYTORCH_QUANTIZATION ? 0 : symmetric_zero_point(scheme));
 }
 
-qd_status qd_scaling_from_extremes(qd_arena *arena, const qd_scheme *scheme, size_t groups, const float *min,
-                                   const float *max, qd_scaling *out, qd_error *err)
+qd_status qd_scaling_for_format(qd_arena *arena, const qd_quant_format *format, size_t groups, const float *min,
+                                const float *max, qd_scaling *out, qd_error *err)
 {
+    const qd_scheme *scheme = &format->scheme;
     const bool affine = !scheme->symmetric && !scheme->is_unsigned;
     if (affine && qd_dtype_is_float(scheme->dtype))
         return qd_fail(err, QD_INVALID, "symmetric", "%s has no zero point to derive; leave this out, or give a scale",
@@ -149,21 +176,20 @@ qd_status qd_scaling_from_extremes(qd_arena *arena, const qd_scheme *scheme, siz
     float *zero_point = has_zero_point ? scale + groups : NULL;
 
     if (affine) {
-        derive_affine(scheme, groups, min, max, scale, zero_point);
-        QD_TRY(check_overflow(groups, scale, "max - min overflows float32; use a narrower range, or a symmetric scheme",
-                              err));
+        QD_TRY(derive_affine(format, groups, min, max, scale, zero_point, err));
         return qd_scaling_from_scale(arena, scheme, groups, scale, zero_point, out, err);
     }
     float *amax = scale;
     for (size_t group = 0; group < groups; group++)
         amax[group] = greater(greater(-min[group], max[group]), 0);
-    if (scheme->convention == QD_PYTORCH_QUANTIZATION)
+    if (scheme->convention == QD_PYTORCH_QUANTIZATION && format->scale_element == QD_F32)
         return scaling_from_amax(arena, scheme, groups, amax, out, err);
 
     const float steps = symmetric_steps(scheme);
     const bool pytorch = scheme->convention == QD_PYTORCH;
     for (size_t group = 0; group < groups; group++)
         scale[group] = usable_scale(pytorch, amax[group] / steps);
+    QD_TRY(narrow_scales(format->scale_element, groups, scale, err));
     for (size_t group = 0; zero_point && group < groups; group++)
         zero_point[group] = middle;
     return qd_scaling_from_scale(arena, scheme, groups, scale, zero_point, out, err);

@@ -55,7 +55,7 @@ static qd_status for_each_slab(set_work *work, slab_step step, qd_error *err)
         slab_work slab = {.context = *work->context, .index = qd_tiling_member(job->tiling, work->set, member)};
         const qd_slab place = qd_tiling_slab(job->tiling, slab.index);
         slab.tensor = (qd_tensor){.element = job->element, .shape = place.shape};
-        QD_TRY(qd_scheme_layout(job->scheme, &place.shape, &slab.layout, err));
+        QD_TRY(qd_scheme_layout(&job->format->scheme, &place.shape, &slab.layout, err));
         slab.layout.whole = &job->tiling->shape;
         slab.layout.start = place.start;
         QD_TRY(job->read(job->state, slab.index, &slab.tensor.data, err));
@@ -76,7 +76,7 @@ static qd_status refuse_element(const set_work *work, const slab_work *slab, qd_
     qd_tensor floats;
     QD_TRY(qd_tensor_to_floats(&slab->context, &slab->tensor, &floats, err));
     const float *x = floats.data;
-    const bool unsigned_only = qd_scheme_refuses_negatives(work->job->scheme);
+    const bool unsigned_only = qd_scheme_refuses_negatives(&work->job->format->scheme);
     size_t i = 0;
     while (i + 1 < slab->layout.count && isfinite(x[i]) && !(unsigned_only && x[i] < 0))
         i++;
@@ -94,27 +94,26 @@ static qd_status extend_extremes(set_work *work, const slab_work *slab, qd_error
         qd_extremes_add(&slab->context, &slab->layout, qd_whole_piece(&slab->tensor), "input", &work->extremes, err);
     if (status != QD_OK)
         return status == QD_NOT_FINITE ? refuse_element(work, slab, err) : status;
-    if (qd_scheme_refuses_negatives(work->job->scheme))
+    if (qd_scheme_refuses_negatives(&work->job->format->scheme))
         for (size_t group = 0; group < work->groups; group++)
             if (work->extremes.min[group] < 0)
                 return refuse_element(work, slab, err);
     return QD_OK;
 }
 
-/* qd_scaling_from_extremes for the set's groups. If a scale overflows, the error numbers its group in the whole tensor.
+/* qd_scaling_for_format for the set's groups. If a scale overflows, the error numbers its group in the whole tensor.
  */
 static qd_status scale_groups(const set_work *work, qd_arena *arena, const float *min, const float *max,
                               qd_scaling *out, qd_error *err)
 {
-    const qd_scheme *scheme = work->job->scheme;
-    const qd_status status = qd_scaling_from_extremes(arena, scheme, work->groups, min, max, out, err);
+    const qd_quant_format *format = work->job->format;
+    const qd_status status = qd_scaling_for_format(arena, format, work->groups, min, max, out, err);
     if (status != QD_NOT_FINITE)
         return status;
     qd_layout whole;
-    QD_TRY(qd_scheme_layout(scheme, &work->job->tiling->shape, &whole, err));
+    QD_TRY(qd_scheme_layout(&format->scheme, &work->job->tiling->shape, &whole, err));
     size_t group = 0;
-    while (group < work->groups &&
-           qd_scaling_from_extremes(arena, scheme, 1, min + group, max + group, out, err) == QD_OK)
+    while (group < work->groups && qd_scaling_for_format(arena, format, 1, min + group, max + group, out, err) == QD_OK)
         group++;
     if (whole.groups > 1)
         qd_prefix_error(err, "in group %zu", qd_layout_patch(&whole, work->first_element, 1).group + group);
@@ -229,7 +228,7 @@ static qd_status shrink_extremes(set_work *work, qd_error *err)
 
 static qd_status write_codes(set_work *work, const slab_work *slab, qd_error *err)
 {
-    const qd_scheme *scheme = work->job->scheme;
+    const qd_scheme *scheme = &work->job->format->scheme;
     qd_arena *arena = slab->context.arena;
     qd_scaling scaling;
     qd_quantized quantized = {.scheme = *scheme, .shape = slab->tensor.shape};
@@ -251,7 +250,7 @@ static qd_status quantize_slab_set(set_work *work, qd_error *err)
 {
     const qd_slab_job *job = work->job;
     const qd_slab first = qd_tiling_slab(job->tiling, qd_tiling_member(job->tiling, work->set, 0));
-    QD_TRY(qd_scheme_scale_shape(job->scheme, &first.shape, &work->group_shape, err));
+    QD_TRY(qd_scheme_scale_shape(&job->format->scheme, &first.shape, &work->group_shape, err));
     work->first_element = first.start;
     work->groups = qd_shape_count(&work->group_shape);
     QD_TRY(qd_extremes_init(work->context->arena, work->groups, false, &work->extremes, err));

@@ -2,7 +2,7 @@
 #ifndef QD_CORE_WEIGHTS_SLAB_QUANTIZE_H
 #define QD_CORE_WEIGHTS_SLAB_QUANTIZE_H
 
-#include "core/plan.h"
+#include "core/schemes/quant_format.h"
 #include "core/weights/tiling.h"
 
 /* Where a group's range comes from. The numbers are stored, so they are append-only. */
@@ -14,7 +14,7 @@ typedef enum qd_clip_method {
 } qd_clip_method;
 
 typedef struct qd_slab_job {
-    const qd_scheme *scheme;
+    const qd_quant_format *format;
     const qd_tiling *tiling;
     qd_element element;
     qd_clip_method method;

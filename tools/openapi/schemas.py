@@ -148,6 +148,8 @@ SCHEMAS: dict[str, Schema] = {
         {"shape": SHAPE, "original_dtype": STRING, "kept": about(BOOLEAN, "Stored as it came."), **SIZES},
         session=STRING,
         name=STRING,
+        scale_dtype=about(STRING, "Present if the upload chose one."),
+        linear=about(BOOLEAN, "Present if the upload vouched for it."),
         **SCHEME,
         method=STRING,
         report=ref("Report"),
@@ -169,6 +171,7 @@ SCHEMAS: dict[str, Schema] = {
             "method": STRING,
             **SIZES,
             "report": ref("Report"),
+            "non_finite": about(list_of(STRING), "The kept tensors that hold a NaN or an infinity."),
             "worst": about(list_of(record({"name": STRING, "report": ref("Report")})), "Those that lost most."),
         }
     ),

@@ -20,7 +20,7 @@ Test(weight_record, version_1_is_read_and_written)
 {
     qd_weight weight;
     cr_assert_eq(decode(version_1, sizeof(version_1), &weight), QD_OK);
-    const qd_scheme *scheme = &weight.scheme;
+    const qd_scheme *scheme = &weight.format.scheme;
     cr_assert(weight.element == QD_BF16 && !weight.kept && weight.method == QD_CLIP_MSE);
     cr_assert_str_eq(qd_shape_text(&weight.shape).text, "[6, 300]");
     cr_assert_str_eq(qd_dtype_name(scheme->dtype), "int4");
@@ -59,7 +59,7 @@ Test(weight_record, a_newer_or_damaged_header_is_refused)
     memcpy(words, version_1, sizeof(words));
     words[QD_COUNT(words) - 1] = 2;
     cr_assert_eq(decode(words, sizeof(words), &weight), QD_INTERNAL);
-    words[0] = 2;
+    words[0] = 3;
     cr_assert_eq(decode(words, sizeof(words), &weight), QD_CONFLICT);
 }
 
@@ -75,4 +75,31 @@ Test(weight_record, what_a_newer_release_has_appended_is_not_called_damaged)
         cr_assert_eq(decode(words, sizeof(words), &weight), QD_CONFLICT, "word %zu", places[i]);
         cr_assert_not_null(strstr(err.detail, "newer quantd"));
     }
+}
+
+Test(weight_record, version_2_is_written_and_read)
+{
+    /* After version 1's words: the extension's size, opaque_dtype, has_scale_dtype, is_linear, bfloat16, and "*a". */
+    const uint64_t extension[] = {40, 0, 1, 1, 2, '*' | 'a' << 8};
+    uint64_t words[QD_COUNT(version_1) + QD_COUNT(extension)];
+    memcpy(words, version_1, sizeof(version_1));
+    memcpy(words + QD_COUNT(version_1), extension, sizeof(extension));
+    words[0] = 2;
+    const size_t size = sizeof(words) - 5;
+
+    qd_weight weight;
+    cr_assert_eq(decode(words, size, &weight), QD_OK, "%s", err.detail);
+    cr_assert(weight.has_scale_dtype && weight.is_linear && weight.format.scale_element == QD_BF16);
+    cr_assert_str_eq(weight.excluded_by, "*a");
+    qd_arena *arena = qd_arena_new(NULL, &err);
+    qd_record record;
+    cr_assert_eq(qd_weight_encode(arena, &weight, &record, &err), QD_OK);
+    cr_assert_eq(record.header.size, size);
+    cr_assert_arr_eq(record.header.data, words, size);
+    qd_arena_free(arena);
+
+    for (size_t cut = 0; cut < size; cut++)
+        cr_assert_eq(decode(words, cut, &weight), QD_INTERNAL, "%zu bytes", cut);
+    words[QD_COUNT(version_1)] = 42; /* The glob's bytes now pass for something that a later release has appended. */
+    cr_assert_eq(decode(words, size, &weight), QD_CONFLICT);
 }

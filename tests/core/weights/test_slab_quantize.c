@@ -63,7 +63,8 @@ static qd_status assemble(const qd_tensor *input, const qd_scheme *scheme, qd_cl
     out->result.scheme = *scheme;
     out->codes = qd_tensor_new(arena, qd_dtype_element(scheme->dtype), &input->shape, &out->result.values, &err);
     QD_TRY(qd_tiling_new(scheme, &input->shape, limit, &out->tiling, &err));
-    const qd_slab_job job = {scheme, &out->tiling, QD_F32, method, read_slab, write_slab, out};
+    const qd_quant_format format = qd_format_of(scheme);
+    const qd_slab_job job = {&format, &out->tiling, QD_F32, method, read_slab, write_slab, out};
     for (size_t set = 0; set < out->tiling.set_count; set++)
         QD_TRY(qd_quantize_slab_set(&out->context, &job, set, &out->report, &err));
     QD_TRY(qd_scheme_scale_shape(scheme, &input->shape, &out->result.scale.shape, &err));
