@@ -43,7 +43,7 @@ static bool is_no_linear_weight(const subject *at)
 static bool is_embedding(const subject *at)
 {
     static const char *const globs[] = {"*embed*", "*wte.weight", "*wpe.weight", "*shared.weight"};
-    for (size_t i = 0; i < QD_COUNT(globs); i++)
+    for (size_t i = 0; i < QD_COUNT(globs) && !at->weight->is_linear; i++)
         if (fnmatch(globs[i], at->weight->name, 0) == 0)
             return true;
     return false;
