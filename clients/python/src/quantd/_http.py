@@ -18,7 +18,16 @@ from urllib.parse import quote, urlencode
 import numpy as np
 import urllib3
 
-Body = Sequence[bytes | memoryview] | Path
+
+@dataclass(frozen=True)
+class Stream:
+    """A body that is made while it is sent. Each attempt calls `pieces` anew, and must get the same `size` bytes."""
+
+    size: int
+    pieces: Callable[[], Iterator[bytes]]
+
+
+Body = Sequence[bytes | memoryview] | Path | Stream
 T = TypeVar("T")
 
 _BUSY_OR_DOWN = {429, 502, 503, 504}  # 502 and 504 come from a proxy in front of a daemon that is restarting.
@@ -99,6 +108,8 @@ def _file_pieces(path: Path) -> Iterator[bytes]:
 
 def _payload(body: Body) -> tuple[int, bytes | Iterable[Any]]:
     """The length of `body`, and its bytes from the start."""
+    if isinstance(body, Stream):
+        return body.size, body.pieces()
     if isinstance(body, Path):
         # An unreadable file must fail here. Inside urllib3, its error would look like a broken connection.
         body.open("rb").close()

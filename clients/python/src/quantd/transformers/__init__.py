@@ -2,6 +2,7 @@
 
 from ._compare import compare
 from ._comparison import Comparison
+from ._quantize import quantize
 from ._report import Report
 
-__all__ = ["Comparison", "Report", "compare"]
+__all__ = ["Comparison", "Report", "compare", "quantize"]

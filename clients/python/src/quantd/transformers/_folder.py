@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import glob
 import json
 import os
-from collections.abc import Collection
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -23,12 +26,15 @@ WEIGHT_FILES = (
     "pytorch_model.bin.index.json",
 )
 
-_WEIGHT_GLOBS = (
-    *("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt*", "*.h5", "*.msgpack", "*.ot", "*.npz", "*.pb", "*.keras"),
-    *("*.onnx", "*.onnx?data*", "*.gguf", "*.tflite", "*.mlmodel", "*.nemo", "*.*.index.json", "*.*.index.*.json"),
+_OTHER_RUNTIMES = (
+    *("*.h5", "*.keras", "*.pb", "*.tflite", "*.ckpt*", "*.msgpack", "*.ot", "*.nemo", "*.gguf"),
+    *("*.onnx", "*.onnx?data*", "*.mlmodel"),
 )
-# The names under which other runtimes and trainers save the whole model again.
-_COPY_GLOBS = ("model*", "pytorch_model*", "consolidated*", "optimizer*", "scheduler*", "rng_state*", "training_args*")
+_TENSOR_FILES = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.npz", "*.index.json", "*.index.*.json")
+# The names under which transformers and its trainer save the model, or the state of its training.
+_SAVED_AGAIN = ("model[.-]*", "pytorch_model*", "consolidated*", "optimizer*", "scheduler*", "rng_state*")
+# A float16 copy of float32 weights has half their size.
+_LEAST_SIZE_OF_COPY = 0.45
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -41,10 +47,10 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def weight_files(folder: Path) -> list[Path]:
-    """The files that `from_pretrained` would read, whether or not the shards among them exist."""
+def weight_files(folder: Path, present: Collection[str]) -> list[Path]:
+    """The files that `from_pretrained` would read, given the names of those `present`. Shards may yet be missing."""
     named = read_json(folder / "config.json").get("transformers_weights")
-    first = next((folder / name for name in ([named] if named else WEIGHT_FILES) if (folder / name).is_file()), None)
+    first = next((folder / name for name in ([named] if named else WEIGHT_FILES) if name in present), None)
     if first is None:
         raise ValueError(
             f"{folder} has no model.safetensors, pytorch_model.bin or index of their shards; name a "
@@ -59,47 +65,59 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def _matches(name: str, globs: Collection[str]) -> bool:
-    return any(fnmatchcase(PurePosixPath(name).name, glob) for glob in globs)
+    return any(fnmatchcase(PurePosixPath(name).name, each) for each in globs)
 
 
-def other_files(folder: Path, names: Collection[str]) -> list[str]:
-    """Of `names`, those that the quantized model needs too: all but the config and the float weights in any form."""
-    # A sentence-transformers model lists the subfolders that are parts of it, and they may have weights of their own.
-    parts = set()
-    if "modules.json" in names:
-        parts = {module["path"] for module in json.loads((folder / "modules.json").read_bytes())} - {""}
+def _subfolder(name: str) -> str:
+    return name.partition("/")[0] if "/" in name else ""
 
-    def top(name: str) -> str:
-        return name.partition("/")[0] if "/" in name else ""
+
+def local_files(folder: Path) -> dict[str, int]:
+    """The size of each file in `folder` and below it, through symbolic links."""
+    names = sorted(glob.glob("**", root_dir=folder, recursive=True))
+    return {Path(name).as_posix(): (folder / name).stat().st_size for name in names if (folder / name).is_file()}
+
+
+def other_files(folder: Path, sizes: Mapping[str, int], weights: Collection[Path]) -> list[str]:
+    """Of the files in `sizes`, those that go along: all but the config, the `weights` and other copies of them.
+
+    A small file of tensors with a name or a folder of its own is a part of the model, such as a projection.
+    """
+    own = {file.relative_to(folder).as_posix() for file in weights}
+    large = _LEAST_SIZE_OF_COPY * sum(sizes.get(name, 0) for name in own)
+    tensor_bytes: Counter[str] = Counter()
+    for name, size in sizes.items():
+        tensor_bytes[_subfolder(name) or name] += size * _matches(name, _TENSOR_FILES)
 
     def is_copy(name: str) -> bool:
-        # A small file of tensors under a name of its own, such as a projection or a speaker's voice, is not a copy.
-        is_own = _matches(name, ("*.safetensors", "*.bin", "*.pt", "*.npz")) and not _matches(name, _COPY_GLOBS)
-        return _matches(name, _WEIGHT_GLOBS) and not is_own and top(name) not in parts
+        if _matches(name, (*_OTHER_RUNTIMES, REPORT_FILE)) or tensor_bytes[_subfolder(name) or name] >= large:
+            return True
+        return not _subfolder(name) and _matches(name, _TENSOR_FILES) and _matches(name, _SAVED_AGAIN)
 
-    folders_of_copies = {top(name) for name in names if is_copy(name)} - {""}
+    # The rest of a copy's subfolder, such as onnx/config.json, is of no use without it.
+    left_out = {_subfolder(name) or name for name in sizes if is_copy(name)} | own | {"config.json"}
+    # A sentence-transformers model lists the subfolders that it needs, however large they are.
+    if "modules.json" in sizes:
+        left_out -= set(re.findall(r'"path":\s*"([^"]+)"', (folder / "modules.json").read_text(errors="replace")))
     return [
         name
-        for name in names
-        if name not in ("config.json", REPORT_FILE)
-        and not any(part.startswith(".") or part == "__pycache__" for part in name.split("/"))
-        and not is_copy(name)
-        and top(name) not in folders_of_copies
+        for name in sizes
+        if not {name, _subfolder(name)} & left_out and not re.search(r"(^|/)(\.|__pycache__/)", name)
     ]
 
 
 def _download(repository: str) -> Path:
     def fetch(names: Collection[str]) -> Path:
-        return Path(huggingface_hub.snapshot_download(repository, allow_patterns=list(names)))
+        patterns = [glob.escape(name) for name in names]
+        return Path(huggingface_hub.snapshot_download(repository, allow_patterns=patterns))
 
-    folder = fetch(["config.json", "modules.json", *(name for name in WEIGHT_FILES if name.endswith(".json"))])
-    if huggingface_hub.is_offline_mode():
+    folder = fetch(["config.json", "adapter_config.json", "modules.json", *WEIGHT_FILES[1::2]])
+    if huggingface_hub.is_offline_mode() or not (folder / "config.json").is_file():
         return folder
-    names = huggingface_hub.list_repo_files(repository)
-    fetch([name for name in WEIGHT_FILES if name in names][:1] + other_files(folder, names))
-    if "config.json" in names:
-        fetch([file.relative_to(folder).as_posix() for file in weight_files(folder)])
-    return folder
+    tree = huggingface_hub.list_repo_tree(repository, recursive=True)
+    sizes = {entry.path: entry.size for entry in tree if isinstance(entry, huggingface_hub.RepoFile)}
+    weights = weight_files(folder, sizes)
+    return fetch([*(file.relative_to(folder).as_posix() for file in weights), *other_files(folder, sizes, weights)])
 
 
 def locate(model: str | os.PathLike[str]) -> Path:
@@ -124,10 +142,8 @@ def locate(model: str | os.PathLike[str]) -> Path:
                 f"{model} is not a folder, and could not be downloaded ({summary(error)}); check the "
                 "name and the network"
             ) from error
+    if (folder / "adapter_config.json").is_file():
+        raise ValueError(f"{model} is an adapter; merge it into its base model with merge_and_unload, and save that")
     if not (folder / "config.json").is_file():
-        if (folder / "adapter_config.json").is_file():
-            raise ValueError(
-                f"{model} is an adapter; merge it into its base model with merge_and_unload, and save that"
-            )
         raise ValueError(f"{model} has no config.json; name a model that transformers saved")
     return folder

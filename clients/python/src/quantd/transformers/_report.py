@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal, TypedDict
+from typing import Literal, TypedDict
+
+from ._comparison import Comparison
 
 REPORT_FILE = "quantd_report.json"
 
@@ -54,4 +56,4 @@ class Report(TypedDict):
     notes: list[str]  # Choices that were made for the user, a sentence each.
     warnings: list[str]  # What may make the result worse than the user expects, a sentence each.
     check: Check
-    comparison: dict[str, Any] | None  # What `compare` returned, if there was data.
+    comparison: Comparison | None  # What `compare` returned, if there was data.

@@ -1,0 +1,92 @@
+"""What the report says about a plan and its result."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from transformers.pytorch_utils import Conv1D
+
+from ._errors import some
+from ._planning._layers import EMBEDDING, FUSED_EXPERTS, HEAD, owner
+from ._planning._plan import EXCLUDED, FUSED_WITH_KEPT, UNUSED, Plan
+from ._planning._schemes import GROUP_SIZES
+from ._planning._source import Source
+from ._report import Kept, Layer
+from ._transfer import Written
+
+_LEAST_SHARE = 0.5
+_MOST_UNEXPECTED_SHARE = 0.1  # Of what is kept for a reason that the user does not expect.
+_LEAST_SQNR_DB = 10  # Rounding to 4 bits gives about 20 dB.
+_SUFFIXES = ("", "_packed", "_scale", "_shape", "_zero_point")
+
+
+def layers(plan: Plan, stored: Mapping[str, Mapping[str, Any]], written: Written) -> list[Layer]:
+    """`stored` is the daemon's list of the session's weights."""
+    return [
+        Layer(
+            name=owner(weight.name),
+            shape=list(weight.tensor.shape),
+            scheme=plan.preset.name,
+            group_size=plan.group_size,
+            method=stored[weight.name]["method"],
+            original_bytes=weight.tensor.nbytes,
+            quantized_bytes=sum(
+                written.entries[name].nbytes for end in _SUFFIXES if (name := weight.name + end) in written.entries
+            ),
+            sqnr_db=stored[weight.name]["report"]["sqnr_db"],
+        )
+        for weight in plan.quantized
+    ]
+
+
+def kept(plan: Plan) -> list[Kept]:
+    return [
+        Kept(name=weight.name, shape=list(weight.tensor.shape), bytes=weight.tensor.nbytes, reason=weight.why_kept)
+        for weight in plan.kept
+        if weight.tensor.is_matrix and weight.why_kept
+    ]
+
+
+def _shares(plan: Plan) -> dict[str | None, float]:
+    """The share of the matrices' bytes that is kept for each reason, largest first. None stands for the quantized."""
+    nbytes: Counter[str | None] = Counter()
+    for weight in [*plan.quantized, *plan.kept]:
+        nbytes[weight.why_kept] += weight.tensor.nbytes * weight.tensor.is_matrix
+    return {reason: part / nbytes.total() for reason, part in nbytes.most_common() if part}
+
+
+def quantized_share(plan: Plan) -> float:
+    return _shares(plan)[None]
+
+
+def notes(source: Source, plan: Plan, given_group_size: int | None) -> Iterator[str]:
+    preset = plan.preset
+    if preset.is_packed and given_group_size is None and plan.group_size != GROUP_SIZES[0]:
+        chosen = f"the group size is {plan.group_size}" if plan.group_size else "each channel has one scale"
+        yield f"{chosen}, since the usual group size of {GROUP_SIZES[0]} does not divide every layer's inner size"
+    if fused := [owner(weight.name) for weight in plan.kept if weight.why_kept == FUSED_WITH_KEPT]:
+        yield f"vLLM fuses {some(fused)} with layers that are kept, so they stay in float too"
+    if plan.dequantize:
+        effect = "" if preset.is_packed else ", and does not quantize its activations"
+        yield f'config.json has "dequantize": true, as this model needs: transformers loads it as floats{effect}'
+    if any(isinstance(source.layers.modules[owner(each.target or "")], Conv1D) for each in plan.quantized):
+        yield "Conv1D layers are saved as [in, out], which transformers loads and vLLM does not"
+
+
+def warnings(source: Source, plan: Plan, written: Written, quantized: list[Layer]) -> Iterator[str]:
+    shares = _shares(plan)
+    in_float = 1 - shares.pop(None)
+    unexpected = sum(share for reason, share in shares.items() if reason not in (EMBEDDING, HEAD, EXCLUDED, UNUSED))
+    if in_float > 1 - _LEAST_SHARE or unexpected > _MOST_UNEXPECTED_SHARE or FUSED_EXPERTS in shares:
+        parts = ", ".join(f"{share:.0%} as {reason}" for reason, share in shares.items() if share >= 0.005)
+        yield f"{in_float:.0%} of the matrices' bytes stay in float: {parts}"
+    if written.with_nan:
+        yield f"the float checkpoint has NaN in {some(written.with_nan)}, and so has the output"
+    if source.missing:
+        yield f"the float checkpoint is missing {some(source.missing)}, which the loader makes up, for the output too"
+    if poor := [each["name"] for each in quantized if each["sqnr_db"] is not None and each["sqnr_db"] < _LEAST_SQNR_DB]:
+        yield f"little is left of {some(poor)}, with an SQNR under {_LEAST_SQNR_DB} dB; consider excluding them"
+    if plan.group_size not in (None, *GROUP_SIZES):
+        yield f"vLLM's kernels do not take a group size of {plan.group_size}; they take 32, 64 and 128"

@@ -1,0 +1,190 @@
+"""Matrices on their way to the daemon, and codes and kept tensors on their way into the shards."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import struct
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
+from pathlib import Path
+from typing import Any
+
+import torch
+import urllib3
+from tqdm.auto import tqdm
+from transformers.modeling_utils import str_to_torch_dtype
+
+from .._client import Client
+from .._http import Error, Request, Stream, Unreachable
+from .._session import Session
+from ._checkpoint import Entry, encode_header, read_header, read_pieces
+from ._errors import some
+from ._output import Shards
+from ._planning._plan import Plan, Weight
+
+_BATCH_BYTES = 128 << 20
+_UPLOADS_AT_ONCE = 4
+_SESSION_SECONDS = 6 * 60 * 60  # The session of a client that was killed goes this long after its last use.
+
+
+def progress_bar(what: str, nbytes: int, progress: bool) -> Any:
+    return tqdm(desc=what, total=nbytes, unit="B", unit_scale=True, disable=not progress)
+
+
+@contextlib.contextmanager
+def open_session(client: Client, id: str | None, plan: Plan) -> Iterator[Session]:
+    """The session `id`, which stays, or else one that is deleted at the end."""
+    if id is not None:
+        session = client.session(id)
+        _refuse_other_weights(session, plan)
+        yield session
+        return
+    session = client.create_session(ttl_seconds=_SESSION_SECONDS)
+    is_reachable = True
+    try:
+        yield session
+    except Unreachable:
+        is_reachable = False
+        raise
+    finally:
+        # The session expires anyway, so a failure to delete it must not cost the user the result or the real error.
+        with contextlib.suppress(Error, Unreachable):
+            if is_reachable:
+                session.delete()
+
+
+def _refuse_other_weights(session: Session, plan: Plan) -> None:
+    try:
+        others = session.weights().keys() - {weight.name for weight in plan.quantized}
+    except Error as error:
+        if error.status == 404:
+            return
+        raise
+    if others:
+        raise ValueError(
+            f"the session {session.id} holds other weights ({some(others)}), which would be exported with these; "
+            "name a new session"
+        )
+
+
+def _batches(weights: Sequence[Weight]) -> Iterator[list[Weight]]:
+    batch: list[Weight] = []
+    nbytes = 0
+    for weight in weights:
+        batch.append(weight)
+        nbytes += weight.tensor.nbytes
+        if nbytes >= _BATCH_BYTES or weight is weights[-1]:
+            yield batch
+            batch, nbytes = [], 0
+
+
+def _as_matrix(entry: Entry) -> Entry:
+    """The daemon takes a stack of experts as one matrix with all their rows."""
+    return Entry(entry.dtype, (entry.count // entry.shape[-1], entry.shape[-1]), entry.nbytes)
+
+
+def upload(session: Session, plan: Plan, scale_dtype: torch.dtype, progress: bool) -> None:
+    preset, stop = plan.preset, threading.Event()
+    query = {
+        "dtype": preset.dtype,
+        "symmetric": preset.symmetric,
+        "block_size": plan.group_size,
+        "convention": preset.convention,
+        "method": preset.method,
+        "scale_dtype": str(scale_dtype).removeprefix("torch."),
+        "linear": True,
+    }
+
+    def send(batch: list[Weight]) -> int:
+        header = encode_header({weight.name: _as_matrix(weight.tensor) for weight in batch})
+        nbytes = sum(weight.tensor.nbytes for weight in batch)
+
+        def pieces() -> Iterator[bytes]:
+            yield header
+            for weight in batch:
+                for piece in weight.tensor.pieces():
+                    if stop.is_set():
+                        raise CancelledError
+                    yield piece
+
+        session._transport.write("POST", session._path("weights"), query, Stream(len(header) + nbytes, pieces))
+        return nbytes
+
+    total = sum(weight.tensor.nbytes for weight in plan.quantized)
+    # Leaving the pool waits for the calls in flight, since one that ended later would make a deleted session anew.
+    with progress_bar("quantizing", total, progress) as bar, ThreadPoolExecutor(_UPLOADS_AT_ONCE) as pool:
+        try:
+            for call in as_completed([pool.submit(send, batch) for batch in _batches(plan.quantized)]):
+                bar.update(call.result())
+        except Error as error:
+            if error.code != "not_finite":
+                raise
+            raise ValueError(f"the checkpoint is damaged ({error.detail}); download or save the model again") from error
+        finally:
+            stop.set()
+            pool.shutdown(cancel_futures=True)
+
+
+def _restack(plan: Plan, entries: dict[str, Entry]) -> dict[str, bytes]:
+    """Gives the codes and scales of each stack of experts its shape back. Returns the contents that change too."""
+    contents = {}
+    for weight in plan.quantized:
+        if len(shape := weight.tensor.shape) == 2:
+            continue
+        for name in entries.keys() & {weight.name, f"{weight.name}_packed", f"{weight.name}_scale"}:
+            entries[name] = dataclasses.replace(entries[name], shape=(*shape[:-1], entries[name].shape[-1]))
+        if (name := f"{weight.name}_shape") in entries:
+            contents[name] = struct.pack(f"<{len(shape)}q", *shape)
+            entries[name] = Entry("I64", (len(shape),), len(contents[name]))
+    return contents
+
+
+def _has_nan(piece: bytes, entry: Entry) -> bool:
+    if not entry.is_float:
+        return False
+    return bool(torch.frombuffer(bytearray(piece), dtype=str_to_torch_dtype[entry.dtype]).max().isnan())
+
+
+@dataclasses.dataclass(frozen=True)
+class Written:
+    entries: dict[str, Entry]
+    nbytes: int  # Of the files, headers included.
+    with_nan: set[str]  # The kept tensors that hold a NaN.
+
+
+def write_weights(session: Session, plan: Plan, folder: Path, progress: bool) -> Written:
+    """Streams the session's export, and the kept tensors from the float checkpoint, into shards."""
+    with_nan = set()
+
+    def watched(weight: Weight) -> Iterator[bytes]:
+        for piece in weight.tensor.pieces():
+            if _has_nan(piece, weight.tensor):
+                with_nan.add(weight.name)
+            yield piece
+
+    def write(response: urllib3.BaseHTTPResponse) -> Written:
+        exported = read_header(response)
+        entries = exported | {weight.name: weight.tensor for weight in plan.kept}
+        contents = _restack(plan, entries)
+        shards = Shards(folder, entries)
+
+        def counted(pieces: Iterable[bytes]) -> Iterator[bytes]:
+            for piece in pieces:
+                bar.update(len(piece))
+                yield piece
+
+        with progress_bar("writing", sum(entry.nbytes for entry in entries.values()), progress) as bar:
+            for name, entry in exported.items():
+                pieces: Iterable[bytes] = read_pieces(response, entry.nbytes)
+                if name in contents:
+                    response.read(entry.nbytes)
+                    pieces = [contents[name]]
+                shards.write(name, counted(pieces))
+            for weight in plan.kept:
+                shards.write(weight.name, counted(watched(weight)))
+        return Written(entries, sum(file.stat().st_size for file in shards.files), with_nan)
+
+    query = {"to": "compressed-tensors", "activations": plan.preset.activations}
+    return session._transport.send(Request("GET", session._path("export"), query), write)
