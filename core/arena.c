@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/queue.h>
 
 enum {
     BLOCK_ALIGNMENT = 64,
@@ -26,7 +27,7 @@ enum {
 
 /* The header of a block. It lies in the first BLOCK_ALIGNMENT bytes, and the usable memory follows. */
 typedef struct block {
-    struct block *previous, *next;
+    LIST_ENTRY(block) link;
     size_t size;
 } block;
 
@@ -38,7 +39,7 @@ typedef struct deferred {
 
 struct qd_arena {
     qd_allocator allocator;
-    block *blocks;
+    LIST_HEAD(, block) blocks;
     deferred *deferred;
     uint8_t *shared; /* The shared block that small allocations are taken from, or NULL. */
     size_t shared_size, shared_used;
@@ -81,21 +82,14 @@ static uint8_t *add_block(qd_arena *arena, size_t size, qd_error *err)
     block *added = arena->allocator.take(arena->allocator.state, size + BLOCK_ALIGNMENT, err);
     if (!added)
         return NULL;
-    *added = (block){.next = arena->blocks, .size = size + BLOCK_ALIGNMENT};
-    if (arena->blocks)
-        arena->blocks->previous = added;
-    arena->blocks = added;
+    added->size = size + BLOCK_ALIGNMENT;
+    LIST_INSERT_HEAD(&arena->blocks, added, link);
     return (uint8_t *)added + BLOCK_ALIGNMENT;
 }
 
 static void remove_block(qd_arena *arena, block *removed)
 {
-    if (removed->previous)
-        removed->previous->next = removed->next;
-    else
-        arena->blocks = removed->next;
-    if (removed->next)
-        removed->next->previous = removed->previous;
+    LIST_REMOVE(removed, link);
     arena->allocator.give_back(arena->allocator.state, removed, removed->size);
 }
 
@@ -183,8 +177,8 @@ void qd_arena_free(qd_arena *arena)
         return;
     for (const deferred *entry = arena->deferred; entry; entry = entry->next)
         entry->release(entry->resource);
-    while (arena->blocks)
-        remove_block(arena, arena->blocks);
+    while (!LIST_EMPTY(&arena->blocks))
+        remove_block(arena, LIST_FIRST(&arena->blocks));
     arena->allocator.give_back(arena->allocator.state, arena, sizeof *arena);
 }
 

@@ -15,6 +15,14 @@ char *qd_arena_format(qd_arena *arena, qd_error *err, const char *format, ...) Q
  * frees it. */
 qd_arena *qd_arena_sibling(const qd_arena *arena, qd_error *err);
 
+static inline void qd_arena_free_scoped(qd_arena *const *arena)
+{
+    qd_arena_free(*arena);
+}
+
+/* Frees a local arena when its variable goes out of scope, so that a function with scratch space can use QD_TRY. */
+#define QD_SCOPED __attribute__((cleanup(qd_arena_free_scoped)))
+
 /* Arranges for `release(resource)` to be called when the arena is freed. Such calls run in reverse order, before the
  * arena's memory goes. If this function fails, it calls `release` at once. */
 qd_status qd_arena_defer(qd_arena *arena, void (*release)(void *resource), void *resource, qd_error *err);

@@ -4,12 +4,6 @@
 
 #include "core/kernels/kernels.h"
 
-void qd_widen(const qd_kernels *kernels, qd_element element, size_t n, const void *source, float *out)
-{
-    if (n > 0)
-        kernels->widen(element, n, source, out);
-}
-
 const float *qd_floats_at(const qd_kernels *kernels, qd_element element, const void *data, size_t first, size_t n,
                           float *room)
 {
@@ -29,7 +23,7 @@ qd_status qd_tensor_to_floats(const qd_context *context, const qd_tensor *tensor
     float *floats = qd_tensor_new(context->arena, QD_F32, &source.shape, out, err);
     if (!floats)
         return qd_failure(err);
-    qd_widen(context->kernels, source.element, qd_tensor_count(&source), source.data, floats);
+    context->kernels->widen(source.element, qd_tensor_count(&source), source.data, floats);
     return QD_OK;
 }
 

@@ -24,9 +24,6 @@ static inline qd_piece qd_piece_slice(qd_piece piece, size_t offset, size_t coun
     return (qd_piece){piece.element, data, piece.first + offset, count};
 }
 
-/* Converts `n` elements, each rounded once to nearest even. A float64 beyond float32's range becomes an infinity. */
-void qd_widen(const qd_kernels *kernels, qd_element element, size_t n, const void *source, float *out);
-
 /* Gives `n` elements of `data`, from index `first` on, as float32. Elements that are float32 already are not copied;
  * others are converted into `room`. */
 const float *qd_floats_at(const qd_kernels *kernels, qd_element element, const void *data, size_t first, size_t n,

@@ -208,7 +208,7 @@ static qd_status dequantize(qd_cursor *cursor, const qd_slab *slab, const qd_ten
     if (zero_point.data) {
         QD_TRY(qd_buffer_reserve(&cursor->zeros, layout.groups * sizeof(float), err));
         float *zeros = (float *)cursor->zeros.data;
-        qd_widen(cursor->context->kernels, zero_point.element, layout.groups, zero_point.data, zeros);
+        cursor->context->kernels->widen(zero_point.element, layout.groups, zero_point.data, zeros);
         plan.zero = zeros;
     }
     /* No worker threads are used, so that the floats are still in this core's cache when the caller reads them. */
@@ -226,7 +226,7 @@ static qd_status read_floats(qd_cursor *cursor, size_t index, qd_tensor *out, qd
     *out = (qd_tensor){QD_F32, slab.shape, floats};
     if (!cursor->source.weight.kept)
         return dequantize(cursor, &slab, &codes, floats, err);
-    qd_widen(cursor->context->kernels, codes.element, slab.count, codes.data, floats);
+    cursor->context->kernels->widen(codes.element, slab.count, codes.data, floats);
     return QD_OK;
 }
 

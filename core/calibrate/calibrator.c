@@ -24,33 +24,27 @@ qd_status qd_calibrator_new(const qd_calibrator_settings *settings, qd_calibrato
 
 static qd_status add_summary(qd_calibrator *calibrator, const qd_summary *added, qd_error *err)
 {
-    qd_arena *arena = qd_arena_new(NULL, err);
-    if (!arena)
+    qd_arena *fresh = qd_arena_new(NULL, err);
+    if (!fresh)
         return qd_failure(err);
     const qd_status status =
-        qd_summary_merge(arena, &calibrator->settings, &calibrator->summary, added, &calibrator->summary, err);
-    if (status != QD_OK) {
-        qd_arena_free(arena);
-        return status;
-    }
-    qd_arena_free(calibrator->arena);
-    calibrator->arena = arena;
-    return QD_OK;
+        qd_summary_merge(fresh, &calibrator->settings, &calibrator->summary, added, &calibrator->summary, err);
+    qd_arena_free(status == QD_OK ? calibrator->arena : fresh);
+    if (status == QD_OK)
+        calibrator->arena = fresh;
+    return status;
 }
 
 qd_status qd_calibrator_collect(const qd_context *context, qd_calibrator *calibrator, const qd_tensor *batch,
                                 qd_error *err)
 {
-    qd_context scratch = *context;
-    scratch.arena = qd_arena_sibling(context->arena, err);
-    if (!scratch.arena)
+    qd_arena *arena QD_SCOPED = qd_arena_sibling(context->arena, err);
+    if (!arena)
         return qd_failure(err);
     qd_summary reduced;
-    qd_status status = qd_reduce(&scratch, &calibrator->settings, batch, "batch", &reduced, err);
-    if (status == QD_OK)
-        status = add_summary(calibrator, &reduced, err);
-    qd_arena_free(scratch.arena);
-    return status;
+    QD_TRY(qd_reduce(&(qd_context){context->kernels, arena, context->workers}, &calibrator->settings, batch, "batch",
+                     &reduced, err));
+    return add_summary(calibrator, &reduced, err);
 }
 
 qd_status qd_calibrator_merge(qd_calibrator *calibrator, const qd_calibrator *other, qd_error *err)

@@ -87,16 +87,12 @@ static qd_status add_floats(const qd_context *context, qd_tally *tally, size_t n
 
 qd_status qd_tally_add(const qd_context *context, qd_tally *tally, qd_piece piece, qd_error *err)
 {
-    const size_t size = qd_element_size(piece.element), run = piece.element == QD_F32 ? LONGEST_RUN : QD_TILE;
+    const size_t run = piece.element == QD_F32 ? LONGEST_RUN : QD_TILE;
     float widened[QD_TILE];
     for (size_t done = 0; done < piece.count; done += run) {
         const size_t n = qd_min_size(run, piece.count - done);
-        const void *source = (const uint8_t *)piece.data + done * size;
-        if (piece.element != QD_F32) {
-            context->kernels->widen(piece.element, n, source, widened);
-            source = widened;
-        }
-        QD_TRY(add_floats(context, tally, n, source, err));
+        const float *x = qd_floats_at(context->kernels, piece.element, piece.data, done, n, widened);
+        QD_TRY(add_floats(context, tally, n, x, err));
     }
     return QD_OK;
 }

@@ -9,15 +9,11 @@ qd_status qd_find_threshold(const qd_context *context, const qd_calibrator_setti
     qd_threshold_search *search = qd_methods[settings->method].search;
     if (!search || qd_observed_amax(summary, 0) == 0)
         return QD_OK;
-    qd_context scratch = *context;
-    scratch.arena = qd_arena_sibling(context->arena, err);
-    if (!scratch.arena)
+    qd_arena *scratch QD_SCOPED = qd_arena_sibling(context->arena, err);
+    if (!scratch)
         return qd_failure(err);
-
     const qd_distribution data = {&summary->histogram, summary->count, summary->min[0], summary->max[0]};
-    const qd_status status = search(&scratch, settings, &data, out, err);
-    qd_arena_free(scratch.arena);
-    return status;
+    return search(&(qd_context){context->kernels, scratch, NULL}, settings, &data, out, err);
 }
 
 qd_status qd_choose_range(const qd_context *context, const qd_calibrator_settings *settings, const qd_summary *summary,

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "core/convert.h"
+#include "core/kernels/kernels.h"
 
 enum { BUFFER_LENGTH = 512 }; /* How many elements are converted at a time, in a buffer on the stack. */
 
@@ -65,11 +66,11 @@ void qd_widen_to_doubles(const qd_kernels *kernels, qd_element element, size_t n
     case QD_U64:
         CONVERT(uint64_t, source, double, out, n);
         break;
-    default: /* Every other type fits float32 exactly, so it can go through qd_widen. */
+    default: /* Every other type fits float32 exactly, so it can be widened by the kernels. */
         for (size_t at = 0; at < n; at += BUFFER_LENGTH) {
             float floats[BUFFER_LENGTH];
             const size_t count = qd_min_size(BUFFER_LENGTH, n - at);
-            qd_widen(kernels, element, count, (const uint8_t *)source + at * qd_element_size(element), floats);
+            kernels->widen(element, count, (const uint8_t *)source + at * qd_element_size(element), floats);
             CONVERT(float, floats, double, out + at, count);
         }
     }

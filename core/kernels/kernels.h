@@ -32,7 +32,7 @@ typedef struct qd_gradient_arrays {
 struct qd_kernels {
     const char *name;
 
-    /* Converts elements of any type to float32. */
+    /* Converts any elements to float32, rounding to nearest even. A float64 beyond its range becomes an infinity. */
     void (*widen)(qd_element element, size_t n, const void *source, float *out);
     bool (*all_finite)(size_t n, const float *x);
 

@@ -106,26 +106,21 @@ static void add_part(void *argument, size_t part)
 static qd_status add_in_parts(const qd_context *context, shared_work *work, qd_extremes *extremes, bool *finite,
                               qd_error *err)
 {
-    qd_arena *scratch = qd_arena_sibling(context->arena, err);
+    qd_arena *scratch QD_SCOPED = qd_arena_sibling(context->arena, err);
     if (!scratch)
         return qd_failure(err);
     const size_t groups = work->layout->groups;
-    qd_status status = QD_OK;
-    for (size_t part = 0; part < work->split.parts && status == QD_OK; part++)
-        status = qd_extremes_init(scratch, groups, extremes->skip_non_finite, &work->extremes[part], err);
-
-    if (status == QD_OK) {
-        qd_run_parts(context->workers, work->split.parts, add_part, work);
-        for (size_t part = 0; part < work->split.parts; part++) {
-            const qd_extremes *found = &work->extremes[part];
-            for (size_t group = 0; group < groups; group++)
-                merge_group(extremes, group, found->min[group], found->max[group]);
-            extremes->skipped += found->skipped;
-            *finite = *finite && work->finite[part];
-        }
+    for (size_t part = 0; part < work->split.parts; part++)
+        QD_TRY(qd_extremes_init(scratch, groups, extremes->skip_non_finite, &work->extremes[part], err));
+    qd_run_parts(context->workers, work->split.parts, add_part, work);
+    for (size_t part = 0; part < work->split.parts; part++) {
+        const qd_extremes *found = &work->extremes[part];
+        for (size_t group = 0; group < groups; group++)
+            merge_group(extremes, group, found->min[group], found->max[group]);
+        extremes->skipped += found->skipped;
+        *finite = *finite && work->finite[part];
     }
-    qd_arena_free(scratch);
-    return status;
+    return QD_OK;
 }
 
 qd_status qd_extremes_add(const qd_context *context, const qd_layout *layout, qd_piece piece, const char *field,

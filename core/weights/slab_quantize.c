@@ -59,12 +59,8 @@ static qd_status for_each_slab(set_work *work, slab_step step, qd_error *err)
         slab.layout.whole = &job->tiling->shape;
         slab.layout.start = place.start;
         QD_TRY(job->read(job->state, slab.index, &slab.tensor.data, err));
-        slab.context.arena = qd_arena_sibling(work->context->arena, err);
-        if (!slab.context.arena)
-            return qd_failure(err);
-        const qd_status status = step(work, &slab, err);
-        qd_arena_free(slab.context.arena);
-        QD_TRY(status);
+        qd_arena *scratch QD_SCOPED = slab.context.arena = qd_arena_sibling(work->context->arena, err);
+        QD_TRY(scratch ? step(work, &slab, err) : qd_failure(err));
     }
     return QD_OK;
 }
@@ -175,10 +171,8 @@ static qd_status run_trials(set_work *work, const slab_work *slab, qd_error *err
     if (!y)
         return qd_failure(err);
     for (size_t trial = 0; trial < work->trial_count; trial++) {
-        qd_arena *arena = qd_arena_sibling(slab->context.arena, err);
-        const qd_status status = arena ? round_trip(work, slab, trial, arena, &x, y, err) : qd_failure(err);
-        qd_arena_free(arena);
-        QD_TRY(status);
+        qd_arena *scratch QD_SCOPED = qd_arena_sibling(slab->context.arena, err);
+        QD_TRY(scratch ? round_trip(work, slab, trial, scratch, &x, y, err) : qd_failure(err));
         add_squared_errors(slab, x.data, y, work->errors + trial * work->groups);
     }
     return QD_OK;
@@ -246,29 +240,21 @@ static qd_status write_codes(set_work *work, const slab_work *slab, qd_error *er
     return work->job->write(work->job->state, slab->index, &quantized, err);
 }
 
-static qd_status quantize_slab_set(set_work *work, qd_error *err)
-{
-    const qd_slab_job *job = work->job;
-    const qd_slab first = qd_tiling_slab(job->tiling, qd_tiling_member(job->tiling, work->set, 0));
-    QD_TRY(qd_scheme_scale_shape(&job->format->scheme, &first.shape, &work->group_shape, err));
-    work->first_element = first.start;
-    work->groups = qd_shape_count(&work->group_shape);
-    QD_TRY(qd_extremes_init(work->context->arena, work->groups, false, &work->extremes, err));
-    QD_TRY(for_each_slab(work, extend_extremes, err));
-    if (job->method == QD_CLIP_MSE)
-        QD_TRY(shrink_extremes(work, err));
-    return for_each_slab(work, write_codes, err);
-}
-
 qd_status qd_quantize_slab_set(const qd_context *context, const qd_slab_job *job, size_t set, qd_report *report,
                                qd_error *err)
 {
-    /* The work stays on one thread, so that a slab remains in that core's cache from one pass to the next. */
-    const qd_context scratch = {.kernels = context->kernels, .arena = qd_arena_sibling(context->arena, err)};
-    if (!scratch.arena)
+    qd_arena *scratch QD_SCOPED = qd_arena_sibling(context->arena, err);
+    if (!scratch)
         return qd_failure(err);
-    set_work work = {.context = &scratch, .job = job, .set = set, .report = report};
-    const qd_status status = quantize_slab_set(&work, err);
-    qd_arena_free(scratch.arena);
-    return status;
+    /* The work stays on one thread, so that a slab remains in that core's cache from one pass to the next. */
+    const qd_context alone = {context->kernels, scratch, NULL};
+    const qd_slab first = qd_tiling_slab(job->tiling, qd_tiling_member(job->tiling, set, 0));
+    set_work work = {.context = &alone, .job = job, .set = set, .first_element = first.start, .report = report};
+    QD_TRY(qd_scheme_scale_shape(&job->format->scheme, &first.shape, &work.group_shape, err));
+    work.groups = qd_shape_count(&work.group_shape);
+    QD_TRY(qd_extremes_init(scratch, work.groups, false, &work.extremes, err));
+    QD_TRY(for_each_slab(&work, extend_extremes, err));
+    if (job->method == QD_CLIP_MSE)
+        QD_TRY(shrink_extremes(&work, err));
+    return for_each_slab(&work, write_codes, err);
 }

@@ -64,7 +64,7 @@ Test(tensor, every_float16_widens_to_its_value)
     }
     const qd_kernels *tables[] = {&qd_kernels_scalar, context.kernels};
     for (size_t i = 0; i < QD_COUNT(tables); i++) {
-        qd_widen(tables[i], QD_F16, n, halves, actual);
+        tables[i]->widen(QD_F16, n, halves, actual);
         cr_assert_arr_eq(actual, expected, n * sizeof(float));
     }
 }

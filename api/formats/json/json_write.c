@@ -10,6 +10,7 @@
 #include "api/formats/write.h"
 #include "api/limits.h"
 #include "core/convert.h"
+#include "core/kernels/kernels.h"
 
 enum {
     TILE = 128,                            /* How many elements are printed after each check of the buffer's room. */
@@ -103,7 +104,7 @@ static char *print_elements(const qd_kernels *kernels, qd_element element, size_
     case QD_F32:
         break;
     default:
-        qd_widen(kernels, element, n, data, widened);
+        kernels->widen(element, n, data, widened);
         data = widened;
     }
     PRINT_EACH(float, print_float);
