@@ -10,8 +10,8 @@ typedef enum qd_method { QD_GET = 1, QD_POST = 2, QD_PUT = 4, QD_DELETE = 8 } qd
 typedef enum qd_route_flag {
     /* The route needs no token, and is never shed under load. */
     QD_ROUTE_OPEN = 1,
-    /* Has no effect: on every route, a large body takes a work slot. */
-    QD_ROUTE_HEAVY = 2,
+    /* A safetensors body may hold the types of api/formats/binary/opaque.h, which other routes refuse. */
+    QD_ROUTE_TAKES_OPAQUE = 2,
     /* The reply has tensors, the main one first, so it may be sent as .npy or safetensors. */
     QD_ROUTE_TENSORS = 4,
     /* The handler reads `call->body` itself, as a file. The route's fields come from the URL alone. */

@@ -112,12 +112,6 @@ qd_status qd_store_lease_record(qd_lease *lease, qd_arena *arena, qd_record_kind
 qd_status qd_store_lease_records(qd_lease *lease, qd_arena *arena, qd_record_kind kind, const char *session,
                                  bool with_state, qd_record **out, size_t *count, qd_error *err);
 
-static inline qd_status qd_store_lease_weights(qd_lease *lease, qd_arena *arena, const char *session, qd_record **out,
-                                               size_t *count, qd_error *err)
-{
-    return qd_store_lease_records(lease, arena, QD_RECORD_WEIGHT, session, false, out, count, err);
-}
-
 /* Creates an empty blob, and adds it to `lease`. */
 qd_status qd_store_create_blob(qd_txn *txn, qd_lease *lease, int64_t *blob, qd_error *err);
 qd_status qd_store_put_chunk(qd_txn *txn, int64_t blob, int64_t index, qd_bytes bytes, qd_error *err);

@@ -70,7 +70,7 @@ qd_status qd_calibrator_from_args(const qd_settings_args *args, qd_stored_calibr
         .track_amax = args->method.track_amax.value,
     };
     QD_TRY(apply_args(args, NULL, &out->settings, err));
-    QD_TRY(qd_settings_check_new(&out->settings, err));
+    QD_TRY(qd_settings_check(&out->settings, err));
     if (out->track_amax && out->settings.scheme.axis_count == QD_MAX_RANK)
         return qd_fail(err, QD_INVALID, "track_amax", "adds a dimension to the channels; keep fewer than %d axes",
                        QD_MAX_RANK);
@@ -94,7 +94,7 @@ qd_status qd_check_same_settings(const qd_settings_args *args, const qd_stored_c
     QD_TRY(check_given_alone(&asked, err));
 
     qd_label value;
-    const char *setting = qd_settings_compare(&stored->settings, &asked, rank, &value);
+    const char *setting = qd_settings_difference(&stored->settings, &asked, rank, &value);
     if (!setting && args->method.track_amax.given && args->method.track_amax.value != stored->track_amax)
         setting = qd_differs_in("track_amax", &value, stored->track_amax ? "true" : "false");
     if (!setting)

@@ -52,7 +52,7 @@ typedef struct observation {
 static bool is_same_range(const calibrated_range *a, const calibrated_range *b, size_t rank)
 {
     const size_t size = qd_tensor_size(&a->chosen.min);
-    return !qd_settings_difference(&a->settings, &b->settings, rank) &&
+    return !qd_settings_difference(&a->settings, &b->settings, rank, NULL) &&
            memcmp(a->chosen.min.data, b->chosen.min.data, size) == 0 &&
            memcmp(a->chosen.max.data, b->chosen.max.data, size) == 0;
 }

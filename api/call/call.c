@@ -3,6 +3,7 @@
 #include <strings.h>
 
 #include "api/call/exchange.h"
+#include "api/formats/binary/opaque.h"
 #include "api/formats/url.h"
 
 static qd_status bind_url(qd_exchange *exchange, const char *target, qd_error *err)
@@ -21,6 +22,9 @@ static qd_status bind_url(qd_exchange *exchange, const char *target, qd_error *e
 
 static qd_status bind_body(qd_exchange *exchange, qd_error *err)
 {
+    const qd_entries *entries = &exchange->call.body.entries;
+    for (size_t i = 0; i < entries->count && !(exchange->call.route->flags & QD_ROUTE_TAKES_OPAQUE); i++)
+        QD_TRY(qd_check_not_opaque(entries->items[i].opaque_dtype, entries->items[i].name, err));
     if (!(exchange->call.route->flags & QD_ROUTE_READS_FILE))
         QD_TRY(qd_bind_body(&exchange->binder, &exchange->call.body, err));
     return qd_bind_finish(&exchange->binder, err);

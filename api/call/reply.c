@@ -53,8 +53,8 @@ bool qd_call_wants_binary(const qd_call *call)
     const qd_int_arg asked = asked_format(qd_exchange_of(call));
     if (asked.given)
         return asked.value != QD_REPLY_JSON;
-    const qd_format sent = call->body.format;
-    return sent == QD_FORMAT_NPY || sent == QD_FORMAT_NPZ || sent == QD_FORMAT_SAFETENSORS;
+    const qd_body_format sent = call->body.format;
+    return sent == QD_BODY_NPY || sent == QD_BODY_NPZ || sent == QD_BODY_SAFETENSORS;
 }
 
 static const qd_tensor *first_tensor(const qd_value *reply)

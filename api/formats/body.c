@@ -93,8 +93,7 @@ static qd_status reserve_whole(qd_body_reader *reader, qd_error *err)
 
 static qd_body binary_body(const qd_body_reader *reader)
 {
-    return (qd_body){reader->container == QD_CONTAINER_NPY ? QD_FORMAT_NPY : QD_FORMAT_SAFETENSORS,
-                     reader->file.entries};
+    return (qd_body){reader->container == QD_CONTAINER_NPY ? QD_BODY_NPY : QD_BODY_SAFETENSORS, reader->file.entries};
 }
 
 static qd_status begin_stream(qd_body_reader *reader, const qd_body_sink *sink, qd_error *err)
@@ -277,15 +276,15 @@ static qd_status read_text(qd_arena *arena, qd_bytes encoded, qd_body *out, qd_e
     const qd_bytes trimmed = qd_bytes_trim(text);
     if (trimmed.size == 0)
         return QD_OK;
-    out->format = QD_FORMAT_JSON;
+    out->format = QD_BODY_JSON;
     if (trimmed.data[0] == '{')
         return qd_json_read_members(arena, text, "body", &out->entries, err);
 
     qd_entry entry = {.kind = QD_ENTRY_JSON, .text = trimmed};
     if (!is_json_array(trimmed) && !is_one_json_number(trimmed)) {
-        out->format = QD_FORMAT_TABLE;
+        out->format = QD_BODY_CSV;
         entry = (qd_entry){.kind = QD_ENTRY_TENSOR};
-        QD_TRY(qd_check_may_be_table(trimmed, err));
+        QD_TRY(qd_check_may_be_csv(trimmed, err));
         QD_TRY(qd_csv_read(arena, text, &entry.tensor, err));
     }
     out->entries = (qd_entries){qd_arena_copy(arena, &entry, 1, sizeof entry, err), 1};
@@ -307,7 +306,7 @@ static qd_status finish_binary(qd_body_reader *reader, qd_body *out, qd_error *e
 
 qd_status qd_body_reader_finish(qd_body_reader *reader, qd_body *out, qd_error *err)
 {
-    *out = (qd_body){.format = QD_FORMAT_NONE};
+    *out = (qd_body){.format = QD_BODY_NONE};
     if (!reader->gzip && reader->stage == STAGE_SNIFF && reader->size > 0)
         QD_TRY(end_sniffing(reader, err));
     if (reader->gzip)
@@ -322,6 +321,6 @@ qd_status qd_body_reader_finish(qd_body_reader *reader, qd_body *out, qd_error *
     const qd_bytes buffered = qd_buffer_bytes(&reader->buffered);
     if (reader->container == QD_CONTAINER_TEXT)
         return read_text(reader->arena, buffered, out, err);
-    out->format = QD_FORMAT_NPZ;
+    out->format = QD_BODY_NPZ;
     return qd_npz_read(reader->arena, buffered, reader->options.limits.max_body, &out->entries, err);
 }

@@ -5,14 +5,14 @@
 #include "api/limits.h"
 #include "core/tensor.h"
 
-typedef enum qd_format {
-    QD_FORMAT_NONE, /* An empty body. */
-    QD_FORMAT_JSON,
-    QD_FORMAT_TABLE,
-    QD_FORMAT_NPY,
-    QD_FORMAT_NPZ,
-    QD_FORMAT_SAFETENSORS,
-} qd_format;
+typedef enum qd_body_format {
+    QD_BODY_NONE, /* An empty body. */
+    QD_BODY_JSON,
+    QD_BODY_CSV,
+    QD_BODY_NPY,
+    QD_BODY_NPZ,
+    QD_BODY_SAFETENSORS,
+} qd_body_format;
 
 /* A safetensors file that quantd wrote has this key in `__metadata__`. Only then are the other keys parameters. */
 #define QD_METADATA_MARK "quantd"
@@ -29,7 +29,8 @@ typedef struct qd_entry {
     qd_entry_kind kind;
     bool is_bare; /* The name stood in a query string with no `=` after it. */
     qd_bytes text;
-    qd_tensor tensor; /* The shape has passed qd_shape_check. `data` is NULL only in a streamed body. */
+    qd_tensor tensor;    /* The shape has passed qd_shape_check. `data` is NULL only in a streamed body. */
+    size_t opaque_dtype; /* If not 0, the tensor's real type, from binary/opaque.h. */
 } qd_entry;
 
 typedef struct qd_entries {
@@ -38,7 +39,7 @@ typedef struct qd_entries {
 } qd_entries;
 
 typedef struct qd_body {
-    qd_format format;
+    qd_body_format format;
     qd_entries entries; /* Tensors come in the order of their bytes. No tensor's name comes twice. */
 } qd_body;
 

@@ -84,7 +84,7 @@ qd_status qd_refuse_binary(qd_bytes start, qd_error *err)
         "a byte order mark), compress only with gzip, and " QD_SEND_IT_WHOLE);
 }
 
-qd_status qd_check_may_be_table(qd_bytes text, qd_error *err)
+qd_status qd_check_may_be_csv(qd_bytes text, qd_error *err)
 {
     static const char part_header[] = "\nContent-Disposition:";
     if (qd_bytes_start_with(text, "--") &&

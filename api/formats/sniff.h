@@ -22,6 +22,6 @@ qd_container qd_sniff(qd_bytes start);
 qd_status qd_refuse_binary(qd_bytes start, qd_error *err);
 
 /* Call this before reading text as CSV. It fails if the text is plainly something else, such as a web page. */
-qd_status qd_check_may_be_table(qd_bytes text, qd_error *err);
+qd_status qd_check_may_be_csv(qd_bytes text, qd_error *err);
 
 #endif

@@ -157,7 +157,7 @@ static qd_status bind_all_tensors(const qd_binder *binder, const qd_binding *bin
         if (entry->kind != QD_ENTRY_TENSOR)
             continue;
         QD_TRY(qd_check_name(entry->name, "body", err));
-        tensors->items[tensors->count++] = (qd_named_tensor){entry->name, entry->tensor};
+        tensors->items[tensors->count++] = (qd_named_tensor){entry->name, entry->tensor, entry->opaque_dtype};
     }
     return QD_OK;
 }
@@ -229,7 +229,7 @@ static qd_status bind_archive(const qd_binder *binder, const qd_entries *entries
 
 qd_status qd_bind_body(qd_binder *binder, const qd_body *body, qd_error *err)
 {
-    if (body->format == QD_FORMAT_SAFETENSORS || body->format == QD_FORMAT_NPZ)
+    if (body->format == QD_BODY_SAFETENSORS || body->format == QD_BODY_NPZ)
         return bind_archive(binder, &body->entries, err);
     return qd_bind_entries(binder, &body->entries, err);
 }

@@ -46,6 +46,7 @@ typedef struct qd_tensor_arg {
 typedef struct qd_named_tensor {
     const char *name; /* A valid name, or NULL in a list. */
     qd_tensor tensor;
+    size_t opaque_dtype; /* As in qd_entry. */
 } qd_named_tensor;
 
 typedef struct qd_tensors_arg {

@@ -120,6 +120,7 @@ static qd_status create_calibrator(qd_call *call, qd_txn *txn, const qd_session 
         QD_TRY(qd_about_calibrator(record.name, status, err));
     } else {
         QD_TRY(qd_calibrator_from_args(&args->settings, &record.stored, err));
+        QD_TRY(qd_settings_check_new(&record.stored.settings, err));
         QD_TRY(qd_put_calibrator(txn, query.arena, session->id, &record, err));
     }
     return answer_with(call, session->id, &record, &record.stored.settings, err);

@@ -136,8 +136,8 @@ static qd_status handle_average(qd_call *call, const void *arguments, qd_error *
 }
 
 #define MODULE(module, field_list, args_type, handler)                                                                 \
-    .methods = QD_POST | QD_PUT, .path = "/oneflow/" module, .flags = QD_ROUTE_HEAVY | QD_ROUTE_TENSORS,               \
-    .fields = (field_list), .args_size = sizeof(args_type), .handle = (handler)
+    .methods = QD_POST | QD_PUT, .path = "/oneflow/" module, .flags = QD_ROUTE_TENSORS, .fields = (field_list),        \
+    .args_size = sizeof(args_type), .handle = (handler)
 
 const qd_route qd_oneflow_routes[] = {
     {MODULE("quantization", rounding_fields, rounding_args, handle_rounding), .variant = &(const bool){true},

@@ -189,7 +189,7 @@ static qd_status handle_input(qd_call *call, const void *raw_args, qd_error *err
  * therefore no longer match its axis, and must not be checked against it. */
 static bool has_lost_its_channels(const qd_call *call, const quantize_args *args, const qd_scheme *scheme)
 {
-    return call->body.format == QD_FORMAT_JSON && (scheme->axis_count > 0 || scheme->block_size > 0) &&
+    return call->body.format == QD_BODY_JSON && (scheme->axis_count > 0 || scheme->block_size > 0) &&
            qd_tensor_count(&args->values.value) == 0 && qd_tensor_count(&args->input.value) == 0;
 }
 

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "api/formats/binary/opaque.h"
 #include "api/params/globs.h"
 #include "api/weights/upload.h"
 
@@ -22,7 +23,7 @@ typedef struct upload_state {
 static bool is_checkpoint(const qd_call *call, const qd_upload_args *args)
 {
     return !args->name.given ||
-           (call->body.format == QD_FORMAT_SAFETENSORS && fnmatch("*.safetensors", args->name.value, 0) == 0);
+           (call->body.format == QD_BODY_SAFETENSORS && fnmatch("*.safetensors", args->name.value, 0) == 0);
 }
 
 static qd_status read_settings(const qd_upload_args *args, bool has_rows, qd_weight *out, qd_error *err)
@@ -76,6 +77,7 @@ static void describe_weight(const qd_upload_args *args, bool in_checkpoint, cons
     weight->shape = named->tensor.shape;
     weight->kept = in_checkpoint && is_kept(args, named);
     if (weight->kept) {
+        weight->opaque_dtype = named->opaque_dtype;
         weight->excluded_by = args->exclude.given ? qd_globs_match(&args->exclude, weight->name) : NULL;
         return;
     }
@@ -97,7 +99,7 @@ static qd_status check_lone_tensor(const qd_upload_args *args, const qd_tensors_
                        "chooses among the tensors of a checkpoint; leave it out for one weight");
     if (qd_tensor_count(&tensors->items[0].tensor) == 0)
         return qd_fail(err, QD_INVALID, "input", "has no elements; send at least one value");
-    return QD_OK;
+    return qd_check_not_opaque(tensors->items[0].opaque_dtype, "input", err);
 }
 
 /* If a checkpoint is refused because of one tensor, this puts the tensor's name before the error's detail. */

@@ -50,7 +50,7 @@ qd_status qd_calibrator_collect(const qd_context *context, qd_calibrator *calibr
 qd_status qd_calibrator_merge(qd_calibrator *calibrator, const qd_calibrator *other, qd_error *err)
 {
     const size_t rank = other->summary.batches > 0 ? other->summary.rank : QD_UNKNOWN_RANK;
-    const char *setting = qd_settings_difference(&calibrator->settings, &other->settings, rank);
+    const char *setting = qd_settings_difference(&calibrator->settings, &other->settings, rank, NULL);
     if (setting)
         return qd_fail(err, QD_CONFLICT, setting, "differs between the calibrators; make both from the same settings");
     return add_summary(calibrator, &other->summary, err);

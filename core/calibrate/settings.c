@@ -49,8 +49,8 @@ qd_status qd_settings_check_new(const qd_calibrator_settings *settings, qd_error
     return QD_OK;
 }
 
-const char *qd_settings_compare(const qd_calibrator_settings *a, const qd_calibrator_settings *b, size_t rank,
-                                qd_label *value)
+const char *qd_settings_difference(const qd_calibrator_settings *a, const qd_calibrator_settings *b, size_t rank,
+                                   qd_label *value)
 {
     if (a->method != b->method)
         return qd_differs_in("method", value, "%s", qd_method_names[a->method]);

@@ -34,6 +34,7 @@ WEIGHTS: dict[str, dict[str, Any]] = {
     "int12": {"dtype": "int12", "symmetric": False},
     "float8": {"dtype": "float8_e5m2"},
     "float4": {"dtype": "float4_e2m1fn", "block_size": 8},
+    "narrow_scales": {"scale_dtype": "bfloat16", "symmetric": False, "linear": True},
 }
 
 
@@ -50,6 +51,8 @@ def fill(daemon: Daemon) -> None:
     # This weight fills several chunks. Its values repeat, so that the recorded files compress well.
     long = np.tile(random.standard_normal((3, 8)), (1, 10_000)).astype(np.float16)
     daemon.post("/sessions/s/weights", safetensors.numpy.save({"long": long, "kept": np.arange(4)})).ok()
+    kept = {"excluded": np.ones((2, 2), np.float32), "complex": np.complex64([1j, 2])}
+    daemon.post("/sessions/s/weights", safetensors.numpy.save(kept), exclude="ex*").ok()
 
 
 def answers(daemon: Daemon) -> bytes:

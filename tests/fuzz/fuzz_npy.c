@@ -16,7 +16,7 @@ static void check(const qd_context *context, qd_bytes input)
     const outcome result = check_any_delivery(context->arena, join_pieces(context->arena, (qd_pieces){parts, 2}));
     if (result.error.status != QD_OK)
         return;
-    REQUIRE(result.body.format == QD_FORMAT_NPY);
+    REQUIRE(result.body.format == QD_BODY_NPY);
     REQUIRE(qd_tensor_size(&result.body.entries.items[0].tensor) == input.size - length);
     check_binary_round_trips(context, &result.body);
 }

@@ -13,7 +13,7 @@ static void check(const qd_context *context, qd_bytes input)
     qd_bytes parts[] = {{prefix, sizeof prefix}, input};
 
     const outcome result = check_any_delivery(context->arena, join_pieces(context->arena, (qd_pieces){parts, 2}));
-    if (result.error.status != QD_OK || result.body.format != QD_FORMAT_SAFETENSORS)
+    if (result.error.status != QD_OK || result.body.format != QD_BODY_SAFETENSORS)
         return;
     size_t offset = length;
     for (size_t i = 0; i < result.body.entries.count; i++) {

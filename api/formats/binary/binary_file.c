@@ -1,9 +1,9 @@
 #include "api/formats/binary/binary_file.h"
 
 #include <inttypes.h>
-#include <stdlib.h>
 #include <string.h>
 
+#include "api/formats/names.h"
 #include "api/formats/text/text.h"
 
 enum { SCRATCH_SIZE = 65536, TRANSPOSE_TILE = 32 };
@@ -22,11 +22,6 @@ qd_status qd_claimed_shape_check(const qd_shape *shape, const char *field, qd_er
     return QD_OK;
 }
 
-static int compare_names(const void *a, const void *b)
-{
-    return strcmp(*(const char *const *)a, *(const char *const *)b);
-}
-
 qd_status qd_check_names_differ(qd_arena *arena, qd_entries entries, qd_error *err)
 {
     const char **names = qd_arena_alloc(arena, entries.count, sizeof *names, err);
@@ -36,11 +31,8 @@ qd_status qd_check_names_differ(qd_arena *arena, qd_entries entries, qd_error *e
     for (size_t i = 0; i < entries.count; i++)
         if (entries.items[i].kind == QD_ENTRY_TENSOR)
             names[count++] = entries.items[i].name;
-    qsort(names, count, sizeof *names, compare_names);
-    for (size_t i = 1; i < count; i++)
-        if (strcmp(names[i - 1], names[i]) == 0)
-            return qd_fail(err, QD_UNREADABLE, names[i], "two tensors have this name; give each its own");
-    return QD_OK;
+    const char *repeated = qd_repeated_name(names, count);
+    return repeated ? qd_fail(err, QD_UNREADABLE, repeated, "two tensors have this name; give each its own") : QD_OK;
 }
 
 uint64_t qd_read_little_endian(const uint8_t *bytes, size_t size)

@@ -22,6 +22,15 @@ static const struct qd_opaque_dtype {
     {"C64", "complex64", QD_U64, 64},
 };
 
+static inline qd_status qd_check_not_opaque(size_t opaque_dtype, const char *name, qd_error *err)
+{
+    if (opaque_dtype == 0)
+        return QD_OK;
+    return qd_fail(err, QD_UNSUPPORTED, name,
+                   "has the dtype %s, which only a checkpoint may hold; convert it to float32 (F32)",
+                   qd_opaque_dtypes[opaque_dtype].safetensors_dtype);
+}
+
 /* The shape that the file gives a tensor whose integers have `shape`. */
 static inline qd_shape qd_opaque_shape(size_t opaque_dtype, const qd_shape *shape)
 {

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "api/formats/binary/opaque.h"
 #include "api/formats/json/json_document.h"
 #include "api/formats/json/json_read.h"
 #include "api/formats/text/text.h"
@@ -40,15 +41,33 @@ static bool read_sizes(const json_t *list, size_t capacity, size_t *out, size_t 
     return json_is_array(list);
 }
 
-static qd_status read_dtype(const char *dtype, const char *name, qd_element *out, qd_error *err)
+static qd_status read_opaque_dtype(size_t opaque_dtype, qd_entry *entry, qd_error *err)
+{
+    const struct qd_opaque_dtype *type = &qd_opaque_dtypes[opaque_dtype];
+    qd_shape *shape = &entry->tensor.shape;
+    entry->opaque_dtype = opaque_dtype;
+    entry->tensor.element = type->element;
+    if (type->bits >= 8)
+        return QD_OK;
+    if (shape->rank == 0 || shape->dims[shape->rank - 1] * type->bits % 8 != 0)
+        return qd_fail(err, QD_UNSUPPORTED, entry->name,
+                       "its rows of %s do not fill whole bytes; pad its last dimension", type->safetensors_dtype);
+    shape->dims[shape->rank - 1] = shape->dims[shape->rank - 1] * type->bits / 8;
+    return QD_OK;
+}
+
+static qd_status read_dtype(const char *dtype, qd_entry *entry, qd_error *err)
 {
     for (size_t i = 0; i < qd_element_count; i++) {
         if (strcmp(dtype, qd_elements[i].safetensors_dtype) == 0) {
-            *out = (qd_element)i;
+            entry->tensor.element = (qd_element)i;
             return QD_OK;
         }
     }
-    return qd_fail(err, QD_UNSUPPORTED, name, "has the dtype %s, which is not read; convert it to float32 (F32)",
+    for (size_t i = 1; i < QD_COUNT(qd_opaque_dtypes); i++)
+        if (strcmp(dtype, qd_opaque_dtypes[i].safetensors_dtype) == 0)
+            return read_opaque_dtype(i, entry, err);
+    return qd_fail(err, QD_UNSUPPORTED, entry->name, "has the dtype %s, which is not read; convert it to float32 (F32)",
                    qd_excerpt_of((qd_bytes){(const uint8_t *)dtype, strlen(dtype)}).text);
 }
 
@@ -65,14 +84,15 @@ static qd_status read_description(const json_t *description, placed_tensor *out,
         return qd_fail(err, QD_UNREADABLE, name,
                        "the safetensors header must give it a dtype, a shape of whole numbers and two data_offsets; "
                        "save the file with the safetensors library");
-    QD_TRY(read_dtype(dtype, name, &tensor->element, err));
     QD_TRY(qd_claimed_shape_check(&tensor->shape, name, err));
+    const qd_shape stated = tensor->shape;
+    QD_TRY(read_dtype(dtype, &out->entry, err));
     out->begin = offsets[0];
     out->end = offsets[1];
     if (out->end < out->begin || out->end - out->begin != qd_tensor_size(tensor))
         return qd_fail(err, QD_UNREADABLE, name,
                        "its data_offsets are [%zu, %zu], but the shape %s of %s takes %zu bytes; save the file again",
-                       out->begin, out->end, qd_shape_text(&tensor->shape).text, dtype, qd_tensor_size(tensor));
+                       out->begin, out->end, qd_shape_text(&stated).text, dtype, qd_tensor_size(tensor));
     return QD_OK;
 }
 

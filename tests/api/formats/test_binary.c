@@ -72,7 +72,7 @@ Test(binary, wrong_safetensors_headers_are_refused)
         {"{" TENSOR("a", "F32", "[-2]", "[0,8]") "}", QD_UNREADABLE, "whole numbers"},
         {"{" TENSOR("a", "F32", "[2.0]", "[0,8]") "}", QD_UNREADABLE, "whole numbers"},
         {"{" TENSOR("a", "F32", "[2]", "[0,8,8]") "}", QD_UNREADABLE, "two data_offsets"},
-        {"{" TENSOR("a", "C64", "[1]", "[0,8]") "}", QD_UNSUPPORTED, "C64"},
+        {"{" TENSOR("a", "C32", "[1]", "[0,4]") "}", QD_UNSUPPORTED, "C32"},
         {"{" TENSOR("a", "U8", "[4294967296,4294967296]", "[0,0]") "}", QD_TOO_LARGE, "too large"},
         {"{" TENSOR("a\\u0000", "F32", "[2]", "[0,8]") "}", QD_INVALID, "NUL"},
         {"{\"__metadata__\":{\"k\":1}}", QD_INVALID, "__metadata__: k"},

@@ -220,25 +220,25 @@ Test(body, a_header_length_is_not_taken_for_another_format)
         const qd_tensor tensor = tensor_in(safetensors_file(header, "\x07", 1));
         cr_expect_str_eq(tensor_text(&tensor), "7");
     }
-    cr_expect(read_body(arena, bytes_of("{\"amax\":{\"data\":1}}"), (delivery){0}).body.format == QD_FORMAT_JSON);
+    cr_expect(read_body(arena, bytes_of("{\"amax\":{\"data\":1}}"), (delivery){0}).body.format == QD_BODY_JSON);
 }
 
 Test(body, text_is_json_a_table_or_nothing)
 {
     const struct {
         const char *text;
-        qd_format format;
-    } cases[] = {{"", QD_FORMAT_NONE},
-                 {" \r\n", QD_FORMAT_NONE},
-                 {"-1.5e3\n", QD_FORMAT_JSON},
-                 {"\n[1]", QD_FORMAT_JSON},
-                 {"1\n2", QD_FORMAT_TABLE},
-                 {".5", QD_FORMAT_TABLE},
-                 {"05", QD_FORMAT_TABLE},
-                 {"1.", QD_FORMAT_TABLE},
-                 {"PAR1,PAR2\n1,2", QD_FORMAT_TABLE},
-                 {"[mV],[mA]\n1,2\n", QD_FORMAT_TABLE},
-                 {"[NaN,\n1]", QD_FORMAT_JSON}};
+        qd_body_format format;
+    } cases[] = {{"", QD_BODY_NONE},
+                 {" \r\n", QD_BODY_NONE},
+                 {"-1.5e3\n", QD_BODY_JSON},
+                 {"\n[1]", QD_BODY_JSON},
+                 {"1\n2", QD_BODY_CSV},
+                 {".5", QD_BODY_CSV},
+                 {"05", QD_BODY_CSV},
+                 {"1.", QD_BODY_CSV},
+                 {"PAR1,PAR2\n1,2", QD_BODY_CSV},
+                 {"[mV],[mA]\n1,2\n", QD_BODY_CSV},
+                 {"[NaN,\n1]", QD_BODY_JSON}};
     for (size_t i = 0; i < QD_COUNT(cases); i++) {
         const outcome result = read_body(arena, bytes_of(cases[i].text), (delivery){0});
         cr_expect(result.error.status == QD_OK && result.body.format == cases[i].format, "%s", cases[i].text);

@@ -369,9 +369,6 @@ MAKERS = {
             max=[1],
         ),
     ),
-    "empty state file": lambda daemon, session, axis: daemon.post(
-        f"/sessions/{session}/merge", state_file([{"name": "input", "settings": {"axis": axis}}])
-    ),
     "put": lambda daemon, session, axis: daemon.put(calibrator_path(session), axis=axis),
 }
 
@@ -379,7 +376,7 @@ MAKERS = {
 # Without a batch the rank is unknown, and 0 and -2 may be different axes.
 @pytest.mark.parametrize(
     ("maker", "axis"),
-    [(maker, "0,0") for maker in MAKERS] + [(m, "0,-2") for m in MAKERS if m not in ("empty state file", "put")],
+    [(maker, "0,0") for maker in MAKERS] + [(m, "0,-2") for m in MAKERS if m != "put"],
 )
 def test_a_repeated_axis_makes_no_calibrator(quantd, session, maker, axis):
     MAKERS[maker](quantd, session, axis).refused(400, "axis")
@@ -402,5 +399,7 @@ def test_a_stored_calibrator_with_a_repeated_axis_can_be_read_and_deleted(start_
     assert (listed["input"]["axis"], listed["sound"]["amax"]) == ([0, 0], 3)
     assert daemon.get(calibrator_path("s")).json()["axis"] == [0, 0]
     daemon.post("/calibrate", [[1, 2]], session="s").refused(400, "axis")
+    daemon.post("/sessions/copy/merge", daemon.get("/sessions/s/export", to="state").ok().body).ok()
+    assert daemon.get("/sessions/copy/calibrators").json()["calibrators"] == listed
     daemon.delete(calibrator_path("s")).ok()
     daemon.post("/calibrate", [[1, 2]], session="s").ok()

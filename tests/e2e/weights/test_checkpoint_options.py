@@ -1,5 +1,7 @@
 """scale_dtype and linear, and what a checkpoint's kept tensors may hold."""
 
+import json
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -91,3 +93,36 @@ def test_kept_tensors_that_are_not_finite_are_named(quantd, session, element):
     model = {"fine": np.ones(3, element), "late": late, "mask": np.array([0, -np.inf], element), "ids": np.arange(3)}
     assert sorted(upload(quantd, session, model).ok().json()["non_finite"]) == ["late", "mask"]
     assert upload(quantd, session, {"fine": model["fine"]}).ok().json()["non_finite"] == []
+
+
+def file_of(dtype, shape, data):
+    header = json.dumps({"t": {"dtype": dtype, "shape": shape, "data_offsets": [0, len(data)]}}).encode()
+    return len(header).to_bytes(8, "little") + header + data
+
+
+@pytest.mark.parametrize(
+    ("dtype", "name", "size"),
+    [
+        ("F8_E8M0", "float8_e8m0fnu", 8),
+        ("F8_E4M3FNUZ", "float8_e4m3fnuz", 8),
+        ("F8_E5M2FNUZ", "float8_e5m2fnuz", 8),
+        ("F4", "float4_e2m1fn", 4),
+        ("F6_E2M3", "float6_e2m3fn", 6),
+        ("F6_E3M2", "float6_e3m2fn", 6),
+        ("C64", "complex64", 64),
+    ],
+)
+def test_types_that_quantd_cannot_compute_with_are_kept(quantd, session, dtype, name, size):
+    data = bytes(range(200 - size, 200))
+    file = file_of(dtype, [2, 4], data)
+    assert quantd.post(f"/sessions/{session}/weights", file).ok().json()["kept"] == 1
+    listed = quantd.get(f"/sessions/{session}/weights").json()["weights"]["t"]
+    assert (listed["shape"], listed["original_dtype"], listed["stored_bytes"]) == ([2, 4], name, size)
+    assert stored(quantd, session, "t")["values"].tobytes() == data
+    for path in ("/quantize", "/calibrate", f"/sessions/{session}/weights/t"):
+        quantd.put(path, file).refused(415, dtype, "F32")
+
+
+@pytest.mark.parametrize("shape", [[], [2, 3]])
+def test_packed_rows_must_fill_whole_bytes(quantd, session, shape):
+    quantd.post(f"/sessions/{session}/weights", file_of("F4", shape, b"abc")).refused(415, "whole bytes")
