@@ -118,7 +118,7 @@ def test_types_that_quantd_cannot_compute_with_are_kept(quantd, session, dtype, 
     assert quantd.post(f"/sessions/{session}/weights", file).ok().json()["kept"] == 1
     listed = quantd.get(f"/sessions/{session}/weights").json()["weights"]["t"]
     assert (listed["shape"], listed["original_dtype"], listed["stored_bytes"]) == ([2, 4], name, size)
-    assert stored(quantd, session, "t")["values"].tobytes() == data
+    assert quantd.get(f"/sessions/{session}/weights/t", format="npy").array().tobytes() == data
     for path in ("/quantize", "/calibrate", f"/sessions/{session}/weights/t"):
         quantd.put(path, file).refused(415, dtype, "F32")
 
