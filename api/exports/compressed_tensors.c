@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "api/blobs/arena_lease.h"
+#include "api/exports/compressed_tensors_ignore.h"
 #include "api/exports/compressed_tensors_parts.h"
 #include "api/exports/compressed_tensors_rules.h"
 
@@ -16,7 +17,7 @@ static const char *const activations[] = {[ACTIVATIONS_FLOAT] = "float", [ACTIVA
 
 const qd_field qd_checkpoint_export_fields[] = {
     {QD_FIELD(qd_checkpoint_export_args, file, CHOICE), .choices = files, .fallback = "model",
-     .help = "For compressed-tensors: model is model.safetensors, and config is what to merge into config.json."},
+     .help = "For compressed-tensors: model is model.safetensors, and config is what config.json needs."},
     {QD_FIELD(qd_checkpoint_export_args, activations, CHOICE), .choices = activations, .fallback = "float",
      .help =
          "For compressed-tensors: per_token has the loader quantize activations too. Give the same for both files."},
@@ -26,6 +27,7 @@ const qd_field qd_checkpoint_export_fields[] = {
 typedef struct export_job {
     qd_arena *arena;
     qd_checkpoint checkpoint;
+    qd_model_config model;
     qd_scheme scheme;
     bool per_token;
 } export_job;
@@ -52,34 +54,16 @@ static qd_value *put_codes(qd_value *group, const char *name, const export_job *
     return codes;
 }
 
-static qd_status put_ignored(qd_value *config, const export_job *job, qd_error *err)
-{
-    qd_value *ignored = qd_put_array(config, "ignore");
-    /* A model whose head is tied to its embeddings has no lm_head tensor, but the loader still has to be told to
-     * leave that layer unquantized. */
-    const qd_weight *head = qd_checkpoint_find(&job->checkpoint, "", 0, "lm_head.weight");
-    if (!head || head->kept)
-        qd_put_text(ignored, NULL, "lm_head");
-    for (size_t i = 0; i < job->checkpoint.count; i++) {
-        const qd_weight *weight = &job->checkpoint.weights[i];
-        if (!weight->kept || weight == head || qd_module_length(weight) == 0)
-            continue;
-        const char *module = qd_arena_text(job->arena, weight->name, qd_module_length(weight), err);
-        if (!module)
-            return qd_failure(err);
-        qd_put_text(ignored, NULL, module);
-    }
-    return QD_OK;
-}
-
-static qd_status put_config(qd_value *reply, const export_job *job, qd_error *err)
+static qd_status put_config(qd_value *config, const export_job *job, qd_error *err)
 {
     const char *format = is_packed(job) ? "pack-quantized" : is_float(job) ? "float-quantized" : "int-quantized";
-    qd_value *config = qd_put_object(reply, "quantization_config");
     qd_put_text(config, "quant_method", "compressed-tensors");
     qd_put_text(config, "quantization_status", "compressed");
     qd_put_text(config, "format", format);
-    QD_TRY(put_ignored(config, job, err));
+    /* Such a model's code reads its layers' float weights, so transformers must make them while it loads. */
+    if (job->model.is_encoder_decoder)
+        qd_put_bool(config, "dequantize", true);
+    QD_TRY(qd_put_ignored(job->arena, qd_put_array(config, "ignore"), &job->checkpoint, err));
 
     qd_value *group = qd_put_object(qd_put_object(config, "config_groups"), "group_0");
     qd_put_text(qd_put_array(group, "targets"), NULL, "Linear");
@@ -162,8 +146,9 @@ static qd_status send_model(qd_call *call, const export_job *job, qd_error *err)
                       0};
     qd_weight_source *sources = qd_arena_alloc(job->arena, count, sizeof(*sources), err);
     qd_stream_part *parts = qd_arena_alloc(job->arena, count * MOST_TENSORS_PER_WEIGHT, sizeof(*parts), err);
+    qd_header_entry *entries = qd_arena_alloc(job->arena, count * MOST_TENSORS_PER_WEIGHT, sizeof(*entries), err);
     qd_value *root = qd_value_new_root(job->arena, err);
-    if (!plan.tensors || !sources || !parts || !root)
+    if (!plan.tensors || !sources || !parts || !entries || !root)
         return qd_failure(err);
     for (size_t i = 0; i < count; i++) {
         sources[i] = (qd_weight_source){.store = call->service->store, .weight = job->checkpoint.weights[i]};
@@ -171,23 +156,36 @@ static qd_status send_model(qd_call *call, const export_job *job, qd_error *err)
     }
     qsort(plan.tensors, plan.count, sizeof(*plan.tensors), compare_tensors);
 
+    /* The header lists the tensors by name. Their data goes by falling element size, which aligns every one. */
+    size_t placed = 0, offset = 0;
+    for (size_t size = sizeof(int64_t); size > 0; size /= 2)
+        for (size_t i = 0; i < plan.count; i++) {
+            const file_tensor *tensor = &plan.tensors[i];
+            if (qd_element_size(tensor->tensor.element) != size)
+                continue;
+            entries[i] =
+                (qd_header_entry){tensor->name, &tensor->tensor, tensor->part.source->weight.opaque_dtype, offset};
+            parts[placed++] = tensor->part;
+            offset += tensor->part.size;
+        }
     qd_put_text(root, "format", "pt");
-    for (size_t i = 0; i < plan.count; i++) {
-        qd_put_tensor(root, plan.tensors[i].name, &plan.tensors[i].tensor);
-        parts[i] = plan.tensors[i].part;
-    }
     QD_TRY(qd_value_check(root, err));
     qd_bytes header;
-    QD_TRY(qd_write_safetensors_header(&call->context, root, &header, err));
+    QD_TRY(qd_write_safetensors_entries(&call->context, root, entries, plan.count, &header, err));
     return qd_stream_weights(call, "application/x-safetensors", header, parts, plan.count, err);
 }
 
 qd_status qd_export_compressed_tensors(qd_call *call, const char *session, const qd_checkpoint_export_args *args,
-                                       qd_error *err)
+                                       bool merges, qd_error *err)
 {
     export_job job = {.arena = call->context.arena,
                       .checkpoint = {.session = session},
                       .per_token = args->activations.value == ACTIVATIONS_PER_TOKEN};
+    if (merges && args->file.value != FILE_CONFIG)
+        return qd_fail(err, QD_INVALID, "file",
+                       "must be config when a config.json is sent; ask for the model with GET");
+    if (merges)
+        QD_TRY(qd_read_model_config(job.arena, &call->body, &job.model, err));
     qd_lease *lease;
     qd_record *records;
     qd_weight *weights;
@@ -196,6 +194,13 @@ qd_status qd_export_compressed_tensors(qd_call *call, const char *session, const
                                   err));
     QD_TRY(qd_weight_decode_all(job.arena, records, job.checkpoint.count, &weights, err));
     job.checkpoint.weights = weights;
-    QD_TRY(qd_checkpoint_check(&job.checkpoint, job.per_token, &job.scheme, err));
-    return args->file.value == FILE_CONFIG ? put_config(call->reply, &job, err) : send_model(call, &job, err);
+    for (size_t i = 0; i < job.checkpoint.count; i++)
+        job.checkpoint.has_blocks |= qd_block_number(weights[i].name) != NULL;
+    QD_TRY(qd_checkpoint_check(call, &job.checkpoint, &job.model, job.per_token, &job.scheme, err));
+    if (args->file.value == FILE_MODEL)
+        return send_model(call, &job, err);
+    qd_value *config = qd_put_object(call->reply, "quantization_config");
+    QD_TRY(put_config(config, &job, err));
+    QD_TRY(qd_value_check(call->reply, err));
+    return merges ? qd_send_merged_config(call, config, err) : QD_OK;
 }

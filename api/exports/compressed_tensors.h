@@ -12,7 +12,8 @@ typedef struct qd_checkpoint_export_args {
 
 extern const qd_field qd_checkpoint_export_fields[];
 
+/* With `merges`, the call's body is the model's config.json, and the reply is that file with the config added. */
 qd_status qd_export_compressed_tensors(qd_call *call, const char *session, const qd_checkpoint_export_args *args,
-                                       qd_error *err);
+                                       bool merges, qd_error *err);
 
 #endif

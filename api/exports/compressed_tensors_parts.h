@@ -26,6 +26,11 @@ static inline qd_element qd_exported_scale_element(const qd_weight *weight)
 /* Rounds the scales to float16 or bfloat16, as the function above says. None is rounded down to 0. */
 qd_status qd_narrow_scales(const qd_stream_part *part, qd_cursor *cursor, size_t done, qd_buffer *out, qd_error *err);
 
+/* Whether rounding the scales to float16 would add more than half of the noise that the weight's report states. Only a
+ * scale below 2^-14 can do that, since float16 has fewer digits there. The two cursors are for its own use. */
+qd_status qd_is_harmed_by_float16_scales(const qd_weight_source *source, qd_cursor *scales, qd_cursor *values,
+                                         bool *out, qd_error *err);
+
 /* Writes the weight's two dimensions as int64. */
 qd_status qd_write_dimensions(const qd_stream_part *part, qd_cursor *cursor, size_t done, qd_buffer *out,
                               qd_error *err);

@@ -1,39 +1,36 @@
 #include "api/exports/compressed_tensors_rules.h"
 
-#include <fnmatch.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
-#include "api/limits.h"
+#include "api/exports/compressed_tensors_advice.h"
+#include "api/exports/compressed_tensors_parts.h"
 #include "api/routes/weight_upload.h"
 #include "core/schemes/quant_format.h"
 
-size_t qd_module_length(const qd_weight *weight)
-{
-    const bool is_matrix = weight->shape.rank == 2 && fnmatch("?*.weight", weight->name, 0) == 0;
-    return is_matrix ? strlen(weight->name) - strlen(".weight") : 0;
-}
+/* These are matched against the last part of a module's name. */
+static const char linear_names[] = "*proj*,*dense*,*linear*,*qkv*,*_lin.*,lin[0-9]*,fc*,c_*,[qkvo].*,query*,key.*,"
+                                   "value.*,[Ww][qkvio0-9_]*,up.*,down.*,out*,*_out.*,attn.*,mlp.*,receptance.*,"
+                                   "reduction.*,classifier.*,score.*,[0-9]*";
+static const char conv1d_names[] = "c_*,q_attn.*";
+static const char head_names[] = "*head.*,decoder.*,output*,proj_out.*,vocab_projector.*,lm_loss.*";
 
-static int compare_name(const void *name, const void *weight)
-{
-    return strcmp(name, ((const qd_weight *)weight)->name);
-}
-
-const qd_weight *qd_checkpoint_find(const qd_checkpoint *checkpoint, const char *prefix, size_t length,
-                                    const char *suffix)
-{
-    char name[2 * QD_MAX_NAME_BYTES];
-    snprintf(name, sizeof(name), "%.*s%s", (int)length, prefix, suffix);
-    return bsearch(name, checkpoint->weights, checkpoint->count, sizeof(*checkpoint->weights), compare_name);
-}
-
-/* What a rule looks at: one quantized weight, and the first quantized weight, with which all others must agree. */
+/* What a rule looks at: one quantized weight, and what is known of the whole model. */
 typedef struct subject {
     const qd_checkpoint *checkpoint;
+    const qd_model_config *config;
+    bool per_token;
+    bool conv1d_names_are_linear; /* As in StarCoder, whose biases show it. */
+    const qd_weight *first;       /* The first weight that broke no rule, with which all others must agree. */
     const qd_weight *weight;
-    const qd_weight *first;
 } subject;
+
+/* Whether the weight has a bias with one element for each index of this axis. */
+static bool has_bias_along(const subject *at, size_t axis)
+{
+    const qd_weight *bias = qd_checkpoint_find(at->checkpoint, at->weight->name, qd_module_length(at->weight), ".bias");
+    return bias && qd_shape_count(&bias->shape) == at->weight->shape.dims[axis];
+}
 
 static bool is_no_linear_weight(const subject *at)
 {
@@ -42,18 +39,54 @@ static bool is_no_linear_weight(const subject *at)
 
 static bool is_embedding(const subject *at)
 {
-    static const char *const globs[] = {"*embed*", "*wte.weight", "*wpe.weight", "*shared.weight"};
-    for (size_t i = 0; i < QD_COUNT(globs) && !at->weight->is_linear; i++)
-        if (fnmatch(globs[i], at->weight->name, 0) == 0)
-            return true;
-    return false;
+    const char *const name = at->weight->name;
+    return (qd_matches_any(QD_DEFAULT_EXCLUDE, name) && !strstr(name, "lm_head")) ||
+           qd_matches_any("*_bias.weight,*emb.weight,*emb.[0-9]*,*codebook*", name);
+}
+
+static bool is_router(const subject *at)
+{
+    return qd_is_router(at->weight->name);
+}
+
+static bool is_head(const subject *at)
+{
+    const qd_weight *weight = at->weight;
+    if (strcmp(weight->name, "lm_head.weight") == 0)
+        return at->config->may_tie_head;
+    return at->checkpoint->has_blocks && !qd_block_number(weight->name) &&
+           (qd_matches_any(head_names, qd_layer_name(weight)) || weight->shape.dims[0] == at->config->vocab_size);
 }
 
 static bool is_transposed(const subject *at)
 {
-    const qd_weight *bias = qd_checkpoint_find(at->checkpoint, at->weight->name, qd_module_length(at->weight), ".bias");
-    const size_t *dims = at->weight->shape.dims;
-    return bias && qd_shape_count(&bias->shape) == dims[1] && dims[1] != dims[0];
+    if (!has_bias_along(at, 1))
+        return false;
+    /* The bias of a square weight fits both ways, so the model's other layers must tell. */
+    return !has_bias_along(at, 0) || (!at->weight->is_linear && !at->conv1d_names_are_linear &&
+                                      qd_matches_any(conv1d_names, qd_layer_name(at->weight)));
+}
+
+static bool has_unknown_name(const subject *at)
+{
+    const char *const layer = qd_layer_name(at->weight);
+    return at->checkpoint->has_blocks && layer != at->weight->name && !qd_matches_any(linear_names, layer) &&
+           !has_bias_along(at, 0);
+}
+
+/* For a weight of one numbered expert, the length of the name of the module that holds all the experts. Otherwise 0. */
+static size_t experts_length(const qd_weight *weight)
+{
+    const char *experts = strstr(weight->name, ".experts.");
+    const char *number = experts ? experts + strlen(".experts.") : NULL;
+    return number && qd_block_number(experts) == number ? (size_t)(number - weight->name) : 0;
+}
+
+static bool is_mishandled_expert(const subject *at)
+{
+    const qd_scheme *scheme = &at->weight->format.scheme;
+    return experts_length(at->weight) > 0 && scheme->dtype.kind == QD_DTYPE_INT &&
+           (!scheme->symmetric || (at->per_token && scheme->dtype.bits == 8));
 }
 
 static bool has_unknown_scheme(const subject *at)
@@ -86,6 +119,8 @@ static qd_quant_format format_to_load(const qd_weight *weight)
 
 static bool has_other_scheme(const subject *at)
 {
+    if (!at->first)
+        return false;
     const qd_quant_format ours = format_to_load(at->weight), theirs = format_to_load(at->first);
     return qd_format_difference(&ours, &theirs, 2, NULL) != NULL;
 }
@@ -99,103 +134,176 @@ static bool has_taken_name(const subject *at)
     return false;
 }
 
-typedef struct rule {
+/* The rules are applied in order, so each may assume that the weight has passed the earlier ones. */
+static const struct rule {
     bool (*is_broken)(const subject *at);
+    bool goes_by_name; /* The rule spares a weight that was stored with linear=true. */
     const char *fault;
-    const char *other_cure; /* What else the user can do, besides excluding the weights at fault. */
-} rule;
-
-/* The rules are applied in order, so each may assume that all weights have passed the earlier ones. */
-static const rule rules[] = {
-    {is_no_linear_weight, "only the rank-2 *.weight of a Linear layer may be quantized", ""},
-    {is_embedding, "a quantized embedding would load wrongly, and the model give noise", ""},
-    {is_transposed, "a weight whose bias shows it to be [in, out], as in GPT-2's Conv1D, is not Linear to the loader",
-     ""},
-    {has_unknown_scheme, "the scheme must be int8 or int4 with axis=0 or a block_size, or float8_e4m3fn with axis=0",
-     "such a scheme, or with "},
-    {has_short_block, "the inner size must be a multiple of block_size", "a block_size that divides it, or with "},
-    {has_other_scheme,
-     "the schemes are mixed, and all must have the dtype, symmetric and block_size of the first weight",
-     "one scheme, or with "},
-    {has_taken_name, "the names of a quantized weight's scale and codes must be free, and other tensors have them", ""},
+} rules[] = {
+    {is_no_linear_weight, false, "only the rank-2 *.weight of a Linear layer may be quantized"},
+    {is_embedding, true, "a quantized embedding would load wrongly (if it is a Linear layer, say linear=true)"},
+    {is_router, true, "a router of experts must stay in float"},
+    {is_head, true, "an output layer may be tied to the embeddings, and must then stay in float"},
+    {is_transposed, false, "a weight that is [in, out], as in GPT-2's Conv1D, is not Linear to the loader"},
+    {has_unknown_name, true, "neither its name nor a bias shows this layer to be Linear (if it is, say linear=true)"},
+    {has_unknown_scheme, false,
+     "the scheme must be int8 or int4 with axis=0 or a block_size, or float8_e4m3fn with axis=0"},
+    {is_mishandled_expert, true, "experts load rightly only if symmetric, and in int8 only without per_token"},
+    {has_short_block, false, "the inner size must be a multiple of block_size, so another block_size may serve"},
+    {has_taken_name, false, "the names of a weight's scale and codes must be free, and other tensors have them"},
+    {has_other_scheme, false,
+     "the schemes are mixed, and all must have the dtype, symmetric and block_size of the first weight"},
 };
 
-/* A list for a message, of bounded length. An item that does not fit is left out, and is never cut in the middle. */
-typedef struct short_list {
-    char text[QD_MAX_NAME_BYTES + 1];
-    size_t count;
-    bool is_cut;
-} short_list;
-
-static void add_item(short_list *list, const char *separator, const char *item)
+/* The loader joins the experts of a block into one tensor, so if one of them stays in float, all must. */
+static void find_split_experts(const qd_checkpoint *checkpoint, const char **faults)
 {
-    const size_t length = strlen(list->text);
-    separator = list->count > 0 ? separator : "";
-    if (length + strlen(separator) + strlen(item) >= sizeof(list->text)) {
-        list->is_cut = true;
-        return;
+    const qd_weight *const weights = checkpoint->weights;
+    for (size_t start = 0, end; start < checkpoint->count; start = qd_max_size(end, start + 1)) {
+        const size_t length = experts_length(&weights[start]);
+        bool is_split = false;
+        for (end = start;
+             length > 0 && end < checkpoint->count && strncmp(weights[end].name, weights[start].name, length) == 0;
+             end++)
+            is_split |= faults[end] || (weights[end].kept && qd_module_length(&weights[end]) > 0);
+        for (size_t i = start; i < end && is_split; i++)
+            if (!faults[i] && !weights[i].kept && !weights[i].is_linear)
+                faults[i] = "the experts of a block must all be quantized, or none";
     }
-    stpcpy(stpcpy(list->text + length, separator), item);
-    list->count++;
 }
 
-static bool has_item(const short_list *list, const char *item)
+/* Gives each quantized weight the fault of the first rule that it breaks. */
+static void find_faults(subject *at, const char **faults)
 {
-    for (const char *at = list->text; (at = strstr(at, item)); at++)
-        if ((at == list->text || at[-1] == ',') && (at[strlen(item)] == ',' || at[strlen(item)] == '\0'))
-            return true;
+    const qd_checkpoint *checkpoint = at->checkpoint;
+    for (size_t i = 0; i < checkpoint->count; i++) {
+        at->weight = &checkpoint->weights[i];
+        at->conv1d_names_are_linear |= qd_module_length(at->weight) > 0 &&
+                                       qd_matches_any(conv1d_names, qd_layer_name(at->weight)) &&
+                                       has_bias_along(at, 0) && !has_bias_along(at, 1);
+    }
+    for (size_t i = 0; i < checkpoint->count; i++) {
+        at->weight = &checkpoint->weights[i];
+        for (size_t rule = 0; rule < QD_COUNT(rules) && !at->weight->kept && !faults[i]; rule++)
+            if (!(rules[rule].goes_by_name && at->weight->is_linear) && rules[rule].is_broken(at))
+                faults[i] = rules[rule].fault;
+        if (!at->first && !at->weight->kept && !faults[i])
+            at->first = at->weight;
+    }
+    find_split_experts(checkpoint, faults);
+}
+
+/* Whether the tensor holds the codes of an earlier quantization, which the loader would take for weights. */
+static bool is_codes_beside_scales(const qd_checkpoint *checkpoint, const qd_weight *weight)
+{
+    static const char *const suffixes[] = {"_scale",  "_scale_inv",    "_scales", ".scale",
+                                           ".scales", ".scale_weight", ".SCB",    ".absmax"};
+    if (!weight->kept || weight->shape.rank < 2 ||
+        (qd_element_is_float(weight->element) && qd_element_size(weight->element) > 1))
+        return false;
+    const char *const name = weight->name;
+    const char *const stem_ends[] = {strchr(name, '\0'), strrchr(name, '.'), strrchr(name, '_')};
+    for (size_t i = 0; i < QD_COUNT(stem_ends); i++)
+        for (size_t k = 0; k < QD_COUNT(suffixes) && stem_ends[i]; k++) {
+            const qd_weight *scales = qd_checkpoint_find(checkpoint, name, (size_t)(stem_ends[i] - name), suffixes[k]);
+            if (scales && scales != weight)
+                return true;
+        }
     return false;
 }
 
-/* One glob stands for the same tensor in every layer: h.0.attn.weight gives h.*.attn.weight. */
-static void add_glob(short_list *globs, const char *name)
+/* Finds a weight whose scales would be harmed by being rounded to float16, by the export or by the loader. */
+static qd_status find_harmed(const qd_call *call, const subject *at, const char *const *faults, const qd_weight **out,
+                             qd_error *err)
 {
-    char glob[QD_MAX_NAME_BYTES + 1];
-    size_t length = 0;
-    for (const char *at = name; *at && length < QD_MAX_NAME_BYTES;) {
-        const size_t digits = at > name && at[-1] == '.' ? strspn(at, "0123456789") : 0;
-        const bool is_layer = digits > 0 && at[digits] == '.';
-        glob[length++] = is_layer ? '*' : strchr(",[\\", *at) ? '?' : *at;
-        at += is_layer ? digits : 1;
-    }
-    glob[length] = '\0';
-    if (!has_item(globs, glob))
-        add_item(globs, ",", glob);
-}
-
-static qd_status apply_rule(const rule *applied, subject at, qd_error *err)
-{
-    short_list names = {0}, globs = {0};
-    size_t broken = 0;
-    for (size_t i = 0; i < at.checkpoint->count; i++) {
-        at.weight = &at.checkpoint->weights[i];
-        if (at.weight->kept || !applied->is_broken(&at))
+    qd_cursor *scales, *values;
+    QD_TRY(qd_cursor_new(&call->context, &scales, err));
+    QD_TRY(qd_cursor_new(&call->context, &values, err));
+    for (size_t i = 0; i < at->checkpoint->count && !*out; i++) {
+        const qd_weight *weight = &at->checkpoint->weights[i];
+        if (weight->kept || faults[i] || weight->format.scale_element == QD_F16 ||
+            (qd_exported_scale_element(weight) != QD_F16 && !at->config->is_float16))
             continue;
-        if (broken++ < 4)
-            add_item(&names, ", ", at.weight->name);
-        add_glob(&globs, at.weight->name);
+        bool is_harmed;
+        const qd_weight_source source = {.store = call->service->store, .weight = *weight};
+        QD_TRY(qd_is_harmed_by_float16_scales(&source, scales, values, &is_harmed, err));
+        *out = is_harmed ? weight : NULL;
     }
-    if (broken == 0)
-        return QD_OK;
-    char more[48] = "";
-    if (broken > names.count)
-        snprintf(more, sizeof(more), " and %zu more", broken - names.count);
-    return qd_fail(err, QD_CONFLICT, "compressed-tensors",
-                   "%s. That rules out %s%s; send the checkpoint again with %sexclude=" QD_DEFAULT_EXCLUDE ",%s%s",
-                   applied->fault, names.text, more, applied->other_cure, globs.text, globs.is_cut ? ",..." : "");
+    return QD_OK;
 }
 
-qd_status qd_checkpoint_check(const qd_checkpoint *checkpoint, bool per_token, qd_scheme *out, qd_error *err)
+/* Writes each kind of fault once, with the first weight that has it. A kind that does not fit is left out. */
+static void write_causes(const qd_checkpoint *checkpoint, const char *const *faults, char *causes, size_t room)
 {
-    subject at = {.checkpoint = checkpoint};
-    for (size_t i = 0; i < checkpoint->count && !at.first; i++)
-        at.first = checkpoint->weights[i].kept ? NULL : &checkpoint->weights[i];
+    const char *seen[QD_COUNT(rules) + 1];
+    for (size_t i = 0, kinds = 0; i < checkpoint->count; i++) {
+        bool is_new = faults[i];
+        for (size_t kind = 0; kind < kinds; kind++)
+            is_new &= seen[kind] != faults[i];
+        if (!is_new)
+            continue;
+        seen[kinds++] = faults[i];
+        size_t others = 0;
+        for (size_t k = i + 1; k < checkpoint->count; k++)
+            others += faults[k] == faults[i];
+        char more[48] = "";
+        if (others > 0)
+            snprintf(more, sizeof(more), " and %zu more", others);
+        const size_t length = strlen(causes);
+        if ((size_t)snprintf(causes + length, room - length, "%.120s%s: %s; ", checkpoint->weights[i].name, more,
+                             faults[i]) >= room - length)
+            causes[length] = '\0';
+    }
+}
+
+static qd_status refuse(const qd_checkpoint *checkpoint, const char *const *faults, const qd_weight *harmed,
+                        qd_error *err)
+{
+    enum { FIXED_WORDS = 200 };
+    char globs[QD_ADVICE_SIZE] = "", causes[QD_DETAIL_SIZE] = "";
+    bool has_fault = false, has_sound = false;
+    for (size_t i = 0; i < checkpoint->count; i++) {
+        has_fault |= faults[i] != NULL;
+        has_sound |= !faults[i] && !checkpoint->weights[i].kept;
+    }
+    if (!has_fault && !harmed)
+        return QD_OK;
+    const bool has_advice = !has_fault || qd_advise_exclude(checkpoint, faults, globs);
+    if (harmed)
+        snprintf(causes, sizeof(causes), "%.120s: its scales are too small to be rounded to float16 afterwards; ",
+                 harmed->name);
+    write_causes(checkpoint, faults, causes, sizeof(causes) - FIXED_WORDS - (has_advice ? strlen(globs) : 0));
+    if (!has_advice)
+        return qd_fail(err, QD_CONFLICT, "compressed-tensors",
+                       "%s%s, or use quantd-model, which reads the model itself", causes,
+                       has_sound ? "the globs to exclude are too many to list, so write your own"
+                                 : "that rules out every quantized weight, so change the scheme if it is at fault");
+    const char *scale_dtype = !harmed ? "" : harmed->element == QD_F16 ? "scale_dtype=original" : "scale_dtype=float16";
+    return qd_fail(err, QD_CONFLICT, "compressed-tensors", "%ssend the checkpoint again with %s%s%s%s", causes,
+                   has_fault ? "exclude=" : "", globs, has_fault && harmed ? " and " : "", scale_dtype);
+}
+
+qd_status qd_checkpoint_check(const qd_call *call, const qd_checkpoint *checkpoint, const qd_model_config *config,
+                              bool per_token, qd_scheme *out, qd_error *err)
+{
+    for (size_t i = 0; i < checkpoint->count; i++)
+        if (is_codes_beside_scales(checkpoint, &checkpoint->weights[i]))
+            return qd_fail(err, QD_CONFLICT, "compressed-tensors",
+                           "%s holds codes beside their scales, so the checkpoint is already quantized; send the "
+                           "float model to a new session",
+                           checkpoint->weights[i].name);
+    subject at = {.checkpoint = checkpoint, .config = config, .per_token = per_token};
+    const char **faults = qd_arena_zeroed(call->context.arena, checkpoint->count, sizeof(*faults), err);
+    if (!faults)
+        return qd_failure(err);
+    find_faults(&at, faults);
+    const qd_weight *harmed = NULL;
+    QD_TRY(find_harmed(call, &at, faults, &harmed, err));
+    QD_TRY(refuse(checkpoint, faults, harmed, err));
     if (!at.first)
         return qd_fail(err, QD_CONFLICT, "compressed-tensors",
                        "the session '%s' has no quantized weights; send a checkpoint to /sessions/%s/weights first",
                        checkpoint->session, checkpoint->session);
-    for (size_t i = 0; i < QD_COUNT(rules); i++)
-        QD_TRY(apply_rule(&rules[i], at, err));
 
     *out = at.first->format.scheme;
     if (per_token && (out->dtype.bits != 8 || out->block_size != 0 || !out->symmetric))

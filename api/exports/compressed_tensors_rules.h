@@ -2,24 +2,12 @@
 #ifndef QD_API_EXPORTS_COMPRESSED_TENSORS_RULES_H
 #define QD_API_EXPORTS_COMPRESSED_TENSORS_RULES_H
 
-#include "api/weights/weight_record.h"
+#include "api/exports/compressed_tensors_config.h"
+#include "api/exports/compressed_tensors_names.h"
 
-/* A session's weights, in the order of their names' bytes. */
-typedef struct qd_checkpoint {
-    const char *session;
-    const qd_weight *weights;
-    size_t count;
-} qd_checkpoint;
-
-/* For a matrix named "MODULE.weight", the length of "MODULE". For any other tensor, 0. */
-size_t qd_module_length(const qd_weight *weight);
-
-/* The weight whose name is the first `length` bytes of `prefix` and then `suffix`, or NULL. */
-const qd_weight *qd_checkpoint_find(const qd_checkpoint *checkpoint, const char *prefix, size_t length,
-                                    const char *suffix);
-
-/* Gives the scheme that all the quantized weights have. If the checkpoint would not load, or would load wrongly, it
- * fails with QD_CONFLICT, naming the tensors and how to send them instead. */
-qd_status qd_checkpoint_check(const qd_checkpoint *checkpoint, bool per_token, qd_scheme *out, qd_error *err);
+/* Gives the scheme that all the quantized weights have. If the checkpoint might not load rightly, it fails with
+ * QD_CONFLICT, naming every cause and how to send the checkpoint instead. */
+qd_status qd_checkpoint_check(const qd_call *call, const qd_checkpoint *checkpoint, const qd_model_config *config,
+                              bool per_token, qd_scheme *out, qd_error *err);
 
 #endif

@@ -26,4 +26,15 @@ qd_status qd_write_safetensors(const qd_context *context, const qd_value *root, 
 /* Writes only the header of that file. The caller then streams each tensor's bytes, in the order of the members. */
 qd_status qd_write_safetensors_header(const qd_context *context, const qd_value *root, qd_bytes *out, qd_error *err);
 
+typedef struct qd_header_entry {
+    const char *name;
+    const qd_tensor *tensor;
+    size_t opaque_dtype; /* If not 0, the row of api/formats/binary/opaque.h that gives the tensor's true type. */
+    size_t offset;       /* Where the tensor's bytes start, counted from the end of the header. */
+} qd_header_entry;
+
+/* Writes the header of a file whose layout the caller has chosen. `root` gives only the metadata. */
+qd_status qd_write_safetensors_entries(const qd_context *context, const qd_value *root, const qd_header_entry *entries,
+                                       size_t count, qd_bytes *out, qd_error *err);
+
 #endif

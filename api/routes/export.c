@@ -41,6 +41,14 @@ static const qd_field export_fields[] = {
     {0},
 };
 
+static const qd_field merge_fields[] = {
+    {QD_FIELD(export_args, session, SESSION), .required = true, .help = "The session."},
+    {QD_FIELD(export_args, to, CHOICE), .choices = target_names, .required = true,
+     .help = "The format, which must be compressed-tensors, with file=config."},
+    {QD_FIELD(export_args, checkpoint, GROUP), .fields = qd_checkpoint_export_fields},
+    {0},
+};
+
 static qd_status check_parameters_are_read(const export_args *args, qd_error *err)
 {
     const target to = (target)args->to.value;
@@ -116,8 +124,12 @@ static qd_status handle_export(qd_call *call, const void *untyped, qd_error *err
 {
     const export_args *args = untyped;
     QD_TRY(check_parameters_are_read(args, err));
+    const bool merges = call->route->flags & QD_ROUTE_READS_FILE;
     if (args->to.value == COMPRESSED_TENSORS)
-        return qd_export_compressed_tensors(call, args->session.value, &args->checkpoint, err);
+        return qd_export_compressed_tensors(call, args->session.value, &args->checkpoint, merges, err);
+    if (merges)
+        return qd_fail(err, QD_INVALID, "to", "only compressed-tensors takes a body; ask for %s with GET",
+                       target_names[args->to.value]);
 
     qd_calibrator_list list;
     QD_TRY(read_selected(call, args, &list, err));
@@ -140,6 +152,15 @@ const qd_route qd_export_routes[] = {
         .summary = "Write a session as a file that another tool, or /merge, loads unchanged.",
         .flags = QD_ROUTE_ALWAYS_HEAVY,
         .fields = export_fields,
+        .args_size = sizeof(export_args),
+        .handle = handle_export,
+    },
+    {
+        .methods = QD_POST | QD_PUT,
+        .path = "/sessions/{session}/export",
+        .summary = "Add the session's quantization_config to a model's config.json.",
+        .flags = QD_ROUTE_ALWAYS_HEAVY | QD_ROUTE_READS_FILE,
+        .fields = merge_fields,
         .args_size = sizeof(export_args),
         .handle = handle_export,
     },

@@ -172,7 +172,7 @@ static const qd_field checkpoint_fields[] = {
              "exclude then has no default."},
     {QD_FIELD(qd_upload_args, include, TEXTS),
      .help = "Globs for a checkpoint: a tensor whose name matches none is kept as it came. One that spells "
-             "out embed, lm_head, wte, wpe or shared overrides the default of exclude."},
+             "out a word of exclude's default overrides that default."},
     {QD_FIELD(qd_upload_args, exclude, TEXTS), .fallback = QD_DEFAULT_EXCLUDE,
      .help = "Globs for a checkpoint, in place of the default: a tensor whose name matches one is kept as it came."},
     {0},

@@ -1,5 +1,6 @@
 #!/bin/sh
-# Quantizes a Hugging Face model folder through quantd, into a folder that transformers loads.
+# Quantizes a Hugging Face model folder through quantd's routes, into a folder that transformers loads. It needs only
+# curl and jq. If you have Python, prefer quantd-model (docs/models.md), which reads the model and checks the result.
 #
 #     Q=http://127.0.0.1:8080 examples/llm/quantize.sh MODEL_DIR OUT_DIR [SCHEME [ACTIVATIONS]]
 #
@@ -10,36 +11,74 @@ usage="usage: $0 MODEL_DIR OUT_DIR [SCHEME [ACTIVATIONS]]"
 model=${1:?$usage} out=${2:?$usage} scheme=${3:-dtype=int8} activations=${4:-float}
 Q=${Q:-http://127.0.0.1:8080}
 
+fail() {
+    printf '%s\n' "$1" >&2
+    exit 1
+}
+
+request() {
+    curl --silent --show-error --globoff ${TOKEN:+-H "Authorization: Bearer $TOKEN"} "$@"
+}
+
 # Prints the reply. If the call is refused, shows why on standard error and fails.
 call() {
-    reply=$(curl --silent --show-error --globoff --fail-with-body ${TOKEN:+-H "Authorization: Bearer $TOKEN"} "$@") || {
-        printf '%s\n' "$reply" >&2
-        return 1
-    }
+    reply=$(request --fail-with-body "$@") || fail "$reply"
     printf '%s\n' "$reply"
 }
 
-if [ -e "$out" ]; then
-    echo "$out exists; name a new folder" >&2
-    exit 1
+upload() {
+    printf '%s\n' "$shards" | while IFS= read -r shard; do
+        call -T "$model/$shard" "$session/weights?$scheme"
+    done
+}
+
+[ ! -e "$out" ] || fail "$out exists; name a new folder"
+[ -f "$model/config.json" ] || fail "$model has no config.json; name a model's folder"
+
+# These are the files that transformers reads. A folder may also hold the shards of an earlier save.
+if [ -f "$model/model.safetensors" ]; then
+    shards=model.safetensors
+elif [ -f "$model/model.safetensors.index.json" ]; then
+    shards=$(jq -r '[.weight_map[]] | unique[]' "$model/model.safetensors.index.json")
+else
+    fail "$model has neither model.safetensors nor an index of shards; quantd-model also reads pytorch_model.bin"
 fi
+printf '%s\n' "$shards" | while IFS= read -r shard; do
+    [ -f "$model/$shard" ] || fail "$model lacks $shard, which its index names; download it again"
+done
+
+# The folder is made under a hidden name, and gets its own only when it is whole.
+session=
+scratch=$(mktemp -d "$(dirname "$out")/.quantize.XXXXXX")
+trap 'rm -rf "$scratch"; [ -z "$session" ] || call -X DELETE "$session" >/dev/null' EXIT
+trap 'exit 1' HUP INT TERM
+staged=$scratch/model
+mkdir "$staged"
 made=$(call --data '{"ttl_seconds": 86400}' "$Q/sessions")
 session=$Q/sessions/$(printf '%s' "$made" | jq -r .session)
-trap 'call -X DELETE "$session" >/dev/null' EXIT
-
-# Only these are what transformers reads: some folders hold the weights again, as consolidated.safetensors.
-for shard in "$model"/model*.safetensors; do
-    call -T "$shard" "$session/weights?$scheme"
-done
 export_url="$session/export?to=compressed-tensors&activations=$activations"
-config=$(call "$export_url&file=config")
 
-mkdir "$out" # Only now, so that a refusal leaves nothing in the way of another try.
+upload
+if ! config=$(request --fail-with-body -T "$model/config.json" "$export_url&file=config" 2>/dev/null); then
+    # A refusal may end with an exclude, a scale_dtype or both. They take the place of any that SCHEME has.
+    detail=$(printf '%s' "$config" | jq -r .detail)
+    advice=$(printf '%s' "$detail" | sed -n 's/.*; send the checkpoint again with //p' | sed 's/ and /\&/')
+    if [ -n "$advice" ]; then
+        printf 'Following this advice: %s\n' "$detail" >&2
+        scheme=$(jq -rn --arg query "$scheme&$advice" '$query / "&" | INDEX(sub("=.*"; "")) | join("&")')
+        upload
+    fi
+    config=$(call -T "$model/config.json" "$export_url&file=config")
+fi
+printf '%s\n' "$config" >"$staged/config.json"
+request --fail -o "$staged/model.safetensors" "$export_url"
+
+# All else comes along, such as the tokenizer and the model's own code, but for other copies of the float weights.
 for file in "$model"/*; do
-    case $file in
-    */config.json | *.index.json) ;;
-    *.json | *.txt | *.model | *.jinja) cp "$file" "$out" ;; # The tokenizer.
+    case ${file##*/} in
+    config.json | *.safetensors | *.index.json | pytorch_model*.bin | consolidated*.pth) ;;
+    *.h5 | *.msgpack | *.ot | *.gguf | *.tflite | *.onnx | *.onnx_data | onnx | openvino | coreml | original) ;;
+    *) cp -RL "$file" "$staged" ;;
     esac
 done
-printf '%s' "$config" | jq -s add "$model/config.json" - >"$out/config.json"
-curl --silent --show-error --fail ${TOKEN:+-H "Authorization: Bearer $TOKEN"} -o "$out/model.safetensors" "$export_url"
+mv "$staged" "$out"

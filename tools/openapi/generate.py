@@ -23,6 +23,8 @@ REFUSALS = {
     "507": "The disk or a quota is full.",
 }
 
+ONLY_READING = ("linear", "export_config")  # These take a body, but change no session.
+
 IDEMPOTENCY_KEY = {
     "name": "Idempotency-Key",
     "in": "header",
@@ -83,7 +85,7 @@ class Document:
     def parameter(self, field: Field, operation: Operation) -> Schema:
         name = field["name"]
         in_path = f"{{{name}}}" in operation.path
-        has_body = operation.method in ("post", "put")
+        has_body = operation.method in ("post", "put") and not operation.file
         parameter = {"name": name, "in": "path" if in_path else "query", "description": field["help"]}
         parameter["schema"] = self.schema_of(field)
         if field["type"] in ("tensor", "list"):
@@ -98,8 +100,7 @@ class Document:
 
     def request_body(self, route: Route, operation: Operation) -> Schema:
         if route["reads_file"]:
-            content = {"application/octet-stream": {"schema": about(FILE, "What export?to=state gives.")}}
-            return self.share("requestBodies", operation.name, {"required": True, "content": content})
+            return self.share("requestBodies", operation.name, {"required": True, "content": operation.file})
         fields = [field for field in route["fields"] if f"{{{field['name']}}}" not in route["path"]]
         members = {field["name"]: about(self.schema_of(field), field["help"]) for field in fields}
         schema = {"type": "object", "properties": members, "additionalProperties": False}
@@ -129,7 +130,7 @@ class Document:
     def add(self, route: Route, operation: Operation) -> None:
         in_url = [f for f in route["fields"] if not f["main"] and f["type"] not in ("named", "ignored")]
         parameters = [self.parameter(field, operation) for field in in_url]
-        is_stateful = operation.tag in ("Sessions", "Calibration", "Weights") and operation.name != "linear"
+        is_stateful = operation.tag in ("Sessions", "Calibration", "Weights") and operation.name not in ONLY_READING
         if operation.method != "get" and (is_stateful or operation.name == "fake_quantize"):
             parameters.append(self.share("parameters", "Idempotency-Key", IDEMPOTENCY_KEY))
         for method in route["methods"]:

@@ -1,9 +1,9 @@
 """For each route: its name, what it answers, and an example. Run in order, the examples all succeed."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from schemas import FILE, NUMBERS, STRING, Schema, record, ref, tensors
+from schemas import FILE, NUMBERS, STRING, Schema, about, record, ref, tensors
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,7 @@ class Operation:
     reply: Schema | None  # In JSON.
     example: dict[str, Any] = field(default_factory=dict)  # Fields, wherever the route takes them.
     other_replies: dict[str, Schema] = field(default_factory=dict)
+    file: Schema | None = None  # The forms of the body, for a route that reads it as a file.
 
 
 X = [[0.5, -1.25], [2.0, 0.1]]
@@ -67,13 +68,30 @@ OPERATIONS = [
         {**SESSION, "to": "onnxruntime"},
         {"text/plain": STRING, "application/x-safetensors": FILE},
     ),
-    in_session("post", "/merge", "merge", ref("Progress"), SESSION),
+    replace(
+        in_session("post", "/merge", "merge", ref("Progress"), SESSION),
+        file={"application/octet-stream": {"schema": about(FILE, "What export?to=state gives.")}},
+    ),
     in_session("post", "/reset", "reset", ref("Progress"), CALIBRATOR),
     in_session("post", "/freeze", "freeze", ref("Progress"), CALIBRATOR),
     in_session(
         "put", "/weights/{name}", "put_weight", {"anyOf": [ref("Weight"), ref("Checkpoint")]}, {**WEIGHT, "input": X}
     ),
     in_session("post", "/weights", "put_checkpoint", ref("Checkpoint"), {**SESSION, "tensors": {"fc2.weight": X}}),
+    Operation(
+        "post",
+        "/sessions/{session}/export",
+        "Weights",
+        "export_config",
+        {"type": "object", "description": "The config that was sent, with a quantization_config."},
+        {**SESSION, "to": "compressed-tensors", "file": "config"},
+        file={
+            "application/json": {
+                "schema": {"type": "object", "description": "The model's config.json."},
+                "example": {"model_type": "llama"},
+            }
+        },
+    ),
     in_session("get", "/weights", "list_weights", ref("Weights"), SESSION),
     in_session("get", "/weights/{name}", "get_weight", ref("WeightValues"), WEIGHT),
     Operation(

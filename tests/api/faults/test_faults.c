@@ -64,6 +64,7 @@ static const scenario reads[] = {
     {"GET", "/sessions/s/export?to=pytorch_quantization", "", NULL},
     {"GET", "/sessions/s/export?to=compressed-tensors", "", NULL},
     {"GET", "/sessions/s/export?to=compressed-tensors&file=config", "", NULL},
+    {"PUT", "/sessions/s/export?to=compressed-tensors&file=config", "{\"text_config\": {\"vocab_size\": 2}}", NULL},
     {"GET", "/sessions/s/weights", "", NULL},
     {"GET", "/sessions/s/weights/a.weight", "", NULL},
 };
