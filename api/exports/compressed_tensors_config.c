@@ -24,7 +24,7 @@ static bool says(const qd_entries *members, const char *name, const char *value)
 qd_status qd_read_model_config(qd_arena *arena, const qd_body *body, qd_model_config *out, qd_error *err)
 {
     const qd_entries *whole = &body->entries;
-    if (body->format != QD_FORMAT_JSON || (whole->count > 0 && !whole->items[0].name))
+    if (body->format != QD_BODY_JSON || (whole->count > 0 && !whole->items[0].name))
         return qd_fail(err, QD_INVALID, "body", "must be the model's config.json, a JSON object (curl -T config.json)");
     /* A model that also reads pictures or sound describes its language model in a config of its own. */
     qd_entries text = *whole;

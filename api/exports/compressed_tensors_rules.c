@@ -212,6 +212,22 @@ static bool is_codes_beside_scales(const qd_checkpoint *checkpoint, const qd_wei
     return false;
 }
 
+/* Refuses a tensor that would load wrongly whether it is kept or not. */
+static qd_status check_is_curable(const qd_checkpoint *checkpoint, const qd_weight *weight, qd_error *err)
+{
+    if (is_codes_beside_scales(checkpoint, weight))
+        return qd_fail(err, QD_CONFLICT, "compressed-tensors",
+                       "%s holds codes beside their scales, so the checkpoint is already quantized; send the float "
+                       "model to a new session",
+                       weight->name);
+    if (qd_matches_any("*.feed_forward.experts.gate_up_proj", weight->name))
+        return qd_fail(err, QD_CONFLICT, "compressed-tensors",
+                       "%s joins the experts as Llama 4 does, and once quantized that model loads only separate ones; "
+                       "use quantd-model, which splits them",
+                       weight->name);
+    return QD_OK;
+}
+
 /* Finds a weight whose scales would be harmed by being rounded to float16, by the export or by the loader. */
 static qd_status find_harmed(const qd_call *call, const subject *at, const char *const *faults, const qd_weight **out,
                              qd_error *err)
@@ -287,11 +303,7 @@ qd_status qd_checkpoint_check(const qd_call *call, const qd_checkpoint *checkpoi
                               bool per_token, qd_scheme *out, qd_error *err)
 {
     for (size_t i = 0; i < checkpoint->count; i++)
-        if (is_codes_beside_scales(checkpoint, &checkpoint->weights[i]))
-            return qd_fail(err, QD_CONFLICT, "compressed-tensors",
-                           "%s holds codes beside their scales, so the checkpoint is already quantized; send the "
-                           "float model to a new session",
-                           checkpoint->weights[i].name);
+        QD_TRY(check_is_curable(checkpoint, &checkpoint->weights[i], err));
     subject at = {.checkpoint = checkpoint, .config = config, .per_token = per_token};
     const char **faults = qd_arena_zeroed(call->context.arena, checkpoint->count, sizeof(*faults), err);
     if (!faults)

@@ -39,15 +39,16 @@ static qd_status read_settings(const qd_upload_args *args, bool has_rows, qd_wei
     return QD_OK;
 }
 
-/* Whether `include` explicitly asks for a tensor that QD_DEFAULT_EXCLUDE would leave unquantized. A glob is explicit if
- * it spells out one of these words: `*embed*` is, and `model.*` is not. */
-static bool is_asked_for(const qd_texts_arg *include, const char *name)
+/* Whether `include` explicitly asks for a tensor that `defaults`, the default of `exclude`, would leave unquantized. A
+ * glob is explicit if it spells out the first word of one of those: `*embed*` is, and `model.*` is not. */
+static bool is_asked_for(const qd_texts_arg *include, const qd_texts_arg *defaults, const char *name)
 {
-    static const char *const words[] = {"embed", "lm_head", "wte", "wpe", "shared"};
     for (size_t i = 0; i < include->count; i++)
-        for (size_t word = 0; word < QD_COUNT(words); word++)
-            if (strstr(include->values[i], words[word]) && qd_glob_matches(include->values[i], name))
+        for (size_t k = 0; k < defaults->count; k++) {
+            const char *glob = include->values[i], *word = defaults->values[k] + strlen("*");
+            if (memmem(glob, strlen(glob), word, strcspn(word, "*.")) && qd_glob_matches(glob, name))
                 return true;
+        }
     return false;
 }
 
@@ -55,7 +56,7 @@ static bool is_chosen(const qd_upload_args *args, const char *name)
 {
     if (args->include.given && !qd_globs_match(&args->include, name))
         return false;
-    if (!args->exclude.given && (args->linear.value || is_asked_for(&args->include, name)))
+    if (!args->exclude.given && (args->linear.value || is_asked_for(&args->include, &args->exclude, name)))
         return true;
     return !qd_globs_match(&args->exclude, name);
 }

@@ -10,7 +10,6 @@ import pytest
 import safetensors.torch
 import samples
 import torch
-from llm.compare import load
 from onnxruntime.quantization import quantize_static
 from support.daemon import ROOT
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -97,7 +96,9 @@ def test_the_page_on_weights(tmp_path):
         if "curl" in script:
             subprocess.run(["bash", "-e", "-o", "pipefail", "-c", script], check=True)
 
+    loaded, problems = LlamaForCausalLM.from_pretrained(tmp_path / "out", output_loading_info=True)
+    assert not any(problems.values())
     tokens = torch.arange(20)[None]
     with torch.no_grad():
-        similarity = torch.cosine_similarity(load(tmp_path / "out")(tokens).logits, model(tokens).logits, dim=-1)
+        similarity = torch.cosine_similarity(loaded(tokens).logits, model(tokens).logits, dim=-1)
     assert 0.9 < similarity.min() < 0.9999

@@ -1,25 +1,52 @@
-"""A small random Llama goes through examples/llm, and transformers must compute what the stored codes say."""
+"""Small random models go through examples/llm/quantize.sh, and transformers must load what the stored codes say."""
+
+import json
+import subprocess
 
 import pytest
 import safetensors.torch
 import torch
-from llm.compare import load, quantize
-from transformers import LlamaConfig, LlamaForCausalLM
+import transformers
+from support.daemon import ROOT
+from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 TOKENS = torch.arange(1, 41).reshape(2, 20)
+SMALL = {
+    "vocab_size": 101,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
+
+
+@pytest.fixture(autouse=True)
+def address(quantd, monkeypatch):
+    monkeypatch.setenv("Q", quantd.url)
+
+
+def run_script(folder, *arguments):
+    """Quantizes folder/float into folder/out."""
+    command = [ROOT / "examples/llm/quantize.sh", folder / "float", folder / "out", *arguments]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def quantize(folder, *arguments):
+    result = run_script(folder, *arguments)
+    assert result.returncode == 0, result.stderr
+    return result.stderr
+
+
+def load(folder, kind=AutoModelForCausalLM):
+    model, problems = kind.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    assert not any(problems.values()), problems
+    return model
 
 
 def save_llama(folder, tied, dtype):
     torch.manual_seed(0)
-    config = LlamaConfig(
-        vocab_size=101,  # Odd, so that some tensors of the file are not aligned.
-        hidden_size=64,
-        intermediate_size=96,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        tie_word_embeddings=tied,
-    )
+    config = LlamaConfig(**SMALL, tie_word_embeddings=tied)
     LlamaForCausalLM(config).to(dtype).save_pretrained(folder, max_shard_size="100KB")
 
 
@@ -51,10 +78,9 @@ def dequantized_twin(quantd, source, scheme, scale_dtype):
         ("dtype=float8_e4m3fn", "per_token", True, torch.float32),
     ],
 )
-def test_transformers_loads_the_export(quantd, tmp_path, monkeypatch, scheme, activations, tied, dtype):
-    monkeypatch.setenv("Q", quantd.url)
+def test_transformers_loads_the_export(quantd, tmp_path, scheme, activations, tied, dtype):
     save_llama(tmp_path / "float", tied, dtype)
-    quantize(tmp_path / "float", tmp_path / "out", scheme, activations)
+    quantize(tmp_path, scheme, activations)
     with torch.no_grad():
         logits = load(tmp_path / "out")(TOKENS).logits
         expected = dequantized_twin(quantd, tmp_path / "float", scheme, dtype)(TOKENS).logits
@@ -63,3 +89,102 @@ def test_transformers_loads_the_export(quantd, tmp_path, monkeypatch, scheme, ac
         assert distance == 0
     else:  # The loader quantizes activations too.
         assert 0 < distance < (0.02 if "int8" in scheme else 0.06)
+
+
+def llava():
+    vision = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    vision = transformers.CLIPVisionConfig(**vision, image_size=16, patch_size=8)
+    config = transformers.LlavaConfig(vision_config=vision, text_config=LlamaConfig(**SMALL), image_token_index=100)
+    inputs = {"input_ids": torch.tensor([[3, 100, 100, 100, 100, 4]]), "pixel_values": torch.randn(1, 3, 16, 16)}
+    return transformers.LlavaForConditionalGeneration(config), inputs
+
+
+def t5():
+    config = transformers.T5Config(vocab_size=101, d_model=64, d_kv=16, d_ff=96, num_layers=1, num_heads=4)
+    return transformers.T5ForConditionalGeneration(config), {"input_ids": TOKENS, "decoder_input_ids": TOKENS}
+
+
+def text_model(kind, task="CausalLM", **more):
+    config = transformers.AutoConfig.for_model(kind, **SMALL, **more)
+    return getattr(transformers, f"AutoModelFor{task}").from_config(config), {"input_ids": TOKENS}
+
+
+def mixtral():
+    return text_model("mixtral", num_local_experts=4)
+
+
+@pytest.mark.parametrize(
+    ("build", "arguments", "is_advised"),
+    [
+        pytest.param(mixtral, ["dtype=int8&exclude=*embed*,lm_head*,*.0.self_attn.*"], True, id="router"),
+        pytest.param(mixtral, ["dtype=int8&symmetric=false"], True, id="asymmetric experts"),
+        pytest.param(mixtral, ["dtype=int8", "per_token"], True, id="W8A8 experts"),
+        pytest.param(lambda: text_model("phimoe", num_local_experts=4), [], True, id="renamed router"),
+        pytest.param(lambda: text_model("bert", "MaskedLM"), [], False, id="tied head"),
+        pytest.param(t5, [], True, id="encoder-decoder with relative_attention_bias"),
+        pytest.param(llava, ["exclude=*embed*,*lm_head*,vision_tower*"], False, id="renamed tower"),
+        pytest.param(llava, ["exclude=*embed*,*lm_head*,*layers.0.*q_proj*"], False, id="renamed layers"),
+    ],
+)
+def test_other_architectures_agree_with_their_float_selves(tmp_path, build, arguments, is_advised):
+    torch.manual_seed(0)
+    model, inputs = build()
+    model.eval().save_pretrained(tmp_path / "float")
+    assert ("Following this advice" in quantize(tmp_path, *arguments)) == is_advised
+    with torch.no_grad():
+        got, expected = load(tmp_path / "out", type(model))(**inputs).logits, model(**inputs).logits
+    assert 0 < (got - expected).norm() / expected.norm() < 0.06
+
+
+def test_tiny_float16_weights_are_sent_again_with_a_scale_dtype(tmp_path):
+    model = LlamaForCausalLM(LlamaConfig(**SMALL)).half()
+    weight = model.model.layers[0].mlp.up_proj.weight.data.mul_(1e-4)
+    model.save_pretrained(tmp_path / "float")
+    assert "scale_dtype=original" in quantize(tmp_path)
+    loaded = load(tmp_path / "out")
+    loaded(TOKENS)  # The first pass unpacks the weights.
+    assert (loaded.model.layers[0].mlp.up_proj.weight - weight).norm() < 0.02 * weight.float().norm()
+
+
+def test_the_folder_has_the_indexed_shards_and_the_other_files(tmp_path):
+    source = tmp_path / "float"
+    save_llama(source, True, torch.float32)
+    safetensors.torch.save_file({"stale.weight": torch.ones(4, 4)}, source / "model-00009-of-00009.safetensors")
+    (source / "1_Pooling").mkdir()
+    (tmp_path / "blob").write_text("linked")
+    (source / "modeling_own.py").symlink_to("../blob")
+    for name in ("1_Pooling/config.json", "pytorch_model.bin"):
+        (source / name).write_text("{}")
+    quantize(tmp_path)
+    load(tmp_path / "out")
+    files = {str(file.relative_to(tmp_path / "out")) for file in (tmp_path / "out").rglob("*.*")}
+    others = {"generation_config.json", "modeling_own.py", "1_Pooling/config.json"}
+    assert files == {"config.json", "model.safetensors", *others}
+    assert (tmp_path / "out/modeling_own.py").read_text() == "linked"
+
+
+def lose_a_shard(source):
+    save_llama(source, True, torch.float32)
+    next(source.glob("model-00002-*")).unlink()
+
+
+def save_gpt2(source):
+    text_model("gpt2")[0].save_pretrained(source)
+
+
+def mark_as_quantized(source):
+    save_llama(source, True, torch.float32)
+    (source / "config.json").write_text(json.dumps({"quantization_config": {"quant_method": "fp8"}}))
+
+
+@pytest.mark.parametrize(
+    ("prepare", "cause"), [(lose_a_shard, "lacks model-00002"), (save_gpt2, "Conv1D"), (mark_as_quantized, "already")]
+)
+def test_a_failure_names_its_cause_and_leaves_nothing(quantd, tmp_path, prepare, cause):
+    prepare(tmp_path / "float")
+    sessions = quantd.get("/sessions").json()
+    result = run_script(tmp_path)
+    assert result.returncode == 1
+    assert cause in result.stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["float"]
+    assert quantd.get("/sessions").json() == sessions

@@ -1,5 +1,6 @@
 """export?to=compressed-tensors, byte by byte. tests/peers loads such files in transformers."""
 
+import json
 import re
 
 import ml_dtypes
@@ -161,3 +162,186 @@ def test_missing_empty_and_mixed_sessions(quantd, session):
     upload(quantd, session, {"a.weight": gaussian((4, 4))})
     upload(quantd, session, {"b.weight": gaussian((4, 4))}, dtype="int4")
     export(quantd, session).refused(409, "mixed", "b.weight")
+
+
+def test_every_tensor_is_aligned(quantd, session):
+    kept = {"a": np.ones(3, "i1"), "b": np.ones(3, "f2"), "c": np.ones(0, "f4"), "z": np.ones(3, "f8")}
+    upload(quantd, session, {**kept, "p.weight": gaussian((3, 5), np.float16)})
+    file = export(quantd, session).ok().body
+    header, tensors = read_header(file), read_checkpoint(file)
+    start = 8 + int.from_bytes(file[:8], "little")
+    assert list(header)[1:] == sorted(tensors)
+    for name, tensor in tensors.items():
+        assert (start + header[name]["data_offsets"][0]) % tensor.itemsize == 0, name
+    for name, tensor in kept.items():
+        np.testing.assert_array_equal(tensors[name], tensor, strict=True)
+
+
+@pytest.mark.parametrize(("dtype", "shape"), [("F8_E8M0", [4, 6]), ("F4", [3, 16]), ("F6_E2M3", [2, 16]), ("C64", [3])])
+def test_types_that_are_only_kept_leave_as_they_came(quantd, session, dtype, shape):
+    header = json.dumps({"table": {"dtype": dtype, "shape": shape, "data_offsets": [0, 24]}}).encode()
+    quantd.post(f"/sessions/{session}/weights", len(header).to_bytes(8, "little") + header + bytes(range(24))).ok()
+    upload(quantd, session, {"p.weight": gaussian((3, 5))})
+    table = dict(safetensors.deserialize(export(quantd, session).ok().body))["table"]
+    assert table == {"dtype": dtype, "shape": shape, "data": bytes(range(24))}
+
+
+def merge(quantd, session, config, **query):
+    return quantd.put(f"/sessions/{session}/export", config, **{"to": "compressed-tensors", "file": "config", **query})
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_comes_back_merged_with_its_text_untouched(quantd, session, encoding):
+    upload(quantd, session, {"p.weight": gaussian((4, 8))})
+    members = [
+        '"a": 1.0',
+        '"b": [0.0, Infinity]',
+        '"c": {}',
+        '"d": null',
+        '"é": {"x": 1e-05}',
+        '"n": 36893488147419103233',
+    ]
+    text = "{\r\n" + ",\r\n".join([*members, '"quantization_config": null']) + "}\r\n"
+    merged = merge(quantd, session, text.encode(encoding)).ok().body.decode()
+    assert [member for member in members if member not in merged] == []
+    assert merged.count("quantization_config") == 1
+    assert json.loads(merged) == json.loads(text) | export(quantd, session, file="config").json()
+
+
+def test_what_cannot_be_merged(quantd, session):
+    upload(quantd, session, {"p.weight": gaussian((4, 8))})
+    assert merge(quantd, session, {}).json() == export(quantd, session, file="config").json()
+    for body in (None, [1], b"1,2\n", gaussian((2,))):
+        merge(quantd, session, body).refused(400, "config.json")
+    merge(quantd, session, b'{"a": 1').refused(400, "truncated")
+    merge(quantd, session, {}, file="model").refused(400, "file", "GET")
+    merge(quantd, session, {}, to="state", file="null").refused(400, "compressed-tensors", "GET")
+    for config in ({"quantization_config": {}}, {"text_config": {"quantization_config": {"quant_method": "fp8"}}}):
+        merge(quantd, session, config).refused(409, "already quantized")
+
+
+@pytest.mark.parametrize(
+    ("config", "is_tied"),
+    [
+        ({}, True),
+        ({"tie_word_embeddings": True}, True),
+        ({"tie_word_embeddings": False}, False),
+        ({"text_config": {"tie_word_embeddings": False}}, False),
+        ({"tie_word_embeddings": True, "text_config": {"tie_word_embeddings": False}}, True),
+    ],
+)
+def test_the_config_tells_whether_the_head_may_be_quantized(quantd, session, config, is_tied):
+    upload(quantd, session, {"lm_head.weight": gaussian((4, 8)), "p.weight": gaussian((4, 8))}, exclude="")
+    reply = merge(quantd, session, config)
+    assert reply.status == (409 if is_tied else 200)
+    assert (b"tied" in reply.body) == is_tied
+
+
+def test_the_config_tells_an_embedding_by_its_size(quantd, session):
+    upload(quantd, session, {"w.weight": gaussian((50, 8)), "h.0.fc.weight": gaussian((50, 8))})
+    assert merge(quantd, session, {"vocab_size": 50}).refused(409)["detail"].endswith("shared.weight,w.weight")
+
+
+def layers(*modules):
+    return {f"{module}.weight": gaussian((4, 4)) for module in modules}
+
+
+def quantized_after_advice(quantd, session, model, **query):
+    """Follows the advice once, and gives the advice and the modules that are then quantized."""
+    upload(quantd, session, model, **query)
+    [advice] = re.findall(r"again with exclude=(\S+)$", export(quantd, session).refused(409)["detail"])
+    url = f"/sessions/{session}/weights?exclude={advice}"  # The advice needs no escaping.
+    query.pop("exclude", None)
+    quantd.post(url, safetensors.numpy.save(model), **query).ok()
+    names = export(quantd, session).tensors()
+    return advice.split(","), {name.removesuffix(".weight_packed") for name in names if name.endswith("_packed")}
+
+
+def test_one_advice_cures_every_fault_and_keeps_what_was_given(quantd, session):
+    sound = {"h.0.q_proj", "h.0.moe.experts.0.w1", "h.0.biased", "h.1.fc", "pooler.dense"}
+    faulty = ["h.0.moe.gate", "h.1.mlp.router", "h.0.attn.c_proj", "h.0.odd", "h.0.a b,c&[d", "cls.decoder", "embed"]
+    model = layers(*sound, *faulty, "rel.attention_bias", "tower.0.fc", "h.2.experts.0.w1", "h.2.experts.1.w1")
+    model |= {f"h.0.{name}.bias": gaussian((4,)) for name in ("biased", "attn.c_proj")}
+    model |= {"h.0.conv.weight": gaussian((4, 4, 4)), "h.0.fc.weight": gaussian((4, 6))}
+    advice, quantized = quantized_after_advice(quantd, session, model, block_size=4, exclude="tower*,*.2.experts.1.*")
+    assert quantized == sound
+    assert {"tower*", "*.2.experts.1.*"} < set(advice)
+
+
+def test_the_advice_spares_a_head_that_the_caller_chose(quantd, session):
+    model = layers("embed", "lm_head", "h.0.gate")
+    assert quantized_after_advice(quantd, session, model, exclude="embed*")[1] == {"lm_head"}
+
+
+def test_the_advice_for_many_names_fits_or_says_that_it_does_not(quantd, session):
+    model = layers("h.0.fc", *(f"h.0.branch_{i}.gate" for i in range(500)))
+    assert quantized_after_advice(quantd, session, model)[1] == {"h.0.fc"}
+    upload(quantd, session, layers(*(f"h.0.{'odd' * 100}{i}" for i in range(500))))
+    assert "exclude=" not in export(quantd, session).refused(409, "too many", "reads the model itself")["detail"]
+
+
+def test_no_exclude_is_advised_that_would_leave_nothing(quantd, session):
+    upload(quantd, session, layers("h.0.c_proj") | {"h.0.c_proj.bias": gaussian((4,))})
+    assert "exclude=" not in export(quantd, session).refused(409, "Conv1D", "every quantized weight")["detail"]
+
+
+def test_a_square_weight_is_linear_if_its_neighbours_are(quantd, session):
+    model = layers("h.0.c_proj") | {"h.0.c_fc.weight": gaussian((8, 4))}
+    upload(quantd, session, model | {"h.0.c_proj.bias": gaussian((4,)), "h.0.c_fc.bias": gaussian((8,))})
+    assert "h.0.c_proj.weight_packed" in export(quantd, session).tensors()
+
+
+def test_joined_experts_that_the_loader_would_pass_over(quantd, session):
+    upload(quantd, session, layers("p") | {"h.0.feed_forward.experts.gate_up_proj": gaussian((2, 4, 8))})
+    assert "exclude=" not in export(quantd, session).refused(409, "Llama 4")["detail"]
+
+
+def test_names_that_were_vouched_for_are_not_questioned(quantd, session):
+    model = layers("embed_proj", "h.0.gate", "h.0.odd", "cls.decoder")
+    upload(quantd, session, model, linear=True)
+    assert {f"{name}_packed" for name in model} < export(quantd, session).tensors().keys()
+
+
+def test_ignore_follows_the_loaders_names(quantd, session):
+    quantized = ["language_model.model.layers.0.q_proj", "tower.vision_model.layers.1.q_proj", "projector.linear_1"]
+    kept = ["language_model.model.layers.1.q_proj", "tower.vision_model.layers.0.q_proj", "audio.0.query", "a+b.0.fc"]
+    upload(quantd, session, layers(*quantized, *kept), exclude=",".join(f"{name}.weight" for name in kept))
+    ignore = export(quantd, session, file="config").json()["quantization_config"]["ignore"]
+    patterns = [entry.removeprefix("re:") for entry in ignore if entry.startswith("re:")]
+    kept += ["model.language_model.layers.1.q_proj", "model.tower.layers.0.q_proj", "model.audio.0.q_proj", "any.head"]
+    quantized += ["model.language_model.layers.0.q_proj", "model.tower.layers.1.q_proj", "model.projector.linear_1"]
+    assert [name for name in kept + quantized if any(re.match(pattern, name) for pattern in patterns)] == kept
+
+
+@pytest.mark.parametrize(
+    ("codes", "dtype", "scales"),
+    [
+        ("m.weight", ml_dtypes.float8_e4m3fn, "m.weight_scale_inv"),
+        ("m.weight", np.int8, "m.SCB"),
+        ("m.qweight", np.int32, "m.scales"),
+        ("m.up_blocks", np.uint8, "m.up_scales"),
+    ],
+)
+def test_a_checkpoint_that_is_partly_quantized(quantd, session, codes, dtype, scales):
+    upload(quantd, session, {**layers("p"), codes: np.ones((4, 4), dtype)})
+    export(quantd, session).ok()
+    upload(quantd, session, {scales: gaussian((1, 1))})
+    assert "exclude=" not in export(quantd, session).refused(409, codes, "already quantized")["detail"]
+
+
+@pytest.mark.parametrize("scheme", [{}, {"block_size": 16, "symmetric": False}, {"dtype": "float8_e4m3fn"}])
+def test_scales_that_float16_would_harm_are_refused(quantd, session, scheme):
+    weight = gaussian((16, 64)) * 0.02
+    weight[:3] *= 1e-4  # A few dead rows do no harm.
+    upload(quantd, session, {"p.weight": weight.astype("f2")}, **scheme)
+    export(quantd, session).ok()
+    weight[3:] *= 1e-4
+    weight[0] = 0  # Its scale is 1, which must not hide the others.
+    upload(quantd, session, {"p.weight": weight.astype("f2")}, **scheme)
+    export(quantd, session).refused(409, "p.weight", "again with scale_dtype=original")
+    upload(quantd, session, {"p.weight": weight.astype("f2")}, scale_dtype="original", **scheme)
+    export(quantd, session).ok()
+
+    upload(quantd, session, {"p.weight": weight}, **scheme)
+    merge(quantd, session, {"dtype": "float32"}).ok()
+    merge(quantd, session, {"dtype": "float16"}).refused(409, "again with scale_dtype=float16")
