@@ -115,9 +115,8 @@ qd_status qd_store_lease_records(qd_lease *lease, qd_arena *arena, qd_record_kin
 /* Creates an empty blob, and adds it to `lease`. */
 qd_status qd_store_create_blob(qd_txn *txn, qd_lease *lease, int64_t *blob, qd_error *err);
 qd_status qd_store_put_chunk(qd_txn *txn, int64_t blob, int64_t index, qd_bytes bytes, qd_error *err);
-/* Copies a chunk into `out`, which has room for `capacity` bytes. A missing chunk gives QD_NOT_FOUND. */
-qd_status qd_store_get_chunk(qd_txn *txn, int64_t blob, int64_t index, void *out, size_t capacity, size_t *size,
-                             qd_error *err);
+/* Copies a chunk into `out`. A chunk that is missing, or does not have `size` bytes, gives QD_INTERNAL. */
+qd_status qd_store_get_chunk(qd_txn *txn, int64_t blob, int64_t index, void *out, size_t size, qd_error *err);
 
 /* Receipts: the first reply to a request that had an Idempotency-Key, kept for a day or until its session is gone. */
 

@@ -39,7 +39,7 @@ static qd_status check_ready(void *state, qd_error *err)
 static qd_status write_metrics(void *state, qd_buffer *out, qd_error *err)
 {
     qd_server *server = server_of(state);
-    const qd_store_stats store = qd_store_get_stats(server->service.store);
+    const qd_store_stats *store = qd_store_get_stats(server->service.store);
     char build[128];
     snprintf(build, sizeof build, "version=\"%s\",kernels=\"%s\",store=\"%s\"", QD_VERSION,
              qd_kernels_name(server->service.kernels), qd_store_kind(server->service.store));
@@ -56,12 +56,12 @@ static qd_status write_metrics(void *state, qd_buffer *out, qd_error *err)
         {"quantd_memory_budget_bytes", "The value of --max-memory.", (double)server->memory.budget, NULL},
         {"quantd_memory_held_bytes", "Memory that calls hold.", (double)server->memory.used, NULL},
         {"quantd_memory_idle_bytes", "Memory kept for the next large call.", (double)server->memory.idle, NULL},
-        {"quantd_store_writes_total", "Writes to the store.", (double)store.writes, NULL},
-        {"quantd_store_commits_total", "Commits, each of one or more writes.", (double)store.commits, NULL},
-        {"quantd_store_commit_seconds_total", "Time spent committing.", store.commit_seconds, NULL},
-        {"quantd_store_failures_total", "Failures of the store.", (double)store.failures, NULL},
-        {"quantd_store_sessions", "Sessions, as last measured.", (double)store.sessions, NULL},
-        {"quantd_store_size_bytes", "Stored bytes, as last measured.", (double)store.stored_bytes, NULL},
+        {"quantd_store_writes_total", "Writes to the store.", (double)store->writes, NULL},
+        {"quantd_store_commits_total", "Commits, each of one or more writes.", (double)store->commits, NULL},
+        {"quantd_store_commit_seconds_total", "Time spent committing.", (double)store->commit_us / 1e6, NULL},
+        {"quantd_store_failures_total", "Failures of the store.", (double)store->failures, NULL},
+        {"quantd_store_sessions", "Sessions, as last measured.", (double)store->sessions, NULL},
+        {"quantd_store_size_bytes", "Stored bytes, as last measured.", (double)store->stored_bytes, NULL},
     };
     for (size_t i = 0; i < QD_COUNT(metrics); i++)
         QD_TRY(qd_metric_write(&metrics[i], out, err));

@@ -2,11 +2,7 @@
 
 qd_status qd_read_chunk_in(qd_txn *txn, qd_chunk chunk, qd_error *err)
 {
-    size_t size = 0;
-    const qd_status status = qd_store_get_chunk(txn, chunk.blob, chunk.index, chunk.room, chunk.size, &size, err);
-    if (status == QD_NOT_FOUND || (status == QD_OK && size != chunk.size))
-        return qd_fail(err, QD_INTERNAL, NULL, "a part of the stored data is missing; send the data again");
-    return status;
+    return qd_store_get_chunk(txn, chunk.blob, chunk.index, chunk.room, chunk.size, err);
 }
 
 static qd_status read_one(qd_txn *txn, void *chunk, qd_error *err)

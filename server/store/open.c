@@ -1,30 +1,19 @@
 #include "server/store/open.h"
 
-#include <stdlib.h>
-
-#include "server/store/drivers/postgres.h"
-#include "server/store/drivers/sqlite.h"
 #include "server/store/drivers/sqlite_file.h"
-#include "server/store/sweep/sweeper.h"
+#include "server/store/sweeper.h"
 #include "server/store/tables/leases.h"
 #include "server/store/transactions/dispatch.h"
 #include "server/store/transactions/totals.h"
 
-static bool is_postgres_url(const char *location)
-{
-    return strncmp(location, "postgresql://", 13) == 0 || strncmp(location, "postgres://", 11) == 0;
-}
-
 static qd_status open_database(const char *location, qd_database **out, qd_error *err)
 {
-    if (is_postgres_url(location))
+    if (strncmp(location, "postgresql://", 13) == 0 || strncmp(location, "postgres://", 11) == 0)
         return qd_postgres_open(location, out, err);
-    if (strcmp(location, "memory") == 0)
-        return qd_sqlite_open_memory(out, err);
     /* This error does not quote the location, which may contain a password. */
     if (strstr(location, "://") || strstr(location, "password="))
         return qd_fail(err, QD_INVALID, NULL, "the store must be a file's path, 'memory', or a postgresql:// URL");
-    return qd_sqlite_open_file(location, out, err);
+    return qd_sqlite_open(strcmp(location, "memory") == 0 ? NULL : location, out, err);
 }
 
 static qd_status start(qd_store *store, const char *location, qd_error *err)
@@ -34,6 +23,7 @@ static qd_status start(qd_store *store, const char *location, qd_error *err)
     store->pool.limit = database->default_connections;
     if (store->pool.limit > 0 && store->context.options.connections > 0)
         store->pool.limit = store->context.options.connections;
+    sem_init(&store->pool.places, 0, (unsigned)store->pool.limit);
     if (!database->is_shared)
         QD_TRY(qd_writer_start(&store->writer, err));
     QD_TRY(qd_run_in_background(store, QD_ACCESS_READ, qd_measure_totals, NULL, err));
@@ -42,18 +32,17 @@ static qd_status start(qd_store *store, const char *location, qd_error *err)
 
 qd_status qd_store_open(const qd_store_options *options, qd_store **out, qd_error *err)
 {
-    qd_store *store = malloc(sizeof *store);
+    qd_store *store = calloc(1, sizeof *store);
     if (!store)
         return qd_store_out_of_memory(err);
-    *store = (qd_store){
-        .context = {.options = *options,
-                    .uses = {.mutex = PTHREAD_MUTEX_INITIALIZER},
-                    .sweeps = {.mutex = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER}},
-        .pool = {.context = &store->context, .mutex = PTHREAD_MUTEX_INITIALIZER, .has_room = PTHREAD_COND_INITIALIZER},
-        .writer = {.context = &store->context, .mutex = PTHREAD_MUTEX_INITIALIZER},
-        .leases_mutex = PTHREAD_MUTEX_INITIALIZER,
-    };
+    store->context.options = *options;
     store->context.options.location = NULL;
+    store->context.sweeps =
+        (qd_sweep_requests){.mutex = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
+    store->pool = (qd_connection_pool){.context = &store->context, .mutex = PTHREAD_MUTEX_INITIALIZER};
+    store->writer = (qd_writer){.context = &store->context, .mutex = PTHREAD_MUTEX_INITIALIZER};
+    pthread_mutex_init(&store->context.uses.mutex, NULL);
+    pthread_mutex_init(&store->leases_mutex, NULL);
 
     const qd_status status = start(store, options->location, err);
     if (status == QD_OK)
@@ -74,7 +63,6 @@ void qd_store_close(qd_store *store)
     qd_writer_stop(&store->writer);
     if (store->context.database)
         store->context.database->driver->close(store->context.database);
-    free(store->context.uses.items);
     free(store);
 }
 
@@ -95,14 +83,7 @@ const char *qd_store_kind(const qd_store *store)
     return store->context.database->kind;
 }
 
-qd_store_stats qd_store_get_stats(qd_store *store)
+const qd_store_stats *qd_store_get_stats(const qd_store *store)
 {
-    return (qd_store_stats){
-        .writes = store->writes,
-        .commits = store->context.commits,
-        .failures = store->failures,
-        .commit_seconds = (double)store->context.commit_us / 1e6,
-        .sessions = store->context.sessions,
-        .stored_bytes = store->context.stored_bytes,
-    };
+    return &store->context.stats;
 }

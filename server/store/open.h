@@ -14,17 +14,6 @@ void qd_store_close(qd_store *store); /* Accepts NULL. No transaction or lease m
 /* Copies the SQLite store at `location`, which a daemon may be using, to the new file `destination`. */
 qd_status qd_store_backup(const char *location, const char *destination, qd_error *err);
 
-typedef struct qd_store_stats {
-    /* These four count from the time when the store was opened. */
-    uint64_t writes;
-    uint64_t commits; /* This is below `writes` when several writes have shared a commit. */
-    uint64_t failures;
-    double commit_seconds;
-    /* These two are as the last sweep or qd_store_ping found them. */
-    uint64_t sessions;
-    uint64_t stored_bytes;
-} qd_store_stats;
-
-qd_store_stats qd_store_get_stats(qd_store *store); /* Never waits for the database. */
+const qd_store_stats *qd_store_get_stats(const qd_store *store); /* The figures go on changing. */
 
 #endif

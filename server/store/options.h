@@ -1,4 +1,4 @@
-/* The settings of a store, which come from the command line. */
+/* The settings that the server gives a store, and the figures that it reads back for the metrics. */
 #ifndef QD_SERVER_STORE_OPTIONS_H
 #define QD_SERVER_STORE_OPTIONS_H
 
@@ -15,5 +15,16 @@ typedef struct qd_store_options {
     void (*warn)(void *state, const char *message);
     void *warn_state;
 } qd_store_options;
+
+typedef struct qd_store_stats {
+    /* These four count from the time when the store was opened. */
+    _Atomic uint64_t writes;
+    _Atomic uint64_t commits; /* This is below `writes` when several writes have shared a commit. */
+    _Atomic uint64_t failures;
+    _Atomic uint64_t commit_us;
+    /* These two are as the last sweep or qd_store_ping found them. */
+    _Atomic uint64_t sessions;
+    _Atomic uint64_t stored_bytes;
+} qd_store_stats;
 
 #endif

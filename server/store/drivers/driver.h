@@ -2,6 +2,8 @@
 #ifndef QD_SERVER_STORE_DRIVERS_DRIVER_H
 #define QD_SERVER_STORE_DRIVERS_DRIVER_H
 
+#include <stdlib.h>
+
 #include "core/common.h"
 
 typedef enum qd_access {
@@ -40,6 +42,9 @@ typedef struct qd_database {
 
 /* One thread at a time may use a connection. Running a statement discards the unread rows of the previous one. */
 typedef struct qd_sql_connection {
+    const qd_driver *driver;
+    qd_database *database;
+    qd_access access; /* What the open transaction may do. Set this before calling `begin`. */
     bool has_row;
     int64_t changed_rows; /* How many rows the last INSERT, UPDATE or DELETE changed, unless it had RETURNING. */
     bool is_lost;         /* The connection is broken, and must be disconnected. */
@@ -48,13 +53,15 @@ typedef struct qd_sql_connection {
 } qd_sql_connection;
 
 struct qd_driver {
-    void (*close)(qd_database *database);
+    void (*close)(void *database);
 
-    qd_status (*connect)(qd_database *database, bool writes, qd_sql_connection **out, qd_error *err);
+    /* Use these through qd_connect and qd_disconnect, which allocate and free the connection's struct. */
+    size_t connection_size;
+    qd_status (*connect)(qd_sql_connection *connection, bool writes, qd_error *err);
     void (*disconnect)(qd_sql_connection *connection);
 
     /* `now_ms` gets the time by the database's clock, so that all replicas agree on what has expired. */
-    qd_status (*begin)(qd_sql_connection *connection, qd_access access, int64_t *now_ms, qd_error *err);
+    qd_status (*begin)(qd_sql_connection *connection, int64_t *now_ms, qd_error *err);
     /* The transaction is over afterwards, even if the commit fails. */
     qd_status (*commit)(qd_sql_connection *connection, qd_error *err);
     void (*roll_back)(qd_sql_connection *connection);
@@ -71,6 +78,17 @@ struct qd_driver {
     /* Gives some of the space of deleted rows back to the file system. Call it outside any transaction. */
     qd_status (*reclaim)(qd_sql_connection *connection, uint64_t swept_bytes, bool *has_more, qd_error *err);
 };
+
+/* The two drivers. If `*out` is set, close it even after a failure. PostgreSQL's tables are created or migrated here,
+ * and SQLite's when the writing connection is made. A NULL `path` gives a database in memory. */
+qd_status qd_postgres_open(const char *url, qd_database **out, qd_error *err);
+qd_status qd_sqlite_open(const char *path, qd_database **out, qd_error *err);
+
+/* Runs a statement that has no arguments. */
+static inline qd_status qd_run_plain(qd_sql_connection *connection, const char *text, qd_error *err)
+{
+    return connection->driver->run(connection, &(qd_statement){.text = text}, err);
+}
 
 /* Finds the slot of `text` in `connection->prepared`. If the text is new, finds an empty slot for the driver to
  * fill. */
@@ -91,6 +109,27 @@ static inline qd_status qd_store_out_of_memory(qd_error *err)
 static inline qd_status qd_store_disk_full(qd_error *err)
 {
     return qd_fail(err, QD_FULL, NULL, "the store's disk is full; delete sessions or weights, or give it more space");
+}
+
+/* Closes and frees `*connection` unless it is NULL, and sets it to NULL. */
+static inline void qd_disconnect(qd_sql_connection **connection)
+{
+    if (*connection)
+        (*connection)->driver->disconnect(*connection);
+    free(*connection);
+    *connection = NULL;
+}
+
+static inline qd_status qd_connect(qd_database *database, bool writes, qd_sql_connection **out, qd_error *err)
+{
+    *out = calloc(1, database->driver->connection_size);
+    if (!*out)
+        return qd_store_out_of_memory(err);
+    **out = (qd_sql_connection){.driver = database->driver, .database = database};
+    const qd_status status = database->driver->connect(*out, writes, err);
+    if (status != QD_OK)
+        qd_disconnect(out);
+    return status;
 }
 
 #endif

@@ -1,7 +1,5 @@
-#include "server/store/drivers/postgres.h"
-
+/* The driver for PostgreSQL. It keeps its tables in the schema `quantd`. */
 #include <inttypes.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "server/store/clock.h"
@@ -26,42 +24,29 @@ enum {
 
 typedef struct postgres_database {
     qd_database base;
-    char *url;
     _Atomic bool was_full; /* A statement has found the disk full since the last vacuum. */
     /* Only the sweeper's thread uses these. */
     uint64_t unvacuumed_bytes;
     int64_t next_vacuum_ms, short_of_space_until_ms;
+    char url[];
 } postgres_database;
 
-typedef struct postgres_connection {
-    qd_postgres_link link;
-    postgres_database *database;
-    qd_access access;
-    int64_t next_id, ids_left;
-} postgres_connection;
-
-static postgres_connection *own(qd_sql_connection *connection)
+static qd_postgres_link *own(qd_sql_connection *connection)
 {
-    return (postgres_connection *)connection;
-}
-
-static qd_status run(qd_sql_connection *base, const qd_statement *statement, qd_error *err)
-{
-    return qd_postgres_run(&own(base)->link, statement, err);
+    return (qd_postgres_link *)connection;
 }
 
 static qd_status next_row(qd_sql_connection *base, qd_error *err)
 {
     (void)err;
-    postgres_connection *connection = own(base);
-    base->has_row = ++connection->link.row < PQntuples(connection->link.result);
+    base->has_row = ++own(base)->row < PQntuples(own(base)->result);
     return QD_OK;
 }
 
-static qd_bytes cell(const postgres_connection *connection, int column)
+static qd_bytes cell(const qd_postgres_link *link, int column)
 {
-    return (qd_bytes){(const uint8_t *)PQgetvalue(connection->link.result, connection->link.row, column),
-                      (size_t)PQgetlength(connection->link.result, connection->link.row, column)};
+    return (qd_bytes){(const uint8_t *)PQgetvalue(link->result, link->row, column),
+                      (size_t)PQgetlength(link->result, link->row, column)};
 }
 
 /* PostgreSQL sends integers big-endian. The only columns narrower than 64 bits are lengths, which are never negative,
@@ -84,33 +69,33 @@ static qd_status bytes(qd_sql_connection *base, int column, qd_bytes *out, qd_er
 
 static void roll_back(qd_sql_connection *base)
 {
-    postgres_connection *connection = own(base);
+    qd_postgres_link *link = own(base);
     qd_error ignored;
-    if (!base->is_lost && qd_postgres_script(&connection->link, "ROLLBACK", &ignored) != QD_OK)
+    if (!base->is_lost && qd_postgres_script(link, "ROLLBACK", &ignored) != QD_OK)
         base->is_lost = true;
-    if (connection->link.was_full && !base->is_lost) {
-        connection->database->was_full = true;
-        if (connection->access == QD_ACCESS_REMOVE)
-            qd_postgres_script(&connection->link, SPEND_RESERVE, &ignored);
+    if (link->was_full && !base->is_lost) {
+        ((postgres_database *)base->database)->was_full = true;
+        if (base->access == QD_ACCESS_REMOVE)
+            qd_postgres_script(link, SPEND_RESERVE, &ignored);
     }
-    qd_postgres_clear(&connection->link);
+    qd_postgres_clear(link);
 }
 
 /* A write uses READ COMMITTED, because after waiting for a session's lock it must see what the previous writer
  * committed. */
-static qd_status begin(qd_sql_connection *base, qd_access access, int64_t *now_ms, qd_error *err)
+static qd_status begin(qd_sql_connection *base, int64_t *now_ms, qd_error *err)
 {
-    postgres_connection *connection = own(base);
-    connection->access = access;
-    connection->link.was_full = false;
-    connection->ids_left = 0;
-    const char *script = access == QD_ACCESS_READ ? "BEGIN ISOLATION LEVEL REPEATABLE READ, READ ONLY; SELECT " NOW_US
-                                                  : "BEGIN ISOLATION LEVEL READ COMMITTED; SELECT " NOW_US;
+    qd_postgres_link *link = own(base);
+    link->was_full = false;
+    link->ids_left = 0;
+    const char *script = base->access == QD_ACCESS_READ
+                             ? "BEGIN ISOLATION LEVEL REPEATABLE READ, READ ONLY; SELECT " NOW_US
+                             : "BEGIN ISOLATION LEVEL READ COMMITTED; SELECT " NOW_US;
     int64_t now_us = 0;
     /* BEGIN never waits for a lock, so a slow answer means that the server is down, and a short timeout is safe. */
-    connection->link.timeout_ms = QD_POSTGRES_SHORT_TIMEOUT_MS;
-    const qd_status status = qd_postgres_number(&connection->link, script, &now_us, err);
-    connection->link.timeout_ms = QD_POSTGRES_LONG_TIMEOUT_MS;
+    link->timeout_ms = QD_POSTGRES_SHORT_TIMEOUT_MS;
+    const qd_status status = qd_postgres_number(link, script, &now_us, err);
+    link->timeout_ms = QD_POSTGRES_LONG_TIMEOUT_MS;
     base->is_lost |= status != QD_OK;
     *now_ms = now_us / 1000;
     return status;
@@ -118,48 +103,48 @@ static qd_status begin(qd_sql_connection *base, qd_access access, int64_t *now_m
 
 static qd_status commit(qd_sql_connection *base, qd_error *err)
 {
-    postgres_connection *connection = own(base);
-    const qd_status status = qd_postgres_script(&connection->link, "COMMIT", err);
+    qd_postgres_link *link = own(base);
+    const qd_status status = qd_postgres_script(link, "COMMIT", err);
     if (base->is_lost)
         return qd_fail(err, QD_OUTCOME_UNKNOWN, NULL,
                        "the connection to PostgreSQL was lost during the commit, so the call may or may not count; "
                        "repeat it with the same Idempotency-Key");
     /* If a statement has failed, PostgreSQL answers COMMIT with success, but with the tag ROLLBACK. */
-    if (status == QD_OK && strcmp(PQcmdStatus(connection->link.result), "COMMIT") != 0)
+    if (status == QD_OK && strcmp(PQcmdStatus(link->result), "COMMIT") != 0)
         return qd_fail(err, QD_UNAVAILABLE, NULL, "PostgreSQL rolled the call back; try again");
     return status;
 }
 
 static qd_status new_id(qd_sql_connection *base, int64_t *id, qd_error *err)
 {
-    postgres_connection *connection = own(base);
-    if (connection->ids_left == 0) {
-        QD_TRY(run(base, &(qd_statement){.text = "SELECT nextval('ids')"}, err));
-        connection->next_id = integer(base, 0);
-        connection->ids_left = ID_BLOCK;
+    qd_postgres_link *link = own(base);
+    if (link->ids_left == 0) {
+        QD_TRY(qd_run_plain(base, "SELECT nextval('ids')", err));
+        link->next_id = integer(base, 0);
+        link->ids_left = ID_BLOCK;
     }
-    connection->ids_left--;
-    *id = connection->next_id++;
+    link->ids_left--;
+    *id = link->next_id++;
     return QD_OK;
 }
 
-static qd_status vacuum(postgres_connection *connection, bool was_full, qd_error *err)
+static qd_status vacuum(qd_postgres_link *link, bool was_full, qd_error *err)
 {
     const char *script = was_full ? "VACUUM (SKIP_LOCKED) chunks, records, receipts, blobs, holds, sessions, totals"
                                   : "VACUUM (SKIP_LOCKED) chunks";
-    qd_status status = qd_postgres_script(&connection->link, script, err);
-    if (status == QD_FULL && qd_postgres_script(&connection->link, SPEND_RESERVE, err) == QD_OK)
-        status = qd_postgres_script(&connection->link, script, err);
+    qd_status status = qd_postgres_script(link, script, err);
+    if (status == QD_FULL && qd_postgres_script(link, SPEND_RESERVE, err) == QD_OK)
+        status = qd_postgres_script(link, script, err);
     qd_error ignored;
     if (status == QD_OK)
-        qd_postgres_script(&connection->link, FILL_RESERVE, &ignored);
+        qd_postgres_script(link, FILL_RESERVE, &ignored);
     return status;
 }
 
 /* PostgreSQL reuses the space of deleted rows only after a vacuum, and autovacuum may be minutes away. */
 static qd_status reclaim(qd_sql_connection *base, uint64_t swept_bytes, bool *has_more, qd_error *err)
 {
-    postgres_database *database = own(base)->database;
+    postgres_database *database = (postgres_database *)base->database;
     *has_more = false;
     database->unvacuumed_bytes += swept_bytes;
     const bool was_full = database->was_full;
@@ -182,27 +167,13 @@ static qd_status reclaim(qd_sql_connection *base, uint64_t swept_bytes, bool *ha
 
 static void disconnect(qd_sql_connection *base)
 {
-    postgres_connection *connection = own(base);
-    PQclear(connection->link.result);
-    PQfinish(connection->link.handle);
-    free(connection);
+    PQclear(own(base)->result);
+    PQfinish(own(base)->handle);
 }
 
-static qd_status new_connection(postgres_database *database, postgres_connection **out, qd_error *err)
+static qd_status read_version(qd_postgres_link *link, int64_t *version, qd_error *err)
 {
-    *out = calloc(1, sizeof **out);
-    if (!*out)
-        return qd_store_out_of_memory(err);
-    (*out)->database = database;
-    const qd_status status = qd_postgres_connect(&(*out)->link, database->url, err);
-    if (status != QD_OK)
-        disconnect(&(*out)->link.base);
-    return status;
-}
-
-static qd_status read_version(postgres_connection *connection, int64_t *version, qd_error *err)
-{
-    QD_TRY(qd_postgres_number(&connection->link, "SELECT version FROM quantd_schema", version, err));
+    QD_TRY(qd_postgres_number(link, "SELECT version FROM quantd_schema", version, err));
     if (*version < 0 || *version > QD_SCHEMA_VERSION)
         return qd_fail(err, QD_UNAVAILABLE, NULL,
                        "the database was written by a newer quantd (schema version %" PRId64
@@ -211,87 +182,73 @@ static qd_status read_version(postgres_connection *connection, int64_t *version,
     return QD_OK;
 }
 
-static qd_status connect_to(qd_database *base, bool writes, qd_sql_connection **out, qd_error *err)
+static qd_status connect_to(qd_sql_connection *base, bool writes, qd_error *err)
 {
     (void)writes;
-    postgres_connection *connection = NULL;
-    QD_TRY(new_connection((postgres_database *)base, &connection, err));
+    QD_TRY(qd_postgres_connect(own(base), ((postgres_database *)base->database)->url, err));
     int64_t version = 0;
-    const qd_status status = read_version(connection, &version, err);
-    if (status == QD_OK)
-        *out = &connection->link.base;
-    else
-        disconnect(&connection->link.base);
-    return status;
+    return read_version(own(base), &version, err);
 }
 
 /* Prepares the schema `quantd` for migration if it is missing or empty, and refuses it if another program uses it. */
-static qd_status claim_schema(postgres_connection *connection, qd_error *err)
+static qd_status claim_schema(qd_postgres_link *link, qd_error *err)
 {
     int64_t is_ours = 0, tables = 0, exists = 0;
-    QD_TRY(qd_postgres_number(&connection->link, "SELECT 1 WHERE to_regclass('quantd.quantd_schema') IS NOT NULL",
-                              &is_ours, err));
+    QD_TRY(qd_postgres_number(link, "SELECT 1 WHERE to_regclass('quantd.quantd_schema') IS NOT NULL", &is_ours, err));
     if (is_ours)
         return QD_OK;
-    QD_TRY(qd_postgres_number(&connection->link,
-                              "SELECT count(*) FROM pg_class WHERE relnamespace = to_regnamespace('quantd')", &tables,
-                              err));
+    QD_TRY(qd_postgres_number(link, "SELECT count(*) FROM pg_class WHERE relnamespace = to_regnamespace('quantd')",
+                              &tables, err));
     if (tables > 0)
         return qd_fail(err, QD_CONFLICT, NULL,
                        "the database's schema 'quantd' is not a quantd store, and was left as it is; name another "
                        "database");
-    QD_TRY(qd_postgres_number(&connection->link, "SELECT 1 FROM pg_namespace WHERE nspname = 'quantd'", &exists, err));
+    QD_TRY(qd_postgres_number(link, "SELECT 1 FROM pg_namespace WHERE nspname = 'quantd'", &exists, err));
     if (!exists)
-        QD_TRY(qd_postgres_script(&connection->link, "CREATE SCHEMA quantd", err));
+        QD_TRY(qd_postgres_script(link, "CREATE SCHEMA quantd", err));
     return qd_postgres_script(
-        &connection->link, "CREATE TABLE quantd_schema (version bigint NOT NULL); INSERT INTO quantd_schema VALUES (0)",
-        err);
+        link, "CREATE TABLE quantd_schema (version bigint NOT NULL); INSERT INTO quantd_schema VALUES (0)", err);
 }
 
-static qd_status migrate(postgres_connection *connection, qd_error *err)
+static qd_status connect_and_migrate(qd_postgres_link *link, const char *url, qd_error *err)
 {
-    const char *encoding = PQparameterStatus(connection->link.handle, "server_encoding");
+    QD_TRY(qd_postgres_connect(link, url, err));
+    const char *encoding = PQparameterStatus(link->handle, "server_encoding");
     if (encoding && strcmp(encoding, "UTF8") != 0 && strcmp(encoding, "SQL_ASCII") != 0)
         return qd_fail(err, QD_CONFLICT, NULL,
                        "the database's encoding, %s, cannot hold every name; create it with ENCODING 'UTF8'", encoding);
-    connection->link.timeout_ms = MIGRATION_MS;
-    QD_TRY(qd_postgres_script(&connection->link, "SET lock_timeout = 0; SET statement_timeout = 0", err));
+    link->timeout_ms = MIGRATION_MS;
+    QD_TRY(qd_postgres_script(link, "SET lock_timeout = 0; SET statement_timeout = 0", err));
     /* This lock makes replicas migrate one at a time, and closing the connection releases it. It is taken before BEGIN,
      * so that the transaction sees the tables that the previous replica created. */
-    QD_TRY(qd_postgres_script(&connection->link, "SELECT pg_advisory_lock(1903064164, 1)", err));
-    QD_TRY(qd_postgres_script(&connection->link, "BEGIN ISOLATION LEVEL READ COMMITTED", err));
-    QD_TRY(claim_schema(connection, err));
+    QD_TRY(qd_postgres_script(link, "SELECT pg_advisory_lock(1903064164, 1)", err));
+    QD_TRY(qd_postgres_script(link, "BEGIN ISOLATION LEVEL READ COMMITTED", err));
+    QD_TRY(claim_schema(link, err));
     int64_t version = 0;
-    QD_TRY(read_version(connection, &version, err));
+    QD_TRY(read_version(link, &version, err));
     const bool is_new = version == 0;
     for (; version < QD_SCHEMA_VERSION; version++) {
-        QD_TRY(qd_postgres_script(&connection->link, qd_migrations[version].postgres, err));
-        QD_TRY(qd_postgres_script(&connection->link, "UPDATE quantd_schema SET version = version + 1", err));
+        QD_TRY(qd_postgres_script(link, qd_migrations[version].postgres, err));
+        QD_TRY(qd_postgres_script(link, "UPDATE quantd_schema SET version = version + 1", err));
     }
     if (is_new)
-        QD_TRY(qd_postgres_script(&connection->link, FILL_RESERVE, err));
+        QD_TRY(qd_postgres_script(link, FILL_RESERVE, err));
     /* A restored backup would give out ids a second time, so the sequence is moved up to the clock in microseconds. It
      * is moved only if it is over 10 million behind, which is more ids than running replicas can take during this
      * statement, so it never moves back. */
     return qd_postgres_script(
-        &connection->link, "SELECT setval('ids', " NOW_US ") FROM ids WHERE last_value < " NOW_US " - 10000000; COMMIT",
-        err);
-}
-
-static void close_database(qd_database *base)
-{
-    free(((postgres_database *)base)->url);
-    free(base);
+        link, "SELECT setval('ids', " NOW_US ") FROM ids WHERE last_value < " NOW_US " - 10000000; COMMIT", err);
 }
 
 static const qd_driver driver = {
-    .close = close_database,
+    .close = free,
+    .connection_size = sizeof(qd_postgres_link),
     .connect = connect_to,
     .disconnect = disconnect,
     .begin = begin,
     .commit = commit,
     .roll_back = roll_back,
-    .run = run,
+    .run = qd_postgres_run,
     .next_row = next_row,
     .integer = integer,
     .bytes = bytes,
@@ -299,28 +256,18 @@ static const qd_driver driver = {
     .reclaim = reclaim,
 };
 
-static qd_status set_up(postgres_database *database, qd_error *err)
-{
-    if (!database->url)
-        return qd_store_out_of_memory(err);
-    postgres_connection *connection = NULL;
-    QD_TRY(new_connection(database, &connection, err));
-    const qd_status status = migrate(connection, err);
-    disconnect(&connection->link.base);
-    return status;
-}
-
 qd_status qd_postgres_open(const char *url, qd_database **out, qd_error *err)
 {
     QD_TRY(qd_postgres_check_url(url, err));
-    postgres_database *database = malloc(sizeof *database);
+    postgres_database *database = calloc(1, sizeof *database + strlen(url) + 1);
     if (!database)
         return qd_store_out_of_memory(err);
-    *database = (postgres_database){.base = {&driver, "postgresql", true, CONNECTIONS}, .url = strdup(url)};
-    const qd_status status = set_up(database, err);
-    if (status == QD_OK)
-        *out = &database->base;
-    else
-        close_database(&database->base);
+    database->base = (qd_database){&driver, "postgresql", true, CONNECTIONS};
+    memcpy(database->url, url, strlen(url) + 1);
+    *out = &database->base;
+
+    qd_postgres_link link = {0};
+    const qd_status status = connect_and_migrate(&link, url, err);
+    disconnect(&link.base);
     return status;
 }

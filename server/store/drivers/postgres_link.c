@@ -4,7 +4,6 @@
 #include <errno.h>
 #include <poll.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 enum {
@@ -74,11 +73,9 @@ static qd_status await_result(qd_postgres_link *link, qd_error *err)
             return failure(link, err);
         struct pollfd socket = {.fd = PQsocket(link->handle), .events = unsent ? POLLIN | POLLOUT : POLLIN};
         const int ready = poll(&socket, 1, link->timeout_ms);
-        if (ready == 0 || (ready < 0 && errno != EINTR)) {
-            link->base.is_lost = true;
+        if (ready == 0 || (ready < 0 && errno != EINTR))
             return qd_fail(err, QD_UNAVAILABLE, NULL, "PostgreSQL has not answered for %d seconds; try again shortly",
                            link->timeout_ms / 1000);
-        }
         if (!PQconsumeInput(link->handle))
             return failure(link, err);
     }
@@ -121,47 +118,37 @@ qd_status qd_postgres_number(qd_postgres_link *link, const char *script, int64_t
     return QD_OK;
 }
 
-typedef struct wire_arguments {
-    Oid types[QD_SQL_MAX_ARGUMENTS];
-    const char *values[QD_SQL_MAX_ARGUMENTS];
-    int sizes[QD_SQL_MAX_ARGUMENTS];
-    int formats[QD_SQL_MAX_ARGUMENTS];
-    uint64_t integers[QD_SQL_MAX_ARGUMENTS];
-} wire_arguments;
-
-static qd_status encode(const qd_statement *statement, wire_arguments *out, qd_error *err)
+qd_status qd_postgres_run(qd_sql_connection *connection, const qd_statement *statement, qd_error *err)
 {
-    if (statement->argument_count > QD_SQL_MAX_ARGUMENTS)
+    qd_postgres_link *link = (qd_postgres_link *)connection;
+    const int count = (int)statement->argument_count;
+    if (count > QD_SQL_MAX_ARGUMENTS)
         return qd_fail(err, QD_INTERNAL, NULL, "a statement has more arguments than QD_SQL_MAX_ARGUMENTS");
-    for (size_t i = 0; i < statement->argument_count; i++) {
+    Oid types[QD_SQL_MAX_ARGUMENTS] = {0};
+    const char *values[QD_SQL_MAX_ARGUMENTS] = {0};
+    int sizes[QD_SQL_MAX_ARGUMENTS] = {0}, formats[QD_SQL_MAX_ARGUMENTS] = {0};
+    uint64_t integers[QD_SQL_MAX_ARGUMENTS];
+    for (int i = 0; i < count; i++) {
         const qd_sql_argument *argument = &statement->arguments[i];
         if (argument->bytes.size > 1000000000)
             return qd_fail(err, QD_TOO_LARGE, NULL, "a value is too large for the store; use fewer channels");
         const bool is_integer = argument->type == QD_SQL_INTEGER;
-        out->integers[i] = htobe64((uint64_t)argument->integer);
-        out->types[i] = is_integer ? TYPE_BIGINT : argument->type == QD_SQL_TEXT ? TYPE_TEXT : TYPE_BYTEA;
-        out->values[i] = is_integer ? (const char *)&out->integers[i] : (const char *)argument->bytes.data;
-        out->sizes[i] = is_integer ? (int)sizeof out->integers[i] : (int)argument->bytes.size;
-        out->formats[i] = BINARY;
+        integers[i] = htobe64((uint64_t)argument->integer);
+        types[i] = is_integer ? TYPE_BIGINT : argument->type == QD_SQL_TEXT ? TYPE_TEXT : TYPE_BYTEA;
+        values[i] = is_integer ? (const char *)&integers[i] : (const char *)argument->bytes.data;
+        sizes[i] = is_integer ? (int)sizeof integers[i] : (int)argument->bytes.size;
+        formats[i] = BINARY;
     }
-    return QD_OK;
-}
 
-qd_status qd_postgres_run(qd_postgres_link *link, const qd_statement *statement, qd_error *err)
-{
-    wire_arguments wire = {0};
-    QD_TRY(encode(statement, &wire, err));
-    const int count = (int)statement->argument_count;
     size_t slot = 0;
     QD_TRY(qd_find_statement(&link->base, statement->text, &slot, err));
     char name[24];
     snprintf(name, sizeof name, "q%zu", slot);
     if (!link->base.prepared[slot]) {
-        QD_TRY(receive(link, PQsendPrepare(link->handle, name, statement->text, count, wire.types), err));
+        QD_TRY(receive(link, PQsendPrepare(link->handle, name, statement->text, count, types), err));
         link->base.prepared[slot] = statement->text;
     }
-    return receive(link, PQsendQueryPrepared(link->handle, name, count, wire.values, wire.sizes, wire.formats, BINARY),
-                   err);
+    return receive(link, PQsendQueryPrepared(link->handle, name, count, values, sizes, formats, BINARY), err);
 }
 
 /* libpq lets later keys override earlier ones, so the URL, given as `dbname`, overrides the timeouts listed before

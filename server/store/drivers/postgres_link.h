@@ -16,8 +16,9 @@ typedef struct qd_postgres_link {
     PGconn *handle;
     PGresult *result; /* The result of the last statement. */
     int row;
-    bool was_full;  /* A statement has found the disk full. */
-    int timeout_ms; /* The connection counts as lost once the server has been silent for this long. */
+    bool was_full;             /* A statement has found the disk full. */
+    int timeout_ms;            /* The connection counts as lost once the server has been silent for this long. */
+    int64_t next_id, ids_left; /* The rest of the block of ids that this transaction has taken from the sequence. */
 } qd_postgres_link;
 
 qd_status qd_postgres_check_url(const char *url, qd_error *err);
@@ -26,7 +27,7 @@ qd_status qd_postgres_check_url(const char *url, qd_error *err);
 qd_status qd_postgres_connect(qd_postgres_link *link, const char *url, qd_error *err);
 
 /* Runs a statement, preparing it on its first use. Arguments and results are in binary form. */
-qd_status qd_postgres_run(qd_postgres_link *link, const qd_statement *statement, qd_error *err);
+qd_status qd_postgres_run(qd_sql_connection *connection, const qd_statement *statement, qd_error *err);
 
 /* Runs one or more statements without arguments, in one round trip. */
 qd_status qd_postgres_script(qd_postgres_link *link, const char *script, qd_error *err);

@@ -1,12 +1,10 @@
-#include "server/store/drivers/sqlite.h"
-
+/* The driver for SQLite, in a file or in memory. */
 #include <pthread.h>
-#include <sqlite3.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "server/store/clock.h"
+#include "server/store/drivers/driver.h"
 #include "server/store/drivers/schema.h"
 #include "server/store/drivers/sqlite_space.h"
 
@@ -27,7 +25,6 @@ typedef struct sqlite_connection {
     sqlite3 *handle;
     sqlite3_stmt *statements[QD_SQL_MAX_STATEMENTS];
     sqlite3_stmt *open;
-    qd_access access;
     /* Only the writing connection uses the members below. */
     qd_sqlite_space space;
     bool has_shrunk; /* Pages have been released, and the files have not yet been cut to match. */
@@ -146,14 +143,9 @@ static qd_status bytes(qd_sql_connection *base, int column, qd_bytes *out, qd_er
     return QD_OK;
 }
 
-static qd_status run_plain(sqlite_connection *connection, const char *text, qd_error *err)
-{
-    return run(&connection->base, &(qd_statement){.text = text}, err);
-}
-
 static qd_status read_number(sqlite_connection *connection, const char *text, int64_t *out, qd_error *err)
 {
-    QD_TRY(run_plain(connection, text, err));
+    QD_TRY(qd_run_plain(&connection->base, text, err));
     *out = integer(&connection->base, 0);
     close_statement(connection);
     return QD_OK;
@@ -165,13 +157,11 @@ static qd_status run_script(sqlite_connection *connection, const char *script, q
     return sqlite3_exec(connection->handle, script, NULL, NULL, NULL) == SQLITE_OK ? QD_OK : failure(connection, err);
 }
 
-static qd_status begin(qd_sql_connection *base, qd_access access, int64_t *now_ms, qd_error *err)
+static qd_status begin(qd_sql_connection *base, int64_t *now_ms, qd_error *err)
 {
-    sqlite_connection *connection = own(base);
-    connection->access = access;
-    qd_sqlite_prepare_log(&connection->space);
+    qd_sqlite_prepare_log(&own(base)->space);
     *now_ms = qd_clock_us(CLOCK_REALTIME) / 1000;
-    return run_plain(connection, access == QD_ACCESS_READ ? "BEGIN" : "BEGIN IMMEDIATE", err);
+    return qd_run_plain(base, base->access == QD_ACCESS_READ ? "BEGIN" : "BEGIN IMMEDIATE", err);
 }
 
 static void roll_back(qd_sql_connection *base)
@@ -180,7 +170,7 @@ static void roll_back(qd_sql_connection *base)
     qd_error ignored;
     close_statement(connection);
     if (!sqlite3_get_autocommit(connection->handle))
-        run_plain(connection, "ROLLBACK", &ignored);
+        qd_run_plain(base, "ROLLBACK", &ignored);
 }
 
 static qd_status prepare_commit(sqlite_connection *connection, int64_t *id_ceiling, qd_error *err)
@@ -189,7 +179,7 @@ static qd_status prepare_commit(sqlite_connection *connection, int64_t *id_ceili
         return QD_OK;
     /* A removal skips raising the ceiling, which could need disk space. That is safe because a removal takes ids only
      * for leases and receipts, and clients never see those ids. */
-    if (connection->last_id > *id_ceiling && connection->access == QD_ACCESS_WRITE) {
+    if (connection->last_id > *id_ceiling && connection->base.access == QD_ACCESS_WRITE) {
         *id_ceiling = connection->last_id + IDS_AHEAD;
         const qd_sql_argument ceiling = {.type = QD_SQL_INTEGER, .integer = *id_ceiling};
         QD_TRY(run(&connection->base, &(qd_statement){"UPDATE ids SET ceiling = $1", &ceiling, 1}, err));
@@ -197,14 +187,14 @@ static qd_status prepare_commit(sqlite_connection *connection, int64_t *id_ceili
     int64_t pages = 0;
     QD_TRY(read_number(connection, "PRAGMA page_count", &pages, err));
     const bool has_room = qd_sqlite_make_room(&connection->space, pages);
-    return has_room || connection->access == QD_ACCESS_REMOVE ? QD_OK : qd_store_disk_full(err);
+    return has_room || connection->base.access == QD_ACCESS_REMOVE ? QD_OK : qd_store_disk_full(err);
 }
 
 static qd_status commit(qd_sql_connection *base, qd_error *err)
 {
     sqlite_connection *connection = own(base);
     int64_t id_ceiling = connection->id_ceiling;
-    if (prepare_commit(connection, &id_ceiling, err) == QD_OK && run_plain(connection, "COMMIT", err) == QD_OK) {
+    if (prepare_commit(connection, &id_ceiling, err) == QD_OK && qd_run_plain(base, "COMMIT", err) == QD_OK) {
         connection->id_ceiling = id_ceiling;
         return QD_OK;
     }
@@ -293,7 +283,6 @@ static void disconnect(qd_sql_connection *base)
     for (size_t i = 0; i < QD_SQL_MAX_STATEMENTS; i++)
         sqlite3_finalize(connection->statements[i]);
     sqlite3_close(connection->handle);
-    free(connection);
 }
 
 static qd_status set_up(sqlite_connection *connection, qd_sqlite_file *file, bool writes, qd_error *err)
@@ -318,29 +307,20 @@ static void configure_library(void)
     sqlite3_config(SQLITE_CONFIG_MEMSTATUS, 0);
 }
 
-static qd_status connect_to(qd_database *base, bool writes, qd_sql_connection **out, qd_error *err)
+static qd_status connect_to(qd_sql_connection *base, bool writes, qd_error *err)
 {
-    sqlite_database *database = (sqlite_database *)base;
-    static pthread_once_t is_configured = PTHREAD_ONCE_INIT;
-    pthread_once(&is_configured, configure_library);
-    sqlite_connection *connection = calloc(1, sizeof *connection);
-    if (!connection)
-        return qd_store_out_of_memory(err);
-    const qd_status status = set_up(connection, &database->file, writes, err);
-    if (status != QD_OK) {
-        if (writes && database->file.path && status != QD_CONFLICT)
-            qd_prefix_error(err, "the store '%s' cannot be opened", database->file.path);
-        disconnect(&connection->base);
-        return status;
-    }
+    qd_sqlite_file *file = &((sqlite_database *)base->database)->file;
+    const qd_status status = set_up(own(base), file, writes, err);
+    if (status != QD_OK && status != QD_CONFLICT && writes && file->path)
+        qd_prefix_error(err, "the store '%s' cannot be opened", file->path);
     /* The page cache's block was allocated before cache_size was set, so it is freed to be allocated at the right
      * size. */
-    sqlite3_db_release_memory(connection->handle);
-    *out = &connection->base;
-    return QD_OK;
+    if (status == QD_OK)
+        sqlite3_db_release_memory(own(base)->handle);
+    return status;
 }
 
-static void close_database(qd_database *base)
+static void close_database(void *base)
 {
     qd_sqlite_release(&((sqlite_database *)base)->file);
     free(base);
@@ -348,6 +328,7 @@ static void close_database(qd_database *base)
 
 static const qd_driver driver = {
     .close = close_database,
+    .connection_size = sizeof(sqlite_connection),
     .connect = connect_to,
     .disconnect = disconnect,
     .begin = begin,
@@ -361,29 +342,17 @@ static const qd_driver driver = {
     .reclaim = reclaim,
 };
 
-static qd_status new_database(qd_database base, qd_sqlite_file *file, qd_database **out, qd_error *err)
-{
-    sqlite_database *database = malloc(sizeof *database);
-    if (!database) {
-        qd_sqlite_release(file);
-        return qd_store_out_of_memory(err);
-    }
-    *database = (sqlite_database){base, *file};
-    *out = &database->base;
-    return QD_OK;
-}
-
-qd_status qd_sqlite_open_file(const char *path, qd_database **out, qd_error *err)
-{
-    qd_sqlite_file file;
-    QD_TRY(qd_sqlite_claim(path, &file, err));
-    return new_database((qd_database){&driver, "sqlite", .default_connections = READERS}, &file, out, err);
-}
-
 /* A store in memory has no pool of readers, because a ":memory:" database is private to one connection. SQLite's
  * shareable kind of memory database is limited to 1 GiB. */
-qd_status qd_sqlite_open_memory(qd_database **out, qd_error *err)
+qd_status qd_sqlite_open(const char *path, qd_database **out, qd_error *err)
 {
-    qd_sqlite_file none = {.descriptor = -1, .log_descriptor = -1};
-    return new_database((qd_database){&driver, "memory", .default_connections = 0}, &none, out, err);
+    static pthread_once_t is_configured = PTHREAD_ONCE_INIT;
+    pthread_once(&is_configured, configure_library);
+    sqlite_database *database = malloc(sizeof *database);
+    if (!database)
+        return qd_store_out_of_memory(err);
+    database->base = (qd_database){&driver, path ? "sqlite" : "memory", .default_connections = path ? READERS : 0};
+    database->file = (qd_sqlite_file){.descriptor = -1, .log_descriptor = -1};
+    *out = &database->base;
+    return path ? qd_sqlite_claim(path, &database->file, err) : QD_OK;
 }

@@ -1,5 +1,6 @@
 #include "server/store/drivers/sqlite_file.h"
 
+#include <endian.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
@@ -15,14 +16,9 @@
 
 #include "server/store/drivers/schema.h"
 
-/* The size of a database file's header and the offsets of two fields, from SQLite's file format. */
-enum { HEADER_BYTES = 100, USER_VERSION_AT = 60, APPLICATION_ID_AT = 68 };
+/* A database file's header is 25 big-endian words. These are the places of two of them, from SQLite's file format. */
+enum { HEADER_WORDS = 25, USER_VERSION_AT = 15, APPLICATION_ID_AT = 17 };
 static const char magic[] = "SQLite format 3";
-
-static int64_t read_big_endian(const uint8_t *bytes)
-{
-    return (int64_t)bytes[0] << 24 | bytes[1] << 16 | bytes[2] << 8 | bytes[3];
-}
 
 qd_status qd_sqlite_check_version(const char *path, int64_t version, qd_error *err)
 {
@@ -36,21 +32,26 @@ qd_status qd_sqlite_check_version(const char *path, int64_t version, qd_error *e
 
 static qd_status check_header(int descriptor, const char *path, bool may_be_empty, qd_error *err)
 {
-    uint8_t header[HEADER_BYTES];
+    uint32_t header[HEADER_WORDS];
     const ssize_t size = pread(descriptor, header, sizeof header, 0);
     if (size < 0)
         return qd_fail(err, QD_UNAVAILABLE, NULL, "the store '%s' cannot be read: %s", path, strerror(errno));
     if (size == 0 && may_be_empty)
         return QD_OK;
-    if (size < HEADER_BYTES || memcmp(header, magic, sizeof magic) != 0 ||
-        read_big_endian(header + APPLICATION_ID_AT) != QD_APPLICATION_ID)
+    if ((size_t)size < sizeof header || memcmp(header, magic, sizeof magic) != 0 ||
+        be32toh(header[APPLICATION_ID_AT]) != QD_APPLICATION_ID)
         return qd_fail(err, QD_CONFLICT, NULL, "'%s' is not a quantd store, and was left as it is; name another file",
                        path);
-    return qd_sqlite_check_version(path, read_big_endian(header + USER_VERSION_AT), err);
+    return qd_sqlite_check_version(path, be32toh(header[USER_VERSION_AT]), err);
 }
 
-static qd_status check_and_lock(qd_sqlite_file *file, const char *path, qd_error *err)
+qd_status qd_sqlite_claim(const char *path, qd_sqlite_file *file, qd_error *err)
 {
+    file->descriptor = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0644);
+    if (file->descriptor < 0)
+        return qd_fail(err, QD_UNAVAILABLE, NULL,
+                       "the store '%s' cannot be written (%s); name a file in a directory that this user may write to",
+                       path, strerror(errno));
     struct stat facts;
     if (fstat(file->descriptor, &facts) != 0 || !S_ISREG(facts.st_mode))
         return qd_fail(err, QD_INVALID, NULL, "the store '%s' is not a regular file; name a file, or 'memory'", path);
@@ -70,19 +71,6 @@ static qd_status check_and_lock(qd_sqlite_file *file, const char *path, qd_error
     return QD_OK;
 }
 
-qd_status qd_sqlite_claim(const char *path, qd_sqlite_file *out, qd_error *err)
-{
-    *out = (qd_sqlite_file){.descriptor = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0644), .log_descriptor = -1};
-    if (out->descriptor < 0)
-        return qd_fail(err, QD_UNAVAILABLE, NULL,
-                       "the store '%s' cannot be written (%s); name a file in a directory that this user may write to",
-                       path, strerror(errno));
-    const qd_status status = check_and_lock(out, path, err);
-    if (status != QD_OK)
-        qd_sqlite_release(out);
-    return status;
-}
-
 void qd_sqlite_release(qd_sqlite_file *file)
 {
     if (file->log_descriptor >= 0)
@@ -90,7 +78,6 @@ void qd_sqlite_release(qd_sqlite_file *file)
     if (file->descriptor >= 0)
         close(file->descriptor);
     free(file->path);
-    *file = (qd_sqlite_file){.descriptor = -1, .log_descriptor = -1};
 }
 
 static qd_status cannot_write_backup(const char *destination, qd_error *err)

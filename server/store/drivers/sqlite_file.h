@@ -14,8 +14,8 @@ typedef struct qd_sqlite_file {
 } qd_sqlite_file;
 
 /* Opens or creates the file, and locks it against other daemons. A file of another program, or of a newer quantd, is
- * refused before SQLite opens it, so the refusal changes nothing on the disk. */
-qd_status qd_sqlite_claim(const char *path, qd_sqlite_file *out, qd_error *err);
+ * refused before SQLite opens it, so the refusal changes nothing on the disk. Release `file` even after a failure. */
+qd_status qd_sqlite_claim(const char *path, qd_sqlite_file *file, qd_error *err);
 
 /* Call this only after SQLite has closed the file. Closing any descriptor of a file drops all the POSIX locks that the
  * process has on that file, including SQLite's. */

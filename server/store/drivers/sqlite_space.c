@@ -116,11 +116,9 @@ bool qd_sqlite_make_room(qd_sqlite_space *space, int64_t pages)
 bool qd_sqlite_trim(qd_sqlite_space *space, bool has_shrunk)
 {
     if (!space->file) {
-#ifdef __GLIBC__
         /* free() does not return blocks as small as a database page to the system; malloc_trim does. */
         if (has_shrunk)
             malloc_trim(0);
-#endif
         return true;
     }
     /* A transaction that ran out of space has left the log file taking up whatever space the disk had. */

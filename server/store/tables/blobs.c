@@ -1,7 +1,5 @@
 #include "server/store/tables/blobs.h"
 
-#include <inttypes.h>
-
 static qd_status swept_away(qd_error *err)
 {
     return qd_fail(err, QD_UNAVAILABLE, NULL,
@@ -28,21 +26,17 @@ qd_status qd_store_put_chunk(qd_txn *txn, int64_t blob, int64_t index, qd_bytes 
                   qd_sql_int(index), qd_sql_bytes(bytes));
 }
 
-qd_status qd_store_get_chunk(qd_txn *txn, int64_t blob, int64_t index, void *out, size_t capacity, size_t *size,
-                             qd_error *err)
+qd_status qd_store_get_chunk(qd_txn *txn, int64_t blob, int64_t index, void *out, size_t size, qd_error *err)
 {
     QD_TRY(QD_SQL(txn, err, "SELECT bytes FROM chunks WHERE blob = $1 AND number = $2", qd_sql_int(blob),
                   qd_sql_int(index)));
-    if (!qd_sql_has_row(txn))
-        return qd_fail(err, QD_NOT_FOUND, NULL, "the data was replaced or deleted while being read; ask again");
-    qd_bytes chunk;
-    QD_TRY(qd_column_view(txn, 0, &chunk, err));
-    if (chunk.size > capacity)
-        return qd_fail(err, QD_INTERNAL, NULL, "chunk %" PRId64 " has %zu bytes where at most %zu were expected", index,
-                       chunk.size, capacity);
-    if (chunk.size > 0)
-        memcpy(out, chunk.data, chunk.size);
-    *size = chunk.size;
+    qd_bytes chunk = {0};
+    if (qd_sql_has_row(txn))
+        QD_TRY(qd_column_view(txn, 0, &chunk, err));
+    if (!chunk.data || chunk.size != size)
+        return qd_fail(err, QD_INTERNAL, NULL, "a part of the stored data is missing; send the data again");
+    if (size > 0)
+        memcpy(out, chunk.data, size);
     return QD_OK;
 }
 

@@ -1,7 +1,5 @@
 #include "server/store/tables/leases.h"
 
-#include <stdlib.h>
-
 #include "server/store/clock.h"
 #include "server/store/tables/blobs.h"
 #include "server/store/tables/sessions.h"
@@ -13,7 +11,7 @@ enum { LEASE_MS = 60000, RENEW_MS = 5000 };
  * sweeper can therefore walk the list without the mutex. */
 struct qd_lease {
     qd_store *store;
-    qd_lease *next;
+    LIST_ENTRY(qd_lease) link;
     _Atomic int64_t id; /* The id is 0 until the lease gets its first blob. */
     _Atomic bool is_ended;
     int64_t renewed_ms;
@@ -34,9 +32,9 @@ qd_status qd_store_begin_lease(qd_store *store, qd_lease **out, qd_error *err)
     qd_lease *lease = malloc(sizeof *lease);
     if (!lease)
         return qd_store_out_of_memory(err);
+    *lease = (qd_lease){.store = store, .renewed_ms = local_time_ms(store)};
     pthread_mutex_lock(&store->leases_mutex);
-    *lease = (qd_lease){.store = store, .next = store->first_lease, .renewed_ms = local_time_ms(store)};
-    store->first_lease = lease;
+    LIST_INSERT_HEAD(&store->leases, lease, link);
     pthread_mutex_unlock(&store->leases_mutex);
     *out = lease;
     return QD_OK;
@@ -156,10 +154,7 @@ static qd_status renew(qd_txn *txn, void *state, qd_error *err)
 static void discard(qd_store *store, qd_lease *lease)
 {
     pthread_mutex_lock(&store->leases_mutex);
-    qd_lease **link = &store->first_lease;
-    while (*link != lease)
-        link = &(*link)->next;
-    *link = lease->next;
+    LIST_REMOVE(lease, link);
     pthread_mutex_unlock(&store->leases_mutex);
     free(lease);
 }
@@ -183,10 +178,10 @@ static qd_status release_or_renew(qd_store *store, qd_lease *lease, qd_error *er
 qd_status qd_update_leases(qd_store *store, qd_error *err)
 {
     pthread_mutex_lock(&store->leases_mutex);
-    qd_lease *lease = store->first_lease;
+    qd_lease *lease = LIST_FIRST(&store->leases);
     pthread_mutex_unlock(&store->leases_mutex);
     while (lease) {
-        qd_lease *next = lease->next;
+        qd_lease *next = LIST_NEXT(lease, link);
         /* QD_FULL is ignored, because the sweep that follows this function is what frees the disk. */
         const qd_status status = release_or_renew(store, lease, err);
         if (status != QD_OK && status != QD_FULL)
@@ -198,6 +193,6 @@ qd_status qd_update_leases(qd_store *store, qd_error *err)
 
 void qd_free_leases(qd_store *store)
 {
-    while (store->first_lease)
-        discard(store, store->first_lease);
+    while (LIST_FIRST(&store->leases))
+        discard(store, LIST_FIRST(&store->leases));
 }

@@ -21,7 +21,6 @@ static const record_kind kinds[] = {
 };
 static_assert(QD_COUNT(kinds) == QD_RECORD_KINDS, "every kind of record needs a row");
 
-#define RECORD_COLUMNS "name, version, blob, header"
 #define ONE_RECORD " WHERE session = $1 AND kind = $2 AND name = $3"
 #define RECORD_KEY(txn, kind, name) qd_sql_int((txn)->session.id), qd_sql_int(kind), qd_sql_text(name)
 
@@ -51,11 +50,9 @@ qd_status qd_store_get_record(qd_txn *txn, qd_arena *arena, qd_record_kind kind,
                               bool with_state, qd_record *out, qd_error *err)
 {
     QD_TRY(qd_enter_session(txn, session, false, err));
-    if (with_state)
-        QD_TRY(
-            QD_SQL(txn, err, "SELECT " RECORD_COLUMNS ", state FROM records" ONE_RECORD, RECORD_KEY(txn, kind, name)));
-    else
-        QD_TRY(QD_SQL(txn, err, "SELECT " RECORD_COLUMNS " FROM records" ONE_RECORD, RECORD_KEY(txn, kind, name)));
+    QD_TRY(QD_SQL(txn, err,
+                  "SELECT name, version, blob, header, CASE WHEN $4 = 1 THEN state END FROM records" ONE_RECORD,
+                  RECORD_KEY(txn, kind, name), qd_sql_int(with_state)));
     if (!qd_sql_has_row(txn))
         return not_found(kind, session, name, err);
     return read_record(txn, arena, with_state, out, err);
@@ -68,13 +65,10 @@ qd_status qd_store_list_records(qd_txn *txn, qd_arena *arena, qd_record_kind kin
     const int64_t expected = kinds[kind].count == QD_NOT_COUNTED ? 0 : txn->session.counts[kinds[kind].count];
     qd_buffer list = {.arena = arena};
     QD_TRY(qd_buffer_reserve(&list, (size_t)expected * sizeof **out, err));
-    if (with_state)
-        QD_TRY(QD_SQL(txn, err,
-                      "SELECT " RECORD_COLUMNS ", state FROM records WHERE session = $1 AND kind = $2 ORDER BY name",
-                      qd_sql_int(txn->session.id), qd_sql_int(kind)));
-    else
-        QD_TRY(QD_SQL(txn, err, "SELECT " RECORD_COLUMNS " FROM records WHERE session = $1 AND kind = $2 ORDER BY name",
-                      qd_sql_int(txn->session.id), qd_sql_int(kind)));
+    QD_TRY(QD_SQL(txn, err,
+                  "SELECT name, version, blob, header, CASE WHEN $3 = 1 THEN state END FROM records "
+                  "WHERE session = $1 AND kind = $2 ORDER BY name",
+                  qd_sql_int(txn->session.id), qd_sql_int(kind), qd_sql_int(with_state)));
     while (qd_sql_has_row(txn)) {
         qd_record record;
         QD_TRY(read_record(txn, arena, with_state, &record, err));
@@ -86,8 +80,10 @@ qd_status qd_store_list_records(qd_txn *txn, qd_arena *arena, qd_record_kind kin
     return QD_OK;
 }
 
-static qd_status find_footprint(qd_txn *txn, qd_record_kind kind, const char *name, footprint *out, qd_error *err)
+static qd_status find_footprint(qd_txn *txn, qd_record_kind kind, const char *session, const char *name, bool lock,
+                                footprint *out, qd_error *err)
 {
+    QD_TRY(qd_enter_session(txn, session, lock, err));
     QD_TRY(QD_SQL(txn, err, "SELECT blob, size FROM records" ONE_RECORD, RECORD_KEY(txn, kind, name)));
     *out = qd_sql_has_row(txn) ? (footprint){true, qd_column_int(txn, 0), qd_column_int(txn, 1)} : (footprint){0};
     return QD_OK;
@@ -122,9 +118,8 @@ static qd_status write_record(qd_txn *txn, qd_record_kind kind, qd_record *recor
 
 qd_status qd_store_put_record(qd_txn *txn, qd_record_kind kind, const char *session, qd_record *record, qd_error *err)
 {
-    QD_TRY(qd_enter_session(txn, session, true, err));
     footprint old;
-    QD_TRY(find_footprint(txn, kind, record->name, &old, err));
+    QD_TRY(find_footprint(txn, kind, session, record->name, true, &old, err));
     const uint64_t quota = txn->context->options.max_calibrators;
     if (!old.exists && kinds[kind].count == QD_CALIBRATOR_COUNT && quota > 0 &&
         (uint64_t)txn->session.counts[QD_CALIBRATOR_COUNT] >= quota)
@@ -135,35 +130,33 @@ qd_status qd_store_put_record(qd_txn *txn, qd_record_kind kind, const char *sess
     return write_record(txn, kind, record, &old, err);
 }
 
-static qd_status remove_record(qd_txn *txn, qd_record_kind kind, const char *name, bool *existed, qd_error *err)
+/* `*old` gets what the record had, or shows that it did not exist. */
+static qd_status remove_record(qd_txn *txn, qd_record_kind kind, const char *session, const char *name, footprint *old,
+                               qd_error *err)
 {
-    footprint old;
-    QD_TRY(find_footprint(txn, kind, name, &old, err));
-    *existed = old.exists;
-    if (!old.exists)
+    QD_TRY(find_footprint(txn, kind, session, name, true, old, err));
+    if (!old->exists)
         return QD_OK;
-    qd_resize_session(txn, -old.size);
+    qd_resize_session(txn, -old->size);
     count_records(txn, kind, -1);
     txn->needs_sweep = true;
-    QD_TRY(qd_detach_blob(txn, old.blob, err));
+    QD_TRY(qd_detach_blob(txn, old->blob, err));
     return QD_SQL(txn, err, "DELETE FROM records" ONE_RECORD, RECORD_KEY(txn, kind, name));
 }
 
 qd_status qd_store_delete_record(qd_txn *txn, qd_record_kind kind, const char *session, const char *name, qd_error *err)
 {
-    QD_TRY(qd_enter_session(txn, session, true, err));
-    bool existed = false;
-    QD_TRY(remove_record(txn, kind, name, &existed, err));
-    if (!existed)
+    footprint old;
+    QD_TRY(remove_record(txn, kind, session, name, &old, err));
+    if (!old.exists)
         return not_found(kind, session, name, err);
     return kinds[kind].has_history ? qd_store_clear_history(txn, session, name, err) : QD_OK;
 }
 
 qd_status qd_store_append_history(qd_txn *txn, const char *session, const char *name, qd_bytes bytes, qd_error *err)
 {
-    QD_TRY(qd_enter_session(txn, session, true, err));
     footprint old;
-    QD_TRY(find_footprint(txn, QD_RECORD_HISTORY, name, &old, err));
+    QD_TRY(find_footprint(txn, QD_RECORD_HISTORY, session, name, true, &old, err));
     qd_record history = {.name = name, .blob = old.blob};
     if (!old.exists) {
         QD_TRY(qd_insert_blob(txn, &history.blob, err));
@@ -181,9 +174,8 @@ qd_status qd_store_append_history(qd_txn *txn, const char *session, const char *
 qd_status qd_store_read_history(qd_txn *txn, qd_arena *arena, const char *session, const char *name, qd_bytes *out,
                                 qd_error *err)
 {
-    QD_TRY(qd_enter_session(txn, session, false, err));
     footprint history;
-    QD_TRY(find_footprint(txn, QD_RECORD_HISTORY, name, &history, err));
+    QD_TRY(find_footprint(txn, QD_RECORD_HISTORY, session, name, false, &history, err));
     qd_buffer joined = {.arena = arena};
     QD_TRY(qd_buffer_reserve(&joined, (size_t)history.size, err));
     if (history.exists)
@@ -200,7 +192,6 @@ qd_status qd_store_read_history(qd_txn *txn, qd_arena *arena, const char *sessio
 
 qd_status qd_store_clear_history(qd_txn *txn, const char *session, const char *name, qd_error *err)
 {
-    QD_TRY(qd_enter_session(txn, session, true, err));
-    bool existed = false;
-    return remove_record(txn, QD_RECORD_HISTORY, name, &existed, err);
+    footprint old;
+    return remove_record(txn, QD_RECORD_HISTORY, session, name, &old, err);
 }

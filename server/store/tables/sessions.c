@@ -83,7 +83,7 @@ static bool has_expired(qd_txn *txn)
 /* Like qd_enter_session, but a missing session is no error: it leaves `txn->session.id` at 0. */
 static qd_status find_session(qd_txn *txn, const char *name, bool lock, qd_error *err)
 {
-    if (lock && txn->access == QD_ACCESS_READ)
+    if (lock && txn->connection->access == QD_ACCESS_READ)
         return qd_fail(err, QD_INTERNAL, NULL, "a write was tried in a transaction for reading");
     qd_session_row *row = &txn->session;
     if (row->id != 0 && (row->is_locked || !lock) && strcmp(row->name, name) == 0)

@@ -1,5 +1,8 @@
 #include "server/store/transactions/connection_pool.h"
 
+#include <errno.h>
+#include <unistd.h>
+
 #include "server/store/clock.h"
 
 enum { WAIT_MS = 20000 };
@@ -8,53 +11,40 @@ enum { WAIT_MS = 20000 };
 static qd_status take_place(qd_connection_pool *pool, qd_sql_connection **idle, qd_error *err)
 {
     const struct timespec deadline = qd_deadline_after(WAIT_MS);
-    pthread_mutex_lock(&pool->mutex);
-    int waited = 0;
-    while (pool->taken == pool->limit && waited == 0)
-        waited = pthread_cond_clockwait(&pool->has_room, &pool->mutex, CLOCK_MONOTONIC, &deadline);
-    const bool has_room = pool->taken < pool->limit;
-    if (has_room) {
-        pool->taken++;
-        *idle = pool->idle;
-        if (pool->idle)
-            pool->idle = pool->idle->next_idle;
-    }
-    pthread_mutex_unlock(&pool->mutex);
-    if (!has_room)
+    if (TEMP_FAILURE_RETRY(sem_clockwait(&pool->places, CLOCK_MONOTONIC, &deadline)) != 0)
         return qd_fail(err, QD_UNAVAILABLE, NULL,
                        "none of the store's %zu connections came free in %d seconds; try again shortly", pool->limit,
                        WAIT_MS / 1000);
+    pthread_mutex_lock(&pool->mutex);
+    *idle = pool->idle;
+    if (pool->idle)
+        pool->idle = pool->idle->next_idle;
+    pthread_mutex_unlock(&pool->mutex);
     return QD_OK;
 }
 
 static void leave_place(qd_connection_pool *pool, qd_sql_connection *connection)
 {
-    if (connection && connection->is_lost) {
-        pool->context->database->driver->disconnect(connection);
-        connection = NULL;
-    }
-    pthread_mutex_lock(&pool->mutex);
-    pool->taken--;
-    if (connection) {
+    if (connection && !connection->is_lost) {
+        pthread_mutex_lock(&pool->mutex);
         connection->next_idle = pool->idle;
         pool->idle = connection;
+        pthread_mutex_unlock(&pool->mutex);
+    } else {
+        qd_disconnect(&connection);
     }
-    pthread_cond_signal(&pool->has_room);
-    pthread_mutex_unlock(&pool->mutex);
+    sem_post(&pool->places);
 }
 
 /* A connection that died while idle fails only when it is next used, at BEGIN. The job has not started by then, so it
  * is safe to try once more on a new connection. */
 static qd_status connect_and_begin(qd_txn *txn, const qd_txn_job *job)
 {
-    qd_database *database = txn->context->database;
-    if (txn->connection) {
-        if (qd_txn_begin(txn, job, &txn->breakage) == QD_OK)
-            return QD_OK;
-        database->driver->disconnect(txn->connection);
-        txn->connection = NULL;
-    }
-    QD_TRY(database->driver->connect(database, database->is_shared, &txn->connection, job->err));
+    qd_error ignored;
+    if (txn->connection && qd_txn_begin(txn, job, &ignored) == QD_OK)
+        return QD_OK;
+    qd_disconnect(&txn->connection);
+    QD_TRY(qd_connect(txn->context->database, txn->context->database->is_shared, &txn->connection, job->err));
     return qd_txn_begin(txn, job, job->err);
 }
 
@@ -65,8 +55,10 @@ void qd_connection_pool_run(qd_connection_pool *pool, qd_txn_job *job)
     if (job->status != QD_OK)
         return;
     job->status = connect_and_begin(&txn, job);
-    if (job->status == QD_OK)
-        qd_txn_run_and_end(&txn, job);
+    if (job->status == QD_OK) {
+        qd_txn_run(&txn, job);
+        qd_txn_end(&txn, job);
+    }
     leave_place(pool, txn.connection);
 }
 
@@ -75,6 +67,6 @@ void qd_connection_pool_close(qd_connection_pool *pool)
     while (pool->idle) {
         qd_sql_connection *connection = pool->idle;
         pool->idle = connection->next_idle;
-        pool->context->database->driver->disconnect(connection);
+        qd_disconnect(&connection);
     }
 }

@@ -7,10 +7,10 @@
 
 typedef struct qd_connection_pool {
     qd_txn_context *context;
-    pthread_mutex_t mutex;
-    pthread_cond_t has_room;
+    size_t limit;
+    sem_t places;          /* Counts how many more connections may be in use at once. */
+    pthread_mutex_t mutex; /* Guards `idle`. */
     qd_sql_connection *idle;
-    size_t taken, limit;
 } qd_connection_pool;
 
 /* Waits for a connection, and runs `job` on it as one transaction. */

@@ -22,9 +22,9 @@ static qd_status run_for_caller(qd_store *store, qd_access access, qd_store_work
     qd_txn_job job = {.access = access, .work = work, .state = state, .err = err};
     const qd_status status = dispatch(store, &job);
     if (access != QD_ACCESS_READ)
-        store->writes++;
+        store->context.stats.writes++;
     if (status == QD_FULL || status == QD_UNAVAILABLE || status == QD_OUTCOME_UNKNOWN)
-        store->failures++;
+        store->context.stats.failures++;
     if (status == QD_FULL)
         store->short_of_space_until_ms = qd_steady_ms() + SHORT_OF_SPACE_MS;
     if (status == QD_FULL || (status == QD_OK && job.needs_sweep))

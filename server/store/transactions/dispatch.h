@@ -3,6 +3,8 @@
 #ifndef QD_SERVER_STORE_TRANSACTIONS_DISPATCH_H
 #define QD_SERVER_STORE_TRANSACTIONS_DISPATCH_H
 
+#include <sys/queue.h>
+
 #include "server/store/transactions/connection_pool.h"
 #include "server/store/transactions/writer.h"
 
@@ -10,11 +12,10 @@ struct qd_store {
     qd_txn_context context;
     qd_connection_pool pool;
     qd_writer writer;
-    _Atomic uint64_t writes, failures;       /* These are reported in qd_store_stats. */
     _Atomic int64_t short_of_space_until_ms; /* Until this time, a write first waits for any pending sweep. */
 
     pthread_mutex_t leases_mutex;
-    qd_lease *first_lease;
+    LIST_HEAD(, qd_lease) leases;
     pthread_t sweeper;
     bool has_sweeper;
 };

@@ -1,22 +1,15 @@
 #include "server/store/transactions/sql.h"
 
-static const qd_driver *driver_of(const qd_txn *txn)
-{
-    return txn->context->database->driver;
-}
-
 static qd_status remember_failure(qd_txn *txn, qd_status status, const qd_error *err)
 {
-    if (status != QD_OK) {
-        txn->is_broken = true;
+    if (status != QD_OK)
         txn->breakage = *err;
-    }
     return status;
 }
 
 qd_status qd_sql_check_unbroken(const qd_txn *txn, qd_error *err)
 {
-    if (!txn->is_broken)
+    if (txn->breakage.status == QD_OK)
         return QD_OK;
     *err = txn->breakage;
     return qd_failure(err);
@@ -26,7 +19,7 @@ qd_status qd_injected_fault(const qd_txn *txn, qd_error *err)
 {
     qd_txn_context *context = txn->context;
     const qd_status fault = context->fault;
-    if (fault == QD_OK || txn->is_background || txn->access == QD_ACCESS_READ)
+    if (fault == QD_OK || txn->is_background || txn->connection->access == QD_ACCESS_READ)
         return QD_OK;
     const int64_t left = --context->steps_to_fault;
     if (left > 0 || (left < 0 && !context->fault_persists))
@@ -41,28 +34,28 @@ qd_status qd_sql_run(qd_txn *txn, const qd_statement *statement, qd_error *err)
     QD_TRY(remember_failure(txn, qd_injected_fault(txn, err), err));
     for (size_t i = 0; i < statement->argument_count; i++)
         txn->sent_bytes += statement->arguments[i].bytes.size;
-    return remember_failure(txn, driver_of(txn)->run(txn->connection, statement, err), err);
+    return remember_failure(txn, txn->connection->driver->run(txn->connection, statement, err), err);
 }
 
 qd_status qd_sql_next_row(qd_txn *txn, qd_error *err)
 {
-    return remember_failure(txn, driver_of(txn)->next_row(txn->connection, err), err);
+    return remember_failure(txn, txn->connection->driver->next_row(txn->connection, err), err);
 }
 
 qd_status qd_sql_new_id(qd_txn *txn, int64_t *id, qd_error *err)
 {
     QD_TRY(qd_sql_check_unbroken(txn, err));
-    return remember_failure(txn, driver_of(txn)->new_id(txn->connection, id, err), err);
+    return remember_failure(txn, txn->connection->driver->new_id(txn->connection, id, err), err);
 }
 
 int64_t qd_column_int(qd_txn *txn, int column)
 {
-    return driver_of(txn)->integer(txn->connection, column);
+    return txn->connection->driver->integer(txn->connection, column);
 }
 
 qd_status qd_column_view(qd_txn *txn, int column, qd_bytes *out, qd_error *err)
 {
-    return remember_failure(txn, driver_of(txn)->bytes(txn->connection, column, out, err), err);
+    return remember_failure(txn, txn->connection->driver->bytes(txn->connection, column, out, err), err);
 }
 
 qd_status qd_column_bytes(qd_txn *txn, int column, qd_arena *arena, qd_bytes *out, qd_error *err)

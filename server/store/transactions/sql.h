@@ -2,7 +2,6 @@
 #ifndef QD_SERVER_STORE_TRANSACTIONS_SQL_H
 #define QD_SERVER_STORE_TRANSACTIONS_SQL_H
 
-#include <stdatomic.h>
 #include <string.h>
 
 #include "api/limits.h"
@@ -19,7 +18,7 @@ typedef struct qd_txn_context {
     qd_uses uses;
     qd_sweep_requests sweeps;
     _Atomic uint64_t next_totals_shard;
-    _Atomic uint64_t commits, commit_us, sessions, stored_bytes; /* These are reported in qd_store_stats. */
+    qd_store_stats stats;
 
     /* Only tests set these, through testing.h. */
     _Atomic int64_t skipped_ms;
@@ -49,7 +48,6 @@ typedef struct qd_session_row {
 struct qd_txn {
     qd_txn_context *context;
     qd_sql_connection *connection;
-    qd_access access;
     bool is_background; /* The store runs this transaction for itself, and not for a request. */
     int64_t now_ms;
     qd_session_row session;
@@ -57,8 +55,7 @@ struct qd_txn {
     size_t sent_bytes;                   /* The size of all arguments so far, which bounds a group commit. */
     bool needs_sweep;                    /* The job has left rows for the sweeper to delete. */
     /* A failed statement may have made the database abort the transaction. Every later statement therefore fails with
-     * the same error, even if the caller ignored the first. */
-    bool is_broken;
+     * the same error, even if the caller ignored the first. Until then, this error's status is QD_OK. */
     qd_error breakage;
 };
 

@@ -19,8 +19,8 @@ qd_status qd_measure_totals(qd_txn *txn, void *state, qd_error *err)
     (void)state;
     uint64_t sessions = 0, bytes = 0;
     QD_TRY(read_totals(txn, &sessions, &bytes, err));
-    txn->context->sessions = sessions;
-    txn->context->stored_bytes = bytes;
+    txn->context->stats.sessions = sessions;
+    txn->context->stats.stored_bytes = bytes;
     return QD_OK;
 }
 
@@ -31,7 +31,8 @@ qd_status qd_update_totals(qd_txn *txn, qd_error *err)
     qd_txn_context *context = txn->context;
     const qd_store_options *quotas = &context->options;
     const bool checks_sessions = quotas->max_sessions > 0 && txn->added_sessions > 0;
-    const bool checks_bytes = quotas->max_stored_bytes > 0 && txn->added_bytes > 0 && txn->access != QD_ACCESS_REMOVE;
+    const bool checks_bytes =
+        quotas->max_stored_bytes > 0 && txn->added_bytes > 0 && txn->connection->access != QD_ACCESS_REMOVE;
 
     /* PostgreSQL keeps an updated row locked until the commit, so writers spread over several rows to avoid waiting.
      * Writers that must check a quota all update row 0 instead: its lock makes each see what the previous one added. */

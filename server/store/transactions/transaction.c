@@ -5,13 +5,10 @@
 
 qd_status qd_txn_begin(qd_txn *txn, const qd_txn_job *first, qd_error *err)
 {
-    if (first->access == QD_ACCESS_DIRECT)
-        return QD_OK;
-    txn->access = first->access;
+    txn->connection->access = first->access;
     txn->is_background = first->is_background;
-    txn->is_broken = false;
-    txn->sent_bytes = 0;
-    QD_TRY(txn->context->database->driver->begin(txn->connection, txn->access, &txn->now_ms, err));
+    if (first->access != QD_ACCESS_DIRECT)
+        QD_TRY(txn->connection->driver->begin(txn->connection, &txn->now_ms, err));
     txn->now_ms += txn->context->skipped_ms;
     return QD_OK;
 }
@@ -47,31 +44,25 @@ void qd_txn_run(qd_txn *txn, qd_txn_job *job)
     job->needs_sweep = txn->needs_sweep;
 }
 
-qd_status qd_txn_commit(qd_txn *txn, qd_error *err)
+static qd_status commit(qd_txn *txn, qd_error *err)
 {
-    const qd_driver *driver = txn->context->database->driver;
-    if (qd_injected_fault(txn, err) != QD_OK) {
-        driver->roll_back(txn->connection);
-        return qd_failure(err);
-    }
     const int64_t start_us = qd_clock_us(CLOCK_MONOTONIC);
-    QD_TRY(driver->commit(txn->connection, err));
+    QD_TRY(txn->connection->driver->commit(txn->connection, err));
     if (!txn->is_background) {
-        txn->context->commits++;
-        txn->context->commit_us += (uint64_t)(qd_clock_us(CLOCK_MONOTONIC) - start_us);
+        txn->context->stats.commits++;
+        txn->context->stats.commit_us += (uint64_t)(qd_clock_us(CLOCK_MONOTONIC) - start_us);
     }
     return QD_OK;
 }
 
-void qd_txn_run_and_end(qd_txn *txn, qd_txn_job *job)
+void qd_txn_end(qd_txn *txn, qd_txn_job *first)
 {
-    if (job->access == QD_ACCESS_DIRECT) {
-        job->status = job->work(txn, job->state, job->err);
+    if (first->access == QD_ACCESS_DIRECT)
         return;
-    }
-    qd_txn_run(txn, job);
-    if (job->status == QD_OK && job->access != QD_ACCESS_READ)
-        job->status = qd_txn_commit(txn, job->err);
+    if (first->status == QD_OK)
+        first->status = qd_injected_fault(txn, first->err);
+    if (first->status == QD_OK && first->access != QD_ACCESS_READ)
+        first->status = commit(txn, first->err);
     else
-        txn->context->database->driver->roll_back(txn->connection);
+        txn->connection->driver->roll_back(txn->connection);
 }

@@ -20,13 +20,12 @@ typedef struct qd_txn_job {
     sem_t is_done;
 } qd_txn_job;
 
-/* To begin, `txn` needs only its context and its connection. Several jobs may run before the commit. */
+/* To begin, `txn` needs its context and its connection, and is otherwise zero. Several jobs may run before the end. */
 qd_status qd_txn_begin(qd_txn *txn, const qd_txn_job *first, qd_error *err);
 void qd_txn_run(qd_txn *txn, qd_txn_job *job);
-qd_status qd_txn_commit(qd_txn *txn, qd_error *err);
 
-/* Runs the only job of a transaction that has begun, and then commits or rolls back. */
-void qd_txn_run_and_end(qd_txn *txn, qd_txn_job *job);
+/* Commits if the first job is a write that has succeeded, and otherwise rolls back. A failed commit fails that job. */
+void qd_txn_end(qd_txn *txn, qd_txn_job *first);
 
 /* Writes any changes in `txn->session` to the database, and clears it. */
 qd_status qd_txn_leave_session(qd_txn *txn, qd_error *err);

@@ -1,9 +1,6 @@
 #include "server/store/transactions/uses.h"
 
-#include <stdlib.h>
 #include <string.h>
-
-enum { MAX_USES = 1 << 16 };
 
 /* Returns the index of the session's note, or the index at which to insert one. */
 static size_t position_of(const qd_uses *uses, int64_t session)
@@ -19,36 +16,21 @@ static size_t position_of(const qd_uses *uses, int64_t session)
     return low;
 }
 
-static qd_use *find(const qd_uses *uses, int64_t session)
+static qd_use *find(qd_uses *uses, int64_t session)
 {
     const size_t position = position_of(uses, session);
     return position < uses->count && uses->items[position].session == session ? &uses->items[position] : NULL;
-}
-
-/* Returns NULL if there is no room. */
-static qd_use *insert(qd_uses *uses, int64_t session)
-{
-    if (uses->count == uses->capacity) {
-        const size_t capacity = qd_max_size(64, uses->capacity * 2);
-        qd_use *items = capacity <= MAX_USES ? realloc(uses->items, capacity * sizeof *items) : NULL;
-        if (!items)
-            return NULL;
-        uses->items = items;
-        uses->capacity = capacity;
-    }
-    const size_t position = position_of(uses, session);
-    qd_use *use = &uses->items[position];
-    memmove(use + 1, use, (uses->count++ - position) * sizeof *use);
-    *use = (qd_use){.session = session};
-    return use;
 }
 
 void qd_note_use(qd_uses *uses, qd_use use)
 {
     pthread_mutex_lock(&uses->mutex);
     qd_use *note = find(uses, use.session);
-    if (!note)
-        note = insert(uses, use.session);
+    if (!note && uses->count < QD_COUNT(uses->items)) {
+        note = &uses->items[position_of(uses, use.session)];
+        memmove(note + 1, note, (size_t)(uses->items + uses->count++ - note) * sizeof *note);
+        *note = use;
+    }
     if (note && note->used_ms < use.used_ms)
         note->used_ms = use.used_ms;
     pthread_mutex_unlock(&uses->mutex);

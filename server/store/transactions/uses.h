@@ -14,8 +14,8 @@ typedef struct qd_use {
 
 typedef struct qd_uses {
     pthread_mutex_t mutex;
-    qd_use *items; /* Sorted by session, and allocated with malloc. */
-    size_t count, capacity;
+    size_t count;
+    qd_use items[1 << 16]; /* Sorted by session. The pages past `count` take no memory until they are written. */
 } qd_uses;
 
 /* If the list is full, the note is dropped, and the session expires as if it had not been read. */

@@ -1,6 +1,7 @@
 #include "server/store/transactions/writer.h"
 
-#include "server/store/thread.h"
+#include <errno.h>
+#include <unistd.h>
 
 /* A group takes no more followers once it has this many jobs, or has written this many bytes. */
 enum { GROUP_JOBS = 64, GROUP_BYTES = 2 << 20 };
@@ -28,24 +29,18 @@ static qd_txn_job *take_follower(qd_writer *writer)
     return job;
 }
 
-static qd_status control(qd_txn *txn, const char *text, qd_error *err)
-{
-    return txn->context->database->driver->run(txn->connection, &(qd_statement){.text = text}, err);
-}
-
 /* The job's own failure goes in `job->status`. This function fails only if SQLite has aborted the whole transaction, as
  * it may on a full disk. */
 static qd_status run_in_savepoint(qd_txn *txn, qd_txn_job *job, qd_error *err)
 {
-    QD_TRY(control(txn, "SAVEPOINT job", err));
+    QD_TRY(qd_run_plain(txn->connection, "SAVEPOINT job", err));
     qd_txn_run(txn, job);
-    if (job->status != QD_OK && control(txn, "ROLLBACK TO job", err) != QD_OK) {
-        if (txn->is_broken)
-            *err = txn->breakage;
+    if (job->status != QD_OK && qd_run_plain(txn->connection, "ROLLBACK TO job", err) != QD_OK) {
+        QD_TRY(qd_sql_check_unbroken(txn, err));
         return qd_failure(err);
     }
-    txn->is_broken = false;
-    return control(txn, "RELEASE job", err);
+    txn->breakage.status = QD_OK;
+    return qd_run_plain(txn->connection, "RELEASE job", err);
 }
 
 /* Runs waiting jobs in the leader's transaction, and links them into a list that starts at `leader->next`. */
@@ -62,41 +57,23 @@ static qd_status run_followers(qd_writer *writer, qd_txn *txn, qd_txn_job *leade
     return QD_OK;
 }
 
-static void run_group(qd_writer *writer, qd_txn *txn, qd_txn_job *leader)
-{
-    /* The leader needs no savepoint: if it fails, nothing else has run, and the whole transaction is rolled back. */
-    qd_txn_run(txn, leader);
-    qd_error failure;
-    if (leader->status != QD_OK || run_followers(writer, txn, leader, &failure) != QD_OK)
-        txn->context->database->driver->roll_back(txn->connection);
-    else if (qd_txn_commit(txn, &failure) == QD_OK)
-        return;
-    if (leader->status != QD_OK)
-        return;
-    /* The transaction is lost, so every job gets its error. That includes jobs that had already been refused, because a
-     * refusal may have depended on an earlier job's write, which is now undone. */
-    for (qd_txn_job *job = leader; job; job = job->next) {
-        job->status = qd_failure(&failure);
-        *job->err = failure;
-    }
-}
-
 static void lead(qd_writer *writer, qd_txn_job *leader)
 {
     qd_txn txn = {.context = writer->context, .connection = writer->connection};
     leader->status = qd_txn_begin(&txn, leader, leader->err);
     if (leader->status != QD_OK)
         return;
-    if (can_share(leader))
-        run_group(writer, &txn, leader);
-    else
-        qd_txn_run_and_end(&txn, leader);
-}
-
-static void wait_for(sem_t *semaphore)
-{
-    while (sem_wait(semaphore) != 0) /* A signal has interrupted the wait. */
-        continue;
+    /* The leader needs no savepoint: if it fails, nothing else has run, and the whole transaction is rolled back. */
+    qd_txn_run(&txn, leader);
+    if (leader->status == QD_OK && can_share(leader))
+        leader->status = run_followers(writer, &txn, leader, leader->err);
+    qd_txn_end(&txn, leader);
+    /* If the transaction is lost, every follower gets its error. That includes those that had already been refused,
+     * because a refusal may have depended on an earlier job's write, which is now undone. */
+    for (qd_txn_job *job = leader->next; job && leader->status != QD_OK; job = job->next) {
+        job->status = leader->status;
+        *job->err = *leader->err;
+    }
 }
 
 /* Takes the next job. If the queue is empty, marks the writer idle and returns NULL. */
@@ -112,7 +89,7 @@ static qd_txn_job *take_leader(qd_writer *writer)
 static void *run_thread(void *state)
 {
     qd_writer *writer = state;
-    for (wait_for(&writer->has_work); !writer->is_stopping; wait_for(&writer->has_work)) {
+    while (TEMP_FAILURE_RETRY(sem_wait(&writer->has_work)) == 0 && !writer->is_stopping) {
         for (qd_txn_job *leader = take_leader(writer); leader; leader = take_leader(writer)) {
             lead(writer, leader);
             /* The leader's caller wakes the followers, so this thread can start the next group at once. */
@@ -124,24 +101,24 @@ static void *run_thread(void *state)
 
 qd_status qd_writer_start(qd_writer *writer, qd_error *err)
 {
-    qd_database *database = writer->context->database;
-    QD_TRY(database->driver->connect(database, true, &writer->connection, err));
+    QD_TRY(qd_connect(writer->context->database, true, &writer->connection, err));
     sem_init(&writer->has_work, 0, 0);
-    QD_TRY(qd_start_store_thread(run_thread, writer, &writer->thread, err));
-    writer->has_thread = true;
-    return QD_OK;
+    const int failure = pthread_create(&writer->thread, NULL, run_thread, writer);
+    if (failure == 0)
+        return QD_OK;
+    qd_disconnect(&writer->connection);
+    return qd_fail(err, QD_NO_MEMORY, NULL, "the store cannot start a thread: %s", strerror(failure));
 }
 
 void qd_writer_stop(qd_writer *writer)
 {
-    if (writer->has_thread) {
-        writer->is_stopping = true;
-        sem_post(&writer->has_work);
-        pthread_join(writer->thread, NULL);
-        sem_destroy(&writer->has_work);
-    }
-    if (writer->connection)
-        writer->context->database->driver->disconnect(writer->connection);
+    if (!writer->connection)
+        return;
+    writer->is_stopping = true;
+    sem_post(&writer->has_work);
+    pthread_join(writer->thread, NULL);
+    sem_destroy(&writer->has_work);
+    qd_disconnect(&writer->connection);
 }
 
 /* Queues `job` if the writer is busy. Otherwise marks the writer busy and returns false: the caller is the leader. */
@@ -181,7 +158,7 @@ static void wake_followers(qd_txn_job *followers)
 void qd_writer_run(qd_writer *writer, qd_txn_job *job)
 {
     if (join_queue(writer, job)) {
-        wait_for(&job->is_done);
+        TEMP_FAILURE_RETRY(sem_wait(&job->is_done));
         sem_destroy(&job->is_done);
     } else {
         lead(writer, job);

@@ -14,7 +14,6 @@ typedef struct qd_writer {
     qd_txn_job *first, *last;
     bool is_busy; /* A caller or the writer's thread is running jobs. */
     pthread_t thread;
-    bool has_thread;
     sem_t has_work; /* Wakes the thread, either to take over the queue or to stop. */
     _Atomic bool is_stopping;
 } qd_writer;
@@ -22,7 +21,7 @@ typedef struct qd_writer {
 /* Connects to the database, and starts the thread. */
 qd_status qd_writer_start(qd_writer *writer, qd_error *err);
 
-/* Undoes as much of qd_writer_start as succeeded. No job may be running. */
+/* Does nothing unless qd_writer_start has succeeded. No job may be running. */
 void qd_writer_stop(qd_writer *writer);
 
 /* Returns once `job` has been committed or has failed. */

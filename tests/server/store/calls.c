@@ -172,9 +172,8 @@ static qd_status check_chunk_work(qd_txn *txn, void *state, qd_error *err)
 {
     static uint8_t read[QD_CHUNK_BYTES];
     const chunk_call *chunk = state;
-    size_t size = 0;
-    QD_TRY(qd_store_get_chunk(txn, chunk->blob, chunk->index, read, sizeof read, &size, err));
-    if (size != sizeof read || memcmp(read, chunk_of(chunk).data, size) != 0)
+    QD_TRY(qd_store_get_chunk(txn, chunk->blob, chunk->index, read, sizeof read, err));
+    if (memcmp(read, chunk_of(chunk).data, sizeof read) != 0)
         return qd_fail(err, QD_INTERNAL, NULL, "chunk %d has other bytes", (int)chunk->index);
     return QD_OK;
 }

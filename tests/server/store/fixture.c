@@ -178,5 +178,5 @@ int64_t count_rows(void)
 qd_store_stats swept_stats(void)
 {
     cr_assert(qd_store_sweep_now(store));
-    return qd_store_get_stats(store);
+    return *qd_store_get_stats(store);
 }

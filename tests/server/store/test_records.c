@@ -102,7 +102,7 @@ TEST_ON_ALL(a_blob_stays_while_a_lease_or_a_record_keeps_it)
     OK(put_record(QD_RECORD_WEIGHT, "a", &(qd_record){.name = "w", .blob = old}));
     qd_store_end_lease(upload);
     swept_stats();
-    FAILS(check_blob(abandoned, 1), QD_NOT_FOUND, NULL);
+    FAILS(check_blob(abandoned, 1), QD_INTERNAL, "is missing");
     FAILS(put_record(QD_RECORD_WEIGHT, "a", &(qd_record){.name = "v", .blob = abandoned}), QD_UNAVAILABLE, "again");
 
     qd_record *leased = NULL;
@@ -116,10 +116,10 @@ TEST_ON_ALL(a_blob_stays_while_a_lease_or_a_record_keeps_it)
     OK(delete_session("a"));
     cr_assert(swept_stats().stored_bytes == 0);
     OK(check_blob(old, 2));
-    FAILS(check_blob(replacement, 1), QD_NOT_FOUND, NULL);
+    FAILS(check_blob(replacement, 1), QD_INTERNAL, "is missing");
     qd_store_end_lease(export);
     swept_stats();
-    FAILS(check_blob(old, 2), QD_NOT_FOUND, NULL);
+    FAILS(check_blob(old, 2), QD_INTERNAL, "is missing");
 }
 
 TEST_ON_ALL(leasing_one_weight_keeps_no_other)
@@ -137,7 +137,7 @@ TEST_ON_ALL(leasing_one_weight_keeps_no_other)
     swept_stats();
     cr_assert(leased.blob == wanted);
     OK(check_blob(wanted, 1));
-    FAILS(check_blob(other, 1), QD_NOT_FOUND, NULL);
+    FAILS(check_blob(other, 1), QD_INTERNAL, "is missing");
     qd_store_end_lease(lease);
 }
 
@@ -168,7 +168,7 @@ TEST_ON_ALL(a_calibrator_keeps_a_blob_as_a_weight_does)
     OK(check_blob(first.blob, 2));
     qd_store_end_lease(one);
     swept_stats();
-    FAILS(check_blob(first.blob, 1), QD_NOT_FOUND, NULL);
+    FAILS(check_blob(first.blob, 1), QD_INTERNAL, "is missing");
 
     qd_record *listed = NULL;
     size_t count = 0;
@@ -179,10 +179,10 @@ TEST_ON_ALL(a_calibrator_keeps_a_blob_as_a_weight_does)
     OK(delete_record(QD_RECORD_WEIGHT, "a", "x"));
     swept_stats();
     OK(check_blob(second.blob, 1));
-    FAILS(check_blob(weight, 1), QD_NOT_FOUND, NULL);
+    FAILS(check_blob(weight, 1), QD_INTERNAL, "is missing");
     qd_store_end_lease(all);
     cr_assert(swept_stats().stored_bytes == strlen("a") + strlen("z") + strlen("no blob"));
-    FAILS(check_blob(second.blob, 1), QD_NOT_FOUND, NULL);
+    FAILS(check_blob(second.blob, 1), QD_INTERNAL, "is missing");
 }
 
 static qd_status fill_session(qd_txn *txn, void *state, qd_error *err)

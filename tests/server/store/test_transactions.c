@@ -145,7 +145,7 @@ TEST_ON(sqlite, waiting_writers_share_a_commit_and_delay_no_reader)
     writer writers[4];
     swept_stats();
     write_as_a_group(writers, check_nothing_shows);
-    const qd_store_stats stats = qd_store_get_stats(store);
+    const qd_store_stats stats = *qd_store_get_stats(store);
     cr_assert(stats.writes == 4 && stats.commits == 1);
     check_counted_to(3);
 }

@@ -1,9 +1,16 @@
-#include "server/store/sweep/sweep.h"
+#include "server/store/sweeper.h"
 
+#include "server/store/clock.h"
 #include "server/store/tables/blobs.h"
+#include "server/store/tables/leases.h"
 #include "server/store/tables/sessions.h"
 #include "server/store/transactions/dispatch.h"
 #include "server/store/transactions/totals.h"
+
+enum {
+    STEP_ROWS = 64,
+    RENEW_EVERY_MS = 250, /* A long sweep renews leases and saves uses this often, so that nothing in use expires. */
+};
 
 /* A step has a budget: roughly, the bytes that its deletions may make the database write. These are their costs. */
 enum {
@@ -13,18 +20,19 @@ enum {
     ROW_COST = 4096,
 };
 
-typedef struct step {
-    qd_sweep *sweep;
-    int64_t budget; /* What the step may still spend. */
-    bool has_more;
-} step;
+typedef struct sweep {
+    int64_t step_rows;    /* The most rows that one step deletes. A full disk lowers it. */
+    int64_t budget;       /* What the current step may still spend. */
+    uint64_t swept_bytes; /* The size of the chunks deleted since the driver last reclaimed space. */
+    bool has_more;        /* Another step may find more to do. */
+} sweep;
 
 typedef struct id_list {
-    int64_t ids[QD_SWEEP_ROWS];
+    int64_t ids[STEP_ROWS];
     size_t count;
 } id_list;
 
-static qd_sql_argument rows_left(const step *current)
+static qd_sql_argument rows_left(const sweep *current)
 {
     return qd_sql_int(current->budget > ROW_COST ? current->budget / ROW_COST : 1);
 }
@@ -48,7 +56,7 @@ static qd_status exclude_other_sweepers(qd_txn *txn, qd_error *err)
     return QD_SQL_PLAIN(txn, err, "SELECT pg_advisory_xact_lock(1903064164, 2)");
 }
 
-static qd_status delete_if_expired(qd_txn *txn, step *current, int64_t session, qd_error *err)
+static qd_status delete_if_expired(qd_txn *txn, sweep *current, int64_t session, qd_error *err)
 {
     current->budget -= ROW_COST;
     QD_TRY(qd_enter_session_by_id(txn, session, err));
@@ -56,7 +64,7 @@ static qd_status delete_if_expired(qd_txn *txn, step *current, int64_t session, 
     return expires_ms != 0 && expires_ms <= txn->now_ms ? qd_mark_session_deleted(txn, err) : QD_OK;
 }
 
-static qd_status remove_records(qd_txn *txn, step *current, int64_t session, qd_error *err)
+static qd_status remove_records(qd_txn *txn, sweep *current, int64_t session, qd_error *err)
 {
     id_list blobs;
     QD_TRY(QD_SQL(txn, err,
@@ -71,7 +79,7 @@ static qd_status remove_records(qd_txn *txn, step *current, int64_t session, qd_
     return QD_OK;
 }
 
-static qd_status remove_deleted_session(qd_txn *txn, step *current, int64_t session, qd_error *err)
+static qd_status remove_deleted_session(qd_txn *txn, sweep *current, int64_t session, qd_error *err)
 {
     QD_TRY(remove_records(txn, current, session, err));
     if (current->budget < ROW_COST)
@@ -87,7 +95,7 @@ static qd_status remove_deleted_session(qd_txn *txn, step *current, int64_t sess
     return QD_SQL(txn, err, "DELETE FROM sessions WHERE id = $1", qd_sql_int(session));
 }
 
-static qd_status remove_receipt(qd_txn *txn, step *current, int64_t receipt, qd_error *err)
+static qd_status remove_receipt(qd_txn *txn, sweep *current, int64_t receipt, qd_error *err)
 {
     current->budget -= ROW_COST;
     QD_TRY(QD_SQL(txn, err, "SELECT session, size FROM receipts WHERE id = $1", qd_sql_int(receipt)));
@@ -102,7 +110,7 @@ static qd_status remove_receipt(qd_txn *txn, step *current, int64_t receipt, qd_
 }
 
 /* Deletes the first chunks of a blob, as many as the budget allows. */
-static qd_status remove_chunks(qd_txn *txn, step *current, int64_t blob, bool *has_more, qd_error *err)
+static qd_status remove_chunks(qd_txn *txn, sweep *current, int64_t blob, bool *has_more, qd_error *err)
 {
     const int64_t limit = current->budget / CHUNK_COST_OVERHEAD + 2;
     QD_TRY(QD_SQL(txn, err, "SELECT number, length(bytes) FROM chunks WHERE blob = $1 ORDER BY number LIMIT $2",
@@ -112,14 +120,14 @@ static qd_status remove_chunks(qd_txn *txn, step *current, int64_t blob, bool *h
         last = qd_column_int(txn, 0);
         const size_t size = (size_t)qd_column_int(txn, 1);
         current->budget -= (int64_t)qd_min_size(size, CHUNK_COST_LIMIT) + CHUNK_COST_OVERHEAD;
-        current->sweep->swept_bytes += size;
+        current->swept_bytes += size;
         QD_TRY(qd_sql_next_row(txn, err));
     }
     *has_more = qd_sql_has_row(txn);
     return QD_SQL(txn, err, "DELETE FROM chunks WHERE blob = $1 AND number <= $2", qd_sql_int(blob), qd_sql_int(last));
 }
 
-static qd_status remove_blob(qd_txn *txn, step *current, int64_t blob, qd_error *err)
+static qd_status remove_blob(qd_txn *txn, sweep *current, int64_t blob, qd_error *err)
 {
     /* A replica whose lease has expired may be attaching this blob to a record right now. The row's lock lets only one
      * side win: either the blob is attached and stays, or it is deleted and the upload fails. */
@@ -138,10 +146,10 @@ static qd_status remove_blob(qd_txn *txn, step *current, int64_t blob, qd_error 
     return QD_SQL(txn, err, "DELETE FROM blobs WHERE id = $1", qd_sql_int(blob));
 }
 
-typedef qd_status (*remover)(qd_txn *txn, step *current, int64_t id, qd_error *err);
+typedef qd_status (*remover)(qd_txn *txn, sweep *current, int64_t id, qd_error *err);
 
 /* Calls `remove` for each id that the last statement gives, while the budget lasts. */
-static qd_status remove_each(qd_txn *txn, step *current, remover remove, qd_error *err)
+static qd_status remove_each(qd_txn *txn, sweep *current, remover remove, qd_error *err)
 {
     id_list found;
     QD_TRY(read_ids(txn, &found, err));
@@ -154,7 +162,7 @@ static qd_status remove_each(qd_txn *txn, step *current, remover remove, qd_erro
 /* Sessions are locked before blobs here, as in every write, so that the sweeper and a writer cannot deadlock. */
 static qd_status sweep_some(qd_txn *txn, void *state, qd_error *err)
 {
-    step *current = state;
+    sweep *current = state;
     const qd_sql_argument now = qd_sql_int(txn->now_ms);
     QD_TRY(exclude_other_sweepers(txn, err));
     QD_TRY(qd_measure_totals(txn, NULL, err));
@@ -178,20 +186,31 @@ static qd_status sweep_some(qd_txn *txn, void *state, qd_error *err)
     return remove_each(txn, current, remove_blob, err);
 }
 
-qd_status qd_sweep_step(qd_store *store, qd_sweep *sweep, bool *has_more, qd_error *err)
+static qd_status reclaim(qd_txn *txn, void *state, qd_error *err)
 {
-    step current = {.sweep = sweep, .budget = sweep->step_rows * ROW_COST};
-    const qd_status status = qd_run_in_background(store, QD_ACCESS_REMOVE, sweep_some, &current, err);
-    *has_more = current.has_more;
-    if (status != QD_FULL || sweep->step_rows == 1)
-        return status;
-    sweep->step_rows /= 2;
-    *has_more = true;
-    return QD_OK;
+    sweep *current = state;
+    return txn->connection->driver->reclaim(txn->connection, current->swept_bytes, &current->has_more, err);
+}
+
+static qd_status take_step(qd_store *store, sweep *current, qd_error *err)
+{
+    current->budget = current->step_rows * ROW_COST;
+    current->has_more = false;
+    qd_status status = qd_run_in_background(store, QD_ACCESS_REMOVE, sweep_some, current, err);
+    if (status == QD_FULL && current->step_rows > 1) {
+        current->step_rows /= 2;
+        current->has_more = true;
+        return QD_OK;
+    }
+    if (status == QD_OK && !current->has_more) {
+        status = qd_run_in_background(store, QD_ACCESS_DIRECT, reclaim, current, err);
+        current->swept_bytes = 0;
+    }
+    return status;
 }
 
 typedef struct use_batch {
-    qd_use items[QD_SWEEP_ROWS];
+    qd_use items[STEP_ROWS];
     size_t count;
 } use_batch;
 
@@ -205,7 +224,8 @@ static qd_status save_batch(qd_txn *txn, void *state, qd_error *err)
     return QD_OK;
 }
 
-qd_status qd_save_uses(qd_store *store, qd_error *err)
+/* Postpones, in the database, the expiry of the sessions whose reads are noted in qd_uses. */
+static qd_status save_uses(qd_store *store, qd_error *err)
 {
     use_batch batch;
     for (int64_t after = 0;; after = batch.items[batch.count - 1].session) {
@@ -215,4 +235,60 @@ qd_status qd_save_uses(qd_store *store, qd_error *err)
         QD_TRY(qd_run_in_background(store, QD_ACCESS_REMOVE, save_batch, &batch, err));
         qd_forget_uses(&store->context.uses, batch.items, batch.count);
     }
+}
+
+static qd_status renew_leases_and_sessions(qd_store *store, qd_error *err)
+{
+    QD_TRY(qd_update_leases(store, err));
+    const qd_status status = save_uses(store, err);
+    return status == QD_FULL ? QD_OK : status;
+}
+
+static qd_status run_sweep(qd_store *store, qd_error *err)
+{
+    sweep current = {.step_rows = STEP_ROWS, .has_more = true};
+    for (int64_t renew_at_ms = 0; current.has_more && !store->context.sweeps.is_stopping;) {
+        if (qd_steady_ms() >= renew_at_ms) {
+            QD_TRY(renew_leases_and_sessions(store, err));
+            renew_at_ms = qd_steady_ms() + RENEW_EVERY_MS;
+        }
+        QD_TRY(take_step(store, &current, err));
+    }
+    return QD_OK;
+}
+
+static void *run(void *state)
+{
+    qd_store *store = state;
+    const qd_store_options *options = &store->context.options;
+    qd_error err;
+    bool was_failing = false;
+    uint64_t served = 0;
+    do {
+        const bool is_failing = run_sweep(store, &err) != QD_OK;
+        if (is_failing && !was_failing && options->warn) {
+            qd_prefix_error(&err, "the sweep failed, and is tried again every second");
+            options->warn(options->warn_state, err.detail);
+        }
+        was_failing = is_failing;
+    } while (qd_await_next_sweep(&store->context.sweeps, &served));
+    if (!was_failing)
+        renew_leases_and_sessions(store, &err);
+    return NULL;
+}
+
+qd_status qd_sweeper_start(qd_store *store, qd_error *err)
+{
+    const int failure = pthread_create(&store->sweeper, NULL, run, store);
+    if (failure != 0)
+        return qd_fail(err, QD_NO_MEMORY, NULL, "the store cannot start a thread: %s", strerror(failure));
+    store->has_sweeper = true;
+    return QD_OK;
+}
+
+void qd_sweeper_stop(qd_store *store)
+{
+    qd_stop_sweeps(&store->context.sweeps);
+    if (store->has_sweeper)
+        pthread_join(store->sweeper, NULL);
 }
