@@ -16,19 +16,8 @@ enum {
     FIELD_ROOM = 96,   /* Enough for a field's name, a number, their punctuation and the end of the line. */
 };
 
-static void append(qd_log_line *line, const char *format, ...) QD_PRINTF(2, 3);
-
-static void append(qd_log_line *line, const char *format, ...)
-{
-    const size_t room = sizeof line->text - line->size;
-    va_list arguments;
-    va_start(arguments, format);
-    line->size += qd_min_size((size_t)vsnprintf(line->text + line->size, room, format, arguments), room - 1);
-    va_end(arguments);
-}
-
 /* A line has some twenty fixed pieces, and copying them is cheaper than passing each through vsnprintf. */
-static void append_plain(qd_log_line *line, const char *text)
+static void append(qd_log_line *line, const char *text)
 {
     const size_t length = qd_min_size(strlen(text), sizeof line->text - line->size - 1);
     memcpy(line->text + line->size, text, length);
@@ -42,7 +31,7 @@ static void append_fraction(qd_log_line *line, uint64_t fraction, uint64_t unit)
     char text[QD_NUMBER_TEXT_SIZE];
     *qd_print_unsigned(unit + fraction, text) = '\0';
     text[0] = '.'; /* Adding `unit` kept the leading zeros, and the point replaces its 1. */
-    append_plain(line, text);
+    append(line, text);
 }
 
 /* Returns the length in bytes of the character at `text`, or 0 if it must be escaped: it is not UTF-8, or is a control
@@ -65,7 +54,7 @@ static void append_escaped(qd_log_line *line, const char *text, bool quoted)
     while (*text && line->size < end) {
         const size_t length = printable_length((const uint8_t *)text);
         if (length == 0) {
-            append(line, "\\u%04x", (unsigned)(uint8_t)*text++);
+            line->size += (size_t)snprintf(line->text + line->size, sizeof "\\u00ff", "\\u%04x", (uint8_t)*text++);
             continue;
         }
         if (quoted && (*text == '"' || *text == '\\'))
@@ -92,9 +81,9 @@ static void append_time(qd_log_line *line)
         strftime(up_to_second, sizeof up_to_second, "%Y-%m-%dT%H:%M:%S", gmtime_r(&now.tv_sec, &parts));
         second = now.tv_sec;
     }
-    append_plain(line, up_to_second);
+    append(line, up_to_second);
     append_fraction(line, (uint64_t)now.tv_nsec / 1000000, 1000);
-    append_plain(line, "Z");
+    append(line, "Z");
 }
 
 void qd_log_begin(qd_log_line *line, const qd_log *log, qd_log_level level, const char *message)
@@ -103,11 +92,11 @@ void qd_log_begin(qd_log_line *line, const qd_log *log, qd_log_level level, cons
     const bool is_json = log->format == QD_LOG_JSON;
     line->log = log;
     line->size = 0;
-    append_plain(line, is_json ? "{\"time\":\"" : "");
+    append(line, is_json ? "{\"time\":\"" : "");
     append_time(line);
-    append_plain(line, is_json ? "\",\"level\":\"" : " ");
-    append_plain(line, level_names[level]);
-    append_plain(line, is_json ? "\",\"message\":" : " ");
+    append(line, is_json ? "\",\"level\":\"" : " ");
+    append(line, level_names[level]);
+    append(line, is_json ? "\",\"message\":" : " ");
     append_escaped(line, message, is_json);
 }
 
@@ -116,9 +105,9 @@ static bool begin_field(qd_log_line *line, const char *name)
     if (line->size + FIELD_ROOM > sizeof line->text)
         return false;
     const bool is_json = line->log->format == QD_LOG_JSON;
-    append_plain(line, is_json ? ",\"" : " ");
-    append_plain(line, name);
-    append_plain(line, is_json ? "\":" : "=");
+    append(line, is_json ? ",\"" : " ");
+    append(line, name);
+    append(line, is_json ? "\":" : "=");
     return true;
 }
 
@@ -144,14 +133,14 @@ void qd_log_number(qd_log_line *line, const char *name, double number, int decim
     const uint64_t scaled = (uint64_t)llround(number * (double)unit);
     char whole[QD_NUMBER_TEXT_SIZE];
     *qd_print_unsigned(scaled / unit, whole) = '\0';
-    append_plain(line, whole);
+    append(line, whole);
     if (decimals > 0)
         append_fraction(line, scaled % unit, unit);
 }
 
 void qd_log_end(qd_log_line *line)
 {
-    append_plain(line, line->log->format == QD_LOG_JSON ? "}\n" : "\n");
+    append(line, line->log->format == QD_LOG_JSON ? "}\n" : "\n");
     /* A log that cannot be written is no reason to stop serving. */
     while (write(line->log->descriptor, line->text, line->size) < 0 && errno == EINTR)
         continue;

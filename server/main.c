@@ -7,13 +7,37 @@
 #include "server/health_check.h"
 #include "server/http/http.h"
 #include "server/resources/system.h"
-#include "server/signals.h"
 #include "server/store/open.h"
 
 enum { EXIT_USAGE = 2, TICK_MILLISECONDS = 250, DRAIN_TICK_MILLISECONDS = 5 };
 
 /* After the drain, calls get this long to send a last reply, such as the 503 of a call that was still queued. */
 static const double grace_seconds = 1;
+
+static pthread_t main_thread;
+static sigset_t awaited_signals;
+
+static void pass_to_main_thread(int number)
+{
+    pthread_kill(main_thread, number);
+}
+
+/* The main thread blocks these signals, and takes them with sigtimedwait. They need a handler all the same, because the
+ * kernel may deliver them to a thread that started earlier with none blocked, as OpenBLAS's threads do before main. */
+static void catch_signals(void)
+{
+    static const int numbers[] = {SIGTERM, SIGINT, SIGHUP};
+    main_thread = pthread_self();
+    sigemptyset(&awaited_signals);
+    for (size_t i = 0; i < QD_COUNT(numbers); i++)
+        sigaddset(&awaited_signals, numbers[i]);
+    pthread_sigmask(SIG_BLOCK, &awaited_signals, NULL);
+    for (size_t i = 0; i < QD_COUNT(numbers); i++)
+        sigaction(numbers[i], &(struct sigaction){.sa_handler = pass_to_main_thread, .sa_flags = SA_RESTART}, NULL);
+    /* A write to a closed socket, or past the limit on file size, must fail instead of ending the process. */
+    signal(SIGPIPE, SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN);
+}
 
 static void reload_tokens(qd_server *server)
 {
@@ -29,7 +53,7 @@ static void reload_tokens(qd_server *server)
 /* Waits up to `milliseconds` for a signal, then does the periodic work. Returns false on SIGTERM or SIGINT. */
 static bool tick(qd_server *server, int milliseconds)
 {
-    const int caught = qd_signals_wait(milliseconds);
+    const int caught = sigtimedwait(&awaited_signals, NULL, &(struct timespec){.tv_nsec = milliseconds * 1000000L});
     if (caught == SIGHUP)
         reload_tokens(server);
     const double now = qd_seconds();
@@ -80,7 +104,7 @@ static void log_start(const qd_server *server)
 static qd_status start(qd_server *server, qd_http *http, const qd_options *options, qd_error *err)
 {
     QD_TRY(qd_server_open(server, options, err));
-    QD_TRY(qd_signals_catch(err));
+    catch_signals();
     /* The port is opened before the store, so that a start that finds the port taken leaves no new store file
      * behind. */
     QD_TRY(qd_http_open(http, server, err));
@@ -121,25 +145,16 @@ static qd_status run(const qd_options *options, qd_error *err)
     return QD_OK;
 }
 
-static void report(const qd_options *options, const qd_error *err)
-{
-    if (options->log_format == QD_LOG_JSON)
-        qd_log_say(&(qd_log){.descriptor = STDERR_FILENO, .format = QD_LOG_JSON}, QD_LOG_ERROR, "%s", err->detail);
-    else
-        fprintf(stderr, "quantd: %s\n", err->detail);
-}
-
 int main(int argc, char **argv)
 {
     qd_options options;
     qd_error err;
-    if (qd_options_read(argc, argv, &options, &err) != QD_OK) {
-        report(&options, &err);
-        return EXIT_USAGE;
-    }
-    if (run(&options, &err) != QD_OK) {
-        report(&options, &err);
-        return EXIT_FAILURE;
-    }
-    return EXIT_SUCCESS;
+    const bool has_options = qd_options_read(argc, argv, &options, &err) == QD_OK;
+    if (has_options && run(&options, &err) == QD_OK)
+        return EXIT_SUCCESS;
+    if (options.log_format == QD_LOG_JSON)
+        qd_log_say(&(qd_log){.descriptor = STDERR_FILENO, .format = QD_LOG_JSON}, QD_LOG_ERROR, "%s", err.detail);
+    else
+        fprintf(stderr, "quantd: %s\n", err.detail);
+    return has_options ? EXIT_FAILURE : EXIT_USAGE;
 }

@@ -88,59 +88,52 @@ static qd_status print_heading(const char *name, const char *type, const char *h
     return append_format(out, err, "# HELP %s %s\n# TYPE %s %s\n", name, help, name, type);
 }
 
-static qd_status print_statuses(const char *name, const series *each, qd_buffer *out, qd_error *err)
+static qd_status print_statuses(const series *first, qd_buffer *out, qd_error *err)
 {
-    for (int i = 0; i < STATUS_COUNT; i++)
-        if (each->by_status[i])
-            QD_TRY(append_format(out, err, "%s{%s,status=\"%d\"} %" PRIu64 "\n", name, each->labels, FIRST_STATUS + i,
-                                 each->by_status[i]));
+    const char *name = "quantd_requests_total";
+    QD_TRY(print_heading(name, "counter", "Requests that have ended.", out, err));
+    for (const series *each = first; each; each = each->next)
+        for (int i = 0; i < STATUS_COUNT; i++)
+            if (each->by_status[i])
+                QD_TRY(append_format(out, err, "%s{%s,status=\"%d\"} %" PRIu64 "\n", name, each->labels,
+                                     FIRST_STATUS + i, each->by_status[i]));
     return QD_OK;
 }
 
-static qd_status print_durations(const char *name, const series *each, qd_buffer *out, qd_error *err)
+static qd_status print_durations(const series *first, qd_buffer *out, qd_error *err)
 {
-    for (size_t i = 0; i < QD_COUNT(bucket_bounds); i++)
-        QD_TRY(append_format(out, err, "%s_bucket{%s,le=\"%g\"} %" PRIu64 "\n", name, each->labels, bucket_bounds[i],
-                             each->within_bound[i]));
-    QD_TRY(append_format(out, err, "%s_bucket{%s,le=\"+Inf\"} %" PRIu64 "\n", name, each->labels, each->count));
-    QD_TRY(append_format(out, err, "%s_sum{%s} %.6f\n", name, each->labels, each->seconds));
-    return append_format(out, err, "%s_count{%s} %" PRIu64 "\n", name, each->labels, each->count);
-}
-
-static qd_status print_received(const char *name, const series *each, qd_buffer *out, qd_error *err)
-{
-    return append_format(out, err, "%s{%s} %" PRIu64 "\n", name, each->labels, each->received_bytes);
-}
-
-static qd_status print_sent(const char *name, const series *each, qd_buffer *out, qd_error *err)
-{
-    return append_format(out, err, "%s{%s} %" PRIu64 "\n", name, each->labels, each->sent_bytes);
-}
-
-static qd_status print_families(const series *first, qd_buffer *out, qd_error *err)
-{
-    static const struct {
-        const char *name, *type, *help;
-        qd_status (*print_series)(const char *name, const series *each, qd_buffer *out, qd_error *err);
-    } families[] = {
-        {"quantd_requests_total", "counter", "Requests that have ended.", print_statuses},
-        {"quantd_request_duration_seconds", "histogram", "From a request's first line to its reply's last byte.",
-         print_durations},
-        {"quantd_request_bytes_total", "counter", "Bytes of request bodies.", print_received},
-        {"quantd_response_bytes_total", "counter", "Bytes of reply bodies.", print_sent},
-    };
-    for (size_t i = 0; i < QD_COUNT(families); i++) {
-        QD_TRY(print_heading(families[i].name, families[i].type, families[i].help, out, err));
-        for (const series *each = first; each; each = each->next)
-            QD_TRY(families[i].print_series(families[i].name, each, out, err));
+    const char *name = "quantd_request_duration_seconds";
+    QD_TRY(print_heading(name, "histogram", "From a request's first line to its reply's last byte.", out, err));
+    for (const series *each = first; each; each = each->next) {
+        for (size_t i = 0; i < QD_COUNT(bucket_bounds); i++)
+            QD_TRY(append_format(out, err, "%s_bucket{%s,le=\"%g\"} %" PRIu64 "\n", name, each->labels,
+                                 bucket_bounds[i], each->within_bound[i]));
+        QD_TRY(append_format(out, err, "%s_bucket{%s,le=\"+Inf\"} %" PRIu64 "\n", name, each->labels, each->count));
+        QD_TRY(append_format(out, err, "%s_sum{%s} %.6f\n", name, each->labels, each->seconds));
+        QD_TRY(append_format(out, err, "%s_count{%s} %" PRIu64 "\n", name, each->labels, each->count));
     }
+    return QD_OK;
+}
+
+static qd_status print_series(const series *first, qd_buffer *out, qd_error *err)
+{
+    QD_TRY(print_statuses(first, out, err));
+    QD_TRY(print_durations(first, out, err));
+    QD_TRY(print_heading("quantd_request_bytes_total", "counter", "Bytes of request bodies.", out, err));
+    for (const series *each = first; each; each = each->next)
+        QD_TRY(append_format(out, err, "quantd_request_bytes_total{%s} %" PRIu64 "\n", each->labels,
+                             each->received_bytes));
+    QD_TRY(print_heading("quantd_response_bytes_total", "counter", "Bytes of reply bodies.", out, err));
+    for (const series *each = first; each; each = each->next)
+        QD_TRY(
+            append_format(out, err, "quantd_response_bytes_total{%s} %" PRIu64 "\n", each->labels, each->sent_bytes));
     return QD_OK;
 }
 
 qd_status qd_metrics_write(qd_metrics *metrics, qd_buffer *out, qd_error *err)
 {
     pthread_mutex_lock(&metrics->lock);
-    const qd_status status = print_families(metrics->series, out, err);
+    const qd_status status = print_series(metrics->series, out, err);
     pthread_mutex_unlock(&metrics->lock);
     return status;
 }

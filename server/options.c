@@ -263,18 +263,10 @@ static qd_status read_arguments(int argc, char *const *argv, bool *given, qd_opt
     return QD_OK;
 }
 
-static void set_machine_defaults(qd_options *out)
-{
-    const qd_resources usable = qd_usable_resources();
-    out->threads = usable.cpus;
-    out->max_memory = usable.memory / 2;
-    out->weight_cache = out->max_memory / 4;
-}
-
 qd_status qd_options_read(int argc, char *const *argv, qd_options *out, qd_error *err)
 {
-    *out = (qd_options){0};
-    set_machine_defaults(out);
+    const qd_resources usable = qd_usable_resources();
+    *out = (qd_options){.threads = usable.cpus, .max_memory = usable.memory / 2, .weight_cache = usable.memory / 8};
     bool given[QD_COUNT(table)] = {0};
     QD_TRY(read_arguments(argc, argv, given, out, err));
     if (out->help || out->version)

@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <inttypes.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
@@ -13,6 +14,7 @@
 #include "api/weights/cache.h"
 #include "core/weights/blas.h"
 #include "server/resources/system.h"
+#include "server/resources/workers.h"
 #include "server/store/open.h"
 #include "server/web/page.h"
 
@@ -28,17 +30,12 @@ static size_t soft_socket_limit(const qd_options *options)
     return 2 * options->max_connections + WAITING_SOCKETS;
 }
 
-size_t qd_server_socket_limit(const qd_server *server)
-{
-    return soft_socket_limit(&server->options) + CLOSING_SOCKETS;
-}
-
 /* If clients used up the file descriptors, the store could not open its files either. So where the limit on open files
  * cannot be raised far enough, --max-connections is lowered to fit. */
 static void fit_file_limit(qd_server *server)
 {
     qd_options *options = &server->options;
-    const uint64_t wanted = qd_server_socket_limit(server) + OTHER_FILES + 3 * options->store_connections;
+    const uint64_t wanted = soft_socket_limit(options) + CLOSING_SOCKETS + OTHER_FILES + 3 * options->store_connections;
     const uint64_t limit = qd_raise_file_limit(wanted);
     if (limit >= wanted)
         return;
@@ -75,12 +72,11 @@ static qd_status open_service(qd_server *server, qd_error *err)
         QD_TRY(qd_kernels_find(options->kernels, &service->kernels, err));
     qd_blas_start();
 
-    if (!(server->worker_pool = qd_worker_pool_new(options->threads, err)) ||
-        !(service->calibrator_locks = qd_calibrator_locks_new(err)) ||
+    QD_TRY(qd_workers_start(options->threads, &service->workers, err));
+    if (!(service->calibrator_locks = qd_calibrator_locks_new(err)) ||
         !(service->threshold_cache = qd_threshold_cache_new(err)) ||
         !(service->weight_cache = qd_weight_cache_new(options->weight_cache, err)))
         return qd_failure(err);
-    service->workers = qd_worker_pool_workers(server->worker_pool);
     return QD_OK;
 }
 
@@ -91,6 +87,8 @@ qd_status qd_server_open(qd_server *server, const qd_options *options, qd_error 
         .log = {STDERR_FILENO, (qd_log_format)options->log_format, (qd_log_level)options->log_level},
         .tokens = {.path = options->token_file, .lock = PTHREAD_MUTEX_INITIALIZER},
         .memory = {.budget = options->max_memory, .lock = PTHREAD_MUTEX_INITIALIZER},
+        .connections = {PTHREAD_MUTEX_INITIALIZER, .timeout = options->client_timeout,
+                        .min_rate = (double)options->min_rate},
         .metrics = {.lock = PTHREAD_MUTEX_INITIALIZER},
         .start_time = time(NULL),
     };
@@ -101,8 +99,8 @@ qd_status qd_server_open(qd_server *server, const qd_options *options, qd_error 
     QD_TRY(open_access(server, err));
     fit_file_limit(server);
     qd_work_slots_init(&server->work_slots, options->max_work, options->queue_timeout);
-    qd_connections_init(&server->connections, soft_socket_limit(&server->options), options->client_timeout,
-                        (double)options->min_rate);
+    server->connections.soft_limit = soft_socket_limit(&server->options);
+    server->socket_limit = server->connections.soft_limit + CLOSING_SOCKETS;
     return open_service(server, err);
 }
 
@@ -147,8 +145,8 @@ void qd_server_close(qd_server *server)
     qd_calibrator_locks_free(server->service.calibrator_locks);
     qd_threshold_cache_free(server->service.threshold_cache);
     qd_weight_cache_free(server->service.weight_cache);
-    qd_worker_pool_free(server->worker_pool);
-    qd_memory_clear(&server->memory);
+    qd_workers_stop(server->service.workers);
+    qd_memory_release_idle(&server->memory, INFINITY);
     qd_tokens_clear(&server->tokens);
     qd_metrics_clear(&server->metrics);
 }

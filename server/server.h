@@ -11,7 +11,6 @@
 #include "server/options.h"
 #include "server/resources/memory.h"
 #include "server/resources/work_slots.h"
-#include "server/resources/workers.h"
 
 typedef enum qd_phase {
     QD_SERVING,
@@ -26,9 +25,9 @@ typedef struct qd_server {
     qd_service service; /* A template: each call copies it, and fills in its own allocator and host. */
     qd_tokens tokens;   /* Empty without --token-file. */
     qd_memory memory;
-    qd_worker_pool *worker_pool;
     qd_work_slots work_slots;
     qd_connections connections;
+    size_t socket_limit; /* The most client sockets that may be open, counting the idle, refused and closing ones. */
     qd_metrics metrics;
     int64_t start_time; /* In seconds since 1970. */
     char id_prefix[16]; /* The random start of every request id, so that replicas' ids differ. */
@@ -43,8 +42,5 @@ typedef struct qd_server {
 qd_status qd_server_open(qd_server *server, const qd_options *options, qd_error *err);
 qd_status qd_server_open_store(qd_server *server, qd_error *err);
 void qd_server_close(qd_server *server);
-
-/* The most client sockets that may be open at once, counting those that are idle, refused or closing. */
-size_t qd_server_socket_limit(const qd_server *server);
 
 #endif

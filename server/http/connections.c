@@ -2,20 +2,11 @@
 
 #include <linux/tcp.h>
 #include <math.h>
-#include <netinet/in.h>
 #include <poll.h>
 #include <stdatomic.h>
 #include <stdlib.h>
-#include <sys/socket.h>
 
 #include "server/resources/system.h"
-
-void qd_connections_init(qd_connections *all, size_t soft_limit, double timeout, double min_rate)
-{
-    *all = (qd_connections){
-        .lock = PTHREAD_MUTEX_INITIALIZER, .soft_limit = soft_limit, .timeout = timeout, .min_rate = min_rate};
-    TAILQ_INIT(&all->list);
-}
 
 static void cut(qd_connection *connection)
 {
@@ -31,7 +22,7 @@ static void make_room(qd_connections *all)
 {
     qd_connection *chosen = NULL;
     double earliest = INFINITY;
-    for (qd_connection *each = TAILQ_FIRST(&all->list); each; each = TAILQ_NEXT(each, link)) {
+    for (qd_connection *each = LIST_FIRST(&all->list); each; each = LIST_NEXT(each, link)) {
         const double deadline = each->deadline;
         if (!each->has_call && !each->was_cut && deadline > 0 && deadline < earliest) {
             earliest = deadline;
@@ -51,7 +42,7 @@ qd_connection *qd_connections_add(qd_connections *all, int descriptor)
     pthread_mutex_lock(&all->lock);
     if (all->count - all->closing >= all->soft_limit)
         make_room(all);
-    TAILQ_INSERT_TAIL(&all->list, connection, link);
+    LIST_INSERT_HEAD(&all->list, connection, link);
     all->count++;
     pthread_mutex_unlock(&all->lock);
     return connection;
@@ -63,7 +54,7 @@ void qd_connections_remove(qd_connection *connection)
         return;
     qd_connections *all = connection->all;
     pthread_mutex_lock(&all->lock);
-    TAILQ_REMOVE(&all->list, connection, link);
+    LIST_REMOVE(connection, link);
     all->count--;
     all->closing -= connection->was_cut;
     pthread_mutex_unlock(&all->lock);
@@ -92,7 +83,7 @@ static bool is_stuck(qd_connection *connection, bool is_waiting_for_client, doub
 void qd_connections_cut_late(qd_connections *all, double now)
 {
     pthread_mutex_lock(&all->lock);
-    for (qd_connection *each = TAILQ_FIRST(&all->list); each; each = TAILQ_NEXT(each, link)) {
+    for (qd_connection *each = LIST_FIRST(&all->list); each; each = LIST_NEXT(each, link)) {
         const double deadline = each->deadline;
         const bool is_late = deadline > 0 && deadline < now;
         if (!each->was_cut && (is_late || is_stuck(each, deadline > 0, now)))

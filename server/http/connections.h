@@ -11,12 +11,12 @@
 #include "core/common.h"
 
 typedef struct qd_connection {
-    TAILQ_ENTRY(qd_connection) link;
+    LIST_ENTRY(qd_connection) link;
     struct qd_connections *all;
     int descriptor;
     char client[INET6_ADDRSTRLEN + 16]; /* The client's IP address, for the log. */
     _Atomic double deadline;            /* In qd_seconds; 0 while the daemon works and the client waits. */
-    _Atomic bool has_call;              /* A connection with no call in progress may be cut to make room. */
+    _Atomic bool has_call;              /* The server counts a call for it, so it is not cut to make room. */
     _Atomic bool was_cut;               /* We have shut the socket down. */
     /* A large reply has a distant deadline, which allows for sending all of it at --min-rate. To notice sooner that a
      * client has stopped reading, the bytes that it acknowledges are watched while `is_replying` is set. */
@@ -25,9 +25,10 @@ typedef struct qd_connection {
     double delivered_at;
 } qd_connection;
 
+/* Set `lock`, `soft_limit`, `timeout` and `min_rate`, and zero the rest. */
 typedef struct qd_connections {
     pthread_mutex_t lock;
-    TAILQ_HEAD(, qd_connection) list;
+    LIST_HEAD(, qd_connection) list;
     size_t soft_limit; /* From this many connections on, each new one causes an idle one to be cut. */
     double timeout;    /* --client-timeout, in seconds. */
     double min_rate;   /* --min-rate: every so many bytes move a deadline by one second. */
@@ -35,8 +36,6 @@ typedef struct qd_connections {
     _Atomic size_t count;
     _Atomic uint64_t cut_count;
 } qd_connections;
-
-void qd_connections_init(qd_connections *all, size_t soft_limit, double timeout, double min_rate);
 
 /* Returns NULL if there is no memory. Remove a connection before its socket is closed. */
 qd_connection *qd_connections_add(qd_connections *all, int descriptor);

@@ -31,31 +31,6 @@ static void on_connection(void *state, struct MHD_Connection *http, void **conte
     *context = connection;
 }
 
-/* A request is created here because only this callback sees the URL as it was sent. on_request gets it decoded, where a
- * %2F inside a name can no longer be told from a slash. */
-static void *on_target(void *state, const char *target, struct MHD_Connection *http)
-{
-    qd_connection *connection = MHD_get_connection_info(http, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context;
-    return connection ? qd_http_request_new(state, http, connection, target ? target : "") : NULL;
-}
-
-static enum MHD_Result on_request(void *state, struct MHD_Connection *http, const char *decoded_path,
-                                  const char *method, const char *version, const char *data, size_t *size,
-                                  void **request)
-{
-    (void)state, (void)http, (void)decoded_path, (void)version;
-    const qd_bytes piece = {(const uint8_t *)data, *size};
-    return *request ? qd_http_request_advance(*request, method, piece, size) : MHD_NO;
-}
-
-static void on_end(void *state, struct MHD_Connection *http, void **request, enum MHD_RequestTerminationCode how)
-{
-    (void)state, (void)http;
-    if (*request)
-        qd_http_request_end(*request, how);
-    *request = NULL;
-}
-
 /* libmicrohttpd's messages are logged at debug level only, since most report a client that hung up, and the request's
  * own log line says that already. */
 QD_PRINTF(2, 0) static void on_library_message(void *log, const char *format, va_list arguments)
@@ -103,7 +78,7 @@ qd_status qd_http_start(qd_http *http, qd_server *server, qd_error *err)
 {
     struct MHD_OptionItem settings[] = {
         {MHD_OPTION_LISTEN_SOCKET, http->listener, NULL},
-        {MHD_OPTION_CONNECTION_LIMIT, (intptr_t)qd_server_socket_limit(server), NULL},
+        {MHD_OPTION_CONNECTION_LIMIT, (intptr_t)server->socket_limit, NULL},
         {MHD_OPTION_CONNECTION_MEMORY_LIMIT, QD_CONNECTION_MEMORY, NULL},
         {MHD_OPTION_THREAD_STACK_SIZE, STACK_SIZE, NULL},
         {MHD_OPTION_SIGPIPE_HANDLED_BY_APP, 1, NULL},
@@ -116,11 +91,11 @@ qd_status qd_http_start(qd_http *http, qd_server *server, qd_error *err)
     const unsigned flags = MHD_USE_THREAD_PER_CONNECTION | MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC |
                            MHD_USE_ERROR_LOG | (http->certificate ? MHD_USE_TLS : 0);
     // clang-format off
-    http->daemon = MHD_start_daemon(flags, 0, NULL, NULL, on_request, NULL,
+    http->daemon = MHD_start_daemon(flags, 0, NULL, NULL, qd_http_request_advance, NULL,
                                     MHD_OPTION_EXTERNAL_LOGGER, on_library_message, &server->log,
                                     MHD_OPTION_NOTIFY_CONNECTION, on_connection, server,
-                                    MHD_OPTION_URI_LOG_CALLBACK, on_target, server,
-                                    MHD_OPTION_NOTIFY_COMPLETED, on_end, NULL,
+                                    MHD_OPTION_URI_LOG_CALLBACK, qd_http_request_new, server,
+                                    MHD_OPTION_NOTIFY_COMPLETED, qd_http_request_end, NULL,
                                     MHD_OPTION_ARRAY, settings,
                                     MHD_OPTION_END);
     // clang-format on
@@ -147,5 +122,4 @@ void qd_http_close(qd_http *http)
         close(http->listener);
     free(http->certificate);
     free(http->key);
-    *http = (qd_http){.listener = -1};
 }

@@ -19,7 +19,7 @@
 
 enum { LONGEST_ID = 64, STATUS_CLIENT_LEFT = 499 };
 
-struct qd_http_request {
+typedef struct http_request {
     qd_server *server;
     struct MHD_Connection *http;
     qd_connection *connection;
@@ -27,7 +27,6 @@ struct qd_http_request {
     char id[LONGEST_ID + 1];
     char method[16]; /* Empty until the headers have come. */
     const qd_route *route;
-    bool is_counted; /* Whether this request is included in the server's `calls`. */
 
     qd_account account;
     qd_allocator allocator;
@@ -43,7 +42,7 @@ struct qd_http_request {
     qd_sender reply;
     int status; /* The reply's HTTP status, or 0 until a reply has been queued. */
     char target[];
-};
+} http_request;
 
 /* Strips "http://host" from a target. A client sends that absolute form when it takes the daemon for a proxy. */
 static const char *origin_form(const char *target)
@@ -55,12 +54,13 @@ static const char *origin_form(const char *target)
     return *path == '/' ? path : "/";
 }
 
-qd_http_request *qd_http_request_new(qd_server *server, struct MHD_Connection *http, qd_connection *connection,
-                                     const char *target)
+void *qd_http_request_new(void *state, const char *target, struct MHD_Connection *http)
 {
-    target = origin_form(target);
+    qd_server *server = state;
+    qd_connection *connection = MHD_get_connection_info(http, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context;
+    target = origin_form(target ? target : "");
     const size_t size = strlen(target) + 1;
-    qd_http_request *request = calloc(1, sizeof *request + size);
+    http_request *request = connection ? calloc(1, sizeof *request + size) : NULL;
     if (!request)
         return NULL;
     request->server = server;
@@ -78,7 +78,7 @@ qd_http_request *qd_http_request_new(qd_server *server, struct MHD_Connection *h
 
 /* Uses the request's own X-Request-Id, so that the client's or the proxy's log can be matched with ours. An id that is
  * too long or has unusual characters is ignored. */
-static void adopt_id(qd_http_request *request, const char *id)
+static void adopt_id(http_request *request, const char *id)
 {
     const size_t length = id ? strspn(id, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_.") : 0;
     if (length > 0 && length <= LONGEST_ID && !id[length])
@@ -96,7 +96,7 @@ static bool try_count_call(qd_server *server)
 
 /* Counts the call against --max-connections. At the limit it retries for 100 ms before refusing: a call stays counted
  * for a moment after its reply is sent, and that client may already be calling again on another connection. */
-static qd_status count_call(qd_http_request *request, qd_error *err)
+static qd_status count_call(http_request *request, qd_error *err)
 {
     enum { RETRIES = 20, RETRY_MICROSECONDS = 5000 };
     qd_server *server = request->server;
@@ -107,12 +107,11 @@ static qd_status count_call(qd_http_request *request, qd_error *err)
                            server->options.max_connections);
         usleep(RETRY_MICROSECONDS);
     }
-    request->is_counted = true;
     request->connection->has_call = true;
     return QD_OK;
 }
 
-static qd_status admit(qd_http_request *request, const qd_head *head, bool is_never_shed, qd_error *err)
+static qd_status admit(http_request *request, const qd_head *head, bool is_never_shed, qd_error *err)
 {
     qd_server *server = request->server;
     if (!server->options.token_file)
@@ -130,7 +129,7 @@ static qd_status admit(qd_http_request *request, const qd_head *head, bool is_ne
     return count_call(request, err);
 }
 
-static qd_status begin_call(qd_http_request *request, const qd_head *head, qd_error *err)
+static qd_status begin_call(http_request *request, const qd_head *head, qd_error *err)
 {
     const bool is_never_shed = request->route && qd_route_is_never_shed(request->route);
     QD_TRY(admit(request, head, is_never_shed, err));
@@ -145,20 +144,20 @@ static qd_status begin_call(qd_http_request *request, const qd_head *head, qd_er
     return request->call ? QD_OK : qd_failure(err);
 }
 
-static bool has_failed(const qd_http_request *request)
+static bool has_failed(const http_request *request)
 {
     return request->error.status != QD_OK;
 }
 
 /* Copies the call's error, if it has one, since the call is freed before the request is logged. */
-static void note_call_failure(qd_http_request *request)
+static void note_call_failure(http_request *request)
 {
     const qd_error *error = request->call ? qd_call_error(request->call) : NULL;
     if (error)
         request->error = *error;
 }
 
-static enum MHD_Result answer(qd_http_request *request)
+static enum MHD_Result answer(http_request *request)
 {
     qd_server *server = request->server;
     qd_connection_pause(request->connection);
@@ -179,7 +178,7 @@ static enum MHD_Result answer(qd_http_request *request)
 
 /* libmicrohttpd accepts a reply either now or after the whole body, and replying now closes the connection. So a
  * refusal normally waits for the body, unless the client asked first (Expect) or the body is too long to discard. */
-static enum MHD_Result take_head(qd_http_request *request, const char *method)
+static enum MHD_Result take_head(http_request *request, const char *method)
 {
     strncat(request->method, *method ? method : "-", sizeof request->method - 1);
     qd_head head;
@@ -208,7 +207,7 @@ static enum MHD_Result take_head(qd_http_request *request, const char *method)
 
 /* Handling the body. */
 
-static enum MHD_Result take_piece(qd_http_request *request, qd_bytes piece)
+static enum MHD_Result take_piece(http_request *request, qd_bytes piece)
 {
     const double seconds_left = qd_connection_pause(request->connection);
     request->received += piece.size;
@@ -235,17 +234,24 @@ static enum MHD_Result take_piece(qd_http_request *request, qd_bytes piece)
  * libmicrohttpd reads each piece to the address where the headers ended, which has no particular alignment, and moves
  * unread bytes back to that address. Leaving the right number makes each later byte's address equal to its offset in
  * the body, modulo 64. Nothing is left of the last piece, because libmicrohttpd calls again only when more arrives. */
-static size_t bytes_to_leave(const qd_http_request *request, qd_bytes piece)
+static size_t bytes_to_leave(const http_request *request, qd_bytes piece)
 {
     enum { ALIGNMENT = 64, LARGE_PIECE = 4096 };
     const uint64_t end = request->received + piece.size;
     return piece.size >= LARGE_PIECE && end < request->length ? (end - (uintptr_t)piece.data) % ALIGNMENT : 0;
 }
 
-enum MHD_Result qd_http_request_advance(qd_http_request *request, const char *method, qd_bytes piece, size_t *left)
+enum MHD_Result qd_http_request_advance(void *state, struct MHD_Connection *http, const char *decoded_path,
+                                        const char *method, const char *version, const char *data, size_t *size,
+                                        void **context)
 {
-    *left = bytes_to_leave(request, piece);
-    piece.size -= *left;
+    (void)state, (void)http, (void)decoded_path, (void)version;
+    http_request *request = *context;
+    if (!request)
+        return MHD_NO;
+    qd_bytes piece = {(const uint8_t *)data, *size};
+    *size = bytes_to_leave(request, piece);
+    piece.size -= *size;
     if (request->status)
         return MHD_NO; /* We are called after queueing a reply only if libmicrohttpd is stopping and dropped it. */
     if (!request->method[0])
@@ -256,7 +262,7 @@ enum MHD_Result qd_http_request_advance(qd_http_request *request, const char *me
 /* Ending the request. */
 
 /* Chooses the status that the log and the metrics show for a request to which we sent no reply. */
-static int unanswered_status(qd_http_request *request, enum MHD_RequestTerminationCode how)
+static int unanswered_status(http_request *request, enum MHD_RequestTerminationCode how)
 {
     if (has_failed(request))
         return qd_problem_response(&request->error, &request->problem)->status;
@@ -269,7 +275,7 @@ static int unanswered_status(qd_http_request *request, enum MHD_RequestTerminati
     return how == MHD_REQUEST_TERMINATED_WITH_ERROR && !request->method[0] ? MHD_HTTP_BAD_REQUEST : STATUS_CLIENT_LEFT;
 }
 
-static const char *interruption(const qd_http_request *request, enum MHD_RequestTerminationCode how)
+static const char *interruption(const http_request *request, enum MHD_RequestTerminationCode how)
 {
     if (how == MHD_REQUEST_TERMINATED_COMPLETED_OK)
         return NULL;
@@ -280,7 +286,7 @@ static const char *interruption(const qd_http_request *request, enum MHD_Request
     return how == MHD_REQUEST_TERMINATED_WITH_ERROR ? "broken" : "disconnected";
 }
 
-static void log_request(qd_http_request *request, const qd_request_stats *stats, const char *cut_short)
+static void log_request(http_request *request, const qd_request_stats *stats, const char *cut_short)
 {
     const qd_log *log = &request->server->log;
     const bool stream_failed = stats->status < 400 && has_failed(request);
@@ -308,15 +314,20 @@ static void log_request(qd_http_request *request, const qd_request_stats *stats,
     qd_log_end(&line);
 }
 
-void qd_http_request_end(qd_http_request *request, enum MHD_RequestTerminationCode how)
+void qd_http_request_end(void *state, struct MHD_Connection *http, void **context, enum MHD_RequestTerminationCode how)
 {
+    (void)state, (void)http;
+    http_request *request = *context;
+    if (!request)
+        return;
+    *context = NULL;
     qd_server *server = request->server;
     qd_connection_pause(request->connection);
     request->connection->is_replying = false;
     /* The call is released before logging, since the client has its reply and may already need the room for its next
      * call. */
     qd_call_free(request->call);
-    if (request->is_counted)
+    if (request->connection->has_call)
         server->calls--;
     const qd_request_stats stats = {
         .route = request->route ? qd_route_path(request->route) : NULL,

@@ -1,5 +1,6 @@
 #include "server/resources/memory.h"
 
+#include <math.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
@@ -48,11 +49,6 @@ static bool release_oldest(qd_memory *memory, double time)
     if (found)
         munmap(block.start, block.size);
     return found;
-}
-
-static bool release_any(qd_memory *memory)
-{
-    return release_oldest(memory, qd_seconds());
 }
 
 /* Takes the most recently freed block of this size, which is the likeliest to be in a CPU cache. Returns NULL if there
@@ -140,11 +136,11 @@ static void *take(void *state, size_t wanted, qd_error *err)
     void *start = size >= MAPPED_FROM ? reuse_idle(memory, size) : NULL;
     if (start)
         return start;
-    while (memory->used + memory->idle > memory->budget && release_any(memory))
+    while (memory->used + memory->idle > memory->budget && release_oldest(memory, INFINITY))
         continue;
     do
         start = allocate(size);
-    while (!start && release_any(memory));
+    while (!start && release_oldest(memory, INFINITY));
     if (!start) {
         refund(account, size);
         qd_set_error(err, QD_NO_MEMORY, NULL, "the system has no memory for %zu more bytes; send less at a time", size);
@@ -163,7 +159,7 @@ static void give_back(void *state, void *start, size_t wanted)
     } else if (size > most_idle) {
         munmap(start, size);
     } else {
-        while (memory->idle + size > most_idle && release_any(memory))
+        while (memory->idle + size > most_idle && release_oldest(memory, INFINITY))
             continue;
         keep_idle(memory, start, size);
     }
@@ -178,11 +174,5 @@ qd_allocator qd_account_allocator(qd_account *account)
 void qd_memory_release_idle(qd_memory *memory, double now)
 {
     while (release_oldest(memory, now - QD_IDLE_BLOCK_SECONDS))
-        continue;
-}
-
-void qd_memory_clear(qd_memory *memory)
-{
-    while (release_any(memory))
         continue;
 }

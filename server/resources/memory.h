@@ -45,10 +45,8 @@ typedef struct qd_account {
  * other calls are using the memory, and with QD_TOO_LARGE if this call would not fit even alone. */
 qd_allocator qd_account_allocator(qd_account *account);
 
-/* Returns to the system each block that has been idle for QD_IDLE_BLOCK_SECONDS at `now`, a time from qd_seconds. */
+/* Returns to the system each block that has been idle for QD_IDLE_BLOCK_SECONDS at `now`, a time from qd_seconds.
+ * With INFINITY for `now`, that is every idle block. */
 void qd_memory_release_idle(qd_memory *memory, double now);
-
-/* Returns every idle block to the system. */
-void qd_memory_clear(qd_memory *memory);
 
 #endif

@@ -17,7 +17,7 @@ typedef struct job {
     pthread_cond_t all_left;
 } job;
 
-struct qd_worker_pool {
+typedef struct worker_pool {
     qd_workers workers;
     pthread_mutex_t lock;
     pthread_cond_t wake;
@@ -25,7 +25,7 @@ struct qd_worker_pool {
     bool is_stopping;
     size_t started;
     pthread_t threads[];
-};
+} worker_pool;
 
 static void work_on(job *current)
 {
@@ -33,7 +33,7 @@ static void work_on(job *current)
         current->task(current->argument, index);
 }
 
-static job *find_unclaimed(const qd_worker_pool *pool)
+static job *find_unclaimed(const worker_pool *pool)
 {
     job *found = TAILQ_FIRST(&pool->jobs);
     while (found && found->claimed >= found->count)
@@ -43,7 +43,7 @@ static job *find_unclaimed(const qd_worker_pool *pool)
 
 static void *run_worker(void *state)
 {
-    qd_worker_pool *pool = state;
+    worker_pool *pool = state;
     pthread_mutex_lock(&pool->lock);
     while (!pool->is_stopping) {
         job *current = find_unclaimed(pool);
@@ -64,7 +64,7 @@ static void *run_worker(void *state)
 
 static void run(void *state, size_t count, void (*task)(void *argument, size_t index), void *argument)
 {
-    qd_worker_pool *pool = state;
+    worker_pool *pool = state;
     job own = {.task = task, .argument = argument, .count = count, .all_left = PTHREAD_COND_INITIALIZER};
     if (count < 2 || pool->started == 0) {
         work_on(&own);
@@ -86,32 +86,27 @@ static void run(void *state, size_t count, void (*task)(void *argument, size_t i
     pthread_cond_destroy(&own.all_left);
 }
 
-qd_worker_pool *qd_worker_pool_new(size_t threads, qd_error *err)
+qd_status qd_workers_start(size_t threads, const qd_workers **out, qd_error *err)
 {
-    qd_worker_pool *pool = calloc(1, sizeof *pool + threads * sizeof(pthread_t));
-    if (!pool) {
-        qd_set_error(err, QD_NO_MEMORY, "--threads", "there is no memory for %zu", threads);
-        return NULL;
-    }
-    pool->workers = (qd_workers){threads, run, pool};
+    worker_pool *pool = malloc(sizeof *pool + threads * sizeof(pthread_t));
+    if (!pool)
+        return qd_fail(err, QD_NO_MEMORY, "--threads", "there is no memory for %zu", threads);
+    *pool = (worker_pool){{threads, run, pool}, .lock = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER};
     TAILQ_INIT(&pool->jobs);
-    pthread_mutex_init(&pool->lock, NULL);
-    pthread_cond_init(&pool->wake, NULL);
+    *out = &pool->workers;
     for (; pool->started + 1 < threads; pool->started++) {
         const int failure = pthread_create(&pool->threads[pool->started], NULL, run_worker, pool);
-        if (failure) {
-            qd_set_error(err, QD_NO_MEMORY, "--threads", "cannot start %zu: %s", threads, strerror(failure));
-            qd_worker_pool_free(pool);
-            return NULL;
-        }
+        if (failure)
+            return qd_fail(err, QD_NO_MEMORY, "--threads", "cannot start %zu: %s", threads, strerror(failure));
     }
-    return pool;
+    return QD_OK;
 }
 
-void qd_worker_pool_free(qd_worker_pool *pool)
+void qd_workers_stop(const qd_workers *workers)
 {
-    if (!pool)
+    if (!workers)
         return;
+    worker_pool *pool = workers->state;
     pthread_mutex_lock(&pool->lock);
     pool->is_stopping = true;
     pthread_cond_broadcast(&pool->wake);
@@ -121,9 +116,4 @@ void qd_worker_pool_free(qd_worker_pool *pool)
     pthread_cond_destroy(&pool->wake);
     pthread_mutex_destroy(&pool->lock);
     free(pool);
-}
-
-const qd_workers *qd_worker_pool_workers(const qd_worker_pool *pool)
-{
-    return &pool->workers;
 }

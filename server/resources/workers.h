@@ -6,12 +6,10 @@
 #include "core/common.h"
 #include "quantd/context.h"
 
-typedef struct qd_worker_pool qd_worker_pool;
-
 /* `threads` includes the calling thread, so the pool starts `threads - 1` workers. */
-qd_worker_pool *qd_worker_pool_new(size_t threads, qd_error *err);
-void qd_worker_pool_free(qd_worker_pool *pool); /* Accepts NULL. No call may be using the pool. */
+qd_status qd_workers_start(size_t threads, const qd_workers **out, qd_error *err);
 
-const qd_workers *qd_worker_pool_workers(const qd_worker_pool *pool);
+/* Accepts NULL. Call this even after a failed start. No call may be using the pool. */
+void qd_workers_stop(const qd_workers *workers);
 
 #endif

@@ -4,7 +4,6 @@
 #include "server/store/sweeper.h"
 #include "server/store/tables/leases.h"
 #include "server/store/transactions/dispatch.h"
-#include "server/store/transactions/totals.h"
 
 static qd_status open_database(const char *location, qd_database **out, qd_error *err)
 {

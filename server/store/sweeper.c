@@ -5,7 +5,6 @@
 #include "server/store/tables/leases.h"
 #include "server/store/tables/sessions.h"
 #include "server/store/transactions/dispatch.h"
-#include "server/store/transactions/totals.h"
 
 enum {
     STEP_ROWS = 64,

@@ -6,19 +6,11 @@ cmake_minimum_required(VERSION 3.22)
 
 # Content-Security-Policy wants a hash in base64, and CMake gives hexadecimal.
 function(policy_hash text result)
-    set(alphabet "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/")
     string(SHA256 digest "${text}")
-    set(encoded "")
-    foreach(start RANGE 0 63 3)
-        string(SUBSTRING "${digest}00" ${start} 3 twelve_bits)
-        foreach(shift 6 0)
-            math(EXPR index "(0x${twelve_bits} >> ${shift}) & 63")
-            string(SUBSTRING "${alphabet}" ${index} 1 letter)
-            string(APPEND encoded "${letter}")
-        endforeach()
-    endforeach()
-    string(SUBSTRING "${encoded}" 0 43 encoded)
-    set(${result} "'sha256-${encoded}='" PARENT_SCOPE)
+    string(TOUPPER ${digest} digest)
+    execute_process(COMMAND echo ${digest} COMMAND basenc --base16 --decode COMMAND base64
+                    OUTPUT_VARIABLE encoded OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+    set(${result} "'sha256-${encoded}'" PARENT_SCOPE)
 endfunction()
 
 set(SCRIPT "\"use strict\";\n")

@@ -1,4 +1,5 @@
 #include <criterion/criterion.h>
+#include <math.h>
 #include <string.h>
 
 #include "server/resources/memory.h"
@@ -19,7 +20,7 @@ static void set_up(void)
 static void tear_down(void)
 {
     cr_expect_eq(memory.used, 0);
-    qd_memory_clear(&memory);
+    qd_memory_release_idle(&memory, INFINITY);
 }
 
 TestSuite(memory, .init = set_up, .fini = tear_down);

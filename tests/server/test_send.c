@@ -21,8 +21,7 @@ static size_t received_size(qd_response response)
     for (size_t i = 0; i < BODY_SIZE; i++)
         body[i] = (uint8_t)(i % 251);
     response.status = 200;
-    qd_connections all;
-    qd_connections_init(&all, 1, 60, 1);
+    qd_connections all = {.timeout = 60, .min_rate = 1};
     qd_connection connection = {.all = &all};
     qd_sender reply = {.response = &response, .connection = &connection, .err = &err};
 

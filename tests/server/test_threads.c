@@ -31,16 +31,17 @@ static void *run_many(void *state)
 Test(pool, serves_many_callers_at_once)
 {
     for (size_t threads = 1; threads <= 4; threads += 3) {
-        qd_worker_pool *pool = qd_worker_pool_new(threads, &err);
+        const qd_workers *workers = NULL;
+        cr_assert_eq(qd_workers_start(threads, &workers, &err), QD_OK);
         pthread_t callers[6];
         for (size_t i = 0; i < QD_COUNT(callers); i++)
-            pthread_create(&callers[i], NULL, run_many, (void *)qd_worker_pool_workers(pool));
+            pthread_create(&callers[i], NULL, run_many, (void *)workers);
         for (size_t i = 0; i < QD_COUNT(callers); i++) {
             void *failed = NULL;
             pthread_join(callers[i], &failed);
             cr_assert_null(failed);
         }
-        qd_worker_pool_free(pool);
+        qd_workers_stop(workers);
     }
 }
 
@@ -54,13 +55,13 @@ static void meet(void *barrier, size_t index)
  * too. */
 Test(pool, runs_as_many_tasks_at_once_as_it_says)
 {
-    qd_worker_pool *pool = qd_worker_pool_new(3, &err);
-    const qd_workers *workers = qd_worker_pool_workers(pool);
+    const qd_workers *workers = NULL;
+    cr_assert_eq(qd_workers_start(3, &workers, &err), QD_OK);
     cr_assert_eq(workers->threads, 3);
     pthread_barrier_t barrier;
     pthread_barrier_init(&barrier, NULL, 3);
     workers->run(workers->state, 3, meet, &barrier);
-    qd_worker_pool_free(pool);
+    qd_workers_stop(workers);
 }
 
 static qd_work_slots slots;

@@ -1,4 +1,5 @@
-/* Begins a transaction, runs jobs in it, and ends it. A job is one call of a qd_store_work. */
+/* Begins a transaction, runs jobs in it, and ends it. A job is one call of a qd_store_work, after which the counts that
+ * it has changed are saved and checked against the quotas. */
 #ifndef QD_SERVER_STORE_TRANSACTIONS_TRANSACTION_H
 #define QD_SERVER_STORE_TRANSACTIONS_TRANSACTION_H
 
@@ -29,5 +30,8 @@ void qd_txn_end(qd_txn *txn, qd_txn_job *first);
 
 /* Writes any changes in `txn->session` to the database, and clears it. */
 qd_status qd_txn_leave_session(qd_txn *txn, qd_error *err);
+
+/* Reads the counts of sessions and bytes into the stats. This is a qd_store_work that ignores `state`. */
+qd_status qd_measure_totals(qd_txn *txn, void *state, qd_error *err);
 
 #endif
