@@ -41,22 +41,6 @@ static void ask_over_tls(int descriptor, char *answer)
     gnutls_certificate_free_credentials(credentials);
 }
 
-static qd_status ask(int descriptor, const qd_address *address, bool uses_tls, qd_error *err)
-{
-    const struct timeval timeout = {.tv_sec = TIMEOUT_SECONDS};
-    setsockopt(descriptor, SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof timeout);
-    setsockopt(descriptor, SOL_SOCKET, SO_SNDTIMEO, &timeout, sizeof timeout);
-    /* A daemon that listens on 0.0.0.0 or :: is reached too, since Linux connects those addresses to loopback. */
-    if (connect(descriptor, &address->socket.any, address->size) != 0)
-        return qd_fail(err, QD_UNAVAILABLE, NULL, "cannot be reached: %s", strerror(errno));
-
-    char answer[sizeof ready] = {0};
-    (uses_tls ? ask_over_tls : ask_plainly)(descriptor, answer);
-    if (strcmp(answer, ready) != 0)
-        return qd_fail(err, QD_UNAVAILABLE, NULL, "is not ready: /readyz did not answer 200");
-    return QD_OK;
-}
-
 qd_status qd_health_check(const char *host_and_port, bool uses_tls, qd_error *err)
 {
     qd_address address;
@@ -64,9 +48,21 @@ qd_status qd_health_check(const char *host_and_port, bool uses_tls, qd_error *er
     const int descriptor = socket(address.socket.any.sa_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
     if (descriptor < 0)
         return qd_fail(err, QD_UNAVAILABLE, NULL, "cannot open a socket: %s", strerror(errno));
-    const qd_status status = ask(descriptor, &address, uses_tls, err);
+    const struct timeval timeout = {.tv_sec = TIMEOUT_SECONDS};
+    setsockopt(descriptor, SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof timeout);
+    setsockopt(descriptor, SOL_SOCKET, SO_SNDTIMEO, &timeout, sizeof timeout);
+
+    /* A daemon that listens on 0.0.0.0 or :: is reached too, since Linux connects those addresses to loopback. */
+    const int failure = connect(descriptor, &address.socket.any, address.size) == 0 ? 0 : errno;
+    char answer[sizeof ready] = {0};
+    if (failure == 0)
+        (uses_tls ? ask_over_tls : ask_plainly)(descriptor, answer);
     close(descriptor);
-    if (status != QD_OK)
-        qd_set_error(err, status, NULL, "the daemon at %s %s", host_and_port, err->detail);
-    return status;
+    if (failure != 0)
+        return qd_fail(err, QD_UNAVAILABLE, NULL, "the daemon at %s cannot be reached: %s", host_and_port,
+                       strerror(failure));
+    if (strcmp(answer, ready) != 0)
+        return qd_fail(err, QD_UNAVAILABLE, NULL, "the daemon at %s is not ready: /readyz did not answer 200",
+                       host_and_port);
+    return QD_OK;
 }

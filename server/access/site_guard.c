@@ -1,7 +1,6 @@
 #include "server/access/site_guard.h"
 
 #include <arpa/inet.h>
-#include <stdio.h>
 #include <string.h>
 #include <strings.h>
 

@@ -16,7 +16,7 @@ typedef struct qd_connection {
     int descriptor;
     char client[INET6_ADDRSTRLEN + 16]; /* The client's IP address, for the log. */
     _Atomic double deadline;            /* In qd_seconds; 0 while the daemon works and the client waits. */
-    _Atomic bool has_call;              /* The server counts a call for it, so it is not cut to make room. */
+    _Atomic bool has_call;              /* A connection with no call in progress may be cut to make room. */
     _Atomic bool was_cut;               /* We have shut the socket down. */
     /* A large reply has a distant deadline, which allows for sending all of it at --min-rate. To notice sooner that a
      * client has stopped reading, the bytes that it acknowledges are watched while `is_replying` is set. */

@@ -1,5 +1,6 @@
 /* The driver for PostgreSQL. It keeps its tables in the schema `quantd`. */
 #include <inttypes.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "server/store/clock.h"

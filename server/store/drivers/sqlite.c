@@ -1,6 +1,7 @@
 /* The driver for SQLite, in a file or in memory. */
 #include <pthread.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "server/store/clock.h"

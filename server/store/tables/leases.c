@@ -138,15 +138,11 @@ qd_status qd_store_lease_record(qd_lease *lease, qd_arena *arena, qd_record_kind
     return lease_listed(&(listing){lease, arena, kind, session, name, with_state, out, 1}, err);
 }
 
-static qd_status release(qd_txn *txn, void *state, qd_error *err)
+static qd_status save_lease(qd_txn *txn, void *state, qd_error *err)
 {
     const qd_lease *lease = state;
-    return QD_SQL(txn, err, "DELETE FROM holds WHERE hold = $1", qd_sql_int(lease->id));
-}
-
-static qd_status renew(qd_txn *txn, void *state, qd_error *err)
-{
-    const qd_lease *lease = state;
+    if (lease->is_ended)
+        return QD_SQL(txn, err, "DELETE FROM holds WHERE hold = $1", qd_sql_int(lease->id));
     return QD_SQL(txn, err, "UPDATE holds SET expires_ms = $2 WHERE hold = $1", qd_sql_int(lease->id),
                   qd_sql_int(lease_end(txn)));
 }
@@ -161,17 +157,15 @@ static void discard(qd_store *store, qd_lease *lease)
 
 static qd_status release_or_renew(qd_store *store, qd_lease *lease, qd_error *err)
 {
-    if (lease->is_ended) {
-        if (lease->id != 0)
-            QD_TRY(qd_run_in_background(store, QD_ACCESS_REMOVE, release, lease, err));
-        discard(store, lease);
-        return QD_OK;
-    }
+    const bool is_ended = lease->is_ended; /* Read once, since the lease may end at any moment. */
     const int64_t now_ms = local_time_ms(store);
-    if (store->context.database->is_shared && lease->id != 0 && now_ms - lease->renewed_ms >= RENEW_MS) {
-        QD_TRY(qd_run_in_background(store, QD_ACCESS_REMOVE, renew, lease, err));
+    const bool is_due = store->context.database->is_shared && now_ms - lease->renewed_ms >= RENEW_MS;
+    if (lease->id != 0 && (is_ended || is_due)) {
+        QD_TRY(qd_run_in_background(store, QD_ACCESS_REMOVE, save_lease, lease, err));
         lease->renewed_ms = now_ms;
     }
+    if (is_ended)
+        discard(store, lease);
     return QD_OK;
 }
 

@@ -55,20 +55,15 @@ qd_status qd_store_get_receipt(qd_txn *txn, qd_arena *arena, const char *session
     return qd_column_text(txn, 4, arena, &out->headers, err);
 }
 
-/* When a key is used again after a day, the sweeper may not yet have deleted its expired row. */
-static qd_status remove_row(qd_txn *txn, const char *key, qd_error *err)
+static qd_status put_row(qd_txn *txn, const char *key, const qd_receipt *receipt, qd_error *err)
 {
     QD_TRY(QD_SQL(txn, err, "SELECT id, size FROM receipts WHERE session = $1 AND key = $2",
                   qd_sql_int(txn->session.id), key_bytes(key)));
-    if (!qd_sql_has_row(txn))
-        return QD_OK;
-    qd_resize_session(txn, -qd_column_int(txn, 1));
-    return QD_SQL(txn, err, "DELETE FROM receipts WHERE id = $1", qd_sql_int(qd_column_int(txn, 0)));
-}
-
-static qd_status put_row(qd_txn *txn, const char *key, const qd_receipt *receipt, qd_error *err)
-{
-    QD_TRY(remove_row(txn, key, err));
+    /* When a key is used again after a day, the sweeper may not yet have deleted its expired row. */
+    if (qd_sql_has_row(txn)) {
+        qd_resize_session(txn, -qd_column_int(txn, 1));
+        QD_TRY(QD_SQL(txn, err, "DELETE FROM receipts WHERE id = $1", qd_sql_int(qd_column_int(txn, 0))));
+    }
     int64_t id = 0;
     QD_TRY(qd_sql_new_id(txn, &id, err));
     const int64_t size = (int64_t)(strlen(key) + receipt->fingerprint.size + receipt->body.size);

@@ -20,7 +20,7 @@ struct qd_store {
     bool has_sweeper;
 };
 
-/* Runs the store's own work, such as a sweep. Such work is left out of the metrics, and never shares a commit. */
+/* Runs the store's own work, such as a sweep. Such work is left out of the metrics. */
 qd_status qd_run_in_background(qd_store *store, qd_access access, qd_store_work work, void *state, qd_error *err);
 
 #endif

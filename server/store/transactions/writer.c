@@ -6,12 +6,6 @@
 /* A group takes no more followers once it has this many jobs, or has written this many bytes. */
 enum { GROUP_JOBS = 64, GROUP_BYTES = 2 << 20 };
 
-/* A removal gets a commit of its own, because a write in the same commit could fill the disk and fail them both. */
-static bool can_share(const qd_txn_job *job)
-{
-    return job->access == QD_ACCESS_WRITE && !job->is_background;
-}
-
 /* The caller has locked the mutex, and the queue is not empty. */
 static qd_txn_job *take_first(qd_writer *writer)
 {
@@ -24,7 +18,7 @@ static qd_txn_job *take_first(qd_writer *writer)
 static qd_txn_job *take_follower(qd_writer *writer)
 {
     pthread_mutex_lock(&writer->mutex);
-    qd_txn_job *job = writer->first && can_share(writer->first) ? take_first(writer) : NULL;
+    qd_txn_job *job = writer->first && writer->first->access == QD_ACCESS_WRITE ? take_first(writer) : NULL;
     pthread_mutex_unlock(&writer->mutex);
     return job;
 }
@@ -65,7 +59,7 @@ static void lead(qd_writer *writer, qd_txn_job *leader)
         return;
     /* The leader needs no savepoint: if it fails, nothing else has run, and the whole transaction is rolled back. */
     qd_txn_run(&txn, leader);
-    if (leader->status == QD_OK && can_share(leader))
+    if (leader->status == QD_OK && leader->access == QD_ACCESS_WRITE)
         leader->status = run_followers(writer, &txn, leader, leader->err);
     qd_txn_end(&txn, leader);
     /* If the transaction is lost, every follower gets its error. That includes those that had already been refused,

@@ -1,7 +1,9 @@
 /* Group commit on SQLite's one writing connection. A caller that finds the writer idle becomes the leader: it runs its
  * own job, then the jobs that have queued behind it (the followers), and commits them together. A lone caller therefore
  * never waits, and many callers share one flush of the disk. Jobs that arrive during that commit go to the writer's own
- * thread, which runs group after group without sleeping in between. */
+ * thread, which runs group after group without sleeping in between.
+ *
+ * A removal gets a commit of its own, because a write in the same commit could fill the disk and fail them both. */
 #ifndef QD_SERVER_STORE_TRANSACTIONS_WRITER_H
 #define QD_SERVER_STORE_TRANSACTIONS_WRITER_H
 
