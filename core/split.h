@@ -11,7 +11,7 @@ enum {
 
 /* Parts start at multiples of QD_TILE, so no two share a byte of packed codes. */
 typedef struct qd_split {
-    size_t count; /* Elements. */
+    size_t count; /* How many elements all the parts have together. */
     size_t parts;
     size_t part_size;
 } qd_split;

@@ -9,7 +9,8 @@ typedef struct qd_element_traits {
     const char *name; /* As numpy spells it: "float32". */
     size_t size;
     bool is_float;
-    /* The element's type in the two kinds of file. Where elements share one, a reader takes the first of them. */
+    /* The element's type name in an .npy file and in a safetensors file. If several elements share a name, a file
+     * with that name is read as the first of them in qd_element. */
     const char *npy_code;
     const char *safetensors_dtype;
 } qd_element_traits;

@@ -14,7 +14,8 @@ enum {
     QD_SHORT_ROW = 32,
     QD_TILE = 4096, /* The elements in a tile: so few that they stay in the nearest cache as floats. */
 
-    QD_BUCKET_SHIFT = 15, /* A float's bucket is its bits, shifted right by this. */
+    /* A float's histogram bucket is its top 17 bits: the sign, the exponent and 8 bits of mantissa. */
+    QD_BUCKET_SHIFT = 15,
     QD_BUCKETS = 1 << (32 - QD_BUCKET_SHIFT),
     QD_BUCKET_SLOTS = QD_BUCKETS + 64, /* The counting kernel uses the 64 extra counters as scratch space. */
 };
@@ -64,7 +65,7 @@ struct qd_kernels {
      * `n` is below 2^32. */
     size_t (*count_buckets)(size_t n, const float *x, uint32_t *counts);
 
-    /* See core/kernels/matmul.h. */
+    /* Multiplies uint8 activations by int8 weights, with exact 32-bit sums. core/kernels/matmul.h has the layout. */
     void (*matmul)(const qd_matmul *product, int32_t *sums);
 };
 

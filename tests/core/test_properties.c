@@ -191,8 +191,8 @@ static qd_tensor encoded(const qd_scheme *scheme, const qd_tensor *values)
     return quantized.values;
 }
 
-/* Each code decodes by the textbook formula and encodes to itself; a tie goes to the even code, and a hair off it to
- * the nearer. */
+/* Each code decodes by the textbook formula and encodes to itself. A tie goes to the even code, and a value just off
+ * a tie to the nearer one. `finite_codes` counts the finite codes of one sign, so it is the largest code plus 1. */
 static void check_format(const char *dtype, int mantissa_bits, int bias, size_t finite_codes, int sign)
 {
     const qd_scheme scheme = scheme_of(dtype, QD_ONNX);

@@ -34,7 +34,8 @@ typedef struct byte_rows {
     outlier outliers[QD_MATMUL_MAX_ROWS * STRETCH / QD_QUAD_DEPTH / QUADS_PER_OUTLIER];
 } byte_rows;
 
-/* Returns a mask with one 32-bit lane for each quad: all ones if the quad is safe, and zero if it is an outlier. */
+/* Returns one 32-bit lane for each four activations: all ones if vpmaddubsw cannot saturate on them, and zero if it
+ * might, which makes them an outlier (see the top of this file). */
 static inline __m256i safe_quads(__m256i codes, uint8_t centre)
 {
     const __m256i centres = _mm256_set1_epi16(centre);
