@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -37,21 +38,29 @@ def _failure(fault: str) -> ValueError:
 
 
 def _example_inputs(model: Any) -> dict[str, Any]:
-    """Made-up inputs of the kind that the model mainly takes. They may not suit it, which the caller finds out."""
-    config, random = model.config, torch.Generator().manual_seed(0)
-    tokens = torch.arange(3, 11).unsqueeze(0)
-    shape: tuple[int, ...] | None = None
-    if model.main_input_name == "pixel_values":
-        size = getattr(getattr(config, "encoder", config), "image_size", 224)
-        shape = (getattr(config, "num_channels", 3), *((size, size) if isinstance(size, int) else size))
-    elif model.main_input_name == "input_features":
-        shape = (getattr(config, "num_mel_bins", 80), 2 * getattr(config, "max_source_positions", 1500))
-    elif model.main_input_name == "input_values":
-        shape = (16000,)
-    main = tokens if shape is None else torch.randn(1, *shape, generator=random).to(model.dtype)
-    inputs = {model.main_input_name: main.to(model.device)}
-    if config.is_encoder_decoder and hasattr(model, "generate") | (shape is None):
-        inputs["decoder_input_ids"] = tokens.to(model.device)
+    """Made-up inputs of the kinds that the model takes. They may not suit it, which the caller finds out."""
+    config, taken = model.config, inspect.signature(model.forward).parameters
+    vision = getattr(config, "vision_config", None) or getattr(config, "encoder", config)
+    side = getattr(vision, "image_size", 224)
+    shapes = {
+        "pixel_values": (
+            getattr(vision, "num_channels", 3),
+            *(side if isinstance(side, list | tuple) else (side, side)),
+        ),
+        "input_features": (getattr(config, "num_mel_bins", 80), 2 * getattr(config, "max_source_positions", 1500)),
+        "input_values": (16000,),
+    }
+    names = {model.main_input_name, *({"decoder_input_ids"} & taken.keys())}
+    # A model that generates takes text alone. One that matches text with pictures needs both.
+    if not model.can_generate():
+        names |= {"input_ids", "pixel_values"} & taken.keys()
+    random = torch.Generator().manual_seed(0)
+    inputs: dict[str, Any] = {
+        name: torch.randn(1, *shapes[name], generator=random).to(model.device, model.dtype)
+        if name in shapes
+        else torch.arange(3, 11, device=model.device).unsqueeze(0)
+        for name in sorted(names)
+    }
     return inputs | ({"use_cache": False} if model.can_generate() else {})
 
 
@@ -140,6 +149,9 @@ class Checker:
             for conversion in self.source.names.conversions(weights):
                 for name, expected in self.source.names.convert(conversion, stored).items():
                     loaded = _loaded_value(model, name)
+                    # Some layers are loaded in a wider type than the model's, and `stored` has rounded to the model's.
+                    if not weights[next(iter(conversion.sources))].why_kept:
+                        loaded = loaded.to(self.scale_dtype)
                     compared += 1
                     if not _is_same(loaded, expected):
                         different.append(name)

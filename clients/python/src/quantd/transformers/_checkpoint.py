@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import json
 import math
 import zipfile
@@ -10,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import safetensors
 import torch
@@ -21,6 +20,12 @@ from ._errors import some, summary
 PIECE_BYTES = 1 << 20
 _MOST_MAPPED_BYTES = 64 << 20
 _DTYPE_NAMES = {dtype: name for name, dtype in str_to_torch_dtype.items()}
+
+
+class _Readable(Protocol):
+    """A file, or the body of a reply."""
+
+    def read(self, size: int, /) -> bytes: ...
 
 
 @dataclass(frozen=True)
@@ -85,7 +90,7 @@ def encode_header(entries: Mapping[str, Entry]) -> bytes:
     return len(text).to_bytes(8, "little") + text
 
 
-def read_header(file: io.IOBase) -> dict[str, Entry]:
+def read_header(file: _Readable) -> dict[str, Entry]:
     """The tensors of a safetensors file, in the order in which their bytes follow."""
     header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
     header.pop("__metadata__", None)
@@ -95,7 +100,7 @@ def read_header(file: io.IOBase) -> dict[str, Entry]:
     }
 
 
-def read_pieces(file: io.IOBase, nbytes: int) -> Iterator[bytes]:
+def read_pieces(file: _Readable, nbytes: int) -> Iterator[bytes]:
     for start in range(0, nbytes, PIECE_BYTES):
         size = min(PIECE_BYTES, nbytes - start)
         if len(piece := file.read(size)) < size:

@@ -80,8 +80,8 @@ def warnings(source: Source, plan: Plan, written: Written, quantized: list[Layer
     in_float = 1 - shares.pop(None)
     unexpected = sum(share for reason, share in shares.items() if reason not in (EMBEDDING, HEAD, EXCLUDED, UNUSED))
     if in_float > 1 - _LEAST_SHARE or unexpected > _MOST_UNEXPECTED_SHARE or FUSED_EXPERTS in shares:
-        parts = ", ".join(f"{share:.0%} as {reason}" for reason, share in shares.items() if share >= 0.005)
-        yield f"{in_float:.0%} of the matrices' bytes stay in float: {parts}"
+        parts = ", ".join(f"{reason} ({share:.0%})" for reason, share in shares.items() if share >= 0.005)
+        yield f"{in_float:.0%} of the matrices' bytes stay in float, for these reasons: {parts}"
     if written.with_nan:
         yield f"the float checkpoint has NaN in {some(written.with_nan)}, and so has the output"
     if source.missing:

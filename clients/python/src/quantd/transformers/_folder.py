@@ -14,17 +14,14 @@ from typing import Any
 
 import huggingface_hub
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+from huggingface_hub.utils import disable_progress_bars
 
 from ._errors import summary
 from ._report import REPORT_FILE
 
+_INDEXES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
 # transformers takes the first of these that exists.
-WEIGHT_FILES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
+_WEIGHT_FILES = ("model.safetensors", _INDEXES[0], "pytorch_model.bin", _INDEXES[1])
 
 _OTHER_RUNTIMES = (
     *("*.h5", "*.keras", "*.pb", "*.tflite", "*.ckpt*", "*.msgpack", "*.ot", "*.nemo", "*.gguf"),
@@ -50,7 +47,7 @@ def read_json(path: Path) -> dict[str, Any]:
 def weight_files(folder: Path, present: Collection[str]) -> list[Path]:
     """The files that `from_pretrained` would read, given the names of those `present`. Shards may yet be missing."""
     named = read_json(folder / "config.json").get("transformers_weights")
-    first = next((folder / name for name in ([named] if named else WEIGHT_FILES) if name in present), None)
+    first = next((folder / name for name in ([named] if named else _WEIGHT_FILES) if name in present), None)
     if first is None:
         raise ValueError(
             f"{folder} has no model.safetensors, pytorch_model.bin or index of their shards; name a "
@@ -111,13 +108,16 @@ def _download(repository: str) -> Path:
         patterns = [glob.escape(name) for name in names]
         return Path(huggingface_hub.snapshot_download(repository, allow_patterns=patterns))
 
-    folder = fetch(["config.json", "adapter_config.json", "modules.json", *WEIGHT_FILES[1::2]])
+    with disable_progress_bars():
+        folder = fetch(["config.json", "adapter_config.json", "modules.json", *_INDEXES])
     if huggingface_hub.is_offline_mode() or not (folder / "config.json").is_file():
         return folder
     tree = huggingface_hub.list_repo_tree(repository, recursive=True)
     sizes = {entry.path: entry.size for entry in tree if isinstance(entry, huggingface_hub.RepoFile)}
     weights = weight_files(folder, sizes)
-    return fetch([*(file.relative_to(folder).as_posix() for file in weights), *other_files(folder, sizes, weights)])
+    needed = [*(file.relative_to(folder).as_posix() for file in weights), *other_files(folder, sizes, weights)]
+    absent = [name for name in needed if not (folder / name).is_file()]
+    return fetch(needed) if absent else folder
 
 
 def locate(model: str | os.PathLike[str]) -> Path:
@@ -137,10 +137,12 @@ def locate(model: str | os.PathLike[str]) -> Path:
                 f"{model} is neither a folder nor a model on Hugging Face; check the name, or run "
                 "`hf auth login` if the model is private"
             ) from error
-        except OSError as error:
+        except ValueError:
+            raise
+        except Exception as error:
             raise ValueError(
-                f"{model} is not a folder, and could not be downloaded ({summary(error)}); check the "
-                "name and the network"
+                f"{model} is not a folder, and could not be downloaded ({summary(error)}); check the name and the "
+                "network, or set HF_HUB_OFFLINE=1 to use a copy that is cached"
             ) from error
     if (folder / "adapter_config.json").is_file():
         raise ValueError(f"{model} is an adapter; merge it into its base model with merge_and_unload, and save that")

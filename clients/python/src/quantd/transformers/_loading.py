@@ -61,10 +61,12 @@ def model_class(folder: Path, config: Any, trust_remote_code: bool) -> Any:
         return getattr(transformers, name)
     if own:
         raise _needs_trust(folder)
-    for mapping in (transformers.MODEL_FOR_PRETRAINING_MAPPING, transformers.MODEL_MAPPING):
-        if type(config) in mapping and (name or mapping is transformers.MODEL_MAPPING):
-            found = mapping[type(config)]
-            return found[0] if isinstance(found, tuple) else found
+    # Older configs name no class, or spell it in another way, as in LLaMAForCausalLM.
+    is_causal = name and name.endswith("ForCausalLM")
+    mapping = transformers.MODEL_FOR_CAUSAL_LM_MAPPING if is_causal else transformers.MODEL_MAPPING
+    if type(config) in mapping:
+        found = mapping[type(config)]
+        return found[0] if isinstance(found, tuple) else found
     raise ValueError(
         f"transformers {transformers.__version__} has no class for the model in {folder}; name one "
         'under "architectures" in its config.json, or upgrade transformers'

@@ -101,7 +101,8 @@ def quantize(
         raise ValueError("samples and length choose from the data, and there is none; give data, or leave them out")
     checked_data = None if data is None else check_data(data, samples, length)
 
-    source_folder = locate(model)
+    with contextlib.nullcontext() if progress else quietly():
+        source_folder = locate(model)
     with quietly():
         source = open_source(source_folder, trust_remote_code)
         plan = make_plan(source, preset, group_size, _globs(exclude))

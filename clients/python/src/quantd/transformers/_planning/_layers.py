@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import Any
 
-import transformers
 from torch import nn
+from transformers import GenerationMixin, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 EMBEDDING = "an embedding"
@@ -46,11 +46,6 @@ def lineage(name: str) -> Iterator[str]:
         name = owner(name)
 
 
-def is_in_block(name: str) -> bool:
-    """Whether `name` lies in one of a model's numbered layers."""
-    return any(part.isdigit() for part in name.split("."))
-
-
 def fused_set(parameter: str) -> str:
     """A name that all the weights share which must be quantized together or not at all."""
     if experts := re.match(r"(.*\bexperts)\.(\d+\..*|\w+)$", parameter):
@@ -75,11 +70,13 @@ class Layers:
     def is_linear(self, parameter: str) -> bool:
         return isinstance(self.modules[owner(parameter)], nn.Linear)
 
+    def lies_in(self, module: str, kind: Any) -> bool:
+        return any(isinstance(self.modules[name], kind) for name in lineage(module))
+
     def is_head(self, module: str) -> bool:
-        """A head is what a task adds to the base model. A tower or a stack of layers beside that is not one."""
-        is_in_tower = any(isinstance(self.modules[name], transformers.PreTrainedModel) for name in lineage(module))
-        is_added = self.modules[module] not in self._base and not is_in_tower and not is_in_block(module)
-        return is_added or self.modules[module] in self._head
+        """A head is what a task adds to the base model. A tower or a list of layers beside that is not one."""
+        is_body = self.modules[module] in self._base or self.lies_in(module, (PreTrainedModel, nn.ModuleList))
+        return not is_body or self.modules[module] in self._head
 
     def _is_router(self, module: str) -> bool:
         if any(re.search("Router|TopKGat", type(self.modules[name]).__name__) for name in lineage(module)):
@@ -109,11 +106,11 @@ class Layers:
             return ROUTER
         if parameter not in self._parameters:
             return NOT_LINEAR
-        is_stack = self._parameters[parameter].ndim == 3 and "expert" in f"{parameter}{type(module)}".lower()
-        is_layer = isinstance(module, nn.Linear | Conv1D) or is_stack
+        holds_experts = "expert" in f"{name} {type(module).__name__}".lower()
+        is_layer = isinstance(module, nn.Linear | Conv1D) or (holds_experts and self._parameters[parameter].ndim == 3)
         if is_expert or (is_layer and parameter.endswith(".weight")):
             return None
-        return FUSED_EXPERTS if is_stack else NOT_LINEAR
+        return FUSED_EXPERTS if holds_experts and self._parameters[parameter].ndim > 1 else NOT_LINEAR
 
     def needs_floats_at_load(self, parameters: Collection[str], *, is_packed: bool) -> bool:
         """Whether the loader must dequantize these weights at once. By default it waits for the first `forward`."""
@@ -123,7 +120,7 @@ class Layers:
             return True
         # These run a part of the model without calling its own `forward` first.
         if model.can_generate():
-            if model.config.is_encoder_decoder or type(model).generate is not transformers.GenerationMixin.generate:
+            if model.config.is_encoder_decoder or type(model).generate is not GenerationMixin.generate:
                 return True
         elif any(re.fullmatch(r"get_\w+_features|encode|decode", name) for name in dir(type(model))):
             return True
@@ -139,7 +136,7 @@ class Layers:
             tensor._is_hf_initialized = True
         try:
             self.model.initialize_weights()
-        except AttributeError:
+        except Exception:
             return False
         finally:
             for module, weight in zip(modules, taken, strict=True):

@@ -138,8 +138,8 @@ def _refuse_splits(source: Source, targets: Collection[str], dequantize: bool) -
         if dequantize or not any(name in targets for name in matches):
             way_out = f"do not exclude {owner(first)}" if matches and not dequantize else _USE_ONNX
             raise ValueError(
-                f"transformers cannot load this {type(source.model).__name__} once it is quantized, because of its rule "
-                f"for splitting {converter.source_patterns[0]}; {way_out}"
+                f"transformers cannot load this {type(source.model).__name__} once it is quantized, because of its "
+                f"rule for splitting {converter.source_patterns[0]}; {way_out}"
             )
 
 
@@ -173,7 +173,7 @@ def _ignore(source: Source, quantized: Sequence[Weight], kept: Sequence[Weight])
     for weight in kept:
         if len(weight.tensor.shape) == 2 and weight.why_kept != EMBEDDING:
             layers |= {owner(name) for name in weight.all_names if name.endswith(".weight")}
-        elif len(weight.tensor.shape) == 3 and weight.why_kept in (FUSED_EXPERTS, EXCLUDED, MISFIT, FUSED_WITH_KEPT):
+        if weight.why_kept in (FUSED_EXPERTS, EXCLUDED, MISFIT, FUSED_WITH_KEPT):
             experts |= {found[0] for name in weight.all_names if (found := re.match(r".*\bexperts\b", name))}
     names = {spelling for name in layers - taken for spelling in spellings(name)} - taken
     # vLLM asks about each of a layer's experts by a name of its own.

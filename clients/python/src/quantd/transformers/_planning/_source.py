@@ -16,7 +16,7 @@ from .._checkpoint import LazyTensor, open_checkpoint
 from .._errors import some, summary
 from .._folder import read_json, weight_files
 from .._loading import model_class, read_config
-from ._layers import Layers, is_in_block, owner
+from ._layers import Layers, owner
 from ._names import Conversion, Names, split_experts
 
 _USE_THE_FLOAT_MODEL = "start from the float model that it was made from"
@@ -119,13 +119,14 @@ def open_source(folder: Path, trust_remote_code: bool) -> Source:
     tensors = split_experts(names, _without_copies(names, tensors))
     missing, layers = _missing(names, tensors), Layers(model)
 
+    parameters = dict(model.named_parameters())
+
     # Good checkpoints are known to lack a pooler or a buffer. One that lacks a part of a layer or its head gives noise.
     def is_vital(name: str) -> bool:
-        is_end = layers.is_head(owner(name)) or isinstance(layers.modules[owner(name)], torch.nn.Embedding)
-        return name in parameters and (is_in_block(name) or (is_end and parameters[name].ndim > 1))
+        is_end = layers.is_head(owner(name)) or layers.lies_in(owner(name), torch.nn.Embedding)
+        return layers.lies_in(owner(name), torch.nn.ModuleList) or (is_end and parameters[name].ndim > 1)
 
-    parameters = dict(model.named_parameters())
-    if vital := list(filter(is_vital, missing)):
+    if vital := list(filter(is_vital, missing & parameters.keys())):
         raise ValueError(
             f"the checkpoint is missing {some(vital)}, which {type(model).__name__} needs; download or save the model "
             'again, or name the class that saved it under "architectures" in config.json'
