@@ -74,18 +74,16 @@ static bool has_unknown_name(const subject *at)
            !has_bias_along(at, 0);
 }
 
-/* For a weight of one numbered expert, the length of the name of the module that holds all the experts. Otherwise 0. */
-static size_t experts_length(const qd_weight *weight)
+/* Whether it is a matrix of one numbered expert. transformers joins these as it loads, and takes them only as codes. */
+static bool is_expert(const qd_weight *weight)
 {
-    const char *experts = strstr(weight->name, ".experts.");
-    const char *number = experts ? experts + strlen(".experts.") : NULL;
-    return number && qd_block_number(experts) == number ? (size_t)(number - weight->name) : 0;
+    return qd_module_length(weight) > 0 && qd_matches_any("*.experts.[0-9]*", weight->name);
 }
 
 static bool is_mishandled_expert(const subject *at)
 {
     const qd_scheme *scheme = &at->weight->format.scheme;
-    return experts_length(at->weight) > 0 && scheme->dtype.kind == QD_DTYPE_INT &&
+    return is_expert(at->weight) && scheme->dtype.kind == QD_DTYPE_INT &&
            (!scheme->symmetric || (at->per_token && scheme->dtype.bits == 8));
 }
 
@@ -155,24 +153,7 @@ static const struct rule {
      "the schemes are mixed, and all must have the dtype, symmetric and block_size of the first weight"},
 };
 
-/* The loader joins the experts of a block into one tensor, so if one of them stays in float, all must. */
-static void find_split_experts(const qd_checkpoint *checkpoint, const char **faults)
-{
-    const qd_weight *const weights = checkpoint->weights;
-    for (size_t start = 0, end; start < checkpoint->count; start = qd_max_size(end, start + 1)) {
-        const size_t length = experts_length(&weights[start]);
-        bool is_split = false;
-        for (end = start;
-             length > 0 && end < checkpoint->count && strncmp(weights[end].name, weights[start].name, length) == 0;
-             end++)
-            is_split |= faults[end] || (weights[end].kept && qd_module_length(&weights[end]) > 0);
-        for (size_t i = start; i < end && is_split; i++)
-            if (!faults[i] && !weights[i].kept && !weights[i].is_linear)
-                faults[i] = "the experts of a block must all be quantized, or none";
-    }
-}
-
-/* Gives each quantized weight the fault of the first rule that it breaks. */
+/* Gives each quantized weight the fault of the first rule that it breaks, and each kept expert a fault too. */
 static void find_faults(subject *at, const char **faults)
 {
     const qd_checkpoint *checkpoint = at->checkpoint;
@@ -190,7 +171,9 @@ static void find_faults(subject *at, const char **faults)
         if (!at->first && !at->weight->kept && !faults[i])
             at->first = at->weight;
     }
-    find_split_experts(checkpoint, faults);
+    for (size_t i = 0; i < checkpoint->count && at->first && !at->first->is_linear; i++)
+        if (checkpoint->weights[i].kept && is_expert(&checkpoint->weights[i]))
+            faults[i] = "this expert was kept";
 }
 
 /* Whether the tensor holds the codes of an earlier quantization, which the loader would take for weights. */
@@ -277,14 +260,15 @@ static qd_status refuse(const qd_checkpoint *checkpoint, const char *const *faul
 {
     enum { FIXED_WORDS = 200 };
     char globs[QD_ADVICE_SIZE] = "", causes[QD_DETAIL_SIZE] = "";
-    bool has_fault = false, has_sound = false;
+    bool has_fault = false, has_sound = false, has_expert = false;
     for (size_t i = 0; i < checkpoint->count; i++) {
         has_fault |= faults[i] != NULL;
+        has_expert |= faults[i] && is_expert(&checkpoint->weights[i]);
         has_sound |= !faults[i] && !checkpoint->weights[i].kept;
     }
     if (!has_fault && !harmed)
         return QD_OK;
-    const bool has_advice = !has_fault || qd_advise_exclude(checkpoint, faults, globs);
+    const bool has_advice = !has_fault || (!has_expert && qd_advise_exclude(checkpoint, faults, globs));
     if (harmed)
         snprintf(causes, sizeof(causes), "%.120s: its scales are too small to be rounded to float16 afterwards; ",
                  harmed->name);
@@ -292,8 +276,9 @@ static qd_status refuse(const qd_checkpoint *checkpoint, const char *const *faul
     if (!has_advice)
         return qd_fail(err, QD_CONFLICT, "compressed-tensors",
                        "%s%s, or use quantd-model, which reads the model itself", causes,
-                       has_sound ? "the globs to exclude are too many to list, so write your own"
-                                 : "that rules out every quantized weight, so change the scheme if it is at fault");
+                       has_expert ? "experts do not load in float either, so quantize them all under a scheme that fits"
+                       : has_sound ? "the globs to exclude are too many to list, so write your own"
+                                   : "that rules out every quantized weight, so change the scheme if it is at fault");
     const char *scale_dtype = !harmed ? "" : harmed->element == QD_F16 ? "scale_dtype=original" : "scale_dtype=float16";
     return qd_fail(err, QD_CONFLICT, "compressed-tensors", "%ssend the checkpoint again with %s%s%s%s", causes,
                    has_fault ? "exclude=" : "", globs, has_fault && harmed ? " and " : "", scale_dtype);

@@ -117,8 +117,7 @@ def mixtral():
     ("build", "arguments", "is_advised"),
     [
         pytest.param(mixtral, ["dtype=int8&exclude=*embed*,lm_head*,*.0.self_attn.*"], True, id="router"),
-        pytest.param(mixtral, ["dtype=int8&symmetric=false"], True, id="asymmetric experts"),
-        pytest.param(mixtral, ["dtype=int8", "per_token"], True, id="W8A8 experts"),
+        pytest.param(mixtral, ["dtype=float8_e4m3fn"], True, id="float8 experts"),
         pytest.param(lambda: text_model("phimoe", num_local_experts=4), [], True, id="renamed router"),
         pytest.param(lambda: text_model("bert", "MaskedLM"), [], False, id="tied head"),
         pytest.param(t5, [], True, id="encoder-decoder with relative_attention_bias"),

@@ -260,12 +260,12 @@ def quantized_after_advice(quantd, session, model, **query):
 def test_one_advice_cures_every_fault_and_keeps_what_was_given(quantd, session):
     sound = {"h.0.q_proj", "h.0.moe.experts.0.w1", "h.0.biased", "h.1.fc", "pooler.dense"}
     faulty = ["h.0.moe.gate", "h.1.mlp.router", "h.0.attn.c_proj", "h.0.odd", "h.0.a b,c&[d", "cls.decoder", "embed"]
-    model = layers(*sound, *faulty, "rel.attention_bias", "tower.0.fc", "h.2.experts.0.w1", "h.2.experts.1.w1")
+    model = layers(*sound, *faulty, "rel.attention_bias", "tower.0.fc", "h.2.fc", "h.2.up")
     model |= {f"h.0.{name}.bias": gaussian((4,)) for name in ("biased", "attn.c_proj")}
     model |= {"h.0.conv.weight": gaussian((4, 4, 4)), "h.0.fc.weight": gaussian((4, 6))}
-    advice, quantized = quantized_after_advice(quantd, session, model, block_size=4, exclude="tower*,*.2.experts.1.*")
+    advice, quantized = quantized_after_advice(quantd, session, model, block_size=4, exclude="tower*,*.2.*")
     assert quantized == sound
-    assert {"tower*", "*.2.experts.1.*"} < set(advice)
+    assert {"tower*", "*.2.*"} < set(advice)
 
 
 def test_the_advice_spares_a_head_that_the_caller_chose(quantd, session):
@@ -289,6 +289,21 @@ def test_a_square_weight_is_linear_if_its_neighbours_are(quantd, session):
     model = layers("h.0.c_proj") | {"h.0.c_fc.weight": gaussian((8, 4))}
     upload(quantd, session, model | {"h.0.c_proj.bias": gaussian((4,)), "h.0.c_fc.bias": gaussian((8,))})
     assert "h.0.c_proj.weight_packed" in export(quantd, session).tensors()
+
+
+@pytest.mark.parametrize(
+    ("query", "activations"),
+    [
+        ({"symmetric": False}, "float"),
+        ({}, "per_token"),
+        ({"block_size": 4}, "float"),
+        ({"exclude": "*.1.w1*"}, "float"),
+    ],
+)
+def test_no_exclude_is_advised_for_experts(quantd, session, query, activations):
+    model = layers("p", "h.0.experts.0.w1") | {"h.0.experts.1.w1.weight": gaussian((4, 6))}
+    upload(quantd, session, model, **query)
+    assert "exclude=" not in export(quantd, session, activations=activations).refused(409, "experts do not")["detail"]
 
 
 def test_joined_experts_that_the_loader_would_pass_over(quantd, session):
