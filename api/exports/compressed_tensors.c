@@ -139,6 +139,25 @@ static int compare_tensors(const void *a, const void *b)
     return strcmp(((const file_tensor *)a)->name, ((const file_tensor *)b)->name);
 }
 
+/* The header lists the tensors by name. Their data keeps that order, for readers that take it in one pass, unless a
+ * tensor would then be misaligned. In that case it goes by falling element size, which aligns every one. */
+static void lay_out(const file_plan *plan, qd_header_entry *entries, qd_stream_part *parts)
+{
+    bool is_aligned = true;
+    for (size_t i = 0, offset = 0; i < plan->count; offset += plan->tensors[i++].part.size)
+        is_aligned &= offset % qd_element_size(plan->tensors[i].tensor.element) == 0;
+    for (size_t size = sizeof(int64_t), placed = 0, offset = 0; placed < plan->count; size /= 2)
+        for (size_t i = 0; i < plan->count; i++) {
+            const file_tensor *tensor = &plan->tensors[i];
+            if (!is_aligned && qd_element_size(tensor->tensor.element) != size)
+                continue;
+            entries[i] =
+                (qd_header_entry){tensor->name, &tensor->tensor, tensor->part.source->weight.opaque_dtype, offset};
+            parts[placed++] = tensor->part;
+            offset += tensor->part.size;
+        }
+}
+
 static qd_status send_model(qd_call *call, const export_job *job, qd_error *err)
 {
     const size_t count = job->checkpoint.count;
@@ -156,18 +175,7 @@ static qd_status send_model(qd_call *call, const export_job *job, qd_error *err)
     }
     qsort(plan.tensors, plan.count, sizeof(*plan.tensors), compare_tensors);
 
-    /* The header lists the tensors by name. Their data goes by falling element size, which aligns every one. */
-    size_t placed = 0, offset = 0;
-    for (size_t size = sizeof(int64_t); size > 0; size /= 2)
-        for (size_t i = 0; i < plan.count; i++) {
-            const file_tensor *tensor = &plan.tensors[i];
-            if (qd_element_size(tensor->tensor.element) != size)
-                continue;
-            entries[i] =
-                (qd_header_entry){tensor->name, &tensor->tensor, tensor->part.source->weight.opaque_dtype, offset};
-            parts[placed++] = tensor->part;
-            offset += tensor->part.size;
-        }
+    lay_out(&plan, entries, parts);
     qd_put_text(root, "format", "pt");
     QD_TRY(qd_value_check(root, err));
     qd_bytes header;
