@@ -100,9 +100,13 @@ def _check_daemon(url: str | None) -> None:
         try:
             client.info()
         except Unreachable as error:
+            raise ValueError(f"{error} (`make run` in quantd's source folder starts a daemon)") from error
+        except (Error, ValueError, TypeError) as error:
+            if isinstance(error, Error) and error.code != "http_error":
+                raise
             raise ValueError(
-                f"no daemon answers at {client._transport.url}; start one in another terminal with `quantd` (or "
-                "`make run` in its source folder), or give its address with --url"
+                f"what answers at {client._transport.url} is not quantd; start a daemon on a free port with "
+                "`quantd --listen`, and give its address with --url"
             ) from error
 
 
@@ -143,7 +147,7 @@ class _Interruption:
 
 def _sentence(error: BaseException) -> str:
     if isinstance(error, Error) and error.status == 401:
-        text = "the daemon wants a token; set QUANTD_TOKEN to the one that it was started with"
+        text = "the daemon wants a token; set QUANTD_TOKEN to one from its --token-file"
     elif isinstance(error, Error):
         text = f"the daemon refused: {error}"
     elif isinstance(error, ValueError | OSError):

@@ -87,16 +87,12 @@ def _read_file(path: Path, samples: int, length: int) -> Data:
             "JSON Lines"
         ) from error
     except UnicodeDecodeError as error:
-        raise _not_text(path) from error
+        raise ValueError(f"{path} is not UTF-8 text; unpack it if it is compressed, or save it as UTF-8") from error
     if text and "\0" in text:
-        raise _not_text(path)
+        raise ValueError(f"{path} holds NUL bytes, as UTF-16 does; save it as UTF-8 text without them")
     if not records:
         raise ValueError(f"{path} has no text; give a file of plain text or JSON Lines")
     return Data(records[0], records, text)
-
-
-def _not_text(path: Path) -> ValueError:
-    return ValueError(f"{path} is not UTF-8 text; unpack it if it is compressed, or save it again as UTF-8")
 
 
 def _excerpts(lines: Iterable[str], step: int) -> str:
@@ -117,6 +113,8 @@ def _rows(path: Path, lines: Iterable[tuple[int, str]]) -> Iterator[dict[str, An
         if not line.strip():
             continue
         place = f"line {number} of {path}"
+        if line.lstrip().startswith("["):
+            raise ValueError(f"{place} begins a JSON array; {_ROW}, as `jq -c '.[]'` writes them")
         try:
             row = json.loads(line)
         except json.JSONDecodeError as error:

@@ -53,7 +53,7 @@ def _comparison_rows(comparison: Comparison) -> Rows:
         ("Perplexity", comparison["float_perplexity"], ".2f", " in float"),
         ("", comparison["quantized_perplexity"], ".2f", " quantized"),
         ("", comparison["perplexity_change"], "+.2%", " change"),
-        ("KL divergence", comparison["kl_divergence"], ".3g", " nats"),
+        ("KL divergence", comparison["kl_divergence"], ".5f", " nats"),
         ("Top-1 agreement", comparison["top1_agreement"], ".1%", ""),
         ("Relative error", comparison["relative_error"], ".2%", ""),
     ]

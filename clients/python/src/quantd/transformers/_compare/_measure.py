@@ -9,10 +9,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from tqdm.auto import tqdm
 
+from .._check import available_memory
 from .._comparison import FEW_SAMPLES, Comparison, Task, figures, signs_of_harm
 from .._data import Data, DataSource, check_data
 from .._errors import some, summary
@@ -138,7 +138,7 @@ def _place(
             raise ValueError(
                 f"the device {name} cannot be used ({summary(error)}); name another, such as cpu"
             ) from error
-        free = torch.cuda.mem_get_info(where)[0] if where.type == "cuda" else psutil.virtual_memory().available
+        free = torch.cuda.mem_get_info(where)[0] if where.type == "cuda" else available_memory()
         for dtype in (torch.float32, saved_dtype):
             # The quantized model takes as much as the float one, once transformers has unpacked it.
             needed = 2 * parameters * dtype.itemsize * _MEMORY_MARGIN
@@ -175,7 +175,7 @@ def _run_both(reference: Any, quantized: Any, task: Task, inputs: Inputs) -> lis
         except Exception as error:
             raise ValueError(
                 f"the float model fails on this data ({summary(error)}); give batches of the inputs that its "
-                "forward method takes"
+                "forward method takes, or a shorter length"
             ) from error
         try:
             got = predict(quantized, task, inputs)
@@ -212,9 +212,10 @@ def _terms(task: Task, want: torch.Tensor, got: torch.Tensor, labels: torch.Tens
     if task == "features":
         return {"squared_error": (got - want).square(), "squared_norm": want.square()}
     log_p, log_q = want.log_softmax(-1), got.log_softmax(-1)
+    p, q = log_p.exp(), log_q.exp()
     terms = {
-        # A token that both models rule out has a logit of minus infinity, and adds nothing.
-        "kl_divergence": torch.where(log_p.isneginf(), 0, log_p.exp() * (log_p - log_q)),
+        # The sum of q - p is zero but for rounding, and adding it cancels the rounding of each softmax's total.
+        "kl_divergence": torch.where(p == 0, 0, p * (log_p - log_q)) + (q - p),
         "agreements": want.argmax(-1) == got.argmax(-1),
     }
     if labels is not None:
