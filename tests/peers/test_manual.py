@@ -1,6 +1,5 @@
 """The Python and shell of the README and the manual that need a model or a framework, run as they are written."""
 
-import re
 import shutil
 import subprocess
 
@@ -12,11 +11,8 @@ import samples
 import torch
 from onnxruntime.quantization import quantize_static
 from support.daemon import ROOT
+from support.pages import blocks
 from transformers import LlamaConfig, LlamaForCausalLM
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
 
 
 @pytest.fixture(autouse=True)
