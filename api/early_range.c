@@ -10,16 +10,14 @@ enum {
     MOST_GROUPS = 1 << 15, /* Their memory is allocated before any data has arrived, so a header must not claim much. */
 };
 
-struct qd_early_range {
-    const qd_context *context;
+typedef struct early_range {
     qd_scheme scheme;
     qd_layout layout;
     qd_element element;
     qd_extremes extremes;
     qd_tensor min, max;
     size_t taken;
-    bool has_failed;
-};
+} early_range;
 
 /* A binary scheme has no range. An unsigned scheme must scan the tensor itself, to report where a negative element
  * is. */
@@ -28,10 +26,13 @@ static bool takes_extremes(const qd_scheme *scheme)
     return scheme->dtype.kind != QD_DTYPE_BINARY && !qd_scheme_refuses_negatives(scheme);
 }
 
-qd_status qd_early_range_new(const qd_context *context, const qd_scheme *scheme, const qd_tensor *described,
-                             qd_early_range **out, qd_error *err)
+qd_status qd_early_range_begin(qd_call *call, const qd_scheme *scheme, qd_error *err)
 {
-    *out = NULL;
+    /* A file's tensors come before its metadata. Only a file with one tensor is previewed. */
+    const qd_entries *entries = &call->body.entries;
+    if (entries->count > 1 && entries->items[1].kind == QD_ENTRY_TENSOR)
+        return QD_OK;
+    const qd_tensor *described = &entries->items[0].tensor;
     const qd_element element = described->element;
     qd_layout layout;
     qd_error ignored;
@@ -40,25 +41,27 @@ qd_status qd_early_range_new(const qd_context *context, const qd_scheme *scheme,
         layout.groups > qd_min_size(MOST_GROUPS, layout.count / LEAST_PER_GROUP))
         return QD_OK;
 
-    qd_early_range *early = qd_arena_alloc(context->arena, 1, sizeof *early, err);
+    early_range *early = call->state = qd_arena_alloc(call->context.arena, 1, sizeof *early, err);
     if (!early)
         return qd_failure(err);
-    *early = (qd_early_range){.context = context, .scheme = *scheme, .layout = layout, .element = element};
-    QD_TRY(qd_extremes_init(context->arena, layout.groups, false, &early->extremes, err));
+    *early = (early_range){.scheme = *scheme, .layout = layout, .element = element};
+    QD_TRY(qd_extremes_init(call->context.arena, layout.groups, false, &early->extremes, err));
     early->min = (qd_tensor){QD_F32, layout.group_shape, early->extremes.min};
     early->max = (qd_tensor){QD_F32, layout.group_shape, early->extremes.max};
-    *out = early;
     return QD_OK;
 }
 
-qd_status qd_early_range_add(qd_early_range *early, const void *elements, size_t count, qd_error *err)
+qd_status qd_early_range_add(qd_call *call, size_t tensor, const void *elements, size_t count, qd_error *err)
 {
-    if (!early || early->has_failed)
+    (void)tensor;
+    early_range *early = call->state;
+    if (!early)
         return QD_OK;
     const qd_piece piece = {early->element, elements, early->taken, count};
-    const qd_status status = qd_extremes_add(early->context, &early->layout, piece, NULL, &early->extremes, err);
+    const qd_status status = qd_extremes_add(&call->context, &early->layout, piece, NULL, &early->extremes, err);
     early->taken += count;
-    early->has_failed = status != QD_OK;
+    if (status != QD_OK)
+        call->state = NULL;
     return status == QD_NOT_FINITE ? QD_OK : status;
 }
 
@@ -68,10 +71,10 @@ static bool has_same_groups(const qd_scheme *a, const qd_scheme *b)
            memcmp(a->axes, b->axes, a->axis_count * sizeof a->axes[0]) == 0;
 }
 
-void qd_early_range_fill(const qd_early_range *early, const qd_scheme *scheme, qd_range *range)
+void qd_early_range_fill(const qd_call *call, const qd_scheme *scheme, qd_range *range)
 {
-    if (!early || early->has_failed || early->taken != early->layout.count || !takes_extremes(scheme) ||
-        !has_same_groups(scheme, &early->scheme))
+    const early_range *early = call->state;
+    if (!early || !takes_extremes(scheme) || !has_same_groups(scheme, &early->scheme))
         return;
     range->min = &early->min;
     range->max = &early->max;

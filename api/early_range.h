@@ -4,22 +4,15 @@
 #ifndef QD_API_EARLY_RANGE_H
 #define QD_API_EARLY_RANGE_H
 
+#include "api/route.h"
 #include "quantd/quantize.h"
 
-#include "core/arena.h"
+/* The `begin` and `elements` of a preview. They use `call->state`, which is NULL when there will be no range. */
+qd_status qd_early_range_begin(qd_call *call, const qd_scheme *scheme, qd_error *err);
+qd_status qd_early_range_add(qd_call *call, size_t tensor, const void *elements, size_t count, qd_error *err);
 
-typedef struct qd_early_range qd_early_range;
-
-/* Prepares for the elements of `described`, which has no data yet. Sets `*out` to NULL if an early range would not
- * help. */
-qd_status qd_early_range_new(const qd_context *context, const qd_scheme *scheme, const qd_tensor *described,
-                             qd_early_range **out, qd_error *err);
-
-/* Takes the next `count` elements. Does nothing if `early` is NULL. */
-qd_status qd_early_range_add(qd_early_range *early, const void *elements, size_t count, qd_error *err);
-
-/* Sets the `min` and `max` of an empty `range`, if `early` is not NULL, has seen every element, and groups them as
- * `scheme` does. The groups can differ because a file's metadata may add to the scheme in the URL. */
-void qd_early_range_fill(const qd_early_range *early, const qd_scheme *scheme, qd_range *range);
+/* Sets the `min` and `max` of an empty `range`, if they were found for the groups of `scheme`. The groups can differ
+ * because a file's metadata may add to the scheme in the URL. */
+void qd_early_range_fill(const qd_call *call, const qd_scheme *scheme, qd_range *range);
 
 #endif

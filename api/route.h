@@ -20,6 +20,10 @@ typedef enum qd_route_flag {
     QD_ROUTE_ALWAYS_HEAVY = 16,
     /* The route takes no body, and is answered even when other calls are refused for load. */
     QD_ROUTE_NEVER_SHED = 32,
+    /* The sink is only a preview, which starts work on a large binary body while it arrives. The body is still
+     * buffered, so the handler must work with or without the preview. `begin` gets no `tensors`, and reads
+     * `call->body`; its `args` hold only the fields from the URL, without defaults. */
+    QD_ROUTE_PREVIEWS = 64,
 } qd_route_flag;
 
 /* A sink lets a route take tensors that are too large for memory. `begin` is called first, then `elements` for the
@@ -32,14 +36,6 @@ typedef struct qd_route_sink {
     qd_status (*elements)(qd_call *call, size_t tensor, const void *elements, size_t count, qd_error *err);
 } qd_route_sink;
 
-/* A preview lets a route start work on a large tensor while it arrives. It is called only for a large binary body with
- * one tensor. The body is still buffered, so the handler must work with or without the preview. */
-typedef struct qd_route_preview {
-    /* `args` holds only the fields from the URL, without defaults. `tensor` has no data yet. */
-    qd_status (*begin)(qd_call *call, const void *args, const qd_tensor *tensor, qd_error *err);
-    qd_status (*elements)(qd_call *call, const void *elements, size_t count, qd_error *err);
-} qd_route_preview;
-
 /* A list of routes ends with `{0}`. */
 struct qd_route {
     unsigned methods; /* qd_method bits. A POST that takes tensors has QD_PUT too, which `curl -T` sends. */
@@ -49,7 +45,6 @@ struct qd_route {
     const qd_field *fields;
     size_t args_size;
     const qd_route_sink *sink;
-    const qd_route_preview *preview; /* A route has a sink, a preview, or neither. */
     /* The handler puts its answer in `call->reply`, or passes a file to qd_call_send or qd_call_stream. */
     qd_status (*handle)(qd_call *call, const void *args, qd_error *err);
     const void *variant; /* Tells apart routes that share a handler. Only that handler knows its type. */
@@ -69,8 +64,9 @@ struct qd_call {
     const qd_route *route;
     qd_context context; /* The context's arena lasts until the response is sent. */
     qd_body body;
-    void *state;     /* Whatever the route's sink or preview leaves for its handler. */
-    qd_value *reply; /* An object, to which the handler adds members. */
+    const void *args; /* The struct that the handler is given. */
+    void *state;      /* Whatever the route's sink leaves for its handler. */
+    qd_value *reply;  /* An object, to which the handler adds members. */
 };
 
 /* Adds a header to the response. `value` is copied, and `name` is borrowed. */

@@ -33,9 +33,6 @@ static inline qd_element qd_state_part_element(qd_state_part part)
 /* `list` must have been read with QD_READ_AMAXS. */
 qd_status qd_write_state_file(const qd_context *context, const qd_calibrator_list *list, qd_pieces *out, qd_error *err);
 
-/* Returns the version that a state file declares, or NULL if the body is no state file. */
-const char *qd_state_file_version(const qd_body *body);
-
 /* Gives one contribution for each entry. Fails with QD_INVALID for a summary that no real batches could have
  * produced. */
 qd_status qd_read_state_file(const qd_context *context, const qd_body *body, qd_contribution **out, size_t *count,

@@ -4,7 +4,7 @@
 
 #include "api/calibration/state_file.h"
 #include "api/formats/json/json_read.h"
-#include "api/formats/names.h"
+#include "api/formats/text/text.h"
 #include "api/params/bind.h"
 
 typedef struct entry_args {
@@ -39,19 +39,9 @@ typedef struct state_reader {
     size_t channels;
 } state_reader;
 
-const char *qd_state_file_version(const qd_body *body)
-{
-    for (size_t i = 0; i < body->entries.count; i++) {
-        const qd_entry *entry = &body->entries.items[i];
-        if (entry->kind == QD_ENTRY_METADATA && strcmp(entry->name, QD_STATE_MARK) == 0)
-            return (const char *)entry->text.data;
-    }
-    return NULL;
-}
-
 static qd_status check_version(const qd_body *body, qd_error *err)
 {
-    const char *version = qd_state_file_version(body);
+    const char *version = qd_find_metadata(&body->entries, QD_STATE_MARK);
     if (!version)
         return qd_fail(err, QD_INVALID, "body",
                        "is not a state file, which is safetensors with " QD_STATE_MARK
@@ -82,22 +72,21 @@ static qd_status find_part(const qd_entry *entry, state_reader *reader, qd_error
                    entry->name);
 }
 
-/* Takes the part's next `rows * groups` numbers, and returns a copy in which -0 has become +0. Returns NULL on
- * failure. */
-static const float *take_floats(state_reader *reader, qd_state_part part, uint64_t rows, size_t groups, qd_error *err)
+/* Takes the part's next `rows * groups` numbers, as a copy in which -0 has become +0. */
+static qd_status take_floats(state_reader *reader, qd_state_part part, uint64_t rows, size_t groups, const float **out,
+                             qd_error *err)
 {
     qd_bytes *rest = &reader->parts[part];
-    if (rows > rest->size / sizeof(float) / groups) {
-        qd_set_error(err, QD_INVALID, qd_state_part_name(part),
-                     "is too short for the manifest; write a number for every group of every calibrator");
-        return NULL;
-    }
+    if (rows > rest->size / sizeof(float) / groups)
+        return qd_fail(err, QD_INVALID, qd_state_part_name(part),
+                       "is too short for the manifest; write a number for every group of every calibrator");
     const size_t count = (size_t)rows * groups;
     float *values = qd_arena_copy(reader->context->arena, rest->data, count, sizeof *values, err);
     for (size_t i = 0; values && i < count; i++)
         values[i] += 0.0F;
-    *rest = (qd_bytes){rest->data + count * sizeof *values, rest->size - count * sizeof *values};
-    return values;
+    *rest = qd_bytes_after(*rest, count * sizeof *values);
+    *out = values;
+    return values ? QD_OK : qd_failure(err);
 }
 
 static qd_status read_channels(state_reader *reader, const entry_args *entry, const qd_scheme *scheme,
@@ -170,20 +159,13 @@ static qd_status read_arrays(state_reader *reader, const entry_args *entry, qd_c
     qd_summary *summary = &out->summary;
     QD_TRY(read_channels(reader, entry, &out->reduced_with.scheme, summary, err));
     const size_t groups = qd_summary_groups(summary);
-    summary->min = take_floats(reader, QD_STATE_MIN, 1, groups, err);
-    summary->max = summary->min ? take_floats(reader, QD_STATE_MAX, 1, groups, err) : NULL;
-    if (!summary->max)
-        return qd_failure(err);
-    if (out->asked->method.method.value == QD_CALIBRATE_MOVING_AVERAGE) {
-        summary->peak = take_floats(reader, QD_STATE_OBSERVED_AMAX, 1, groups, err);
-        if (!summary->peak)
-            return qd_failure(err);
-    }
+    QD_TRY(take_floats(reader, QD_STATE_MIN, 1, groups, &summary->min, err));
+    QD_TRY(take_floats(reader, QD_STATE_MAX, 1, groups, &summary->max, err));
+    if (out->asked->method.method.value == QD_CALIBRATE_MOVING_AVERAGE)
+        QD_TRY(take_floats(reader, QD_STATE_OBSERVED_AMAX, 1, groups, &summary->peak, err));
     QD_TRY(check_extremes(summary, err));
     if (entry->amaxs.value) {
-        out->amaxs = take_floats(reader, QD_STATE_AMAXS, summary->batches, groups, err);
-        if (!out->amaxs)
-            return qd_failure(err);
+        QD_TRY(take_floats(reader, QD_STATE_AMAXS, summary->batches, groups, &out->amaxs, err));
         QD_TRY(check_amaxs(summary, out->amaxs, err));
     }
     if (!entry->buckets.given)
@@ -264,12 +246,10 @@ static qd_status read_entry(state_reader *reader, qd_bytes text, qd_contribution
 
 static qd_status check_names_differ(qd_arena *arena, const qd_contribution *items, size_t count, qd_error *err)
 {
-    const char **names = qd_arena_alloc(arena, count, sizeof *names, err);
-    if (!names)
+    qd_contribution *sorted = qd_arena_copy(arena, items, count, sizeof *items, err);
+    if (!sorted)
         return qd_failure(err);
-    for (size_t i = 0; i < count; i++)
-        names[i] = items[i].name;
-    const char *repeated = qd_repeated_name(names, count);
+    const char *repeated = qd_repeated_name(sorted, count, sizeof *sorted);
     if (repeated)
         return qd_fail(err, QD_INVALID, "manifest", "names '%s' twice; give each calibrator one entry", repeated);
     return QD_OK;

@@ -1,5 +1,6 @@
 /* Writes calibrators as a state file. */
 #include "api/calibration/state_file.h"
+#include "api/formats/json/json_write.h"
 
 static void put_entry(qd_value *entry, const qd_calibrator_record *record)
 {
@@ -41,12 +42,8 @@ static qd_status append_manifest(const qd_context *context, const qd_calibrator_
     for (size_t i = 0; i < list->count; i++)
         put_entry(qd_put_object(entries, NULL), &list->items[i]);
     QD_TRY(qd_value_check(root, err));
-
-    qd_pieces text;
-    QD_TRY(qd_write_json(context, entries, &text, err));
-    for (size_t i = 0; i < text.count; i++)
-        QD_TRY(qd_buffer_append(out, text.items[i].data, text.items[i].size, err));
-    return QD_OK;
+    QD_TRY(qd_json_append_value(out, context->kernels, entries, err));
+    return qd_json_append_raw(out, "\n", err);
 }
 
 qd_status qd_write_state_file(const qd_context *context, const qd_calibrator_list *list, qd_pieces *out, qd_error *err)

@@ -4,19 +4,17 @@
 
 #include "api/call/exchange.h"
 #include "api/formats/binary/opaque.h"
+#include "api/formats/text/text.h"
 #include "api/formats/url.h"
 
 static qd_status bind_url(qd_exchange *exchange, const char *target, qd_error *err)
 {
-    qd_arena *arena = exchange->call.context.arena;
-    qd_entries entries;
-    QD_TRY(qd_route_read_path(arena, exchange->call.route, target, &entries, err));
-    QD_TRY(qd_bind_entries(&exchange->binder, &entries, err));
-
+    QD_TRY(qd_route_bind_path(&exchange->binder, exchange->call.route, target, err));
     const char *query = strchr(target, '?');
     if (!query)
         return QD_OK;
-    QD_TRY(qd_url_read_query(arena, (qd_bytes){(const uint8_t *)query + 1, strlen(query + 1)}, &entries, err));
+    qd_entries entries;
+    QD_TRY(qd_url_read_query(exchange->call.context.arena, qd_bytes_of(query + 1), &entries, err));
     return qd_bind_entries(&exchange->binder, &entries, err);
 }
 
@@ -37,13 +35,16 @@ static qd_status open_sink(qd_exchange *exchange, qd_tensors_arg **out, qd_error
     if (!*out)
         return qd_failure(err);
     QD_TRY(qd_bound_tensors(&exchange->binder, *out, err));
-    return call->route->sink->begin(call, exchange->args, *out, err);
+    return call->route->sink->begin(call, call->args, *out, err);
 }
 
 static qd_status begin_streamed_body(void *state, const qd_body *body, qd_error *err)
 {
     qd_exchange *exchange = state;
-    exchange->call.body = *body;
+    qd_call *call = &exchange->call;
+    call->body = *body;
+    if (call->route->flags & QD_ROUTE_PREVIEWS)
+        return call->route->sink->begin(call, call->args, NULL, err);
     exchange->is_streamed = true;
     QD_TRY(bind_body(exchange, err));
     qd_tensors_arg *tensors = NULL;
@@ -54,30 +55,6 @@ static qd_status take_streamed_elements(void *state, size_t tensor, const void *
 {
     qd_call *call = state;
     return count > 0 ? call->route->sink->elements(call, tensor, elements, count, err) : QD_OK;
-}
-
-static qd_status begin_preview(void *state, const qd_body *body, qd_error *err)
-{
-    qd_exchange *exchange = state;
-    const qd_tensor *tensor = NULL;
-    size_t tensors = 0;
-    for (size_t i = 0; i < body->entries.count; i++) {
-        if (body->entries.items[i].kind == QD_ENTRY_TENSOR) {
-            tensor = &body->entries.items[i].tensor;
-            tensors++;
-        }
-    }
-    exchange->is_previewed = tensors == 1;
-    qd_call *call = &exchange->call;
-    return exchange->is_previewed ? call->route->preview->begin(call, exchange->args, tensor, err) : QD_OK;
-}
-
-static qd_status preview_elements(void *state, size_t tensor, const void *elements, size_t count, qd_error *err)
-{
-    (void)tensor;
-    qd_exchange *exchange = state;
-    qd_call *call = &exchange->call;
-    return exchange->is_previewed ? call->route->preview->elements(call, elements, count, err) : QD_OK;
 }
 
 /* A sink also takes the formats that cannot stream, so that its route needs no second code path for them. */
@@ -103,14 +80,12 @@ static qd_status open_body(qd_exchange *exchange, const qd_request *request, qd_
         return qd_fail(err, QD_UNSUPPORTED, "Content-Encoding", "'%.40s' is not read; use gzip, or none", encoding);
 
     qd_call *call = &exchange->call;
-    const qd_body_sink sink = {begin_streamed_body, take_streamed_elements, exchange};
-    const qd_body_sink preview = {begin_preview, preview_elements, exchange};
     const qd_body_options options = {
         .limits = call->service->limits,
         .declared_size = request->content_length,
         .declared_gzip = is_gzip,
-        .sink = call->route->sink ? &sink : NULL,
-        .preview = call->route->preview ? &preview : NULL,
+        .sink = {call->route->sink ? begin_streamed_body : NULL, take_streamed_elements, exchange},
+        .is_preview = call->route->flags & QD_ROUTE_PREVIEWS,
     };
     return qd_body_reader_new(&call->context, &options, &exchange->reader, err);
 }
@@ -124,25 +99,19 @@ static qd_status begin(qd_exchange *exchange, const qd_request *request, qd_erro
         return qd_route_explain_miss(call->service->routes, request->method, request->target, exchange->allow, err);
 
     call->reply = qd_value_new_root(arena, err);
-    exchange->args = call->reply ? qd_arena_zeroed(arena, 1, call->route->args_size, err) : NULL;
-    if (!exchange->args)
+    void *args = call->reply ? qd_arena_zeroed(arena, 1, call->route->args_size, err) : NULL;
+    if (!args)
         return qd_failure(err);
+    call->args = args;
     exchange->binder.context = &call->context;
-    qd_binder_add(&exchange->binder, call->route->fields, exchange->args);
-    qd_binder_add(&exchange->binder, qd_common_fields, &exchange->common);
+    qd_binder_add(&exchange->binder, call->route->fields, args);
+    qd_binder_add(&exchange->binder, qd_common_fields, &exchange->format);
     exchange->accepted_format = qd_read_accept(request->accept);
 
     QD_TRY(bind_url(exchange, request->target, err));
     if (request->idempotency_key)
         QD_TRY(qd_retry_key_new(arena, request, &exchange->retry_key, err));
     return open_body(exchange, request, err);
-}
-
-/* A route may recover from an error and leave it in the struct, so the status that a step returns overrides the
- * struct's. */
-static void record(qd_exchange *exchange, qd_status status)
-{
-    exchange->error.status = status;
 }
 
 qd_call *qd_call_begin(const qd_service *service, const qd_request *request, qd_error *err)
@@ -157,8 +126,7 @@ qd_call *qd_call_begin(const qd_service *service, const qd_request *request, qd_
     memset(exchange, 0, offsetof(qd_exchange, error));
     exchange->call = (qd_call){.service = service, .context = {service->kernels, arena, service->workers}};
     exchange->response.status = 200;
-    record(exchange, QD_OK);
-    record(exchange, begin(exchange, request, &exchange->error));
+    exchange->error.status = begin(exchange, request, &exchange->error);
     return &exchange->call;
 }
 
@@ -175,21 +143,19 @@ void qd_call_feed(qd_call *call, qd_bytes piece)
         return;
     if (exchange->retry_key)
         qd_retry_key_feed(exchange->retry_key, piece);
-    record(exchange, qd_body_reader_feed(exchange->reader, piece, &exchange->error));
+    exchange->error.status = qd_body_reader_feed(exchange->reader, piece, &exchange->error);
 }
 
 static qd_status answer(qd_exchange *exchange, qd_error *err)
 {
     qd_call *call = &exchange->call;
-    qd_body body;
-    QD_TRY(qd_body_reader_finish(exchange->reader, &body, err));
-    call->body = body;
+    QD_TRY(qd_body_reader_finish(exchange->reader, &call->body, err));
     if (!exchange->is_streamed) {
         QD_TRY(bind_body(exchange, err));
-        if (call->route->sink)
+        if (call->route->sink && !(call->route->flags & QD_ROUTE_PREVIEWS))
             QD_TRY(feed_buffered_body(exchange, err));
     }
-    QD_TRY(call->route->handle(call, exchange->args, err));
+    QD_TRY(call->route->handle(call, call->args, err));
     return qd_call_encode_reply(call, err);
 }
 
@@ -211,7 +177,7 @@ const qd_response *qd_call_finish(qd_call *call)
 {
     qd_exchange *exchange = qd_exchange_of(call);
     if (!qd_call_error(call))
-        record(exchange, finish(exchange, &exchange->error));
+        exchange->error.status = finish(exchange, &exchange->error);
     if (!qd_call_error(call))
         return &exchange->response;
 

@@ -141,15 +141,10 @@ static qd_status keep_receipt(const qd_exchange *exchange, qd_txn *txn, const ch
     return qd_store_put_receipt(txn, session, exchange->retry_key->text, &receipt, err);
 }
 
-typedef struct pending_write {
-    qd_exchange *exchange;
-    const qd_write *write;
-} pending_write;
-
 static qd_status run_write(qd_txn *txn, void *state, qd_error *err)
 {
-    qd_exchange *exchange = ((pending_write *)state)->exchange;
-    const qd_write *write = ((pending_write *)state)->write;
+    qd_exchange *exchange = state;
+    const qd_write *write = exchange->write;
     const qd_retry_key *key = exchange->retry_key;
 
     qd_session session;
@@ -176,23 +171,19 @@ static qd_status run_write(qd_txn *txn, void *state, qd_error *err)
     return keep_receipt(exchange, txn, write->session, err);
 }
 
-/* On a full disk, the store may release its reserved space only after a removal has failed, so this tries twice. */
-static qd_status run_removal(pending_write *pending, qd_error *err)
-{
-    qd_call *call = &pending->exchange->call;
-    const qd_response untouched = pending->exchange->response;
-    const qd_status status = qd_store_remove(call->service->store, run_write, pending, err);
-    if (status != QD_FULL)
-        return status;
-    pending->exchange->response = untouched;
-    QD_TRY(qd_call_restart_reply(call, err));
-    return qd_store_remove(call->service->store, run_write, pending, err);
-}
-
 qd_status qd_call_write(qd_call *call, const qd_write *write, qd_error *err)
 {
-    pending_write pending = {qd_exchange_of(call), write};
-    if (write->kind == QD_WRITE_REMOVING)
-        return run_removal(&pending, err);
-    return qd_store_write(call->service->store, run_write, &pending, err);
+    qd_exchange *exchange = qd_exchange_of(call);
+    exchange->write = write;
+    if (write->kind != QD_WRITE_REMOVING)
+        return qd_store_write(call->service->store, run_write, exchange, err);
+
+    /* On a full disk, the store may release its reserved space only after a removal has failed, so this tries twice. */
+    const qd_response untouched = exchange->response;
+    const qd_status status = qd_store_remove(call->service->store, run_write, exchange, err);
+    if (status != QD_FULL)
+        return status;
+    exchange->response = untouched;
+    QD_TRY(qd_call_restart_reply(call, err));
+    return qd_store_remove(call->service->store, run_write, exchange, err);
 }

@@ -2,33 +2,30 @@
 #ifndef QD_API_CALL_EXCHANGE_H
 #define QD_API_CALL_EXCHANGE_H
 
-#include "api/call/router.h"
 #include "api/params/bind.h"
 #include "api/route.h"
 
 typedef enum qd_reply_format { QD_REPLY_JSON, QD_REPLY_NPY, QD_REPLY_SAFETENSORS } qd_reply_format;
 
-/* The parameters that every route takes. */
-typedef struct qd_common_args {
-    qd_int_arg format; /* A qd_reply_format, from `?format=` or else from Accept. */
-} qd_common_args;
-
+/* The parameter that every route takes, `format`. Its value goes into a lone qd_int_arg. */
 extern const qd_field qd_common_fields[];
+
+enum { QD_ALLOW_SIZE = 32 };
 
 typedef struct qd_retry_key qd_retry_key;
 
 typedef struct qd_exchange {
     qd_call call;
-    void *args;
-    qd_common_args common;
-    qd_int_arg accepted_format;
+    qd_int_arg format;          /* The qd_reply_format in `?format=`. */
+    qd_int_arg accepted_format; /* The qd_reply_format that Accept prefers. */
     qd_body_reader *reader;
     bool is_streamed;        /* The route's sink took the body as it arrived. */
-    bool is_previewed;       /* The route's preview is given the body as it arrives. */
     qd_retry_key *retry_key; /* NULL without an Idempotency-Key. */
+    const qd_write *write;   /* The write that qd_call_write is running. */
     qd_response response;    /* `response.content_type` is NULL until the response has a body. */
     qd_binder binder;
     char allow[QD_ALLOW_SIZE];
+    /* A route may recover from an error and leave it here, so `status` is set from what each step returns. */
     qd_error error;
     qd_problem problem;
 } qd_exchange;
@@ -37,6 +34,16 @@ static inline qd_exchange *qd_exchange_of(const qd_call *call)
 {
     return (qd_exchange *)call;
 }
+
+/* Defined in router.c. */
+
+/* Fails with the reason why qd_route_find found no route. With QD_WRONG_METHOD it also writes the methods that the path
+ * does take to `allow`. */
+qd_status qd_route_explain_miss(const qd_route *const *routes, const char *method, const char *target,
+                                char allow[QD_ALLOW_SIZE], qd_error *err);
+
+/* Binds the segments of `target` that stand for the `{field}`s in the path of `route`, which `target` must match. */
+qd_status qd_route_bind_path(qd_binder *binder, const qd_route *route, const char *target, qd_error *err);
 
 /* Defined in reply.c. */
 

@@ -9,7 +9,9 @@ static const char *const format_names[] = {"json", "npy", "safetensors", NULL};
 static const char *const media_types[] = {"application/json", "application/x-npy", "application/x-safetensors"};
 
 const qd_field qd_common_fields[] = {
-    {QD_FIELD(qd_common_args, format, CHOICE), .choices = format_names,
+    {.name = "format",
+     .type = QD_FIELD_CHOICE,
+     .choices = format_names,
      .help = "The format of a reply that has tensors. By default it follows Accept, or else the body."},
     {0},
 };
@@ -45,7 +47,7 @@ qd_int_arg qd_read_accept(const char *accept)
 
 static qd_int_arg asked_format(const qd_exchange *exchange)
 {
-    return exchange->common.format.given ? exchange->common.format : exchange->accepted_format;
+    return exchange->format.given ? exchange->format : exchange->accepted_format;
 }
 
 bool qd_call_wants_binary(const qd_call *call)

@@ -1,23 +1,16 @@
-#include "api/call/router.h"
-
+/* Matches raw request targets against the route table. */
 #include <stdio.h>
 #include <string.h>
 
+#include "api/call/exchange.h"
+#include "api/formats/text/text.h"
 #include "api/formats/url.h"
 #include "api/params/suggest.h"
-
-enum { MAX_PATH_FIELDS = 2 };
 
 static const struct {
     const char *name;
     qd_method bit;
 } methods[] = {{"GET", QD_GET}, {"HEAD", QD_GET}, {"POST", QD_POST}, {"PUT", QD_PUT}, {"DELETE", QD_DELETE}};
-
-typedef struct path_match {
-    size_t count;
-    qd_bytes names[MAX_PATH_FIELDS];
-    qd_bytes segments[MAX_PATH_FIELDS];
-} path_match;
 
 static unsigned method_bit(const char *name)
 {
@@ -30,23 +23,15 @@ static unsigned method_bit(const char *name)
 
 /* The path is matched before it is decoded, because a %2F inside a name must not be taken for a slash between
  * segments. */
-static bool match_path(const char *pattern, const char *target, path_match *match)
+static bool match_path(const char *pattern, const char *target)
 {
-    match->count = 0;
-    while (*pattern) {
-        if (*pattern != '{') {
-            if (*pattern++ != *target++)
-                return false;
-            continue;
-        }
-        const size_t name_length = strcspn(pattern + 1, "}");
-        const size_t segment_length = strcspn(target, "/?");
-        if (segment_length == 0 || match->count == MAX_PATH_FIELDS)
+    for (; *pattern; pattern++) {
+        if (*pattern == '{' && !strchr("/?", *target)) {
+            pattern = strchr(pattern, '}');
+            target += strcspn(target, "/?");
+        } else if (*pattern != *target++) {
             return false;
-        match->names[match->count] = (qd_bytes){(const uint8_t *)pattern + 1, name_length};
-        match->segments[match->count++] = (qd_bytes){(const uint8_t *)target, segment_length};
-        pattern += name_length + 2;
-        target += segment_length;
+        }
     }
     return *target == '\0' || *target == '?';
 }
@@ -62,9 +47,8 @@ bool qd_route_next(qd_route_cursor *cursor)
 const qd_route *qd_route_find(const qd_route *const *routes, const char *method, const char *target)
 {
     const unsigned bit = method_bit(method);
-    path_match match;
     for (qd_route_cursor cursor = {.lists = routes}; qd_route_next(&cursor);) {
-        if ((cursor.route->methods & bit) && match_path(cursor.route->path, target, &match))
+        if ((cursor.route->methods & bit) && match_path(cursor.route->path, target))
             return cursor.route;
     }
     return NULL;
@@ -119,21 +103,19 @@ qd_status qd_route_explain_miss(const qd_route *const *routes, const char *metho
     return qd_fail(err, QD_WRONG_METHOD, NULL, "%s does not take %.16s; use %s", path, method, allow);
 }
 
-qd_status qd_route_read_path(qd_arena *arena, const qd_route *route, const char *target, qd_entries *out, qd_error *err)
+qd_status qd_route_bind_path(qd_binder *binder, const qd_route *route, const char *target, qd_error *err)
 {
-    path_match match;
-    match_path(route->path, target, &match);
-    *out = (qd_entries){qd_arena_zeroed(arena, match.count, sizeof *out->items, err), match.count};
-    if (!out->items)
-        return qd_failure(err);
-    for (size_t i = 0; i < match.count; i++) {
-        const char *name = qd_arena_text(arena, match.names[i].data, match.names[i].size, err);
-        if (!name)
+    qd_arena *arena = binder->context->arena;
+    qd_bytes pattern = qd_bytes_of(route->path), path = qd_bytes_between(target, strchrnul(target, '?'));
+    while (pattern.size > 0) {
+        const qd_bytes field = qd_take_until(&pattern, '/'), segment = qd_take_until(&path, '/');
+        if (field.size == 0 || field.data[0] != '{')
+            continue;
+        qd_entry entry = {.name = qd_arena_text(arena, field.data + 1, field.size - 2, err), .kind = QD_ENTRY_TEXT};
+        if (!entry.name)
             return qd_failure(err);
-        const char *value = NULL;
-        QD_TRY(qd_url_read_segment(arena, match.segments[i], name, &value, err));
-        out->items[i] =
-            (qd_entry){.name = name, .kind = QD_ENTRY_TEXT, .text = {(const uint8_t *)value, strlen(value)}};
+        QD_TRY(qd_url_decode(arena, segment, '+', entry.name, &entry.text, err));
+        QD_TRY(qd_bind_entries(binder, &(qd_entries){&entry, 1}, err));
     }
     return QD_OK;
 }

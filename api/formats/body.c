@@ -26,7 +26,6 @@ typedef enum stage { STAGE_SNIFF, STAGE_HEADER, STAGE_BUFFER, STAGE_STREAM } sta
 struct qd_body_reader {
     qd_arena *arena;
     qd_body_options options;
-    qd_body_sink sink, preview; /* Copies that `options` points to, since the originals need not last. */
     qd_gzip *gzip;
     uint64_t compressed_size; /* The bytes that gzip has consumed. */
 
@@ -41,12 +40,25 @@ struct qd_body_reader {
     qd_element_stream stream; /* `stream.sink` is NULL until a sink or a preview has begun. */
 };
 
+const char *qd_find_metadata(const qd_entries *entries, const char *key)
+{
+    for (size_t i = 0; i < entries->count; i++)
+        if (entries->items[i].kind == QD_ENTRY_METADATA && strcmp(entries->items[i].name, key) == 0)
+            return (const char *)entries->items[i].text.data;
+    return NULL;
+}
+
+static bool may_stream(const qd_body_reader *reader)
+{
+    return reader->options.sink.begin && !reader->options.is_preview;
+}
+
 static qd_status check_limit(const qd_body_reader *reader, bool streamed, uint64_t size, qd_error *err)
 {
     const uint64_t limit = streamed ? reader->options.limits.max_stream : reader->options.limits.max_body;
     if (size <= limit)
         return QD_OK;
-    const bool could_stream = reader->options.sink && !streamed;
+    const bool could_stream = may_stream(reader) && !streamed;
     return qd_fail(err, QD_TOO_LARGE, "body", "%s the limit of %" PRIu64 " bytes; send %s, or raise %s",
                    reader->gzip ? "inflates to more than" : "is larger than", limit,
                    could_stream ? "safetensors or a C-order .npy file, which are streamed" : "less at a time",
@@ -56,8 +68,8 @@ static qd_status check_limit(const qd_body_reader *reader, bool streamed, uint64
 /* Until the format is known the body might be buffered or streamed, so the larger of the two limits applies. */
 static qd_status check_either_limit(const qd_body_reader *reader, uint64_t size, qd_error *err)
 {
-    const qd_body_options *options = &reader->options;
-    return check_limit(reader, options->sink && options->limits.max_stream >= options->limits.max_body, size, err);
+    const qd_limits *limits = &reader->options.limits;
+    return check_limit(reader, may_stream(reader) && limits->max_stream >= limits->max_body, size, err);
 }
 
 qd_status qd_body_reader_new(const qd_context *context, const qd_body_options *options, qd_body_reader **out,
@@ -67,10 +79,6 @@ qd_status qd_body_reader_new(const qd_context *context, const qd_body_options *o
     if (!reader)
         return qd_failure(err);
     *reader = (qd_body_reader){.arena = context->arena, .options = *options, .buffered.arena = context->arena};
-    if (options->sink)
-        reader->options.sink = memcpy(&reader->sink, options->sink, sizeof reader->sink);
-    if (options->preview)
-        reader->options.preview = memcpy(&reader->preview, options->preview, sizeof reader->preview);
     *out = reader;
     return options->declared_size < 0 ? QD_OK : check_either_limit(reader, (uint64_t)options->declared_size, err);
 }
@@ -96,8 +104,9 @@ static qd_body binary_body(const qd_body_reader *reader)
     return (qd_body){reader->container == QD_CONTAINER_NPY ? QD_BODY_NPY : QD_BODY_SAFETENSORS, reader->file.entries};
 }
 
-static qd_status begin_stream(qd_body_reader *reader, const qd_body_sink *sink, qd_error *err)
+static qd_status begin_stream(qd_body_reader *reader, qd_error *err)
 {
+    const qd_body_sink *sink = &reader->options.sink;
     reader->stream = (qd_element_stream){.arena = reader->arena, .file = &reader->file, .sink = sink};
     const qd_body described = binary_body(reader);
     const qd_body *body = qd_arena_copy(reader->arena, &described, 1, sizeof described, err);
@@ -112,14 +121,15 @@ static qd_status end_header(qd_body_reader *reader, qd_error *err)
                                                  : qd_safetensors_read_header(reader->arena, header, file, err));
     if (knows_size(reader))
         QD_TRY(qd_binary_file_check_size(file, (uint64_t)reader->options.declared_size - header.size, "body", err));
-    const bool streams = reader->options.sink && !file->column_major;
+    const bool streams = may_stream(reader) && !file->column_major;
     QD_TRY(check_limit(reader, streams, header.size + file->data_size, err));
     reader->stage = streams ? STAGE_STREAM : STAGE_BUFFER;
     if (streams)
-        return begin_stream(reader, reader->options.sink, err);
+        return begin_stream(reader, err);
     QD_TRY(reserve_whole(reader, err));
-    const bool is_previewed = reader->options.preview && !file->column_major && file->data_size >= PREVIEW_FROM_BYTES;
-    return is_previewed ? begin_stream(reader, reader->options.preview, err) : QD_OK;
+    const bool is_previewed =
+        reader->options.is_preview && !file->column_major && file->data_size >= PREVIEW_FROM_BYTES;
+    return is_previewed ? begin_stream(reader, err) : QD_OK;
 }
 
 static qd_status buffer_data(qd_body_reader *reader, qd_bytes data, qd_error *err)

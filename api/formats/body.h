@@ -38,6 +38,9 @@ typedef struct qd_entries {
     size_t count;
 } qd_entries;
 
+/* Returns the value of `key` in a safetensors file's `__metadata__`, or NULL. */
+const char *qd_find_metadata(const qd_entries *entries, const char *key);
+
 typedef struct qd_body {
     qd_body_format format;
     qd_entries entries; /* Tensors come in the order of their bytes. No tensor's name comes twice. */
@@ -55,12 +58,10 @@ typedef struct qd_body_sink {
 
 typedef struct qd_body_options {
     qd_limits limits;
-    int64_t declared_size;    /* Content-Length, or -1. */
-    bool declared_gzip;       /* Whether Content-Encoding says gzip. */
-    const qd_body_sink *sink; /* May be NULL. Formats that cannot stream are buffered even with a sink. */
-    /* May be NULL, and must be if there is a sink. A preview is given the elements of a large binary body just as a
-     * sink would be, but the body is buffered as well. */
-    const qd_body_sink *preview;
+    int64_t declared_size; /* Content-Length, or -1. */
+    bool declared_gzip;    /* Whether Content-Encoding says gzip. */
+    qd_body_sink sink;     /* All NULL for none. Formats that cannot stream are buffered even with a sink. */
+    bool is_preview;       /* The sink is given only a large binary body, and the body is buffered as well. */
 } qd_body_options;
 
 typedef struct qd_body_reader qd_body_reader; /* The reader, and all that it returns, lives in the context's arena. */

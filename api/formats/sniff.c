@@ -95,13 +95,12 @@ qd_status qd_check_may_be_csv(qd_bytes text, qd_error *err)
     if (memchr(text.data, 0, text.size))
         return qd_refuse_binary(text, err);
     /* These get the status 415, where the CSV reader would give 400, and a client may depend on the status. */
-    static const char *const wrapped[] = {"array(", "tensor(", "tf.Tensor(", "<tf.Tensor", "b'",
-                                          "'{",     "'[",      "\"{",        "\"[[",       "```"};
-    for (size_t i = 0; i < QD_COUNT(wrapped); i++)
-        if (qd_bytes_start_with(text, wrapped[i]))
-            return qd_fail(err, QD_UNSUPPORTED, "body",
-                           "'%s' is printed or quoted data, not JSON or CSV; send json.dumps(x.tolist()), not encoded "
-                           "twice, and with no single quotes or backticks around it",
-                           qd_excerpt_of(text).text);
+    static const char *const wrapped[] = {"array(", "tensor(", "tf.Tensor(", "<tf.Tensor", "b'", "'{",
+                                          "'[",     "\"{",     "\"[[",       "```",        NULL};
+    if (qd_known_prefix(text, wrapped) > 0)
+        return qd_fail(err, QD_UNSUPPORTED, "body",
+                       "'%s' is printed or quoted data, not JSON or CSV; send json.dumps(x.tolist()), not encoded "
+                       "twice, and with no single quotes or backticks around it",
+                       qd_excerpt_of(text).text);
     return refuse_if_known(text, text_starts, QD_COUNT(text_starts), err);
 }

@@ -10,7 +10,7 @@ static int hex_value(uint8_t c)
     return qd_is_digit((char)c) ? c - '0' : lower >= 'a' && lower <= 'f' ? lower - 'a' + 10 : -1;
 }
 
-static qd_status decode(qd_arena *arena, qd_bytes text, uint8_t plus, const char *field, qd_bytes *out, qd_error *err)
+qd_status qd_url_decode(qd_arena *arena, qd_bytes text, uint8_t plus, const char *field, qd_bytes *out, qd_error *err)
 {
     uint8_t *decoded = qd_arena_alloc(arena, text.size + 1, 1, err);
     if (!decoded)
@@ -38,28 +38,11 @@ static qd_status decode(qd_arena *arena, qd_bytes text, uint8_t plus, const char
     return QD_OK;
 }
 
-qd_status qd_url_read_segment(qd_arena *arena, qd_bytes segment, const char *field, const char **out, qd_error *err)
-{
-    qd_bytes decoded;
-    QD_TRY(decode(arena, segment, '+', field, &decoded, err));
-    *out = (const char *)decoded.data;
-    return QD_OK;
-}
-
-/* Returns the part of `text` before the first `mark`, or all of it, and moves `text` past that part and the mark. */
-static qd_bytes take_until(qd_bytes *text, char mark)
-{
-    const uint8_t *found = memchr(text->data, mark, text->size);
-    const qd_bytes before = {text->data, found ? (size_t)(found - text->data) : text->size};
-    *text = qd_bytes_after(*text, before.size + (found != NULL));
-    return before;
-}
-
 qd_status qd_url_read_query(qd_arena *arena, qd_bytes query, qd_entries *out, qd_error *err)
 {
     size_t count = 0;
     for (qd_bytes rest = query; rest.size > 0;)
-        count += take_until(&rest, '&').size > 0;
+        count += qd_take_until(&rest, '&').size > 0;
     if (count > QD_MAX_QUERY_PARAMETERS)
         return qd_fail(err, QD_TOO_LARGE, "query", "has %zu parameters, and the limit is %d; send lists in the body",
                        count, QD_MAX_QUERY_PARAMETERS);
@@ -68,15 +51,15 @@ qd_status qd_url_read_query(qd_arena *arena, qd_bytes query, qd_entries *out, qd
         return qd_failure(err);
 
     while (query.size > 0) {
-        qd_bytes pair = take_until(&query, '&');
+        qd_bytes pair = qd_take_until(&query, '&');
         if (pair.size == 0)
             continue;
         const bool is_bare = !memchr(pair.data, '=', pair.size);
         qd_bytes name;
-        QD_TRY(decode(arena, take_until(&pair, '='), ' ', "query", &name, err));
+        QD_TRY(qd_url_decode(arena, qd_take_until(&pair, '='), ' ', "query", &name, err));
         qd_entry *entry = &out->items[out->count++];
         *entry = (qd_entry){.name = (const char *)name.data, .kind = QD_ENTRY_TEXT, .is_bare = is_bare};
-        QD_TRY(decode(arena, pair, ' ', entry->name, &entry->text, err));
+        QD_TRY(qd_url_decode(arena, pair, ' ', entry->name, &entry->text, err));
     }
     return QD_OK;
 }

@@ -5,8 +5,8 @@
 #include <string.h>
 
 #include "api/formats/text/text.h"
+#include "api/params/parameter.h"
 #include "api/params/suggest.h"
-#include "api/params/tensor_parameter.h"
 
 void qd_binder_add(qd_binder *binder, const qd_field *fields, void *args)
 {
@@ -16,7 +16,12 @@ void qd_binder_add(qd_binder *binder, const qd_field *fields, void *args)
             qd_binder_add(binder, field->fields, arg);
         } else {
             assert(binder->count < QD_MAX_FIELDS);
-            binder->bindings[binder->count++] = (qd_binding){field, arg};
+            qd_binding *added = &binder->bindings[binder->count++];
+            *added = (qd_binding){field, arg};
+            if (field->main)
+                binder->main = added;
+            if (field->type == QD_FIELD_NAMED)
+                binder->named = added;
         }
     }
 }
@@ -31,24 +36,6 @@ static const qd_binding *find_by_name(const qd_binder *binder, const char *name,
     for (size_t i = 0; i < binder->count; i++) {
         const char *known = binder->bindings[i].field->name;
         if (strncmp(known, name, length) == 0 && known[length] == '\0')
-            return &binder->bindings[i];
-    }
-    return NULL;
-}
-
-static const qd_binding *find_main(const qd_binder *binder)
-{
-    for (size_t i = 0; i < binder->count; i++) {
-        if (binder->bindings[i].field->main)
-            return &binder->bindings[i];
-    }
-    return NULL;
-}
-
-static const qd_binding *find_named_tensors(const qd_binder *binder)
-{
-    for (size_t i = 0; i < binder->count; i++) {
-        if (binder->bindings[i].field->type == QD_FIELD_NAMED)
             return &binder->bindings[i];
     }
     return NULL;
@@ -87,26 +74,22 @@ static qd_status bind_entry(const qd_binder *binder, const qd_binding *binding, 
     if (field->type == QD_FIELD_IGNORED || qd_entry_is_null(field, entry))
         return QD_OK;
 
-    qd_arg value;
-    memset(&value, 0, sizeof value);
-    QD_TRY(qd_field_holds_tensors(field) ? qd_read_tensor_arg(binder->context, field, entry, &value, err)
-                                         : qd_read_arg(binder->context->arena, field, entry, &value, err));
-    if (is_given(binding)) {
-        qd_arg earlier;
-        memcpy(&earlier, binding->arg, qd_arg_size(field->type));
-        return qd_args_equal(field->type, &earlier, &value) ? QD_OK : refuse_twice(field, err);
-    }
-    memcpy(binding->arg, &value, qd_arg_size(field->type));
+    /* A field that comes a second time is read into `again`, to be compared with its first value. */
+    qd_arg again;
+    void *out = is_given(binding) ? memset(&again, 0, sizeof again) : binding->arg;
+    QD_TRY(qd_field_holds_tensors(field) ? qd_read_tensor_arg(binder->context, field, entry, out, err)
+                                         : qd_read_arg(binder->context->arena, field, entry, out, err));
+    if (out == &again && !qd_args_equal(field->type, binding->arg, &again))
+        return refuse_twice(field, err);
     *(bool *)binding->arg = true;
     return QD_OK;
 }
 
 static qd_status bind_main(const qd_binder *binder, const qd_entry *entry, qd_error *err)
 {
-    const qd_binding *main = find_main(binder);
-    if (main)
-        return bind_entry(binder, main, entry, err);
-    if (find_named_tensors(binder))
+    if (binder->main)
+        return bind_entry(binder, binder->main, entry, err);
+    if (binder->named)
         return qd_fail(err, QD_INVALID, "body", "holds a tensor with no name; send a safetensors file");
     return refuse_any_tensor(err);
 }
@@ -131,9 +114,7 @@ qd_status qd_bind_entries(qd_binder *binder, const qd_entries *entries, qd_error
  * of that name. */
 static qd_status bind_metadata(const qd_binder *binder, const qd_entries *entries, qd_error *err)
 {
-    bool is_ours = false;
-    for (size_t i = 0; i < entries->count; i++)
-        is_ours |= entries->items[i].kind == QD_ENTRY_METADATA && strcmp(entries->items[i].name, QD_METADATA_MARK) == 0;
+    const bool is_ours = qd_find_metadata(entries, QD_METADATA_MARK) != NULL;
     for (size_t i = 0; is_ours && i < entries->count; i++) {
         const qd_entry *entry = &entries->items[i];
         const bool is_parameter = entry->kind == QD_ENTRY_METADATA && !qd_bytes_start_with(entry->text, "{");
@@ -144,10 +125,9 @@ static qd_status bind_metadata(const qd_binder *binder, const qd_entries *entrie
     return QD_OK;
 }
 
-static qd_status bind_all_tensors(const qd_binder *binder, const qd_binding *binding, const qd_entries *entries,
-                                  qd_error *err)
+static qd_status bind_all_tensors(const qd_binder *binder, const qd_entries *entries, qd_error *err)
 {
-    qd_tensors_arg *tensors = binding->arg;
+    qd_tensors_arg *tensors = binder->named->arg;
     *tensors =
         (qd_tensors_arg){true, 0, qd_arena_alloc(binder->context->arena, entries->count, sizeof *tensors->items, err)};
     if (!tensors->items)
@@ -205,9 +185,8 @@ static qd_status bind_list(const qd_binder *binder, const qd_binding *list, cons
 static qd_status bind_archive(const qd_binder *binder, const qd_entries *entries, qd_error *err)
 {
     QD_TRY(bind_metadata(binder, entries, err));
-    const qd_binding *named = find_named_tensors(binder);
-    if (named)
-        return bind_all_tensors(binder, named, entries, err);
+    if (binder->named)
+        return bind_all_tensors(binder, entries, err);
 
     size_t tensor_count = 0, index = 0;
     for (size_t i = 0; i < entries->count; i++)
@@ -259,8 +238,7 @@ qd_status qd_bind_finish(qd_binder *binder, qd_error *err)
         if (field->required)
             return refuse_missing(field, err);
         if (field->fallback) {
-            const qd_entry entry = {.kind = QD_ENTRY_TEXT,
-                                    .text = {(const uint8_t *)field->fallback, strlen(field->fallback)}};
+            const qd_entry entry = {.kind = QD_ENTRY_TEXT, .text = qd_bytes_of(field->fallback)};
             QD_TRY(bind_entry(binder, binding, &entry, err));
             *(bool *)binding->arg = false;
         }
@@ -270,8 +248,7 @@ qd_status qd_bind_finish(qd_binder *binder, qd_error *err)
 
 qd_status qd_bound_tensors(const qd_binder *binder, qd_tensors_arg *out, qd_error *err)
 {
-    const qd_binding *main = find_main(binder);
-    const qd_binding *named = find_named_tensors(binder);
+    const qd_binding *main = binder->main, *named = binder->named;
     if (is_given(main) && is_given(named))
         return qd_fail(err, QD_INVALID, NULL, "both '%s' and '%s' are given; send one of them", main->field->name,
                        named->field->name);

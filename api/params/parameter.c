@@ -53,7 +53,7 @@ qd_status qd_read_number(qd_bytes text, qd_element precision, const char *field,
 
 qd_status qd_read_list(qd_arena *arena, const qd_entry *entry, const char *field, qd_entries *out, qd_error *err)
 {
-    const qd_bytes text = entry->text;
+    qd_bytes text = entry->text;
     if (qd_bytes_start_with(text, "[") && entry->kind == QD_ENTRY_JSON)
         return qd_json_read_items(arena, text, field, out, err);
 
@@ -68,14 +68,9 @@ qd_status qd_read_list(qd_arena *arena, const qd_entry *entry, const char *field
     if (!out->items)
         return qd_failure(err);
 
-    size_t start = 0;
-    for (size_t i = 0; i < count; i++) {
-        const uint8_t *comma = i + 1 < count ? memchr(text.data + start, ',', text.size - start) : NULL;
-        const size_t end = comma ? (size_t)(comma - text.data) : text.size;
+    for (size_t i = 0; i < count; i++)
         out->items[i] =
-            (qd_entry){.kind = entry->kind, .text = qd_bytes_trim((qd_bytes){text.data + start, end - start})};
-        start = end + 1;
-    }
+            (qd_entry){.kind = entry->kind, .text = qd_bytes_trim(splits ? qd_take_until(&text, ',') : text)};
     return QD_OK;
 }
 
@@ -87,7 +82,7 @@ static qd_status read_word(qd_arena *arena, const qd_entry *entry, const char *f
         return QD_OK;
     const char *text = NULL;
     QD_TRY(qd_json_read_string(arena, entry->text, field, &text, err));
-    *out = (qd_bytes){(const uint8_t *)text, strlen(text)};
+    *out = qd_bytes_of(text);
     return QD_OK;
 }
 
@@ -242,7 +237,7 @@ static qd_status read_texts(qd_arena *arena, const qd_field *field, const qd_ent
     return QD_OK;
 }
 
-qd_status qd_read_arg(qd_arena *arena, const qd_field *field, const qd_entry *entry, qd_arg *out, qd_error *err)
+qd_status qd_read_arg(qd_arena *arena, const qd_field *field, const qd_entry *entry, void *out, qd_error *err)
 {
     if (entry->kind == QD_ENTRY_TENSOR)
         return qd_fail(err, QD_INVALID, field->name,
@@ -252,52 +247,32 @@ qd_status qd_read_arg(qd_arena *arena, const qd_field *field, const qd_entry *en
                        QD_MAX_PARAMETER_BYTES);
 
     if (field->type == QD_FIELD_INTS)
-        return read_ints(arena, field, entry, &out->integers, err);
+        return read_ints(arena, field, entry, out, err);
     if (field->type == QD_FIELD_TEXTS)
-        return read_texts(arena, field, entry, &out->texts, err);
+        return read_texts(arena, field, entry, out, err);
 
     qd_bytes word;
     QD_TRY(read_word(arena, entry, field->name, &word, err));
     switch (field->type) {
     case QD_FIELD_BOOL:
         /* A bare `?report` means true. `?report=` is refused, since it usually comes from an unset shell variable. */
-        out->flag.value = true;
-        return entry->is_bare ? QD_OK : read_bool(field, word, &out->flag.value, err);
+        ((qd_bool_arg *)out)->value = true;
+        return entry->is_bare ? QD_OK : read_bool(field, word, &((qd_bool_arg *)out)->value, err);
     case QD_FIELD_INT:
-        return read_int(field, word, &out->integer.value, err);
+        return read_int(field, word, &((qd_int_arg *)out)->value, err);
     case QD_FIELD_CHOICE:
-        return read_choice(arena, field, word, &out->integer.value, err);
+        return read_choice(arena, field, word, &((qd_int_arg *)out)->value, err);
     case QD_FIELD_FLOAT:
     case QD_FIELD_DOUBLE:
-        return read_finite(field, word, &out->number.value, err);
+        return read_finite(field, word, &((qd_number_arg *)out)->value, err);
     default:
-        return read_text(arena, field, entry, &out->text.value, err);
+        return read_text(arena, field, entry, &((qd_text_arg *)out)->value, err);
     }
 }
 
-size_t qd_arg_size(qd_field_type type)
+static bool ints_equal(const qd_ints_arg *a, const qd_ints_arg *b)
 {
-    static const size_t sizes[] = {
-        [QD_FIELD_BOOL] = sizeof(qd_bool_arg),
-        [QD_FIELD_INT] = sizeof(qd_int_arg),
-        [QD_FIELD_CHOICE] = sizeof(qd_int_arg),
-        [QD_FIELD_FLOAT] = sizeof(qd_number_arg),
-        [QD_FIELD_DOUBLE] = sizeof(qd_number_arg),
-        [QD_FIELD_TEXT] = sizeof(qd_text_arg),
-        [QD_FIELD_SESSION] = sizeof(qd_text_arg),
-        [QD_FIELD_NAME] = sizeof(qd_text_arg),
-        [QD_FIELD_INTS] = sizeof(qd_ints_arg),
-        [QD_FIELD_TEXTS] = sizeof(qd_texts_arg),
-        [QD_FIELD_TENSOR] = sizeof(qd_tensor_arg),
-        [QD_FIELD_FLOATS] = sizeof(qd_tensor_arg),
-        [QD_FIELD_CODES] = sizeof(qd_tensor_arg),
-        [QD_FIELD_FLOATS_LIST] = sizeof(qd_tensors_arg),
-        [QD_FIELD_CODES_LIST] = sizeof(qd_tensors_arg),
-        [QD_FIELD_NAMED] = sizeof(qd_tensors_arg),
-        [QD_FIELD_IGNORED] = 0,
-        [QD_FIELD_GROUP] = 0,
-    };
-    return sizes[type];
+    return a->count == b->count && memcmp(a->values, b->values, sizeof a->values) == 0;
 }
 
 static bool texts_equal(const qd_texts_arg *a, const qd_texts_arg *b)
@@ -314,30 +289,29 @@ static bool tensors_equal(const qd_tensor *a, const qd_tensor *b)
            memcmp(a->data, b->data, qd_tensor_size(a)) == 0;
 }
 
-bool qd_args_equal(qd_field_type type, const qd_arg *a, const qd_arg *b)
+bool qd_args_equal(qd_field_type type, const void *earlier, const qd_arg *later)
 {
     switch (type) {
     case QD_FIELD_BOOL:
-        return a->flag.value == b->flag.value;
+        return ((const qd_bool_arg *)earlier)->value == later->flag.value;
     case QD_FIELD_INT:
     case QD_FIELD_CHOICE:
-        return a->integer.value == b->integer.value;
+        return ((const qd_int_arg *)earlier)->value == later->integer.value;
     case QD_FIELD_FLOAT:
     case QD_FIELD_DOUBLE:
-        return a->number.value == b->number.value;
+        return ((const qd_number_arg *)earlier)->value == later->number.value;
     case QD_FIELD_TEXT:
     case QD_FIELD_SESSION:
     case QD_FIELD_NAME:
-        return strcmp(a->text.value, b->text.value) == 0;
+        return strcmp(((const qd_text_arg *)earlier)->value, later->text.value) == 0;
     case QD_FIELD_INTS:
-        return a->integers.count == b->integers.count &&
-               memcmp(a->integers.values, b->integers.values, a->integers.count * sizeof(int64_t)) == 0;
+        return ints_equal(earlier, &later->integers);
     case QD_FIELD_TEXTS:
-        return texts_equal(&a->texts, &b->texts);
+        return texts_equal(earlier, &later->texts);
     case QD_FIELD_TENSOR:
     case QD_FIELD_FLOATS:
     case QD_FIELD_CODES:
-        return tensors_equal(&a->tensor.value, &b->tensor.value);
+        return tensors_equal(&((const qd_tensor_arg *)earlier)->value, &later->tensor.value);
     default:
         return false;
     }

@@ -1,4 +1,4 @@
-/* Reads an entry of a request as the value of a field. For fields that hold tensors, see tensor_parameter.h. */
+/* Reads an entry of a request as the value of a field. */
 #ifndef QD_API_PARAMS_PARAMETER_H
 #define QD_API_PARAMS_PARAMETER_H
 
@@ -16,15 +16,21 @@ typedef union qd_arg {
     qd_tensors_arg tensors;
 } qd_arg;
 
-/* Fills the member of `out` that suits the field's type. The caller sets `given`. */
-qd_status qd_read_arg(qd_arena *arena, const qd_field *field, const qd_entry *entry, qd_arg *out, qd_error *err);
+/* `out` is a zeroed struct of the kind that the field's type names. The caller sets its `given`. The second function is
+ * for the fields that hold tensors. */
+qd_status qd_read_arg(qd_arena *arena, const qd_field *field, const qd_entry *entry, void *out, qd_error *err);
+qd_status qd_read_tensor_arg(const qd_context *context, const qd_field *field, const qd_entry *entry, void *out,
+                             qd_error *err);
+
+/* Reads a single tensor: the field's whole value, or one item of its list. Errors call the tensor `label`. */
+qd_status qd_read_tensor(const qd_context *context, const qd_field *field, const qd_entry *entry, const char *label,
+                         qd_tensor *out, qd_error *err);
 
 /* Whether the entry means that the field is absent: JSON's null, or `null` or `None` in a URL where that cannot be a
  * name. */
 bool qd_entry_is_null(const qd_field *field, const qd_entry *entry);
 
-size_t qd_arg_size(qd_field_type type);
-bool qd_args_equal(qd_field_type type, const qd_arg *a, const qd_arg *b);
+bool qd_args_equal(qd_field_type type, const void *earlier, const qd_arg *later);
 
 /* Splits a JSON array, or comma-separated text, into entries without surrounding spaces. Any other value is a list of
  * one. */

@@ -1,9 +1,11 @@
-#include "api/params/tensor_parameter.h"
+/* Reads an entry of a request as the value of a field that holds one tensor or several. */
+#include "api/params/parameter.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 #include "api/formats/json/json_read.h"
+#include "api/formats/text/text.h"
 #include "core/convert.h"
 
 /* Reads a tensor from a URL's text: one number is a scalar, and comma-separated numbers are a vector. */
@@ -37,8 +39,7 @@ qd_status qd_read_tensor(const qd_context *context, const qd_field *field, const
         return QD_OK;
     }
     const qd_element element = field->type == QD_FIELD_CODES || field->type == QD_FIELD_CODES_LIST ? QD_F64 : QD_F32;
-    const bool is_json = entry->kind == QD_ENTRY_JSON || (entry->text.size > 0 && entry->text.data[0] == '[');
-    if (is_json)
+    if (entry->kind == QD_ENTRY_JSON || qd_bytes_start_with(entry->text, "["))
         return qd_json_read_tensor(context->arena, entry->text, element, label, out, err);
     return read_short_tensor(context->arena, entry, element, label, out, err);
 }
@@ -90,11 +91,6 @@ static qd_status read_tensor_list(const qd_context *context, const qd_field *fie
     return QD_OK;
 }
 
-static int compare_names(const void *a, const void *b)
-{
-    return strcmp(((const qd_entry *)a)->name, ((const qd_entry *)b)->name);
-}
-
 static qd_status read_named_tensors(const qd_context *context, const qd_field *field, const qd_entry *entry,
                                     qd_tensors_arg *out, qd_error *err)
 {
@@ -104,8 +100,7 @@ static qd_status read_named_tensors(const qd_context *context, const qd_field *f
     qd_entries members;
     QD_TRY(qd_json_read_members(context->arena, entry->text, field->name, &members, err));
     QD_TRY(make_tensors(context->arena, field, members.count, out, err));
-    if (members.count > 1)
-        qsort(members.items, members.count, sizeof *members.items, compare_names);
+    qsort(members.items, members.count, sizeof *members.items, qd_compare_names);
     for (size_t i = 0; i < members.count; i++) {
         const char *name = members.items[i].name;
         QD_TRY(qd_check_name(name, field->name, err));
@@ -117,12 +112,12 @@ static qd_status read_named_tensors(const qd_context *context, const qd_field *f
     return QD_OK;
 }
 
-qd_status qd_read_tensor_arg(const qd_context *context, const qd_field *field, const qd_entry *entry, qd_arg *out,
+qd_status qd_read_tensor_arg(const qd_context *context, const qd_field *field, const qd_entry *entry, void *out,
                              qd_error *err)
 {
     if (field->type == QD_FIELD_NAMED)
-        return read_named_tensors(context, field, entry, &out->tensors, err);
+        return read_named_tensors(context, field, entry, out, err);
     if (field->type == QD_FIELD_FLOATS_LIST || field->type == QD_FIELD_CODES_LIST)
-        return read_tensor_list(context, field, entry, &out->tensors, err);
-    return qd_read_tensor(context, field, entry, field->name, &out->tensor.value, err);
+        return read_tensor_list(context, field, entry, out, err);
+    return qd_read_tensor(context, field, entry, field->name, &((qd_tensor_arg *)out)->value, err);
 }

@@ -100,7 +100,7 @@ static qd_status advance_to(arrivals *in, size_t tensor, qd_error *err)
 static qd_status begin_batches(qd_call *call, const void *untyped, const qd_tensors_arg *tensors, qd_error *err)
 {
     const calibrate_args *args = untyped;
-    if (qd_state_file_version(&call->body))
+    if (qd_find_metadata(&call->body.entries, QD_STATE_MARK))
         return qd_fail(err, QD_INVALID, "body", "is a state file, not a batch; send it to /sessions/{id}/merge");
     if (tensors->count == 0)
         return qd_fail(err, QD_INVALID, "tensors", "is empty; send at least one tensor");

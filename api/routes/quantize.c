@@ -73,10 +73,10 @@ static qd_range stated_range(const range_args *source)
     };
 }
 
-/* Starts to find the input's extremes, unless the URL gives a range or names a calibrator. It sets `call->state` to the
- * qd_early_range, or leaves it NULL. */
-static qd_status begin_early_range(qd_call *call, const void *raw_args, const qd_tensor *input, qd_error *err)
+/* Starts to find the input's extremes, unless the URL gives a range or names a calibrator. */
+static qd_status begin_early_range(qd_call *call, const void *raw_args, const qd_tensors_arg *tensors, qd_error *err)
 {
+    (void)tensors;
     const quantize_args *args = raw_args;
     const qd_range range = stated_range(&args->range);
     qd_scheme scheme;
@@ -84,18 +84,10 @@ static qd_status begin_early_range(qd_call *call, const void *raw_args, const qd
     if (is_stated(&range) || args->range.session.given ||
         qd_scheme_from_args(&args->scheme, NULL, &scheme, &ignored) != QD_OK)
         return QD_OK;
-    qd_early_range *early = NULL;
-    QD_TRY(qd_early_range_new(&call->context, &scheme, input, &early, err));
-    call->state = early;
-    return QD_OK;
+    return qd_early_range_begin(call, &scheme, err);
 }
 
-static qd_status add_to_early_range(qd_call *call, const void *elements, size_t count, qd_error *err)
-{
-    return qd_early_range_add(call->state, elements, count, err);
-}
-
-static const qd_route_preview range_preview = {begin_early_range, add_to_early_range};
+static const qd_route_sink range_preview = {begin_early_range, qd_early_range_add};
 
 /* Finds the scheme and the range for `input`, wherever they come from, and hands them to `use`. */
 static qd_status with_range(qd_call *call, const quantize_args *args, const qd_tensor *input, qd_range_user use,
@@ -110,7 +102,7 @@ static qd_status with_range(qd_call *call, const quantize_args *args, const qd_t
         qd_scheme scheme;
         QD_TRY(qd_scheme_from_args(&args->scheme, NULL, &scheme, err));
         if (!is_stated(&range))
-            qd_early_range_fill(call->state, &scheme, &range);
+            qd_early_range_fill(call, &scheme, &range);
         return use(call, args, &scheme, &range, err);
     }
     if (is_stated(&range))
@@ -312,20 +304,20 @@ static const qd_field gradient_fields[] = {
 };
 
 #define TENSOR_ROUTE(route_path, route_fields)                                                                         \
-    .methods = QD_POST | QD_PUT, .path = (route_path), .flags = QD_ROUTE_TENSORS, .fields = (route_fields),            \
-    .args_size = sizeof(quantize_args)
+    .methods = QD_POST | QD_PUT, .path = (route_path), .fields = (route_fields), .args_size = sizeof(quantize_args)
+#define PREVIEWED .flags = QD_ROUTE_TENSORS | QD_ROUTE_PREVIEWS, .sink = &range_preview
 
 const qd_route qd_quantize_routes[] = {
-    {TENSOR_ROUTE("/quantize", quantize_fields), .summary = "Turn floats into codes", .handle = handle_input,
-     .preview = &range_preview, .variant = &(const qd_range_user){quantize}},
+    {TENSOR_ROUTE("/quantize", quantize_fields), .summary = "Turn floats into codes", .handle = handle_input, PREVIEWED,
+     .variant = &(const qd_range_user){quantize}},
     {TENSOR_ROUTE("/dequantize", dequantize_fields), .summary = "Turn codes back into floats",
-     .handle = handle_dequantize},
+     .flags = QD_ROUTE_TENSORS, .handle = handle_dequantize},
     {TENSOR_ROUTE("/fake-quantize", fake_quantize_fields), .summary = "Round floats to the values that codes can hold",
-     .handle = handle_input, .preview = &range_preview, .variant = &(const qd_range_user){fake_quantize}},
+     .handle = handle_input, PREVIEWED, .variant = &(const qd_range_user){fake_quantize}},
     {TENSOR_ROUTE("/fake-quantize/gradient", gradient_fields),
-     .summary = "The straight-through gradient of /fake-quantize", .handle = handle_input,
+     .summary = "The straight-through gradient of /fake-quantize", .handle = handle_input, .flags = QD_ROUTE_TENSORS,
      .variant = &(const qd_range_user){differentiate}},
     {TENSOR_ROUTE("/quantize-activation", quantize_fields), .summary = "Quantize, asymmetric unless told otherwise",
-     .handle = handle_input, .preview = &range_preview, .variant = &(const qd_range_user){quantize_activation}},
+     .handle = handle_input, PREVIEWED, .variant = &(const qd_range_user){quantize_activation}},
     {0},
 };

@@ -3,7 +3,6 @@
 #include <string.h>
 
 #include "api/call/exchange.h"
-#include "api/params/parameter.h"
 #include "api/routes/routes.h"
 
 typedef void (*route_check)(const qd_route *route, qd_binder *binder, const uint8_t *args);
@@ -23,12 +22,37 @@ static void check_every_route(route_check check)
     cr_assert_gt(count, 30);
 }
 
+static size_t arg_size(qd_field_type type)
+{
+    static const size_t sizes[] = {
+        [QD_FIELD_BOOL] = sizeof(qd_bool_arg),
+        [QD_FIELD_INT] = sizeof(qd_int_arg),
+        [QD_FIELD_CHOICE] = sizeof(qd_int_arg),
+        [QD_FIELD_FLOAT] = sizeof(qd_number_arg),
+        [QD_FIELD_DOUBLE] = sizeof(qd_number_arg),
+        [QD_FIELD_TEXT] = sizeof(qd_text_arg),
+        [QD_FIELD_SESSION] = sizeof(qd_text_arg),
+        [QD_FIELD_NAME] = sizeof(qd_text_arg),
+        [QD_FIELD_INTS] = sizeof(qd_ints_arg),
+        [QD_FIELD_TEXTS] = sizeof(qd_texts_arg),
+        [QD_FIELD_TENSOR] = sizeof(qd_tensor_arg),
+        [QD_FIELD_FLOATS] = sizeof(qd_tensor_arg),
+        [QD_FIELD_CODES] = sizeof(qd_tensor_arg),
+        [QD_FIELD_FLOATS_LIST] = sizeof(qd_tensors_arg),
+        [QD_FIELD_CODES_LIST] = sizeof(qd_tensors_arg),
+        [QD_FIELD_NAMED] = sizeof(qd_tensors_arg),
+        [QD_FIELD_IGNORED] = 0,
+        [QD_FIELD_GROUP] = 0,
+    };
+    return sizes[type];
+}
+
 static void check_fields(const qd_route *route, qd_binder *binder, const uint8_t *args)
 {
     cr_assert_lt(binder->count, QD_MAX_FIELDS, "%s leaves no room for the common fields", route->path);
     for (size_t i = 0; i < binder->count; i++) {
         const qd_field *field = binder->bindings[i].field;
-        const size_t end = (size_t)((uint8_t *)binder->bindings[i].arg - args) + qd_arg_size(field->type);
+        const size_t end = (size_t)((uint8_t *)binder->bindings[i].arg - args) + arg_size(field->type);
         cr_expect_leq(end, route->args_size, "%s: %s lies outside the arguments", route->path, field->name);
         cr_expect_not_null(field->help, "%s: %s has no help", route->path, field->name);
         for (size_t j = 0; j < i; j++)
@@ -89,11 +113,12 @@ Test(route_table, paths_match_before_they_are_decoded)
 
     qd_error err;
     qd_arena *arena = qd_arena_new(NULL, &err);
-    qd_entries entries;
-    cr_assert_eq(qd_route_read_path(arena, route, target, &entries, &err), QD_OK);
-    cr_assert_eq(entries.count, 2);
-    cr_expect_str_eq((const char *)entries.items[0].text.data, "a b");
-    cr_expect_str_eq((const char *)entries.items[1].text.data, "/conv/1+2");
+    qd_binder binder = {.context = &(qd_context){.arena = arena}};
+    qd_binder_add(&binder, route->fields, qd_arena_zeroed(arena, 1, route->args_size, &err));
+    cr_assert_eq(qd_route_bind_path(&binder, route, target, &err), QD_OK);
+    const qd_text_arg *session = binder.bindings[0].arg, *name = binder.bindings[1].arg;
+    cr_expect_str_eq(session->value, "a b");
+    cr_expect_str_eq(name->value, "/conv/1+2");
     qd_arena_free(arena);
 
     cr_expect_null(qd_route_find(qd_routes, "GET", "/sessions//calibrators"));

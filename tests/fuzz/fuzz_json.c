@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "api/formats/json/json_read.h"
-#include "api/formats/json/json_string.h"
+#include "api/formats/json/json_write.h"
 #include "api/formats/text/text.h"
 #include "tests/fuzz/properties.h"
 

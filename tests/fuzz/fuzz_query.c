@@ -14,18 +14,18 @@ static void check_decoded(qd_arena *arena, const char *text)
     char *encoded = qd_arena_alloc(arena, 3 * length + 1, 1, &err);
     for (size_t i = 0; i < length; i++)
         snprintf(encoded + 3 * i, 4, i % 2 ? "%%%02x" : "%%%02X", (uint8_t)text[i]);
-    const char *again = NULL;
-    REQUIRE(qd_url_read_segment(arena, qd_bytes_between(encoded, encoded + 3 * length), "x", &again, &err) == QD_OK);
-    REQUIRE(strcmp(again, text) == 0);
+    qd_bytes again;
+    REQUIRE(qd_url_decode(arena, qd_bytes_between(encoded, encoded + 3 * length), '+', "x", &again, &err) == QD_OK);
+    REQUIRE(strcmp((const char *)again.data, text) == 0);
 }
 
 static void check(const qd_context *context, qd_bytes input)
 {
     qd_error err;
-    const char *segment = NULL;
-    const qd_status as_segment = qd_url_read_segment(context->arena, input, "x", &segment, &err);
+    qd_bytes segment;
+    const qd_status as_segment = qd_url_decode(context->arena, input, '+', "x", &segment, &err);
     if (as_segment == QD_OK)
-        check_decoded(context->arena, segment);
+        check_decoded(context->arena, (const char *)segment.data);
 
     qd_entries entries;
     const qd_status as_query = qd_url_read_query(context->arena, input, &entries, &err);

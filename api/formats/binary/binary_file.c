@@ -3,7 +3,6 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "api/formats/names.h"
 #include "api/formats/text/text.h"
 
 enum { SCRATCH_SIZE = 65536, TRANSPOSE_TILE = 32 };
@@ -24,14 +23,10 @@ qd_status qd_claimed_shape_check(const qd_shape *shape, const char *field, qd_er
 
 qd_status qd_check_names_differ(qd_arena *arena, qd_entries entries, qd_error *err)
 {
-    const char **names = qd_arena_alloc(arena, entries.count, sizeof *names, err);
-    if (!names)
+    qd_entry *sorted = qd_arena_copy(arena, entries.items, entries.count, sizeof *sorted, err);
+    if (!sorted)
         return qd_failure(err);
-    size_t count = 0;
-    for (size_t i = 0; i < entries.count; i++)
-        if (entries.items[i].kind == QD_ENTRY_TENSOR)
-            names[count++] = entries.items[i].name;
-    const char *repeated = qd_repeated_name(names, count);
+    const char *repeated = qd_repeated_name(sorted, entries.count, sizeof *sorted);
     return repeated ? qd_fail(err, QD_UNREADABLE, repeated, "two tensors have this name; give each its own") : QD_OK;
 }
 

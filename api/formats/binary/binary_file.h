@@ -21,7 +21,7 @@ typedef struct qd_binary_file {
  * data has to back up. */
 qd_status qd_claimed_shape_check(const qd_shape *shape, const char *field, qd_error *err);
 
-/* Fails if two tensors among `entries` have one name. */
+/* Fails if two of the entries have one name. */
 qd_status qd_check_names_differ(qd_arena *arena, qd_entries entries, qd_error *err);
 
 uint64_t qd_read_little_endian(const uint8_t *bytes, size_t size);

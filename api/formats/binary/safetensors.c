@@ -68,7 +68,7 @@ static qd_status read_dtype(const char *dtype, qd_entry *entry, qd_error *err)
         if (strcmp(dtype, qd_opaque_dtypes[i].safetensors_dtype) == 0)
             return read_opaque_dtype(i, entry, err);
     return qd_fail(err, QD_UNSUPPORTED, entry->name, "has the dtype %s, which is not read; convert it to float32 (F32)",
-                   qd_excerpt_of((qd_bytes){(const uint8_t *)dtype, strlen(dtype)}).text);
+                   qd_excerpt_of(qd_bytes_of(dtype)).text);
 }
 
 static qd_status read_description(const json_t *description, placed_tensor *out, qd_error *err)
@@ -125,7 +125,7 @@ static qd_status read_metadata(qd_arena *arena, qd_bytes text, qd_entries *out, 
             return status;
         }
         entry->kind = QD_ENTRY_METADATA;
-        entry->text = (qd_bytes){(const uint8_t *)value, strlen(value)};
+        entry->text = qd_bytes_of(value);
     }
     return QD_OK;
 }
@@ -188,5 +188,5 @@ qd_status qd_safetensors_read_header(qd_arena *arena, qd_bytes header, qd_binary
     QD_TRY(lay_end_to_end(tensors, count, out, err));
     for (size_t i = 0; i < metadata.count; i++)
         out->entries.items[out->entries.count++] = metadata.items[i];
-    return qd_check_names_differ(arena, out->entries, err);
+    return qd_check_names_differ(arena, (qd_entries){out->entries.items, count}, err);
 }

@@ -195,20 +195,15 @@ static size_t ornament_length(qd_bytes text)
 {
     if (text.data[0] != 0 && strchr(" ,.;'\"_%$()[]|<>+", text.data[0]))
         return 1;
-    static const char *const ornaments[] = {"€", "£", "¥", EN_DASH, MINUS_SIGN, NO_BREAK_SPACE, NARROW_NO_BREAK_SPACE};
-    for (size_t i = 0; i < QD_COUNT(ornaments); i++)
-        if (qd_bytes_start_with(text, ornaments[i]))
-            return strlen(ornaments[i]);
-    return 0;
+    static const char *const ornaments[] = {"€", "£", "¥", EN_DASH, MINUS_SIGN, NO_BREAK_SPACE, NARROW_NO_BREAK_SPACE,
+                                            NULL};
+    return qd_known_prefix(text, ornaments);
 }
 
 bool qd_starts_with_spreadsheet_error(qd_bytes text)
 {
-    static const char *const errors[] = {"#N/A", "#DIV/0!", "#VALUE!", "#NUM!", "#REF!", "#NAME?", "#NULL!"};
-    for (size_t i = 0; i < QD_COUNT(errors); i++)
-        if (qd_bytes_start_with(text, errors[i]))
-            return true;
-    return false;
+    static const char *const errors[] = {"#N/A", "#DIV/0!", "#VALUE!", "#NUM!", "#REF!", "#NAME?", "#NULL!", NULL};
+    return qd_known_prefix(text, errors) > 0;
 }
 
 bool qd_cell_is_meant_as_value(qd_bytes cell)

@@ -3,7 +3,7 @@
 #include <errno.h>
 #include <iconv.h>
 #include <stdio.h>
-#include <string.h>
+#include <stdlib.h>
 #include <unistr.h>
 
 bool qd_bytes_start_with(qd_bytes bytes, const char *prefix)
@@ -24,6 +24,21 @@ qd_bytes qd_bytes_trim(qd_bytes text)
     while (text.size > 0 && qd_is_space((char)text.data[text.size - 1]))
         text.size--;
     return text;
+}
+
+size_t qd_known_prefix(qd_bytes bytes, const char *const *prefixes)
+{
+    while (*prefixes && !qd_bytes_start_with(bytes, *prefixes))
+        prefixes++;
+    return *prefixes ? strlen(*prefixes) : 0;
+}
+
+qd_bytes qd_take_until(qd_bytes *text, char mark)
+{
+    const uint8_t *found = memchr(text->data, mark, text->size);
+    const qd_bytes before = {text->data, found ? (size_t)(found - text->data) : text->size};
+    *text = qd_bytes_after(*text, before.size + (found != NULL));
+    return before;
 }
 
 size_t qd_utf8_length(qd_bytes text)
@@ -75,6 +90,20 @@ qd_status qd_text_decode(qd_arena *arena, qd_bytes text, qd_bytes *out, qd_error
         text = qd_bytes_after(text, 3);
     *out = text;
     return QD_OK;
+}
+
+int qd_compare_names(const void *a, const void *b)
+{
+    return strcmp(*(const char *const *)a, *(const char *const *)b);
+}
+
+const char *qd_repeated_name(void *items, size_t count, size_t size)
+{
+    qsort(items, count, size, qd_compare_names);
+    for (const char *item = items; count > 1; item += size, count--)
+        if (qd_compare_names(item, item + size) == 0)
+            return *(const char *const *)(const void *)item;
+    return NULL;
 }
 
 qd_excerpt qd_excerpt_of(qd_bytes text)

@@ -68,7 +68,7 @@ static qd_status deliver(qd_arena *arena, qd_bytes bytes, delivery how, gatherer
         .limits = how.limits.max_body > 0 ? how.limits : (qd_limits){1 << 20, 1 << 20},
         .declared_size = how.declared ? (int64_t)bytes.size : -1,
         .declared_gzip = how.declared_gzip,
-        .sink = how.streamed ? &sink : NULL,
+        .sink = how.streamed ? sink : (qd_body_sink){0},
     };
     qd_body_reader *reader = NULL;
     QD_TRY(qd_body_reader_new(&context, &options, &reader, &out->error));

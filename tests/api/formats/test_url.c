@@ -18,9 +18,9 @@ Test(url, a_query_becomes_decoded_entries)
 
 Test(url, a_segment_keeps_its_plus_and_is_decoded_once)
 {
-    const char *name = NULL;
-    cr_assert(qd_url_read_segment(arena, bytes_of("a+b%2F%252F"), "name", &name, &err) == QD_OK);
-    cr_expect_str_eq(name, "a+b/%2F");
+    qd_bytes name;
+    cr_assert(qd_url_decode(arena, bytes_of("a+b%2F%252F"), '+', "name", &name, &err) == QD_OK);
+    cr_expect_str_eq((const char *)name.data, "a+b/%2F");
 }
 
 Test(url, what_is_not_text_is_refused)
