@@ -36,8 +36,8 @@ static qd_status open_record(qd_txn *txn, const qd_calibrator_query *query, cons
     return qd_about_calibrator(record->name, status, err);
 }
 
-qd_status qd_get_calibrator(qd_txn *txn, const qd_calibrator_query *query, const char *name, qd_calibrator_record *out,
-                            qd_error *err)
+static qd_status get_calibrator(qd_txn *txn, const qd_calibrator_query *query, const char *name,
+                                qd_calibrator_record *out, qd_error *err)
 {
     qd_record record;
     QD_TRY(qd_store_get_record(txn, query->arena, QD_RECORD_CALIBRATOR, query->session, name,
@@ -49,13 +49,9 @@ qd_status qd_get_calibrator(qd_txn *txn, const qd_calibrator_query *query, const
 qd_status qd_find_calibrator(qd_txn *txn, const qd_calibrator_query *query, const char *name, qd_calibrator_record *out,
                              bool *found, qd_error *err)
 {
-    qd_error failure;
-    const qd_status status = qd_get_calibrator(txn, query, name, out, &failure);
+    const qd_status status = get_calibrator(txn, query, name, out, err);
     *found = status == QD_OK;
-    if (status == QD_OK || status == QD_NOT_FOUND)
-        return QD_OK;
-    *err = failure;
-    return status;
+    return status == QD_NOT_FOUND ? QD_OK : status;
 }
 
 qd_status qd_put_calibrator(qd_txn *txn, qd_arena *arena, const char *session, qd_calibrator_record *record,
@@ -80,7 +76,7 @@ qd_status qd_list_calibrators(qd_txn *txn, const qd_calibrator_query *query, con
     if (!out->items)
         return qd_failure(err);
     if (name)
-        return qd_get_calibrator(txn, query, name, out->items, err);
+        return get_calibrator(txn, query, name, out->items, err);
     for (size_t i = 0; i < out->count; i++)
         QD_TRY(open_record(txn, query, &records[i], &out->items[i], err));
     return QD_OK;

@@ -20,11 +20,7 @@ typedef struct qd_calibrator_query {
     qd_depth depth;
 } qd_calibrator_query;
 
-/* Fails with QD_NOT_FOUND if the calibrator does not exist. */
-qd_status qd_get_calibrator(qd_txn *txn, const qd_calibrator_query *query, const char *name, qd_calibrator_record *out,
-                            qd_error *err);
-
-/* Like qd_get_calibrator, but a missing calibrator is no error, and sets `*found` to false. */
+/* A missing calibrator is no error, and sets `*found` to false. */
 qd_status qd_find_calibrator(qd_txn *txn, const qd_calibrator_query *query, const char *name, qd_calibrator_record *out,
                              bool *found, qd_error *err);
 
@@ -37,7 +33,7 @@ typedef struct qd_calibrator_list {
     size_t count;
 } qd_calibrator_list;
 
-/* Lists the calibrator called `name`, or all in the session if `name` is NULL. */
+/* Lists the calibrator called `name`, or all in the session if `name` is NULL. A missing one gives QD_NOT_FOUND. */
 qd_status qd_list_calibrators(qd_txn *txn, const qd_calibrator_query *query, const char *name, qd_calibrator_list *out,
                               qd_error *err);
 

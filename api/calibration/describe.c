@@ -52,16 +52,13 @@ static qd_status put_scale(const qd_context *context, qd_value *object, const qd
                            const qd_chosen_range *chosen, qd_error *err)
 {
     qd_tensor scale, zero_point;
-    qd_error failure;
     qd_status status = QD_NOT_FINITE;
     if (chosen) {
         const qd_range range = qd_range_of(chosen);
-        status = qd_derive_scale(context, scheme, &range, &scale, &zero_point, &failure);
+        status = qd_derive_scale(context, scheme, &range, &scale, &zero_point, err);
     }
-    if (status != QD_OK && status != QD_NOT_FINITE) {
-        *err = failure;
+    if (status != QD_OK && status != QD_NOT_FINITE)
         return status;
-    }
     qd_put_tensor(object, "scale", status == QD_OK ? &scale : NULL);
     qd_put_tensor(object, "zero_point", status == QD_OK ? &zero_point : NULL);
     return QD_OK;

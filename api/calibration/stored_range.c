@@ -27,12 +27,6 @@ static qd_status range_for_input(const qd_call *call, const qd_stored_calibrator
     return qd_recall_range(call, &out->settings, &stored->summary, &out->chosen, err);
 }
 
-static qd_status use_range(qd_call *call, const qd_calibrated *request, const calibrated_range *range, qd_error *err)
-{
-    const qd_range given = qd_range_of(&range->chosen);
-    return request->use(call, request->args, &range->settings.scheme, &given, err);
-}
-
 qd_status qd_with_calibrated_range(qd_call *call, const qd_calibrated *request, qd_error *err)
 {
     qd_calibrator_list list;
@@ -40,7 +34,8 @@ qd_status qd_with_calibrated_range(qd_call *call, const qd_calibrated *request, 
     calibrated_range range;
     const qd_status status = range_for_input(call, &list.items[0].stored, request->scheme, request->input, &range, err);
     QD_TRY(qd_about_calibrator(request->name, status, err));
-    return use_range(call, request, &range, err);
+    const qd_range given = qd_range_of(&range.chosen);
+    return request->use(call, request->args, &range.settings.scheme, &given, err);
 }
 
 typedef struct observation {
@@ -70,7 +65,8 @@ static qd_status answer_observation(qd_call *call, const qd_stored_calibrator *m
         QD_TRY(qd_call_restart_reply(call, err));
     seen->has_reply = true;
     seen->range = range;
-    QD_TRY(use_range(call, request, &seen->range, err));
+    const qd_range given = qd_range_of(&seen->range.chosen);
+    QD_TRY(request->use(call, request->args, &seen->range.settings.scheme, &given, err));
     return qd_call_encode_reply(call, err);
 }
 

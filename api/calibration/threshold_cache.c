@@ -55,37 +55,27 @@ static XXH128_hash_t key_of(XXH64_hash_t seed, const qd_calibrator_settings *set
     return XXH3_128bits_withSeed(&inputs, sizeof inputs, seed);
 }
 
-static entry find(qd_threshold_cache *cache, XXH128_hash_t key)
-{
-    const entry *set = cache->sets[key.low64 % SETS];
-    entry found = {.key = key};
-    pthread_mutex_lock(&cache->lock);
-    for (size_t way = 0; way < WAYS && !found.is_used; way++)
-        if (XXH128_isEqual(set[way].key, key))
-            found = set[way];
-    pthread_mutex_unlock(&cache->lock);
-    return found;
-}
-
-static void keep(qd_threshold_cache *cache, XXH128_hash_t key, float threshold)
-{
-    entry *set = cache->sets[key.low64 % SETS];
-    pthread_mutex_lock(&cache->lock);
-    memmove(set + 1, set, (WAYS - 1) * sizeof *set);
-    set[0] = (entry){key, threshold, true};
-    pthread_mutex_unlock(&cache->lock);
-}
-
 qd_status qd_recall_range(const qd_call *call, const qd_calibrator_settings *settings, const qd_summary *summary,
                           qd_chosen_range *out, qd_error *err)
 {
     qd_threshold_cache *cache = call->service->threshold_cache;
     if (!cache || !qd_keeps_histogram(settings))
         return qd_choose_range(&call->context, settings, summary, out, err);
-    entry known = find(cache, key_of(cache->seed, settings, summary));
+
+    entry known = {.key = key_of(cache->seed, settings, summary)};
+    entry *set = cache->sets[known.key.low64 % SETS];
+    pthread_mutex_lock(&cache->lock);
+    for (size_t way = 0; way < WAYS && !known.is_used; way++)
+        if (XXH128_isEqual(set[way].key, known.key))
+            known = set[way];
+    pthread_mutex_unlock(&cache->lock);
+
     if (!known.is_used) {
         QD_TRY(qd_find_threshold(&call->context, settings, summary, &known.threshold, err));
-        keep(cache, known.key, known.threshold);
+        pthread_mutex_lock(&cache->lock);
+        memmove(set + 1, set, (WAYS - 1) * sizeof *set);
+        set[0] = (entry){known.key, known.threshold, true};
+        pthread_mutex_unlock(&cache->lock);
     }
     return qd_range_within(call->context.arena, summary, known.threshold, out, err);
 }

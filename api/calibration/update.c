@@ -66,20 +66,21 @@ static qd_status confirm(pending_update *pending, const qd_calibrator_record *re
     return qd_fail(err, QD_BUSY, NULL, "the calibrator has changed; send the batch again");
 }
 
-/* `query->arena` is scratch space. */
-static qd_status commit_item(pending_update *pending, qd_txn *txn, const qd_calibrator_query *query,
-                             const qd_contribution *item, qd_error *err)
+static qd_status commit_item(pending_update *pending, qd_txn *txn, const qd_contribution *item, qd_error *err)
 {
+    qd_arena *scratch QD_SCOPED = qd_arena_sibling(pending->call->context.arena, err);
+    if (!scratch)
+        return qd_failure(err);
+    const qd_calibrator_query query = {scratch, pending->update->session, QD_READ_SUMMARY};
     qd_calibrator_record record;
     bool found = false;
-    QD_TRY(qd_find_calibrator(txn, query, item->name, &record, &found, err));
+    QD_TRY(qd_find_calibrator(txn, &query, item->name, &record, &found, err));
     record.name = item->name;
     if (pending->update->batch)
         QD_TRY(confirm(pending, found ? &record : NULL, err));
-    const qd_status status =
-        qd_apply_contribution(query->arena, item, found ? &record.stored : NULL, &record.stored, err);
+    const qd_status status = qd_apply_contribution(scratch, item, found ? &record.stored : NULL, &record.stored, err);
     QD_TRY(qd_about_calibrator(item->name, status, err));
-    QD_TRY(qd_store_contribution(txn, query->arena, query->session, item, &record, err));
+    QD_TRY(qd_store_contribution(txn, scratch, query.session, item, &record, err));
     if (!pending->calibrators)
         return QD_OK;
     return qd_put_progress(pending->call->context.arena, qd_put_object(pending->calibrators, item->name),
@@ -88,16 +89,11 @@ static qd_status commit_item(pending_update *pending, qd_txn *txn, const qd_cali
 
 static qd_status commit_items(qd_call *call, qd_txn *txn, const qd_session *session, void *state, qd_error *err)
 {
+    (void)call, (void)session;
     pending_update *pending = state;
     const qd_update *update = pending->update;
-    for (size_t i = 0; i < update->count; i++) {
-        const qd_calibrator_query query = {qd_arena_sibling(call->context.arena, err), session->id, QD_READ_SUMMARY};
-        if (!query.arena)
-            return qd_failure(err);
-        const qd_status status = commit_item(pending, txn, &query, &update->items[i], err);
-        qd_arena_free(query.arena);
-        QD_TRY(status);
-    }
+    for (size_t i = 0; i < update->count; i++)
+        QD_TRY(commit_item(pending, txn, &update->items[i], err));
     return QD_OK;
 }
 

@@ -170,18 +170,14 @@ static qd_status handle_calibrate(qd_call *call, const void *untyped, qd_error *
     return qd_update_calibrators(call, &update, err);
 }
 
-typedef struct merge_args {
-    qd_text_arg session;
-} merge_args;
-
 static const qd_field merge_fields[] = {
-    {QD_FIELD(merge_args, session, SESSION), .required = true, .help = "The session, which is made if need be."},
+    {QD_FIELD(calibrate_args, session, SESSION), .required = true, .help = "The session, which is made if need be."},
     {0},
 };
 
 static qd_status handle_merge(qd_call *call, const void *untyped, qd_error *err)
 {
-    const merge_args *args = untyped;
+    const calibrate_args *args = untyped;
     qd_update update = {.session = args->session.value};
     QD_TRY(qd_read_state_file(&call->context, &call->body, &update.items, &update.count, err));
     return qd_update_calibrators(call, &update, err);
@@ -203,7 +199,7 @@ const qd_route qd_calibrate_routes[] = {
         .summary = "Merge a state file, exactly as if its batches had been sent.",
         .flags = QD_ROUTE_READS_FILE,
         .fields = merge_fields,
-        .args_size = sizeof(merge_args),
+        .args_size = sizeof(calibrate_args),
         .handle = handle_merge,
     },
     {0},

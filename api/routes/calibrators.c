@@ -12,7 +12,6 @@ typedef struct calibrator_args {
     qd_text_arg name;
     qd_settings_args settings;
     qd_reading_args reading;
-    qd_scheme_args scheme;
     qd_bool_arg histogram;
     qd_bool_arg frozen;
 } calibrator_args;
@@ -24,7 +23,7 @@ static const qd_field get_fields[] = {
     {SESSION_FIELD},
     {NAME_FIELD},
     {QD_FIELD(calibrator_args, reading, GROUP), .fields = qd_reading_fields},
-    {QD_FIELD(calibrator_args, scheme, GROUP), .fields = qd_scheme_fields},
+    {QD_FIELD(calibrator_args, settings.scheme, GROUP), .fields = qd_scheme_fields},
     {QD_FIELD(calibrator_args, histogram, BOOL), .fallback = "false", .help = "Add the histogram's occupied bins."},
     {0},
 };
@@ -32,7 +31,7 @@ static const qd_field get_fields[] = {
 static const qd_field list_fields[] = {
     {SESSION_FIELD},
     {QD_FIELD(calibrator_args, reading, GROUP), .fields = qd_reading_fields},
-    {QD_FIELD(calibrator_args, scheme, GROUP), .fields = qd_scheme_fields},
+    {QD_FIELD(calibrator_args, settings.scheme, GROUP), .fields = qd_scheme_fields},
     {0},
 };
 
@@ -78,7 +77,7 @@ static qd_status handle_get(qd_call *call, const void *untyped, qd_error *err)
     const qd_calibrator_record *record = list.items;
 
     qd_calibrator_settings settings;
-    qd_status status = qd_settings_for_reading(&record->stored, &args->reading, &args->scheme, &settings, err);
+    qd_status status = qd_settings_for_reading(&record->stored, &args->reading, &args->settings.scheme, &settings, err);
     if (status == QD_OK)
         status = answer_with(call, args->session.value, record, &settings, err);
     if (status == QD_OK && args->histogram.value)
@@ -92,7 +91,7 @@ static qd_status handle_list(qd_call *call, const void *untyped, qd_error *err)
     qd_calibrator_list list;
     qd_calibrator_settings *settings = NULL;
     QD_TRY(qd_read_calibrators(call, args->session.value, NULL, QD_READ_SUMMARY, &list, err));
-    QD_TRY(qd_settings_for_list(call->context.arena, &list, &args->reading, &args->scheme, &settings, err));
+    QD_TRY(qd_settings_for_list(call->context.arena, &list, &args->reading, &args->settings.scheme, &settings, err));
 
     qd_put_text(call->reply, "session", args->session.value);
     qd_value *calibrators = qd_put_object(call->reply, "calibrators");

@@ -17,11 +17,6 @@ static const char *const activation_modes[] = {[QD_ACTIVATIONS_DYNAMIC] = "dynam
                                                [QD_ACTIVATIONS_FLOAT] = "float",
                                                NULL};
 
-typedef struct layer {
-    const linear_args *args;
-    size_t max_output_bytes;
-} layer;
-
 static qd_shape output_shape(const qd_shape *input, const qd_weight *weight)
 {
     qd_shape shape = *input;
@@ -29,10 +24,10 @@ static qd_shape output_shape(const qd_shape *input, const qd_weight *weight)
     return shape;
 }
 
-static qd_status check_shapes(const qd_weight *weight, const void *state, qd_error *err)
+static qd_status check_shapes(const qd_call *call, const qd_weight *weight, qd_error *err)
 {
-    const layer *call = state;
-    const qd_shape *input = &call->args->input.value.shape, *bias = &call->args->bias.value.shape;
+    const linear_args *args = call->args;
+    const qd_shape *input = &args->input.value.shape, *bias = &args->bias.value.shape;
     const qd_label weight_text = qd_shape_text(&weight->shape);
     if (weight->shape.rank != 2 || qd_shape_count(&weight->shape) == 0)
         return qd_fail(err, QD_INVALID, "weights", "'%s' has the shape %s; name a matrix, [out, in]", weight->name,
@@ -40,17 +35,17 @@ static qd_status check_shapes(const qd_weight *weight, const void *state, qd_err
     if (input->rank == 0 || input->dims[input->rank - 1] != weight->shape.dims[1])
         return qd_fail(err, QD_INVALID, "input", "has the shape %s, and '%s' has %s; send [..., %zu]",
                        qd_shape_text(input).text, weight->name, weight_text.text, weight->shape.dims[1]);
-    if (call->args->bias.given && (bias->rank != 1 || bias->dims[0] != weight->shape.dims[0]))
+    if (args->bias.given && (bias->rank != 1 || bias->dims[0] != weight->shape.dims[0]))
         return qd_fail(err, QD_INVALID, "bias", "has the shape %s, and '%s' has %s; send [%zu]",
                        qd_shape_text(bias).text, weight->name, weight_text.text, weight->shape.dims[0]);
 
     const qd_shape output = output_shape(input, weight);
     QD_TRY(qd_shape_check(&output, "input", err));
-    if (qd_shape_count(&output) > call->max_output_bytes / sizeof(float))
+    if (qd_shape_count(&output) > call->service->limits.max_body / sizeof(float))
         return qd_fail(
             err, QD_TOO_LARGE, "input",
             "would give an output of %s, which is over the %zu bytes of --max-body; send fewer rows at a time",
-            qd_shape_text(&output).text, call->max_output_bytes);
+            qd_shape_text(&output).text, call->service->limits.max_body);
     return QD_OK;
 }
 
@@ -61,18 +56,17 @@ static void add_bias(size_t rows, size_t columns, const float *restrict bias, fl
             output[row * columns + column] += bias[column];
 }
 
-static qd_status apply_layer(const qd_context *context, const linear_args *args, const qd_operand *operand,
-                             float *output, qd_error *err)
+static qd_status apply_layer(const linear_args *args, const qd_operand *operand, float *output, qd_error *err)
 {
     const size_t columns = operand->source.weight.shape.dims[0], depth = operand->source.weight.shape.dims[1];
     const size_t rows = qd_tensor_count(&args->input.value) / depth;
     if (rows == 0)
         return QD_OK;
     const qd_tensor matrix = {QD_F32, {2, {rows, depth}}, args->input.value.data};
-    QD_TRY(qd_operand_multiply(context, operand, &matrix, output, err));
+    QD_TRY(qd_operand_multiply(operand, &matrix, output, err));
     if (args->bias.given)
         add_bias(rows, columns, args->bias.value.data, output);
-    if (!context->kernels->all_finite(rows * columns, output))
+    if (!operand->context->kernels->all_finite(rows * columns, output))
         return qd_fail(err, QD_NOT_FINITE, "output", "is not finite in float32; scale the input or the weights down");
     return QD_OK;
 }
@@ -84,18 +78,16 @@ static qd_status handle_linear(qd_call *call, const void *arguments, qd_error *e
     if (args->bias.given)
         QD_TRY(qd_tensor_check_finite(&call->context, &args->bias.value, "bias", err));
 
-    const layer checked = {args, call->service->limits.max_body};
-    const qd_operand_request request = {args->session.value, args->weights.value,
-                                        (qd_activation_mode)args->activations.value, check_shapes, &checked};
     qd_operand operand;
-    QD_TRY(qd_operand_get(call, &request, &operand, err));
+    QD_TRY(qd_operand_get(call, args->session.value, args->weights.value, (qd_activation_mode)args->activations.value,
+                          check_shapes, &operand, err));
 
     const qd_shape shape = output_shape(&args->input.value.shape, &operand.source.weight);
     qd_tensor output;
     float *values = qd_tensor_new(call->context.arena, QD_F32, &shape, &output, err);
     if (!values)
         return qd_failure(err);
-    QD_TRY(apply_layer(&call->context, args, &operand, values, err));
+    QD_TRY(apply_layer(args, &operand, values, err));
     qd_put_tensor(call->reply, "output", &output);
     qd_put_text(call->reply, "activations", activation_modes[operand.mode]);
     return QD_OK;

@@ -8,9 +8,16 @@ static const char *const formula_names[] = {"google", "cambricon", NULL}; /* In 
 enum { SCHEME_SYMMETRIC, SCHEME_AFFINE };
 static const char *const scheme_names[] = {"symmetric", "affine", NULL};
 
+/* The modules share this struct. The table of fields of each names the members that it uses. */
 typedef struct module_args {
     qd_tensor_arg input;
     qd_int_arg quantization_formula, quantization_bit, quantization_scheme;
+    qd_tensor_arg scale, zero_point;
+    qd_bool_arg per_layer_quantization;
+    qd_tensor_arg current_train_step, moving_max, moving_min;
+    qd_bool_arg training;
+    qd_int_arg stop_update_after_iters;
+    qd_number_arg momentum;
 } module_args;
 
 static const qd_field module_fields[] = {
@@ -40,85 +47,67 @@ static void put_scales(qd_value *reply, const qd_oneflow_scales *scales)
 
 /* quantization and fake_quantization */
 
-typedef struct rounding_args {
-    module_args module;
-    qd_tensor_arg scale, zero_point;
-} rounding_args;
-
 static const qd_field rounding_fields[] = {
-    {QD_FIELD(rounding_args, module, GROUP), .fields = module_fields},
-    {QD_FIELD(rounding_args, scale, FLOATS), .required = true,
+    {.type = QD_FIELD_GROUP, .fields = module_fields},
+    {QD_FIELD(module_args, scale, FLOATS), .required = true,
      .help = "One number, or one for each index along dimension 0."},
-    {QD_FIELD(rounding_args, zero_point, FLOATS), .required = true,
+    {QD_FIELD(module_args, zero_point, FLOATS), .required = true,
      .help = "One number for each scale; only the affine scheme uses it."},
     {0},
 };
 
 static qd_status handle_rounding(qd_call *call, const void *arguments, qd_error *err)
 {
-    const rounding_args *args = arguments;
+    const module_args *args = arguments;
     const bool *keep_codes = call->route->variant;
-    const qd_oneflow_scheme scheme = scheme_from(&args->module);
+    const qd_oneflow_scheme scheme = scheme_from(args);
     const qd_oneflow_scales scales = {args->scale.value, args->zero_point.value};
     qd_tensor output;
-    QD_TRY(qd_oneflow_quantize(&call->context, &args->module.input.value, &scheme, &scales, *keep_codes, &output, err));
+    QD_TRY(qd_oneflow_quantize(&call->context, &args->input.value, &scheme, &scales, *keep_codes, &output, err));
     qd_put_tensor(call->reply, "output", &output);
     return QD_OK;
 }
 
 /* min_max_observer */
 
-typedef struct observer_args {
-    module_args module;
-    qd_bool_arg per_layer_quantization;
-} observer_args;
-
 static const qd_field observer_fields[] = {
-    {QD_FIELD(observer_args, module, GROUP), .fields = module_fields},
-    {QD_FIELD(observer_args, per_layer_quantization, BOOL), .fallback = "true",
+    {.type = QD_FIELD_GROUP, .fields = module_fields},
+    {QD_FIELD(module_args, per_layer_quantization, BOOL), .fallback = "true",
      .help = "False gives a scale for each index along dimension 0."},
     {0},
 };
 
 static qd_status handle_observer(qd_call *call, const void *arguments, qd_error *err)
 {
-    const observer_args *args = arguments;
-    const qd_oneflow_scheme scheme = scheme_from(&args->module);
+    const module_args *args = arguments;
+    const qd_oneflow_scheme scheme = scheme_from(args);
     qd_oneflow_scales scales;
-    QD_TRY(qd_oneflow_min_max_observer(&call->context, &args->module.input.value, &scheme,
-                                       args->per_layer_quantization.value, &scales, err));
+    QD_TRY(qd_oneflow_min_max_observer(&call->context, &args->input.value, &scheme, args->per_layer_quantization.value,
+                                       &scales, err));
     put_scales(call->reply, &scales);
     return QD_OK;
 }
 
 /* moving_average_min_max_observer */
 
-typedef struct average_args {
-    module_args module;
-    qd_tensor_arg current_train_step, moving_max, moving_min;
-    qd_bool_arg training;
-    qd_int_arg stop_update_after_iters;
-    qd_number_arg momentum;
-} average_args;
-
 static const qd_field average_fields[] = {
-    {QD_FIELD(average_args, module, GROUP), .fields = module_fields},
-    {QD_FIELD(average_args, current_train_step, CODES), .required = true, .help = "The step's number, one integer."},
-    {QD_FIELD(average_args, moving_max, FLOATS), .fallback = "0",
+    {.type = QD_FIELD_GROUP, .fields = module_fields},
+    {QD_FIELD(module_args, current_train_step, CODES), .required = true, .help = "The step's number, one integer."},
+    {QD_FIELD(module_args, moving_max, FLOATS), .fallback = "0",
      .help = "The last reply's `moving_max`; 0 starts afresh."},
-    {QD_FIELD(average_args, moving_min, FLOATS), .fallback = "0",
+    {QD_FIELD(module_args, moving_min, FLOATS), .fallback = "0",
      .help = "The last reply's `moving_min`; 0 starts afresh."},
-    {QD_FIELD(average_args, training, BOOL), .fallback = "true", .help = "False leaves the averages as they are."},
-    {QD_FIELD(average_args, stop_update_after_iters, INT), .fallback = "1",
+    {QD_FIELD(module_args, training, BOOL), .fallback = "true", .help = "False leaves the averages as they are."},
+    {QD_FIELD(module_args, stop_update_after_iters, INT), .fallback = "1",
      .help = "The last step that moves the averages, at least 1."},
-    {QD_FIELD(average_args, momentum, FLOAT), .fallback = "0.95", .help = "The weight of the old average."},
+    {QD_FIELD(module_args, momentum, FLOAT), .fallback = "0.95", .help = "The weight of the old average."},
     {0},
 };
 
 static qd_status handle_average(qd_call *call, const void *arguments, qd_error *err)
 {
-    const average_args *args = arguments;
-    const qd_oneflow_scheme scheme = scheme_from(&args->module);
+    const module_args *args = arguments;
+    const qd_oneflow_scheme scheme = scheme_from(args);
     const qd_oneflow_schedule schedule = {
         .training = args->training.value,
         .current_train_step = args->current_train_step.value,
@@ -127,26 +116,26 @@ static qd_status handle_average(qd_call *call, const void *arguments, qd_error *
     };
     qd_oneflow_average average = {args->moving_max.value, args->moving_min.value};
     qd_oneflow_scales scales;
-    QD_TRY(qd_oneflow_moving_average_observer(&call->context, &args->module.input.value, &scheme, &schedule, &average,
-                                              &scales, err));
+    QD_TRY(qd_oneflow_moving_average_observer(&call->context, &args->input.value, &scheme, &schedule, &average, &scales,
+                                              err));
     put_scales(call->reply, &scales);
     qd_put_tensor(call->reply, "moving_max", &average.moving_max);
     qd_put_tensor(call->reply, "moving_min", &average.moving_min);
     return QD_OK;
 }
 
-#define MODULE(module, field_list, args_type, handler)                                                                 \
+#define MODULE(module, field_list, handler)                                                                            \
     .methods = QD_POST | QD_PUT, .path = "/oneflow/" module, .flags = QD_ROUTE_TENSORS, .fields = (field_list),        \
-    .args_size = sizeof(args_type), .handle = (handler)
+    .args_size = sizeof(module_args), .handle = (handler)
 
 const qd_route qd_oneflow_routes[] = {
-    {MODULE("quantization", rounding_fields, rounding_args, handle_rounding), .variant = &(const bool){true},
+    {MODULE("quantization", rounding_fields, handle_rounding), .variant = &(const bool){true},
      .summary = "Turn numbers into codes, as OneFlow does"},
-    {MODULE("fake_quantization", rounding_fields, rounding_args, handle_rounding), .variant = &(const bool){false},
+    {MODULE("fake_quantization", rounding_fields, handle_rounding), .variant = &(const bool){false},
      .summary = "Round numbers to their codes' values, as OneFlow does"},
-    {MODULE("min_max_observer", observer_fields, observer_args, handle_observer),
+    {MODULE("min_max_observer", observer_fields, handle_observer),
      .summary = "Derive a scale and zero point from a tensor's extremes, as OneFlow does"},
-    {MODULE("moving_average_min_max_observer", average_fields, average_args, handle_average),
+    {MODULE("moving_average_min_max_observer", average_fields, handle_average),
      .summary = "Derive a scale and zero point from moving averages of extremes, as OneFlow does"},
     {0},
 };

@@ -5,35 +5,14 @@
 #include "api/routes/routes.h"
 #include "core/schemes/scheme.h"
 
-typedef struct range_args {
-    qd_tensor_arg scale;
-    qd_tensor_arg zero_point;
-    qd_tensor_arg amax;
-    qd_tensor_arg min;
-    qd_tensor_arg max;
-    qd_text_arg session;
-    qd_text_arg name;
-} range_args;
-
-static const qd_field range_fields[] = {
-    {QD_FIELD(range_args, scale, FLOATS), .help = "The scale of each group, used as it is."},
-    {QD_FIELD(range_args, zero_point, FLOATS), .help = "The code of 0 in each group; it goes with scale."},
-    {QD_FIELD(range_args, amax, FLOATS), .help = "The largest magnitude of each group, from which the scale follows."},
-    {QD_FIELD(range_args, min, FLOATS), .help = "The lower end of each group's range; it goes with max."},
-    {QD_FIELD(range_args, max, FLOATS), .help = "The upper end of each group's range; it goes with min."},
-    {QD_FIELD(range_args, session, SESSION),
-     .help = "Takes the range, and the default scheme, from a calibrator here."},
-    {QD_FIELD(range_args, name, NAME), .fallback = "input", .help = "That calibrator's name."},
-    {0},
-};
-
 /* The five routes share this struct. The table of fields of each route names the members that it uses. */
 typedef struct quantize_args {
     qd_tensor_arg input;
     qd_tensor_arg values;
     qd_tensor_arg gradients;
     qd_scheme_args scheme;
-    range_args range;
+    qd_tensor_arg scale, zero_point, amax, min, max;
+    qd_text_arg session, name;
     qd_bool_arg report;
     qd_bool_arg packed;
     qd_ints_arg shape;
@@ -44,7 +23,7 @@ typedef struct quantize_args {
 
 static qd_status check_observing(const quantize_args *args, qd_error *err)
 {
-    if (args->observe.value && !args->range.session.given)
+    if (args->observe.value && !args->session.given)
         return qd_fail(err, QD_INVALID, "observe", "feeds a calibrator; give its session, and perhaps its name");
     const qd_method_args *settings = &args->settings;
     const bool has_settings = settings->method.given || settings->percentile.given ||
@@ -62,14 +41,14 @@ static bool is_stated(const qd_range *range)
     return range->scale || range->zero_point || range->amax || range->min || range->max;
 }
 
-static qd_range stated_range(const range_args *source)
+static qd_range stated_range(const quantize_args *args)
 {
     return (qd_range){
-        .scale = qd_tensor_if_given(&source->scale),
-        .zero_point = qd_tensor_if_given(&source->zero_point),
-        .amax = qd_tensor_if_given(&source->amax),
-        .min = qd_tensor_if_given(&source->min),
-        .max = qd_tensor_if_given(&source->max),
+        .scale = qd_tensor_if_given(&args->scale),
+        .zero_point = qd_tensor_if_given(&args->zero_point),
+        .amax = qd_tensor_if_given(&args->amax),
+        .min = qd_tensor_if_given(&args->min),
+        .max = qd_tensor_if_given(&args->max),
     };
 }
 
@@ -78,10 +57,10 @@ static qd_status begin_early_range(qd_call *call, const void *raw_args, const qd
 {
     (void)tensors;
     const quantize_args *args = raw_args;
-    const qd_range range = stated_range(&args->range);
+    const qd_range range = stated_range(args);
     qd_scheme scheme;
     qd_error ignored;
-    if (is_stated(&range) || args->range.session.given ||
+    if (is_stated(&range) || args->session.given ||
         qd_scheme_from_args(&args->scheme, NULL, &scheme, &ignored) != QD_OK)
         return QD_OK;
     return qd_early_range_begin(call, &scheme, err);
@@ -89,15 +68,13 @@ static qd_status begin_early_range(qd_call *call, const void *raw_args, const qd
 
 static const qd_route_sink range_preview = {begin_early_range, qd_early_range_add};
 
-/* Finds the scheme and the range for `input`, wherever they come from, and hands them to `use`. */
-static qd_status with_range(qd_call *call, const quantize_args *args, const qd_tensor *input, qd_range_user use,
-                            qd_error *err)
+/* Finds the scheme and the range for `args->input`, wherever they come from, and hands them to `use`. */
+static qd_status with_range(qd_call *call, const quantize_args *args, qd_range_user use, qd_error *err)
 {
     QD_TRY(check_observing(args, err));
-    const range_args *source = &args->range;
-    qd_range range = stated_range(source);
-    if (!source->session.given) {
-        if (source->name.given)
+    qd_range range = stated_range(args);
+    if (!args->session.given) {
+        if (args->name.given)
             return qd_fail(err, QD_INVALID, "name", "names a calibrator, so it needs session too");
         qd_scheme scheme;
         QD_TRY(qd_scheme_from_args(&args->scheme, NULL, &scheme, err));
@@ -109,7 +86,7 @@ static qd_status with_range(qd_call *call, const quantize_args *args, const qd_t
         return qd_fail(err, QD_INVALID, "session",
                        "is one source of range, and scale, amax, or min and max are others; give only one");
 
-    const qd_calibrated request = {source->session.value, source->name.value, &args->scheme, input, use, args};
+    const qd_calibrated request = {args->session.value, args->name.value, &args->scheme, &args->input.value, use, args};
     if (args->observe.value)
         return qd_with_observed_range(call, &request, &args->settings, err);
     return qd_with_calibrated_range(call, &request, err);
@@ -135,7 +112,7 @@ static qd_status quantize_activation(qd_call *call, const void *raw_args, const 
 {
     const quantize_args *args = raw_args;
     qd_scheme chosen = *scheme;
-    if (!args->scheme.symmetric.given && !args->range.session.given && scheme->dtype.kind == QD_DTYPE_INT &&
+    if (!args->scheme.symmetric.given && !args->session.given && scheme->dtype.kind == QD_DTYPE_INT &&
         scheme->convention != QD_PYTORCH_QUANTIZATION)
         chosen.symmetric = false;
     return quantize(call, args, &chosen, range, err);
@@ -173,8 +150,7 @@ static qd_status differentiate(qd_call *call, const void *raw_args, const qd_sch
 /* The route's `variant` points to the qd_range_user that computes its result. */
 static qd_status handle_input(qd_call *call, const void *raw_args, qd_error *err)
 {
-    const quantize_args *args = raw_args;
-    return with_range(call, args, &args->input.value, *(const qd_range_user *)call->route->variant, err);
+    return with_range(call, raw_args, *(const qd_range_user *)call->route->variant, err);
 }
 
 /* JSON writes an empty tensor as [], whatever its shape. When an empty reply of /quantize is sent back, its scales
@@ -244,16 +220,24 @@ static qd_status handle_dequantize(qd_call *call, const void *raw_args, qd_error
         args.values.value.shape = args.input.value.shape;
 
     const qd_element element = args.values.value.element;
-    const bool has_dtype = args.scheme.dtype.given || args.scheme.num_bits.given || args.scheme.is_unsigned.given ||
-                           args.range.session.given;
+    const bool has_dtype =
+        args.scheme.dtype.given || args.scheme.num_bits.given || args.scheme.is_unsigned.given || args.session.given;
     if (!has_dtype && !args.packed.value && names_its_dtype(element))
         args.scheme.dtype = (qd_text_arg){true, qd_element_name(element)};
-    return with_range(call, &args, &args.input.value, dequantize, err);
+    return with_range(call, &args, dequantize, err);
 }
 
 static const qd_field scheme_and_range_fields[] = {
     {QD_FIELD(quantize_args, scheme, GROUP), .fields = qd_scheme_fields},
-    {QD_FIELD(quantize_args, range, GROUP), .fields = range_fields},
+    {QD_FIELD(quantize_args, scale, FLOATS), .help = "The scale of each group, used as it is."},
+    {QD_FIELD(quantize_args, zero_point, FLOATS), .help = "The code of 0 in each group; it goes with scale."},
+    {QD_FIELD(quantize_args, amax, FLOATS),
+     .help = "The largest magnitude of each group, from which the scale follows."},
+    {QD_FIELD(quantize_args, min, FLOATS), .help = "The lower end of each group's range; it goes with max."},
+    {QD_FIELD(quantize_args, max, FLOATS), .help = "The upper end of each group's range; it goes with min."},
+    {QD_FIELD(quantize_args, session, SESSION),
+     .help = "Takes the range, and the default scheme, from a calibrator here."},
+    {QD_FIELD(quantize_args, name, NAME), .fallback = "input", .help = "That calibrator's name."},
     {0},
 };
 
@@ -263,14 +247,11 @@ static const qd_field input_fields[] = {
     {0},
 };
 
-#define REPORT_FIELD                                                                                                   \
-    {                                                                                                                  \
-        QD_FIELD(quantize_args, report, BOOL), .help = "Adds a report of what was lost."                               \
-    }
+#define REPORT_FIELD QD_FIELD(quantize_args, report, BOOL), .help = "Adds a report of what was lost."
 
 static const qd_field quantize_fields[] = {
     {.type = QD_FIELD_GROUP, .fields = input_fields},
-    REPORT_FIELD,
+    {REPORT_FIELD},
     {QD_FIELD(quantize_args, packed, BOOL), .help = "Packs 2- and 4-bit codes into bytes, as ONNX does."},
     {0},
 };
@@ -289,7 +270,7 @@ static const qd_field dequantize_fields[] = {
 
 static const qd_field fake_quantize_fields[] = {
     {.type = QD_FIELD_GROUP, .fields = input_fields},
-    REPORT_FIELD,
+    {REPORT_FIELD},
     {QD_FIELD(quantize_args, observe, BOOL), .help = "First feeds the input to the calibrator, making it if need be."},
     {QD_FIELD(quantize_args, settings, GROUP), .fields = qd_method_fields},
     {0},

@@ -56,11 +56,6 @@ static qd_status put_session(qd_arena *arena, qd_value *object, const qd_session
     return put_time(arena, object, "expires_at", session->expires_ms, err);
 }
 
-typedef struct session_call {
-    qd_call *call;
-    const session_args *args;
-} session_call;
-
 static qd_status answer_with_session(qd_call *call, qd_txn *txn, const char *id, qd_error *err)
 {
     qd_session session;
@@ -72,7 +67,8 @@ static qd_status answer_with_session(qd_call *call, qd_txn *txn, const char *id,
 /* Creating a session that exists is no error and keeps its contents, so every worker of a job may make this call. */
 static qd_status create_session(qd_call *call, qd_txn *txn, const qd_session *session, void *state, qd_error *err)
 {
-    const qd_int_arg *ttl = &((const session_call *)state)->args->ttl_seconds;
+    (void)state;
+    const qd_int_arg *ttl = &((const session_args *)call->args)->ttl_seconds;
     if (ttl->given && ttl->value != session->ttl_seconds)
         QD_TRY(qd_store_set_session_ttl(txn, session->id, ttl->value, err));
     QD_TRY(answer_with_session(call, txn, session->id, err));
@@ -83,8 +79,7 @@ static qd_status create_session(qd_call *call, qd_txn *txn, const qd_session *se
 static qd_status handle_create(qd_call *call, const void *untyped, qd_error *err)
 {
     const session_args *args = untyped;
-    qd_write write = {QD_WRITE_CREATING, args->session.value, args->ttl_seconds.value, create_session,
-                      &(session_call){call, args}};
+    qd_write write = {QD_WRITE_CREATING, args->session.value, args->ttl_seconds.value, create_session, NULL};
     if (!args->session.given)
         QD_TRY(qd_call_new_session_id(call, &write.session, err));
     if (!args->session.given && !args->ttl_seconds.given)
@@ -94,34 +89,32 @@ static qd_status handle_create(qd_call *call, const void *untyped, qd_error *err
 
 static qd_status read_page(qd_txn *txn, void *state, qd_error *err)
 {
-    const session_call *asked = state;
-    qd_arena *arena = asked->call->context.arena;
-    const size_t limit = (size_t)asked->args->limit.value;
+    qd_call *call = state;
+    const session_args *args = call->args;
+    qd_arena *arena = call->context.arena;
+    const size_t limit = (size_t)args->limit.value;
     qd_session *sessions = NULL;
     size_t count = 0;
     /* Asking for one more session than the page takes shows whether another page follows. */
-    QD_TRY(qd_store_list_sessions(txn, arena, asked->args->after.value, limit + 1, &sessions, &count, err));
-    qd_value *page = qd_put_array(asked->call->reply, "sessions");
+    QD_TRY(qd_store_list_sessions(txn, arena, args->after.value, limit + 1, &sessions, &count, err));
+    qd_value *page = qd_put_array(call->reply, "sessions");
     for (size_t i = 0; i < qd_min_size(count, limit); i++)
         QD_TRY(put_session(arena, qd_put_object(page, NULL), &sessions[i], err));
-    qd_put_text(asked->call->reply, "next", count > limit ? sessions[limit - 1].id : NULL);
+    qd_put_text(call->reply, "next", count > limit ? sessions[limit - 1].id : NULL);
     return QD_OK;
-}
-
-static qd_status handle_list(qd_call *call, const void *args, qd_error *err)
-{
-    return qd_store_read(call->service->store, read_page, &(session_call){call, args}, err);
 }
 
 static qd_status read_session(qd_txn *txn, void *state, qd_error *err)
 {
-    const session_call *asked = state;
-    return answer_with_session(asked->call, txn, asked->args->session.value, err);
+    qd_call *call = state;
+    return answer_with_session(call, txn, ((const session_args *)call->args)->session.value, err);
 }
 
-static qd_status handle_get(qd_call *call, const void *args, qd_error *err)
+/* The route's `variant` points to the qd_store_work that makes the reply. */
+static qd_status handle_read(qd_call *call, const void *args, qd_error *err)
 {
-    return qd_store_read(call->service->store, read_session, &(session_call){call, args}, err);
+    (void)args;
+    return qd_store_read(call->service->store, *(const qd_store_work *)call->route->variant, call, err);
 }
 
 static qd_status delete_session(qd_call *call, qd_txn *txn, const qd_session *session, void *state, qd_error *err)
@@ -154,7 +147,8 @@ const qd_route qd_session_routes[] = {
         .summary = "List sessions in pages, by id.",
         .fields = list_fields,
         .args_size = sizeof(session_args),
-        .handle = handle_list,
+        .handle = handle_read,
+        .variant = &(const qd_store_work){read_page},
     },
     {
         .methods = QD_GET,
@@ -162,7 +156,8 @@ const qd_route qd_session_routes[] = {
         .summary = "Read what a session holds and when it expires. This does not count as a use.",
         .fields = one_fields,
         .args_size = sizeof(session_args),
-        .handle = handle_get,
+        .handle = handle_read,
+        .variant = &(const qd_store_work){read_session},
     },
     {
         .methods = QD_DELETE,

@@ -31,13 +31,13 @@ static void put_codes_and_range(qd_value *reply, const qd_tf_ranged *output)
     qd_put_tensor(reply, "output_max", &output->max);
 }
 
-/* quantize and dequantize */
+/* quantize and dequantize, which share one struct. */
 
 typedef struct range_args {
-    qd_tensor_arg min_range, max_range;
-    qd_int_arg mode;
+    qd_tensor_arg input, min_range, max_range;
+    qd_int_arg T, mode, axis, round_mode, dtype;
     qd_bool_arg narrow_range;
-    qd_int_arg axis;
+    qd_number_arg ensure_minimum_range;
 } range_args;
 
 static const qd_field range_fields[] = {
@@ -57,73 +57,57 @@ static const qd_field range_fields[] = {
 static qd_tf_scheme scheme_from(const range_args *args)
 {
     return (qd_tf_scheme){
+        .type = (qd_tf_type)args->T.value,
         .mode = (qd_tf_mode)args->mode.value,
+        .round_mode = (qd_tf_round_mode)args->round_mode.value,
+        .ensure_minimum_range = (float)args->ensure_minimum_range.value,
+        .to_bfloat16 = args->dtype.value == OUTPUT_BFLOAT16,
         .narrow_range = args->narrow_range.value,
         .has_axis = args->axis.given,
         .axis = args->axis.value,
     };
 }
 
-typedef struct quantize_args {
-    qd_tensor_arg input;
-    qd_int_arg T;
-    range_args range;
-    qd_int_arg round_mode;
-    qd_number_arg ensure_minimum_range;
-} quantize_args;
-
 static const qd_field quantize_fields[] = {
-    {QD_FIELD(quantize_args, input, TENSOR), .required = true, .main = true, .help = "The numbers to quantize."},
-    {QD_FIELD(quantize_args, T, CHOICE), .choices = type_names, .exact_case = true, .required = true,
+    {QD_FIELD(range_args, input, TENSOR), .required = true, .main = true, .help = "The numbers to quantize."},
+    {QD_FIELD(range_args, T, CHOICE), .choices = type_names, .exact_case = true, .required = true,
      .help = "The type of the codes."},
-    {QD_FIELD(quantize_args, range, GROUP), .fields = range_fields},
-    {QD_FIELD(quantize_args, round_mode, CHOICE), .choices = round_mode_names, .exact_case = true,
+    {.type = QD_FIELD_GROUP, .fields = range_fields},
+    {QD_FIELD(range_args, round_mode, CHOICE), .choices = round_mode_names, .exact_case = true,
      .fallback = "HALF_AWAY_FROM_ZERO", .help = "Where a tie goes; HALF_TO_EVEN needs the mode SCALED."},
-    {QD_FIELD(quantize_args, ensure_minimum_range, FLOAT), .fallback = "0.01",
+    {QD_FIELD(range_args, ensure_minimum_range, FLOAT), .fallback = "0.01",
      .help = "The least width of the range, as a share of the greatest of 1 and its ends' magnitudes."},
     {0},
 };
 
 static qd_status handle_quantize(qd_call *call, const void *arguments, qd_error *err)
 {
-    const quantize_args *args = arguments;
-    qd_tf_scheme scheme = scheme_from(&args->range);
-    scheme.type = (qd_tf_type)args->T.value;
-    scheme.round_mode = (qd_tf_round_mode)args->round_mode.value;
-    scheme.ensure_minimum_range = (float)args->ensure_minimum_range.value;
-
-    const qd_tf_ranged input = {args->input.value, args->range.min_range.value, args->range.max_range.value};
+    const range_args *args = arguments;
+    const qd_tf_scheme scheme = scheme_from(args);
+    const qd_tf_ranged input = {args->input.value, args->min_range.value, args->max_range.value};
     qd_tf_ranged output;
     QD_TRY(qd_tf_quantize(&call->context, &input, &scheme, &output, err));
     put_codes_and_range(call->reply, &output);
     return QD_OK;
 }
 
-typedef struct dequantize_args {
-    qd_tensor_arg input;
-    qd_int_arg T;
-    range_args range;
-    qd_int_arg dtype;
-} dequantize_args;
-
 static const qd_field dequantize_fields[] = {
-    {QD_FIELD(dequantize_args, input, CODES), .required = true, .main = true, .help = "The codes."},
-    {QD_FIELD(dequantize_args, T, CHOICE), .choices = type_names, .exact_case = true,
+    {QD_FIELD(range_args, input, CODES), .required = true, .main = true, .help = "The codes."},
+    {QD_FIELD(range_args, T, CHOICE), .choices = type_names, .exact_case = true,
      .help = "The type of the codes; if absent, the one that a binary body holds them in."},
-    {QD_FIELD(dequantize_args, range, GROUP), .fields = range_fields},
-    {QD_FIELD(dequantize_args, dtype, CHOICE), .choices = output_names, .exact_case = true, .fallback = "float32",
+    {.type = QD_FIELD_GROUP, .fields = range_fields},
+    {QD_FIELD(range_args, dtype, CHOICE), .choices = output_names, .exact_case = true, .fallback = "float32",
      .help = "The precision of the output, which is sent as float32; bfloat16 needs the mode MIN_COMBINED."},
     {0},
 };
 
 static qd_status handle_dequantize(qd_call *call, const void *arguments, qd_error *err)
 {
-    const dequantize_args *args = arguments;
-    qd_tf_scheme scheme = scheme_from(&args->range);
+    const range_args *args = arguments;
+    qd_tf_scheme scheme = scheme_from(args);
     QD_TRY(type_of_codes(&args->T, &args->input.value, &scheme.type, err));
-    scheme.to_bfloat16 = args->dtype.value == OUTPUT_BFLOAT16;
 
-    const qd_tf_ranged input = {args->input.value, args->range.min_range.value, args->range.max_range.value};
+    const qd_tf_ranged input = {args->input.value, args->min_range.value, args->max_range.value};
     qd_tensor output;
     QD_TRY(qd_tf_dequantize(&call->context, &input, &scheme, &output, err));
     qd_put_tensor(call->reply, "output", &output);
@@ -240,28 +224,19 @@ static const qd_field args_gradient_fields[] = {{GRADIENTS_FIELD}, {GROUP_OF(arg
 static const qd_field vars_gradient_fields[] = {{GRADIENTS_FIELD}, {GROUP_OF(vars_fields)}, {0}};
 static const qd_field per_channel_gradient_fields[] = {{GRADIENTS_FIELD}, {GROUP_OF(per_channel_fields)}, {0}};
 
-static qd_tf_fake_scheme fake_scheme_from(const qd_call *call, const fake_args *args)
-{
-    const qd_tf_fake_kind *kind = call->route->variant;
-    return (qd_tf_fake_scheme){*kind, (int)args->num_bits.value, args->narrow_range.value};
-}
-
+/* The route's `variant` points to its qd_tf_fake_kind. Only a gradient's route takes, and requires, `gradients`. */
 static qd_status handle_fake(qd_call *call, const void *arguments, qd_error *err)
 {
     const fake_args *args = arguments;
-    const qd_tf_fake_scheme scheme = fake_scheme_from(call, args);
+    const qd_tf_fake_kind *kind = call->route->variant;
+    const qd_tf_fake_scheme scheme = {*kind, (int)args->num_bits.value, args->narrow_range.value};
     const qd_tf_ranged inputs = {args->inputs.value, args->min.value, args->max.value};
-    qd_tensor output;
-    QD_TRY(qd_tf_fake_quant(&call->context, &inputs, &scheme, &output, err));
-    qd_put_tensor(call->reply, "output", &output);
-    return QD_OK;
-}
-
-static qd_status handle_gradient(qd_call *call, const void *arguments, qd_error *err)
-{
-    const fake_args *args = arguments;
-    const qd_tf_fake_scheme scheme = fake_scheme_from(call, args);
-    const qd_tf_ranged inputs = {args->inputs.value, args->min.value, args->max.value};
+    if (!args->gradients.given) {
+        qd_tensor output;
+        QD_TRY(qd_tf_fake_quant(&call->context, &inputs, &scheme, &output, err));
+        qd_put_tensor(call->reply, "output", &output);
+        return QD_OK;
+    }
     qd_tf_ranged backprops;
     QD_TRY(qd_tf_fake_quant_gradient(&call->context, &args->gradients.value, &inputs, &scheme, &backprops, err));
     if (scheme.kind == QD_TF_ARGS) {
@@ -281,24 +256,23 @@ static const qd_tf_fake_kind args_kind = QD_TF_ARGS, vars_kind = QD_TF_VARS, per
     .args_size = sizeof(args_type), .handle = (handler)
 
 const qd_route qd_tensorflow_routes[] = {
-    {FUNCTION("quantize", quantize_fields, quantize_args, handle_quantize),
+    {FUNCTION("quantize", quantize_fields, range_args, handle_quantize),
      .summary = "Turn numbers into codes, as TensorFlow does"},
-    {FUNCTION("dequantize", dequantize_fields, dequantize_args, handle_dequantize),
+    {FUNCTION("dequantize", dequantize_fields, range_args, handle_dequantize),
      .summary = "Turn codes into numbers, as TensorFlow does"},
     {FUNCTION("quantized_concat", concat_fields, concat_args, handle_concat),
      .summary = "Join tensors of codes under one range, as TensorFlow does"},
     {FUNCTION("fake_quant_with_min_max_args", args_fields, fake_args, handle_fake), .variant = &args_kind,
      .summary = "Round to the levels of a fixed range, as TensorFlow does"},
-    {FUNCTION("fake_quant_with_min_max_args_gradient", args_gradient_fields, fake_args, handle_gradient),
+    {FUNCTION("fake_quant_with_min_max_args_gradient", args_gradient_fields, fake_args, handle_fake),
      .variant = &args_kind, .summary = "The gradient of fake_quant_with_min_max_args"},
     {FUNCTION("fake_quant_with_min_max_vars", vars_fields, fake_args, handle_fake), .variant = &vars_kind,
      .summary = "Round to the levels of a trainable range, as TensorFlow does"},
-    {FUNCTION("fake_quant_with_min_max_vars_gradient", vars_gradient_fields, fake_args, handle_gradient),
+    {FUNCTION("fake_quant_with_min_max_vars_gradient", vars_gradient_fields, fake_args, handle_fake),
      .variant = &vars_kind, .summary = "The gradients of fake_quant_with_min_max_vars"},
     {FUNCTION("fake_quant_with_min_max_vars_per_channel", per_channel_fields, fake_args, handle_fake),
      .variant = &per_channel_kind, .summary = "Round to the levels of each channel's range, as TensorFlow does"},
-    {FUNCTION("fake_quant_with_min_max_vars_per_channel_gradient", per_channel_gradient_fields, fake_args,
-              handle_gradient),
+    {FUNCTION("fake_quant_with_min_max_vars_per_channel_gradient", per_channel_gradient_fields, fake_args, handle_fake),
      .variant = &per_channel_kind, .summary = "The gradients of fake_quant_with_min_max_vars_per_channel"},
     {0},
 };

@@ -101,24 +101,6 @@ static void release_entry(void *state)
     pthread_mutex_unlock(&cache->lock);
 }
 
-static qd_status lend_entry(entry *used, qd_arena *user, const void **value, qd_error *err)
-{
-    *value = used ? used->value : NULL;
-    return used ? qd_arena_defer(user, release_entry, used, err) : QD_OK;
-}
-
-qd_status qd_weight_cache_get(qd_weight_cache *cache, qd_cache_key key, qd_arena *user, const void **value,
-                              qd_error *err)
-{
-    entry *found = NULL;
-    if (cache) {
-        pthread_mutex_lock(&cache->lock);
-        found = use_entry(cache, key);
-        pthread_mutex_unlock(&cache->lock);
-    }
-    return lend_entry(found, user, value, err);
-}
-
 /* The caller has locked the cache. Nothing is dropped unless dropping can make enough room. */
 static bool make_room(qd_weight_cache *cache, size_t size)
 {
@@ -135,7 +117,8 @@ static bool make_room(qd_weight_cache *cache, size_t size)
     return true;
 }
 
-static entry *new_entry(qd_weight_cache *cache, qd_cache_key key, size_t size, qd_error *err)
+/* The caller has locked the cache, and made room. Returns NULL if memory runs out. */
+static entry *add_entry(qd_weight_cache *cache, qd_cache_key key, size_t size, qd_error *err)
 {
     const qd_record *record = key.record;
     qd_arena *arena = qd_arena_new(NULL, err);
@@ -147,12 +130,14 @@ static entry *new_entry(qd_weight_cache *cache, qd_cache_key key, size_t size, q
     }
     *made = (entry){.cache = cache,
                     .arena = arena,
-                    .size = size + ENTRY_OVERHEAD,
+                    .size = size,
                     .users = 1,
                     .version = record->version,
                     .blob = record->blob,
                     .header = {header, record->header.size},
                     .form = key.form};
+    TAILQ_INSERT_TAIL(&cache->entries, made, link);
+    cache->size += size;
     return made;
 }
 
@@ -171,28 +156,18 @@ static qd_status build_entry(entry *made, qd_cache_build build, void *state, qd_
     return status;
 }
 
-qd_status qd_weight_cache_add(qd_weight_cache *cache, qd_cache_key key, size_t size, qd_cache_build build, void *state,
+qd_status qd_weight_cache_get(qd_weight_cache *cache, qd_cache_key key, size_t size, qd_cache_build build, void *state,
                               qd_arena *user, const void **value, qd_error *err)
 {
-    if (!cache)
-        return lend_entry(NULL, user, value, err);
-    entry *made = new_entry(cache, key, size, err);
-    if (!made)
-        return qd_failure(err);
-
     pthread_mutex_lock(&cache->lock);
-    entry *found = use_entry(cache, key);
-    const bool is_added = !found && make_room(cache, made->size);
-    if (is_added) {
-        TAILQ_INSERT_TAIL(&cache->entries, made, link);
-        cache->size += made->size;
-    }
+    entry *used = use_entry(cache, key);
+    const bool is_new = !used && build && make_room(cache, size + ENTRY_OVERHEAD);
+    if (is_new)
+        used = add_entry(cache, key, size + ENTRY_OVERHEAD, err);
     pthread_mutex_unlock(&cache->lock);
 
-    if (!is_added) {
-        qd_arena_free(made->arena);
-        return lend_entry(found, user, value, err);
-    }
-    QD_TRY(build_entry(made, build, state, err));
-    return lend_entry(made, user, value, err);
+    if (is_new)
+        QD_TRY(used ? build_entry(used, build, state, err) : qd_failure(err));
+    *value = used ? used->value : NULL;
+    return used ? qd_arena_defer(user, release_entry, used, err) : QD_OK;
 }

@@ -19,14 +19,10 @@ typedef struct qd_cache_key {
 /* Builds an entry's value in `arena`, which the cache frees when it drops the entry. */
 typedef qd_status (*qd_cache_build)(qd_arena *arena, void *state, const void **value, qd_error *err);
 
-/* Sets `*value` to the entry's value, or to NULL if there is no such entry or `cache` is NULL. The value does not
- * change, and stays valid until the arena `user` is freed. */
-qd_status qd_weight_cache_get(qd_weight_cache *cache, qd_cache_key key, qd_arena *user, const void **value,
-                              qd_error *err);
-
-/* Like qd_weight_cache_get, but builds a missing entry, of about `size` bytes. `*value` is NULL if the entry would not
- * fit even after dropping every entry that is not in use. */
-qd_status qd_weight_cache_add(qd_weight_cache *cache, qd_cache_key key, size_t size, qd_cache_build build, void *state,
+/* Sets `*value` to the entry's value, which does not change, and stays valid until the arena `user` is freed. A missing
+ * entry, of about `size` bytes, is built by `build`. `*value` is NULL if the entry is missing and `build` is NULL, or
+ * if it would not fit even after dropping every entry that is not in use. */
+qd_status qd_weight_cache_get(qd_weight_cache *cache, qd_cache_key key, size_t size, qd_cache_build build, void *state,
                               qd_arena *user, const void **value, qd_error *err);
 
 #endif

@@ -8,8 +8,6 @@
 /* A weight that is not cached in its final form is unpacked in bands of whole rows, each of about this size. */
 enum { BAND_BYTES = 4 << 20 };
 
-typedef enum cached_form { FORM_PANELS, FORM_CHUNKS } cached_form;
-
 /* The integer product needs int8 codes whose scale does not change along a row. */
 static bool takes_integers(const qd_weight *weight)
 {
@@ -57,74 +55,62 @@ static qd_status read_panels(row_reader *reader, qd_panels *panels, qd_error *er
     return QD_OK;
 }
 
-typedef struct cache_source {
-    const qd_context *context;
-    const qd_weight_source *source;
-} cache_source;
-
 static qd_status build_panels(qd_arena *arena, void *state, const void **value, qd_error *err)
 {
-    const cache_source *from = state;
-    const qd_shape *shape = &from->source->weight.shape;
+    const qd_operand *from = state;
+    const qd_shape *shape = &from->source.weight.shape;
     qd_panels *panels = qd_arena_alloc(arena, 1, sizeof(*panels), err);
     if (!panels)
         return qd_failure(err);
     *value = panels;
     row_reader reader;
     QD_TRY(qd_panels_new(arena, shape->dims[0], shape->dims[1], panels, err));
-    QD_TRY(open_rows(from->context, from->source, &reader, err));
+    QD_TRY(open_rows(from->context, &from->source, &reader, err));
     return read_panels(&reader, panels, err);
 }
 
 static qd_status build_chunks(qd_arena *arena, void *state, const void **value, qd_error *err)
 {
-    const cache_source *from = state;
+    const qd_operand *from = state;
     uint8_t *const *chunks = NULL;
-    const qd_status status = qd_weight_load(arena, from->source, &chunks, err);
+    const qd_status status = qd_weight_load(arena, &from->source, &chunks, err);
     *value = chunks;
     return status;
 }
 
-/* Runs the caller's check on the weight, chooses between the integer and the float product, and gives the cache key. */
-static qd_status accept_source(const qd_operand_request *request, qd_operand *operand, qd_cache_key *key, qd_error *err)
+/* Chooses between the integer and the float product, and takes the weight's data for it from the cache. If the source
+ * `is_open`, data that the cache lacks is added to it. */
+static qd_status use_cache(qd_call *call, qd_activation_mode mode, bool is_open, qd_operand *operand, qd_error *err)
 {
-    QD_TRY(request->check(&operand->source.weight, request->state, err));
-    operand->mode = takes_integers(&operand->source.weight) ? request->mode : QD_ACTIVATIONS_FLOAT;
-    *key = (qd_cache_key){&operand->source.record, operand->mode == QD_ACTIVATIONS_FLOAT ? FORM_CHUNKS : FORM_PANELS};
-    return QD_OK;
-}
-
-static qd_status add_to_cache(qd_call *call, const qd_weight_source *source, qd_cache_key key, const void **value,
-                              qd_error *err)
-{
-    const qd_weight *weight = &source->weight;
-    const bool is_panels = key.form == FORM_PANELS;
+    const qd_weight *weight = &operand->source.weight;
+    operand->mode = takes_integers(weight) ? mode : QD_ACTIVATIONS_FLOAT;
+    const bool is_panels = operand->mode != QD_ACTIVATIONS_FLOAT;
     const size_t size =
         is_panels ? qd_panels_size(weight->shape.dims[0], weight->shape.dims[1]) : qd_weight_measure(weight).stored;
-    return qd_weight_cache_add(call->service->weight_cache, key, size, is_panels ? build_panels : build_chunks,
-                               &(cache_source){&call->context, source}, call->context.arena, value, err);
+    const qd_cache_build build = is_panels ? build_panels : build_chunks;
+    const void *value;
+    QD_TRY(qd_weight_cache_get(call->service->weight_cache, (qd_cache_key){&operand->source.record, is_panels}, size,
+                               is_open ? build : NULL, operand, call->context.arena, &value, err));
+    if (is_panels)
+        operand->panels = value;
+    else if (value)
+        operand->source.chunks = value;
+    return QD_OK;
 }
 
-qd_status qd_operand_get(qd_call *call, const qd_operand_request *request, qd_operand *out, qd_error *err)
+qd_status qd_operand_get(qd_call *call, const char *session, const char *name, qd_activation_mode mode,
+                         qd_operand_check check, qd_operand *out, qd_error *err)
 {
-    qd_arena *arena = call->context.arena;
-    qd_cache_key key;
-    const void *value;
-    *out = (qd_operand){0};
-    QD_TRY(qd_weight_find(arena, call->service->store, request->session, request->name, &out->source, err));
-    QD_TRY(accept_source(request, out, &key, err));
-    QD_TRY(qd_weight_cache_get(call->service->weight_cache, key, arena, &value, err));
-    if (!value) {
-        /* The weight may have been replaced since qd_weight_find, so what is opened is checked again. */
-        QD_TRY(qd_weight_open(arena, call->service->store, request->session, request->name, &out->source, err));
-        QD_TRY(accept_source(request, out, &key, err));
-        QD_TRY(add_to_cache(call, &out->source, key, &value, err));
-    }
-    if (key.form == FORM_PANELS)
-        out->panels = value;
-    else if (value)
-        out->source.chunks = value;
-    return QD_OK;
+    *out = (qd_operand){.context = &call->context};
+    QD_TRY(qd_weight_find(call->context.arena, call->service->store, session, name, &out->source, err));
+    QD_TRY(check(call, &out->source.weight, err));
+    QD_TRY(use_cache(call, mode, false, out, err));
+    if (out->panels || out->source.chunks)
+        return QD_OK;
+    /* The weight may have been replaced since qd_weight_find, so what is opened is checked again. */
+    QD_TRY(qd_weight_open(call->context.arena, call->service->store, session, name, &out->source, err));
+    QD_TRY(check(call, &out->source.weight, err));
+    return use_cache(call, mode, true, out, err);
 }
 
 static qd_status multiply_integers(const qd_context *context, const qd_operand *operand, const qd_tensor *input,
@@ -174,10 +160,9 @@ static qd_status multiply_floats(const qd_context *context, const qd_operand *op
     return QD_OK;
 }
 
-qd_status qd_operand_multiply(const qd_context *context, const qd_operand *operand, const qd_tensor *input,
-                              float *output, qd_error *err)
+qd_status qd_operand_multiply(const qd_operand *operand, const qd_tensor *input, float *output, qd_error *err)
 {
     if (operand->mode == QD_ACTIVATIONS_FLOAT)
-        return multiply_floats(context, operand, input, output, err);
-    return multiply_integers(context, operand, input, output, err);
+        return multiply_floats(operand->context, operand, input, output, err);
+    return multiply_integers(operand->context, operand, input, output, err);
 }

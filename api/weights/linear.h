@@ -13,6 +13,7 @@ typedef enum qd_activation_mode {
 
 /* A weight, prepared for the integer product or for the float product. */
 typedef struct qd_operand {
+    const qd_context *context;
     qd_weight_source source;
     /* The mode that was asked for, or QD_ACTIVATIONS_FLOAT if the integer product cannot use this weight. */
     qd_activation_mode mode;
@@ -20,20 +21,15 @@ typedef struct qd_operand {
     const struct qd_panels *panels;
 } qd_operand;
 
-typedef struct qd_operand_request {
-    const char *session, *name;
-    qd_activation_mode mode;
-    /* This may refuse the weight before its data is read. */
-    qd_status (*check)(const qd_weight *weight, const void *state, qd_error *err);
-    const void *state;
-} qd_operand_request;
+/* May refuse a weight before its data is read. */
+typedef qd_status (*qd_operand_check)(const qd_call *call, const qd_weight *weight, qd_error *err);
 
 /* Finds the weight's current version in the store, and takes its data from the cache if possible. The operand is valid
  * until the call ends. */
-qd_status qd_operand_get(qd_call *call, const qd_operand_request *request, qd_operand *out, qd_error *err);
+qd_status qd_operand_get(qd_call *call, const char *session, const char *name, qd_activation_mode mode,
+                         qd_operand_check check, qd_operand *out, qd_error *err);
 
 /* `input` is finite float32 of [rows, in], the weight is [out, in], and `output` is [rows, out]. No dimension is 0. */
-qd_status qd_operand_multiply(const qd_context *context, const qd_operand *operand, const qd_tensor *input,
-                              float *output, qd_error *err);
+qd_status qd_operand_multiply(const qd_operand *operand, const qd_tensor *input, float *output, qd_error *err);
 
 #endif

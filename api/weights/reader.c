@@ -4,7 +4,6 @@
 
 #include "api/blobs/arena_lease.h"
 #include "api/blobs/blob_reader.h"
-#include "core/convert.h"
 #include "core/kernels/kernels.h"
 #include "core/schemes/scheme.h"
 
