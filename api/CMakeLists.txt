@@ -6,8 +6,8 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.c *.cpp)
 
 add_custom_command(
     OUTPUT openapi.c
-    COMMAND ${CMAKE_COMMAND} -DINPUT=${CMAKE_CURRENT_SOURCE_DIR}/openapi.json -DOUTPUT=openapi.c -DHEADER=api/openapi.h
-            -DNAME=qd_openapi_json -P ${PROJECT_SOURCE_DIR}/cmake/Embed.cmake
+    COMMAND ${CMAKE_COMMAND} -DINPUT=${CMAKE_CURRENT_SOURCE_DIR}/openapi.json -DOUTPUT=openapi.c
+            -DHEADER=api/routes/routes.h -DNAME=qd_openapi_json -P ${PROJECT_SOURCE_DIR}/cmake/Embed.cmake
     DEPENDS openapi.json ${PROJECT_SOURCE_DIR}/cmake/Embed.cmake)
 
 # This library calls the functions of store.h and does not define them, so a program must link a store as well.

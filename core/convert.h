@@ -32,6 +32,16 @@ const float *qd_floats_at(const qd_kernels *kernels, qd_element element, const v
 /* Sets `out` to `tensor` if that is float32 already, and otherwise to a converted copy in the arena. */
 qd_status qd_tensor_to_floats(const qd_context *context, const qd_tensor *tensor, qd_tensor *out, qd_error *err);
 
+/* Converts `tensor` to the integer type `element`, copying it only if its type differs. The values do not pass through
+ * float32, which would round large qint32 codes. Returns QD_UNUSABLE, with the index, for a value that `element` cannot
+ * hold. That error reads "VALUE at INDEX `complaint` from LOW to HIGH". `element` must be an 8-bit or 16-bit integer,
+ * or QD_I32. */
+qd_status qd_tensor_to_integers(const qd_context *context, const qd_tensor *tensor, qd_element element,
+                                const char *field, const char *complaint, qd_tensor *out, qd_error *err);
+
+/* Converts `n` elements of any type to double. That is exact, except for 64-bit integers beyond 2^53. */
+void qd_widen_to_doubles(const qd_kernels *kernels, qd_element element, size_t n, const void *source, double *out);
+
 /* QD_NOT_FINITE, naming `field` and the index, if `tensor` holds a NaN or an infinity as float32. */
 qd_status qd_tensor_check_finite(const qd_context *context, const qd_tensor *tensor, const char *field, qd_error *err);
 

@@ -19,11 +19,7 @@ typedef enum qd_state_part {
     QD_STATE_PARTS,
 } qd_state_part;
 
-static inline const char *qd_state_part_name(qd_state_part part)
-{
-    static const char *const names[QD_STATE_PARTS] = {"min", "max", "observed_amax", "amaxs", "histogram", "manifest"};
-    return names[part];
-}
+static const char *const qd_state_part_names[] = {"min", "max", "observed_amax", "amaxs", "histogram", "manifest"};
 
 static inline qd_element qd_state_part_element(qd_state_part part)
 {

@@ -56,7 +56,7 @@ static qd_status check_version(const qd_body *body, qd_error *err)
 static qd_status find_part(const qd_entry *entry, state_reader *reader, qd_error *err)
 {
     for (qd_state_part part = 0; part < QD_STATE_PARTS; part++) {
-        if (strcmp(entry->name, qd_state_part_name(part)) != 0)
+        if (strcmp(entry->name, qd_state_part_names[part]) != 0)
             continue;
         const qd_tensor *tensor = &entry->tensor;
         if (tensor->element != qd_state_part_element(part) || tensor->shape.rank != 1)
@@ -78,7 +78,7 @@ static qd_status take_floats(state_reader *reader, qd_state_part part, uint64_t 
 {
     qd_bytes *rest = &reader->parts[part];
     if (rows > rest->size / sizeof(float) / groups)
-        return qd_fail(err, QD_INVALID, qd_state_part_name(part),
+        return qd_fail(err, QD_INVALID, qd_state_part_names[part],
                        "is too short for the manifest; write a number for every group of every calibrator");
     const size_t count = (size_t)rows * groups;
     float *values = qd_arena_copy(reader->context->arena, rest->data, count, sizeof *values, err);
@@ -289,7 +289,7 @@ qd_status qd_read_state_file(const qd_context *context, const qd_body *body, qd_
         QD_TRY(read_entry(&reader, manifest.items[i].text, &(*out)[i], err));
     for (qd_state_part part = 0; part < QD_STATE_PARTS; part++)
         if (reader.parts[part].size > 0)
-            return qd_fail(err, QD_INVALID, qd_state_part_name(part),
+            return qd_fail(err, QD_INVALID, qd_state_part_names[part],
                            "is too long for the manifest, by %zu bytes; write only what its entries describe",
                            reader.parts[part].size);
     return check_names_differ(context->arena, *out, *count, err);

@@ -67,7 +67,7 @@ qd_status qd_write_state_file(const qd_context *context, const qd_calibrator_lis
         const qd_element element = qd_state_part_element(part);
         const qd_shape shape = qd_vector_shape(parts[part].size / qd_element_size(element));
         if (parts[part].size > 0)
-            qd_put_tensor(file, qd_state_part_name(part), &(qd_tensor){element, shape, parts[part].data});
+            qd_put_tensor(file, qd_state_part_names[part], &(qd_tensor){element, shape, parts[part].data});
     }
     QD_TRY(qd_value_check(file, err));
     return qd_write_safetensors(context, file, out, err);

@@ -28,14 +28,11 @@ static qd_status bind_body(qd_exchange *exchange, qd_error *err)
     return qd_bind_finish(&exchange->binder, err);
 }
 
-static qd_status open_sink(qd_exchange *exchange, qd_tensors_arg **out, qd_error *err)
+static qd_status open_sink(qd_exchange *exchange, qd_error *err)
 {
     qd_call *call = &exchange->call;
-    *out = qd_arena_alloc(call->context.arena, 1, sizeof **out, err);
-    if (!*out)
-        return qd_failure(err);
-    QD_TRY(qd_bound_tensors(&exchange->binder, *out, err));
-    return call->route->sink->begin(call, call->args, *out, err);
+    QD_TRY(qd_bound_tensors(&exchange->binder, &exchange->tensors, err));
+    return call->route->sink->begin(call, call->args, &exchange->tensors, err);
 }
 
 static qd_status begin_streamed_body(void *state, const qd_body *body, qd_error *err)
@@ -47,8 +44,7 @@ static qd_status begin_streamed_body(void *state, const qd_body *body, qd_error 
         return call->route->sink->begin(call, call->args, NULL, err);
     exchange->is_streamed = true;
     QD_TRY(bind_body(exchange, err));
-    qd_tensors_arg *tensors = NULL;
-    return open_sink(exchange, &tensors, err);
+    return open_sink(exchange, err);
 }
 
 static qd_status take_streamed_elements(void *state, size_t tensor, const void *elements, size_t count, qd_error *err)
@@ -60,10 +56,9 @@ static qd_status take_streamed_elements(void *state, size_t tensor, const void *
 /* A sink also takes the formats that cannot stream, so that its route needs no second code path for them. */
 static qd_status feed_buffered_body(qd_exchange *exchange, qd_error *err)
 {
-    qd_tensors_arg *tensors = NULL;
-    QD_TRY(open_sink(exchange, &tensors, err));
-    for (size_t i = 0; i < tensors->count; i++) {
-        const qd_tensor *tensor = &tensors->items[i].tensor;
+    QD_TRY(open_sink(exchange, err));
+    for (size_t i = 0; i < exchange->tensors.count; i++) {
+        const qd_tensor *tensor = &exchange->tensors.items[i].tensor;
         QD_TRY(take_streamed_elements(exchange, i, tensor->data, qd_tensor_count(tensor), err));
     }
     return QD_OK;
@@ -106,7 +101,7 @@ static qd_status begin(qd_exchange *exchange, const qd_request *request, qd_erro
     exchange->binder.context = &call->context;
     qd_binder_add(&exchange->binder, call->route->fields, args);
     qd_binder_add(&exchange->binder, qd_common_fields, &exchange->format);
-    exchange->accepted_format = qd_read_accept(request->accept);
+    exchange->format.value = qd_read_accept(request->accept);
 
     QD_TRY(bind_url(exchange, request->target, err));
     if (request->idempotency_key)

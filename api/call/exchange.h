@@ -5,7 +5,7 @@
 #include "api/params/bind.h"
 #include "api/route.h"
 
-typedef enum qd_reply_format { QD_REPLY_JSON, QD_REPLY_NPY, QD_REPLY_SAFETENSORS } qd_reply_format;
+typedef enum qd_reply_format { QD_REPLY_JSON, QD_REPLY_NPY, QD_REPLY_SAFETENSORS, QD_REPLY_ANY } qd_reply_format;
 
 /* The parameter that every route takes, `format`. Its value goes into a lone qd_int_arg. */
 extern const qd_field qd_common_fields[];
@@ -16,9 +16,9 @@ typedef struct qd_retry_key qd_retry_key;
 
 typedef struct qd_exchange {
     qd_call call;
-    qd_int_arg format;          /* The qd_reply_format in `?format=`. */
-    qd_int_arg accepted_format; /* The qd_reply_format that Accept prefers. */
+    qd_int_arg format; /* A qd_reply_format: that of Accept, until `?format=` is bound over it. */
     qd_body_reader *reader;
+    qd_tensors_arg tensors;  /* Those that the route's sink is given. */
     bool is_streamed;        /* The route's sink took the body as it arrived. */
     qd_retry_key *retry_key; /* NULL without an Idempotency-Key. */
     const qd_write *write;   /* The write that qd_call_write is running. */
@@ -47,8 +47,8 @@ qd_status qd_route_bind_path(qd_binder *binder, const qd_route *route, const cha
 
 /* Defined in reply.c. */
 
-/* The reply format that an Accept header prefers, if it names one. `accept` may be NULL. */
-qd_int_arg qd_read_accept(const char *accept);
+/* The reply format that an Accept header prefers, or QD_REPLY_ANY. `accept` may be NULL. */
+qd_reply_format qd_read_accept(const char *accept);
 
 /* Defined in commit.c. */
 

@@ -24,9 +24,9 @@ static double read_quality(const char *parameters)
     return found && found < parameters + strcspn(parameters, ",") ? strtod(found + 2, NULL) : 1;
 }
 
-qd_int_arg qd_read_accept(const char *accept)
+qd_reply_format qd_read_accept(const char *accept)
 {
-    qd_int_arg best = {0};
+    qd_reply_format best = QD_REPLY_ANY;
     double best_quality = 0;
     while (accept && *accept) {
         accept += strspn(accept, ", \t");
@@ -36,7 +36,7 @@ qd_int_arg qd_read_accept(const char *accept)
                 continue;
             const double quality = read_quality(accept + length);
             if (quality > best_quality) {
-                best = (qd_int_arg){true, (int64_t)i};
+                best = (qd_reply_format)i;
                 best_quality = quality;
             }
         }
@@ -45,16 +45,11 @@ qd_int_arg qd_read_accept(const char *accept)
     return best;
 }
 
-static qd_int_arg asked_format(const qd_exchange *exchange)
-{
-    return exchange->format.given ? exchange->format : exchange->accepted_format;
-}
-
 bool qd_call_wants_binary(const qd_call *call)
 {
-    const qd_int_arg asked = asked_format(qd_exchange_of(call));
-    if (asked.given)
-        return asked.value != QD_REPLY_JSON;
+    const int64_t asked = qd_exchange_of(call)->format.value;
+    if (asked != QD_REPLY_ANY)
+        return asked != QD_REPLY_JSON;
     const qd_body_format sent = call->body.format;
     return sent == QD_BODY_NPY || sent == QD_BODY_NPZ || sent == QD_BODY_SAFETENSORS;
 }
@@ -73,9 +68,8 @@ static qd_reply_format choose_format(const qd_exchange *exchange)
     const qd_call *call = &exchange->call;
     if (!(call->route->flags & QD_ROUTE_TENSORS) || !qd_call_wants_binary(call) || !first_tensor(call->reply))
         return QD_REPLY_JSON;
-    const qd_int_arg asked = asked_format(exchange);
-    if (asked.given)
-        return (qd_reply_format)asked.value;
+    if (exchange->format.value != QD_REPLY_ANY)
+        return (qd_reply_format)exchange->format.value;
 
     /* A reply with a second tensor or a report needs safetensors, since an .npy file holds one tensor and nothing
      * else. */

@@ -37,6 +37,7 @@ struct qd_body_reader {
     qd_buffer buffered;
     size_t header_size; /* 0 unless the file is .npy or safetensors. */
     qd_binary_file file;
+    qd_body binary;           /* The body that `file` makes. */
     qd_element_stream stream; /* `stream.sink` is NULL until a sink or a preview has begun. */
 };
 
@@ -99,37 +100,27 @@ static qd_status reserve_whole(qd_body_reader *reader, qd_error *err)
     return qd_buffer_reserve(&reader->buffered, size - qd_min_size(size, reader->buffered.size), err);
 }
 
-static qd_body binary_body(const qd_body_reader *reader)
-{
-    return (qd_body){reader->container == QD_CONTAINER_NPY ? QD_BODY_NPY : QD_BODY_SAFETENSORS, reader->file.entries};
-}
-
-static qd_status begin_stream(qd_body_reader *reader, qd_error *err)
-{
-    const qd_body_sink *sink = &reader->options.sink;
-    reader->stream = (qd_element_stream){.arena = reader->arena, .file = &reader->file, .sink = sink};
-    const qd_body described = binary_body(reader);
-    const qd_body *body = qd_arena_copy(reader->arena, &described, 1, sizeof described, err);
-    return body ? sink->begin(sink->state, body, err) : qd_failure(err);
-}
-
 static qd_status end_header(qd_body_reader *reader, qd_error *err)
 {
     const qd_bytes header = qd_buffer_bytes(&reader->buffered);
     qd_binary_file *file = &reader->file;
     QD_TRY(reader->container == QD_CONTAINER_NPY ? qd_npy_read_header(reader->arena, header, "body", file, err)
                                                  : qd_safetensors_read_header(reader->arena, header, file, err));
+    reader->binary =
+        (qd_body){reader->container == QD_CONTAINER_NPY ? QD_BODY_NPY : QD_BODY_SAFETENSORS, file->entries};
     if (knows_size(reader))
         QD_TRY(qd_binary_file_check_size(file, (uint64_t)reader->options.declared_size - header.size, "body", err));
     const bool streams = may_stream(reader) && !file->column_major;
     QD_TRY(check_limit(reader, streams, header.size + file->data_size, err));
     reader->stage = streams ? STAGE_STREAM : STAGE_BUFFER;
-    if (streams)
-        return begin_stream(reader, err);
-    QD_TRY(reserve_whole(reader, err));
-    const bool is_previewed =
-        reader->options.is_preview && !file->column_major && file->data_size >= PREVIEW_FROM_BYTES;
-    return is_previewed ? begin_stream(reader, err) : QD_OK;
+    if (!streams) {
+        QD_TRY(reserve_whole(reader, err));
+        if (!reader->options.is_preview || file->column_major || file->data_size < PREVIEW_FROM_BYTES)
+            return QD_OK;
+    }
+    const qd_body_sink *sink = &reader->options.sink;
+    reader->stream = (qd_element_stream){.arena = reader->arena, .file = file, .sink = sink};
+    return sink->begin(sink->state, &reader->binary, err);
 }
 
 static qd_status buffer_data(qd_body_reader *reader, qd_bytes data, qd_error *err)
@@ -310,7 +301,7 @@ static qd_status finish_binary(qd_body_reader *reader, qd_body *out, qd_error *e
     QD_TRY(qd_binary_file_check_size(&reader->file, reader->size - reader->header_size, "body", err));
     if (reader->stage == STAGE_BUFFER)
         QD_TRY(qd_binary_file_attach(reader->arena, &reader->file, reader->buffered.data + reader->header_size, err));
-    *out = binary_body(reader);
+    *out = reader->binary;
     return QD_OK;
 }
 

@@ -43,15 +43,14 @@ const char *qd_find_metadata(const qd_entries *entries, const char *key);
 
 typedef struct qd_body {
     qd_body_format format;
-    qd_entries entries; /* Tensors come in the order of their bytes. No tensor's name comes twice. */
+    qd_entries entries; /* Tensors come first, in the order of their bytes. No tensor's name comes twice. */
 } qd_body;
 
 /* A sink takes the tensors of a safetensors or .npy body as they arrive, so the body need not fit in memory. */
 typedef struct qd_body_sink {
     /* Called once, when the header is whole. `body` lives in the arena; its tensors have no data. */
     qd_status (*begin)(void *state, const qd_body *body, qd_error *err);
-    /* Takes the next `count` elements, whole and aligned, of tensor number `tensor`. Entries that are not tensors have
-     * no number. */
+    /* Takes the next `count` elements, whole and aligned, of tensor number `tensor`. */
     qd_status (*elements)(void *state, size_t tensor, const void *elements, size_t count, qd_error *err);
     void *state;
 } qd_body_sink;

@@ -125,28 +125,25 @@ static qd_status bind_metadata(const qd_binder *binder, const qd_entries *entrie
     return QD_OK;
 }
 
-static qd_status bind_all_tensors(const qd_binder *binder, const qd_entries *entries, qd_error *err)
+static qd_status bind_all_tensors(const qd_binder *binder, const qd_entries *tensors, qd_error *err)
 {
-    qd_tensors_arg *tensors = binder->named->arg;
-    *tensors =
-        (qd_tensors_arg){true, 0, qd_arena_alloc(binder->context->arena, entries->count, sizeof *tensors->items, err)};
-    if (!tensors->items)
+    qd_named_tensor *items = qd_arena_alloc(binder->context->arena, tensors->count, sizeof *items, err);
+    if (!items)
         return qd_failure(err);
-    for (size_t i = 0; i < entries->count; i++) {
-        const qd_entry *entry = &entries->items[i];
-        if (entry->kind != QD_ENTRY_TENSOR)
-            continue;
+    for (size_t i = 0; i < tensors->count; i++) {
+        const qd_entry *entry = &tensors->items[i];
         QD_TRY(qd_check_name(entry->name, "body", err));
-        tensors->items[tensors->count++] = (qd_named_tensor){entry->name, entry->tensor, entry->opaque_dtype};
+        items[i] = (qd_named_tensor){entry->name, entry->tensor, entry->opaque_dtype};
     }
+    *(qd_tensors_arg *)binder->named->arg = (qd_tensors_arg){true, tensors->count, items};
     return QD_OK;
 }
 
 /* Returns the list field that a tensor named like `values.1` belongs to, and sets `*index` to its number. Returns NULL
- * for any other entry. */
+ * for any other tensor. */
 static const qd_binding *find_list(const qd_binder *binder, const qd_entry *entry, size_t *index)
 {
-    const char *dot = entry->kind == QD_ENTRY_TENSOR ? strrchr(entry->name, '.') : NULL;
+    const char *dot = strrchr(entry->name, '.');
     if (!dot || dot[1] == '\0' || dot[1 + strspn(dot + 1, "0123456789")] != '\0')
         return NULL;
     const qd_binding *binding = find_by_name(binder, entry->name, (size_t)(dot - entry->name));
@@ -182,35 +179,31 @@ static qd_status bind_list(const qd_binder *binder, const qd_binding *list, cons
     return QD_OK;
 }
 
-static qd_status bind_archive(const qd_binder *binder, const qd_entries *entries, qd_error *err)
+qd_status qd_bind_body(qd_binder *binder, const qd_body *body, qd_error *err)
 {
-    QD_TRY(bind_metadata(binder, entries, err));
-    if (binder->named)
-        return bind_all_tensors(binder, entries, err);
+    if (body->format != QD_BODY_SAFETENSORS && body->format != QD_BODY_NPZ)
+        return qd_bind_entries(binder, &body->entries, err);
 
-    size_t tensor_count = 0, index = 0;
-    for (size_t i = 0; i < entries->count; i++)
-        tensor_count += entries->items[i].kind == QD_ENTRY_TENSOR;
-    for (size_t i = 0; i < entries->count; i++) {
-        const qd_entry *entry = &entries->items[i];
-        if (entry->kind != QD_ENTRY_TENSOR || find_list(binder, entry, &index))
+    QD_TRY(bind_metadata(binder, &body->entries, err));
+    qd_entries tensors = {body->entries.items, 0};
+    while (tensors.count < body->entries.count && tensors.items[tensors.count].kind == QD_ENTRY_TENSOR)
+        tensors.count++;
+    if (binder->named)
+        return bind_all_tensors(binder, &tensors, err);
+
+    for (size_t i = 0, index = 0; i < tensors.count; i++) {
+        const qd_entry *entry = &tensors.items[i];
+        if (find_list(binder, entry, &index))
             continue;
-        if (tensor_count > 1 && !entry->tensor.data)
-            return qd_fail(err, QD_INVALID, "body", "holds %zu tensors; send this route one", tensor_count);
-        QD_TRY(tensor_count == 1 ? bind_main(binder, entry, err) : bind_by_name(binder, entry, err));
+        if (tensors.count > 1 && !entry->tensor.data)
+            return qd_fail(err, QD_INVALID, "body", "holds %zu tensors; send this route one", tensors.count);
+        QD_TRY(tensors.count == 1 ? bind_main(binder, entry, err) : bind_by_name(binder, entry, err));
     }
     for (size_t i = 0; i < binder->count; i++) {
         if (qd_field_holds_tensors(binder->bindings[i].field))
-            QD_TRY(bind_list(binder, &binder->bindings[i], entries, err));
+            QD_TRY(bind_list(binder, &binder->bindings[i], &tensors, err));
     }
     return QD_OK;
-}
-
-qd_status qd_bind_body(qd_binder *binder, const qd_body *body, qd_error *err)
-{
-    if (body->format == QD_BODY_SAFETENSORS || body->format == QD_BODY_NPZ)
-        return bind_archive(binder, &body->entries, err);
-    return qd_bind_entries(binder, &body->entries, err);
 }
 
 static qd_status refuse_missing(const qd_field *field, qd_error *err)

@@ -18,4 +18,6 @@ extern const qd_route qd_status_routes[];
 /* All of those lists, and then NULL: the value for qd_service.routes. */
 extern const qd_route *const qd_routes[];
 
+extern const qd_bytes qd_openapi_json; /* The text of api/openapi.json, which the build embeds in the program. */
+
 #endif

@@ -1,5 +1,4 @@
 /* The routes that describe the daemon itself: health, limits, metrics, the reference and the page. */
-#include "api/openapi.h"
 #include "api/routes/routes.h"
 #include "core/calibrate/summary.h"
 #include "core/layout.h"
@@ -28,38 +27,31 @@ static qd_status handle_readiness(qd_call *call, const void *args, qd_error *err
 
 static void put_limits(qd_value *limits, const qd_service *service)
 {
-    const struct {
-        const char *name;
-        int64_t value;
-    } bounds[] = {
-        {"max_body", (int64_t)service->limits.max_body},
-        {"max_stream", (int64_t)service->limits.max_stream},
-        {"max_json_weight", (int64_t)qd_max_json_weight(&service->limits)},
-        {"max_gzip_ratio", QD_MAX_GZIP_RATIO},
-        {"gzip_ratio_from_bytes", QD_GZIP_RATIO_FROM_BYTES},
-        {"binary_ratio_from_bytes", QD_BINARY_RATIO_FROM_BYTES},
-        {"max_query_parameters", QD_MAX_QUERY_PARAMETERS},
-        {"max_parameter_bytes", QD_MAX_PARAMETER_BYTES},
-        {"max_file_header_bytes", QD_MAX_HEADER_BYTES},
-        {"max_description_bytes", QD_MAX_DESCRIPTION_BYTES},
-        {"max_nesting", QD_MAX_NESTING},
-        {"max_rank", QD_MAX_RANK},
-        {"max_tensors", QD_MAX_TENSORS},
-        {"max_channels", QD_MAX_CHANNELS},
-        {"max_call_channels", QD_MAX_CALL_CHANNELS},
-        {"max_empty_extent", QD_MAX_EMPTY_EXTENT},
-        {"max_empty_groups", QD_MAX_EMPTY_GROUPS},
-        {"max_empty_arrays", QD_MAX_EMPTY_ARRAYS},
-        {"max_receipt_bytes", QD_MAX_RECEIPT_BYTES},
-        {"max_name_bytes", QD_MAX_NAME_BYTES},
-        {"max_session_bytes", QD_MAX_SESSION_BYTES},
-        {"max_key_bytes", QD_MAX_KEY_BYTES},
-        {"max_page", QD_MAX_PAGE},
-        {"max_ttl_seconds", QD_MAX_TTL_SECONDS},
-        {"max_count", QD_MAX_COUNT},
-    };
-    for (size_t i = 0; i < QD_COUNT(bounds); i++)
-        qd_put_int(limits, bounds[i].name, bounds[i].value);
+    qd_put_int(limits, "max_body", (int64_t)service->limits.max_body);
+    qd_put_int(limits, "max_stream", (int64_t)service->limits.max_stream);
+    qd_put_int(limits, "max_json_weight", (int64_t)qd_max_json_weight(&service->limits));
+    qd_put_int(limits, "max_gzip_ratio", QD_MAX_GZIP_RATIO);
+    qd_put_int(limits, "gzip_ratio_from_bytes", QD_GZIP_RATIO_FROM_BYTES);
+    qd_put_int(limits, "binary_ratio_from_bytes", QD_BINARY_RATIO_FROM_BYTES);
+    qd_put_int(limits, "max_query_parameters", QD_MAX_QUERY_PARAMETERS);
+    qd_put_int(limits, "max_parameter_bytes", QD_MAX_PARAMETER_BYTES);
+    qd_put_int(limits, "max_file_header_bytes", QD_MAX_HEADER_BYTES);
+    qd_put_int(limits, "max_description_bytes", QD_MAX_DESCRIPTION_BYTES);
+    qd_put_int(limits, "max_nesting", QD_MAX_NESTING);
+    qd_put_int(limits, "max_rank", QD_MAX_RANK);
+    qd_put_int(limits, "max_tensors", QD_MAX_TENSORS);
+    qd_put_int(limits, "max_channels", QD_MAX_CHANNELS);
+    qd_put_int(limits, "max_call_channels", QD_MAX_CALL_CHANNELS);
+    qd_put_int(limits, "max_empty_extent", QD_MAX_EMPTY_EXTENT);
+    qd_put_int(limits, "max_empty_groups", QD_MAX_EMPTY_GROUPS);
+    qd_put_int(limits, "max_empty_arrays", QD_MAX_EMPTY_ARRAYS);
+    qd_put_int(limits, "max_receipt_bytes", QD_MAX_RECEIPT_BYTES);
+    qd_put_int(limits, "max_name_bytes", QD_MAX_NAME_BYTES);
+    qd_put_int(limits, "max_session_bytes", QD_MAX_SESSION_BYTES);
+    qd_put_int(limits, "max_key_bytes", QD_MAX_KEY_BYTES);
+    qd_put_int(limits, "max_page", QD_MAX_PAGE);
+    qd_put_int(limits, "max_ttl_seconds", QD_MAX_TTL_SECONDS);
+    qd_put_int(limits, "max_count", QD_MAX_COUNT);
     if (service->host.put_limits)
         service->host.put_limits(service->host.state, limits);
 }

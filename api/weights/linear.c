@@ -73,7 +73,7 @@ static qd_status build_chunks(qd_arena *arena, void *state, const void **value, 
 {
     const qd_operand *from = state;
     uint8_t *const *chunks = NULL;
-    const qd_status status = qd_weight_load(arena, &from->source, &chunks, err);
+    const qd_status status = qd_weight_load(arena, &from->source, NULL, &chunks, err);
     *value = chunks;
     return status;
 }

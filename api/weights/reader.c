@@ -29,9 +29,8 @@ static qd_chunk scales_chunk(const qd_weight *weight, const qd_tiling *tiling, s
                       qd_shape_count(&shape) * (sizeof(float) + qd_weight_zero_point_size(weight)), NULL};
 }
 
-/* Copies the chunks from `source->chunks` if it has them. Otherwise reads them from the store, in `txn` unless NULL. */
-static qd_status load_chunks(qd_arena *arena, const qd_weight_source *source, qd_txn *txn, uint8_t *const **out,
-                             qd_error *err)
+qd_status qd_weight_load(qd_arena *arena, const qd_weight_source *source, qd_txn *txn, uint8_t *const **out,
+                         qd_error *err)
 {
     const qd_weight *weight = &source->weight;
     qd_tiling tiling;
@@ -55,11 +54,6 @@ static qd_status load_chunks(qd_arena *arena, const qd_weight_source *source, qd
     return QD_OK;
 }
 
-qd_status qd_weight_load(qd_arena *arena, const qd_weight_source *source, uint8_t *const **out, qd_error *err)
-{
-    return load_chunks(arena, source, NULL, out, err);
-}
-
 typedef struct lookup {
     qd_arena *arena;
     const char *session, *name;
@@ -76,7 +70,7 @@ static qd_status look_up(qd_txn *txn, void *state, qd_error *err)
                                &source->record, err));
     QD_TRY(qd_weight_decode(&source->record, &source->weight, err));
     if (wanted->load_if_small && qd_weight_measure(&source->weight).stored <= SNAPSHOT_BYTES)
-        return load_chunks(wanted->arena, source, txn, &source->chunks, err);
+        return qd_weight_load(wanted->arena, source, txn, &source->chunks, err);
     return QD_OK;
 }
 

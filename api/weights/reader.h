@@ -23,8 +23,10 @@ qd_status qd_weight_find(qd_arena *arena, qd_store *store, const char *session, 
 qd_status qd_weight_open(qd_arena *arena, qd_store *store, const char *session, const char *name, qd_weight_source *out,
                          qd_error *err);
 
-/* Copies all the chunks of an open source into `arena`, in the form that `qd_weight_source.chunks` takes. */
-qd_status qd_weight_load(qd_arena *arena, const qd_weight_source *source, uint8_t *const **out, qd_error *err);
+/* Copies all the chunks of an open source into `arena`, in the form that `qd_weight_source.chunks` takes. Those
+ * that are not in memory are read from the store, in `txn` unless that is NULL. */
+qd_status qd_weight_load(qd_arena *arena, const qd_weight_source *source, qd_txn *txn, uint8_t *const **out,
+                         qd_error *err);
 
 /* A view is one of the tensors that can be read from a weight. A kept (unquantized) weight has only the first two. */
 typedef enum qd_weight_view {

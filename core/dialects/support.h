@@ -22,13 +22,7 @@ qd_status qd_read_single(const qd_context *context, const qd_tensor *tensor, con
 /* Allocates `output`, and fills it with qd_plan_fake_quantize. */
 qd_status qd_fake_quantized(const qd_plan_job *job, const qd_tensor *input, qd_tensor *output, qd_error *err);
 
-/* Converts `tensor` to the integer type `element`, copying it only if its type differs. The values do not pass through
- * float32, which would round large qint32 codes. Returns QD_UNUSABLE, with the index, for a value that `element` cannot
- * hold. `element` must be an 8-bit or 16-bit integer, or QD_I32. */
-qd_status qd_tensor_to_integers(const qd_context *context, const qd_tensor *tensor, qd_element element,
-                                const char *field, qd_tensor *out, qd_error *err);
-
-/* Converts `n` elements of any type to double. That is exact, except for 64-bit integers beyond 2^53. */
-void qd_widen_to_doubles(const qd_kernels *kernels, qd_element element, size_t n, const void *source, double *out);
+/* The `complaint` for qd_tensor_to_integers, about a value that TensorFlow's type cannot hold. */
+#define QD_NO_TF_CODE "is no code of this type; give another T, or send integers"
 
 #endif

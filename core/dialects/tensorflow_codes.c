@@ -279,7 +279,8 @@ qd_status qd_tf_dequantize(const qd_context *context, const qd_tf_ranged *input,
     QD_TRY(find_layout(&input->values.shape, scheme, &layout, err));
     QD_TRY(check_bounds(context, input, layout.groups != 1, layout.groups, err));
     qd_tensor codes;
-    QD_TRY(qd_tensor_to_integers(context, &input->values, qd_tf_element(scheme->type), "input", &codes, err));
+    QD_TRY(qd_tensor_to_integers(context, &input->values, qd_tf_element(scheme->type), "input", QD_NO_TF_CODE, &codes,
+                                 err));
 
     qd_terms terms;
     QD_TRY(qd_terms_new(context->arena, layout.groups, &terms, err));

@@ -4,6 +4,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "core/convert.h"
 #include "core/dialects/tensorflow_codes.h"
 
 /* The state of one call. The output is treated as a matrix, with a row for each combination of indices before
@@ -86,7 +87,8 @@ static qd_status add_piece(joining *join, const qd_tf_ranged *piece, qd_error *e
     if (qd_tensor_count(&piece->values) == 0)
         return QD_OK;
     qd_tensor codes;
-    QD_TRY(qd_tensor_to_integers(join->context, &piece->values, qd_tf_element(join->type), "values", &codes, err));
+    QD_TRY(qd_tensor_to_integers(join->context, &piece->values, qd_tf_element(join->type), "values", QD_NO_TF_CODE,
+                                 &codes, err));
     const qd_tf_interval range = {*(const float *)piece->min.data, *(const float *)piece->max.data};
     if (range.low != join->range.low || range.high != join->range.high)
         QD_TRY(requantize(join, range, &codes, err));

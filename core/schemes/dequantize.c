@@ -138,30 +138,6 @@ static bool needs_no_check(const given_codes *given)
            !(scheme->narrow_range && scheme->dtype.kind == QD_DTYPE_INT);
 }
 
-/* Converts packed codes to bytes. JSON has no byte type, so they may have arrived as floats. */
-static qd_status narrow_to_bytes(const qd_context *context, const qd_tensor *values, const void **out, qd_error *err)
-{
-    const size_t count = qd_tensor_count(values);
-    uint8_t *bytes = qd_arena_alloc(context->arena, count, 1, err);
-    if (!bytes)
-        return qd_failure(err);
-    float room[QD_TILE];
-    for (size_t start = 0; start < count; start += QD_TILE) {
-        const size_t n = qd_min_size(QD_TILE, count - start);
-        const float *floats = qd_floats_at(context->kernels, values->element, values->data, start, n, room);
-        for (size_t i = 0; i < n; i++) {
-            const double value = values->element == QD_F64 ? ((const double *)values->data)[start + i] : floats[i];
-            if (!(value >= 0 && value <= UINT8_MAX) || value != (int)value)
-                return qd_fail(err, QD_UNUSABLE, "values",
-                               "%.9g at [%zu] is not a byte; send packed codes as integers from 0 to 255", value,
-                               start + i);
-            bytes[start + i] = (uint8_t)value;
-        }
-    }
-    *out = bytes;
-    return QD_OK;
-}
-
 static qd_status read_packed(const qd_context *context, const given_codes *given, const void **out, qd_error *err)
 {
     const qd_tensor *values = &given->quantized->values;
@@ -172,7 +148,14 @@ static qd_status read_packed(const qd_context *context, const given_codes *given
             "has shape %s, but %s codes of shape %s pack into a flat vector of %zu bytes; check shape and dtype",
             qd_shape_text(&values->shape).text, qd_dtype_name(given->quantized->scheme.dtype),
             qd_shape_text(&given->layout->shape).text, needed);
-    return values->element == QD_U8 ? QD_OK : narrow_to_bytes(context, values, out, err);
+    /* JSON has no byte type, so packed codes may have arrived as floats. A NaN is refused as any other non-byte is. */
+    qd_tensor bytes;
+    const qd_status status = qd_tensor_to_integers(context, values, QD_U8, "values",
+                                                   "is not a byte; send packed codes as integers", &bytes, err);
+    *out = bytes.data;
+    if (status == QD_NOT_FINITE)
+        return err->status = QD_UNUSABLE;
+    return status;
 }
 
 static qd_status read_scale(const qd_context *context, given_codes *given, qd_error *err)

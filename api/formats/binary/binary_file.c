@@ -116,9 +116,7 @@ static void to_row_major(const qd_shape *shape, size_t size, const uint8_t *sour
 
 qd_status qd_binary_file_attach(qd_arena *arena, qd_binary_file *file, uint8_t *data, qd_error *err)
 {
-    for (size_t i = 0; i < file->entries.count; i++) {
-        if (file->entries.items[i].kind != QD_ENTRY_TENSOR)
-            continue;
+    for (size_t i = 0; i < file->entries.count && file->entries.items[i].kind == QD_ENTRY_TENSOR; i++) {
         qd_tensor *tensor = &file->entries.items[i].tensor;
         const size_t count = qd_tensor_count(tensor);
         const size_t size = qd_element_size(tensor->element);
@@ -137,16 +135,6 @@ qd_status qd_binary_file_attach(qd_arena *arena, qd_binary_file *file, uint8_t *
         data += count * size;
     }
     return QD_OK;
-}
-
-static void begin_next_tensor(qd_element_stream *stream)
-{
-    const qd_entry *entry = &stream->file->entries.items[stream->next_entry++];
-    if (entry->kind != QD_ENTRY_TENSOR)
-        return;
-    stream->tensors_begun++;
-    stream->element_size = qd_element_size(entry->tensor.element);
-    stream->bytes_left = qd_tensor_size(&entry->tensor);
 }
 
 static qd_status emit(const qd_element_stream *stream, const void *elements, size_t count, qd_error *err)
@@ -176,8 +164,11 @@ static qd_status emit_copy(qd_element_stream *stream, qd_bytes part, qd_error *e
 qd_status qd_element_stream_feed(qd_element_stream *stream, qd_bytes piece, qd_error *err)
 {
     while (piece.size > 0) {
-        while (stream->bytes_left == 0)
-            begin_next_tensor(stream);
+        while (stream->bytes_left == 0) {
+            const qd_tensor *next = &stream->file->entries.items[stream->tensors_begun++].tensor;
+            stream->element_size = qd_element_size(next->element);
+            stream->bytes_left = qd_tensor_size(next);
+        }
         const size_t size = stream->element_size;
         const bool usable = !stream->file->big_endian && (uintptr_t)piece.data % size == stream->pending;
         size_t taken = qd_min_size(piece.size, stream->bytes_left);

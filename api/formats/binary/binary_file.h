@@ -11,7 +11,7 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "tensors are used wher
 #define QD_SEND_IT_WHOLE "send the whole file, with curl's --data-binary @FILE or -T FILE and not -d"
 
 typedef struct qd_binary_file {
-    qd_entries entries; /* The tensors lie end to end, in this order. They have no data yet. */
+    qd_entries entries; /* The tensors come first, in the order of their bytes. They have no data yet. */
     size_t data_size;
     bool big_endian;
     bool column_major; /* Set only if the order makes a difference, which takes two dimensions longer than 1. */
@@ -40,7 +40,6 @@ typedef struct qd_element_stream {
     qd_arena *arena;
     const qd_binary_file *file;
     const qd_body_sink *sink;
-    size_t next_entry;
     size_t tensors_begun;
     size_t element_size;
     size_t bytes_left; /* How many bytes of the current tensor are still to come. */

@@ -1,5 +1,6 @@
 #include "core/dialects/tensorflow.h"
 
+#include "core/convert.h"
 #include "core/dialects/support.h"
 #include "tests/core/dialects/fixture.h"
 #include "tests/support/random.h"
