@@ -4,9 +4,11 @@ import json
 import math
 import os
 import pickle
+import shutil
 import signal
 import threading
 
+import huggingface_hub
 import pytest
 import torch
 import transformers as T
@@ -106,10 +108,33 @@ def test_other_files_come_along_and_copies_of_the_weights_do_not(llama, quantize
     # The Hub's cache holds links to files that lie elsewhere.
     for name in ("README.md", "model.safetensors"):
         (llama.folder / name).symlink_to((llama.folder / name).rename(tmp_path / f"blob-{name}"))
-    quantized(llama)
+    assert "left out" in quantized(llama)["notes"][-1]
     ours = {"config.json", "model.safetensors", "model.safetensors.index.json", "quantd_report.json"}
     assert files_in(output) == wanted | ours | {"generation_config.json"}
     assert all((output / name).read_text() == name and not (output / name).is_symlink() for name in wanted)
+
+
+def test_only_the_files_that_are_needed_come_from_the_hub(llama, client, output, tmp_path, monkeypatch):
+    shards = {file.name for file in shard(llama)}
+    for name in ("pytorch_model.bin", "flax_model.msgpack", "model-00009-of-00009.safetensors", "vocab.json"):
+        (llama.folder / name).write_text(name)
+    cache = tmp_path / "cache"
+    cache.mkdir()
+
+    def download(_, allow_patterns):
+        for file in (file for pattern in allow_patterns for file in llama.folder.glob(pattern)):
+            shutil.copy(file, cache)
+        return cache
+
+    tree = [
+        huggingface_hub.RepoFile(path=each.name, size=each.stat().st_size, oid="") for each in llama.folder.iterdir()
+    ]
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub, "list_repo_tree", lambda *_, recursive: tree)
+    assert quantize("someone/llama", output, "W8A16", client=client)["model"] == "someone/llama"
+    others = {"config.json", "generation_config.json", "model.safetensors.index.json", "vocab.json"}
+    assert files_in(cache) == shards | others
+    assert llama.fault(output, "W8A16") is None
 
 
 def test_the_config_keeps_its_values_and_their_types(saved, quantized, output):
@@ -171,6 +196,7 @@ def test_an_unfit_tensor_is_refused(llama, refused, cause, tensor):
         ("already quantized", lambda folder: change_config(folder, quantization_config={"quant_method": "fp8"})),
         ("no config.json", lambda folder: (folder / "config.json").unlink()),
         ("config.json cannot be read", lambda folder: (folder / "config.json").write_text("{")),
+        ("BOM", lambda folder: (folder / "config.json").write_text("{}", encoding="utf-8-sig")),
         ("upgrade transformers", lambda folder: change_config(folder, model_type="unheard_of")),
         ("no model.safetensors", lambda folder: (folder / "model.safetensors").unlink()),
         ("safetensors cannot be read", lambda folder: os.truncate(folder / "model.safetensors", 100_000)),

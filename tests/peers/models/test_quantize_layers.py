@@ -35,7 +35,7 @@ def settings(output):
         ("FP8_DYNAMIC", 8, "float", True, True),
     ],
 )
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_each_scheme(saved, quantized, output, dtype, scheme, bits, kind, symmetric, activations):
     model = small_model("CausalLM", "llama").to(dtype)
     subject = saved(model)
@@ -141,6 +141,24 @@ def test_a_model_that_cannot_wait_for_its_first_forward_is_dequantized_at_once(
     report = quantized(saved(model_type, task))
     assert settings(output)["dequantize"] is True
     assert any("dequantize" in note for note in report["notes"])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_tiny_weights_survive(saved, client, output, dtype):
+    model = small_model("CausalLM", "llama")
+    model.model.layers[0].mlp.up_proj.weight.data *= 1e-6
+    report = quantize(saved(model.to(dtype)).folder, output, client=client)
+    loaded = T.LlamaForCausalLM.from_pretrained(output)
+    run(loaded, inputs_for(loaded))
+    error = distance(*(each.model.layers[0].mlp.up_proj.weight for each in (loaded, model)))
+    assert error < 0.2 and not report["warnings"]
+
+
+def test_a_float16_model_with_layers_that_load_in_float32(saved, client, output, monkeypatch):
+    monkeypatch.setattr(T.LlamaForCausalLM, "_keep_in_fp32_modules", ["down_proj"])
+    subject = saved(small_model("CausalLM", "llama").half())
+    assert quantize(subject.folder, output, client=client)["check"]["status"] == "passed"
+    assert T.LlamaForCausalLM.from_pretrained(output).model.layers[0].mlp.down_proj.weight_scale.dtype == torch.float32
 
 
 def test_a_model_whose_parts_are_called_alone(saved, client, output):

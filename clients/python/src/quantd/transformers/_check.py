@@ -42,11 +42,9 @@ def _example_inputs(model: Any) -> dict[str, Any]:
     config, taken = model.config, inspect.signature(model.forward).parameters
     vision = getattr(config, "vision_config", None) or getattr(config, "encoder", config)
     side = getattr(vision, "image_size", 224)
+    sides = side if isinstance(side, list | tuple) else (side, side)
     shapes = {
-        "pixel_values": (
-            getattr(vision, "num_channels", 3),
-            *(side if isinstance(side, list | tuple) else (side, side)),
-        ),
+        "pixel_values": (getattr(vision, "num_channels", 3), *sides),
         "input_features": (getattr(config, "num_mel_bins", 80), 2 * getattr(config, "max_source_positions", 1500)),
         "input_values": (16000,),
     }
@@ -166,7 +164,7 @@ def _loaded_value(model: Any, name: str) -> torch.Tensor:
     scheme = getattr(module, "quantization_scheme", None)
     if parameter != "weight" or scheme is None:
         return getattr(module, parameter)
-    # Importing this takes seconds, which a run without the check is spared.
+    # Only the check needs this library, so a run without the check does not wait for its import.
     from compressed_tensors.compressors import BaseCompressor
 
     compressor = BaseCompressor.get_value_from_registry(scheme.format)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from transformers.pytorch_utils import Conv1D
@@ -61,7 +61,7 @@ def quantized_share(plan: Plan) -> float:
     return _shares(plan)[None]
 
 
-def notes(source: Source, plan: Plan, given_group_size: int | None) -> Iterator[str]:
+def notes(source: Source, plan: Plan, given_group_size: int | None, left_out: Collection[str]) -> Iterator[str]:
     preset = plan.preset
     if preset.is_packed and given_group_size is None and plan.group_size != GROUP_SIZES[0]:
         chosen = f"the group size is {plan.group_size}" if plan.group_size else "each channel has one scale"
@@ -73,6 +73,8 @@ def notes(source: Source, plan: Plan, given_group_size: int | None) -> Iterator[
         yield f'config.json has "dequantize": true, as this model needs: transformers loads it as floats{effect}'
     if any(isinstance(source.layers.modules[owner(each.target or "")], Conv1D) for each in plan.quantized):
         yield "Conv1D layers are saved as [in, out], which transformers loads and vLLM does not"
+    if left_out:
+        yield f"these files were left out, as they belong to other copies of the weights: {some(left_out)}"
 
 
 def warnings(source: Source, plan: Plan, written: Written, quantized: list[Layer]) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import io
 import warnings
@@ -31,6 +32,8 @@ def quietly() -> Iterator[None]:
 
 def read_config(folder: Path, trust_remote_code: bool) -> Any:
     saved = read_json(folder / "config.json")
+    if (folder / "config.json").read_bytes().startswith(codecs.BOM_UTF8):
+        raise ValueError(f"{folder / 'config.json'} starts with a BOM, which transformers refuses; save it without one")
     if saved.get("auto_map") and saved.get("model_type") not in transformers.CONFIG_MAPPING and not trust_remote_code:
         raise _needs_trust(folder)
     try:

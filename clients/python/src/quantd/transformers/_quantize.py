@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
@@ -53,6 +54,11 @@ def _config(source: Source, plan: Plan, session: Session) -> dict[str, Any]:
     if not (config.get("dtype") or config.get("torch_dtype")):
         config["dtype"] = str(source.dtype).removeprefix("torch.")
     return config | {"quantization_config": quantization}
+
+
+def _left_out(source: Source, names: Iterable[str], copied: Iterable[str]) -> list[str]:
+    replaced = {"config.json", *copied, *(file.name for file in source.files)}
+    return [name for name in names if name not in replaced and not re.search(r"\.index\.json$|__pycache__", name)]
 
 
 def _copy_files(source: Source, names: Iterable[str], folder: Path) -> None:
@@ -137,7 +143,7 @@ def quantize(
             quantized_share=_findings.quantized_share(plan),
             layers=layers,
             kept=_findings.kept(plan),
-            notes=list(_findings.notes(source, plan, group_size)),
+            notes=list(_findings.notes(source, plan, group_size, _left_out(source, sizes, others))),
             warnings=list(_findings.warnings(source, plan, written, layers)),
             check=Check(status="not done", detail="it was turned off", tensors=0, forward=False),
             comparison=None,

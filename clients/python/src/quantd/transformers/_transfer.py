@@ -91,8 +91,10 @@ def upload(session: Session, plan: Plan, scale_dtype: torch.dtype, progress: boo
         "dtype": preset.dtype,
         "symmetric": preset.symmetric,
         "block_size": plan.group_size,
-        "convention": preset.convention,
-        "method": preset.method,
+        # The convention "pytorch" is no more accurate on real models, and its least scale turns tiny weights into 0.
+        "convention": "onnx",
+        # "mse" takes several times as long, and makes some models better and others worse.
+        "method": "max",
         "scale_dtype": str(scale_dtype).removeprefix("torch."),
         "linear": True,
     }

@@ -19,8 +19,6 @@ class Preset:
     dtype: str
     symmetric: bool = True
     activations: str = "float"
-    convention: str = "onnx"
-    method: str = "max"
 
     @property
     def bits(self) -> int:
@@ -42,7 +40,7 @@ PRESETS = {
     for preset in (
         Preset("W8A16", "int8"),
         Preset("W8A8", "int8", activations="per_token"),
-        Preset("W4A16", "int4", convention="pytorch"),
+        Preset("W4A16", "int4"),
         Preset("W4A16_ASYM", "int4", symmetric=False),
         Preset("FP8_DYNAMIC", "float8_e4m3fn", activations="per_token"),
     )
