@@ -131,7 +131,10 @@ class Subject:
         """Raises if even the float model does not run, or does not come back from its folder."""
         inputs = inputs_for(model)
         model.save_pretrained(folder)
-        if not distance(run(type(model).from_pretrained(folder), inputs), run(model, inputs)) < 1e-5:
+        want = run(model, inputs)
+        if want.abs().max() < torch.finfo(want.dtype).tiny:
+            raise ValueError("the float model's output underflows, so it has too few digits to be compared")
+        if not distance(run(type(model).from_pretrained(folder), inputs), want) < 1e-5:
             raise ValueError("the float model does not come back from its folder")
         try:
             _generate(model, inputs)

@@ -176,8 +176,9 @@ def test_a_matrix_that_the_loader_splits_is_split_first(saved, quantized):
     assert sum(name.endswith("k_proj") for name in names(quantized(subject))) == 2
 
 
-def test_a_model_that_the_loader_fails_on_is_refused_without_the_check(saved, refused):
-    refused("cannot load this Dinov2", saved("dinov2", "ImageClassification").folder, check=False)
+@pytest.mark.parametrize(("model_type", "task"), [("dinov2", "ImageClassification"), ("inkling2_text", "CausalLM")])
+def test_a_model_that_the_loader_fails_on_is_refused_without_the_check(saved, refused, model_type, task):
+    refused("cannot load this .* rule for converting", saved(model_type, task).folder, check=False)
 
 
 def test_a_checkpoint_without_the_base_models_prefix(saved, quantized):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
@@ -128,18 +128,20 @@ def _refuse_experts(preset: Preset, weights: Sequence[Weight]) -> None:
         )
 
 
-def _refuse_splits(source: Source, targets: Collection[str], dequantize: bool) -> None:
-    """A rule that splits a weight makes the loader fail, used or not, unless its first result is a layer of codes."""
+def _refuse_converters(source: Source, plan: Plan) -> None:
+    """Refuses a model that has a converter on which the loader fails, once the model is quantized."""
+    targets = {weight.target for weight in plan.quantized}
+    with_floats = [each.converter for each in source.names.conversions({weight.name: None for weight in plan.kept})]
     for converter in filter(_is_wrapped, source.names.converters):
         first, *others = converter.target_patterns
-        if not others or any(operation.supports_many_to_many for operation in converter.operations):
-            continue
-        matches = [name for name in source.names.parameters if re.search(f"{first}$", name)]
-        if dequantize or not any(name in targets for name in matches):
-            way_out = f"do not exclude {owner(first)}" if matches and not dequantize else _USE_ONNX
+        results = {name for name in source.names.parameters if re.search(f"{first}$", name)}
+        # One that splits a weight fails even if it is never used, unless its first result is a layer of codes.
+        splits = others and not any(operation.supports_many_to_many for operation in converter.operations)
+        if converter in with_floats or (splits and (plan.dequantize or not results & targets)):
+            was_excluded = splits and results and not plan.dequantize and converter not in with_floats
             raise ValueError(
                 f"transformers cannot load this {type(source.model).__name__} once it is quantized, because of its "
-                f"rule for splitting {converter.source_patterns[0]}; {way_out}"
+                f"rule for converting {first}; {f'do not exclude {owner(first)}' if was_excluded else _USE_ONNX}"
             )
 
 
@@ -207,5 +209,6 @@ def make_plan(source: Source, preset: Preset, group_size: int | None, exclude: S
         raise ValueError(f"the model has nothing to quantize, as every matrix is kept ({some(reasons)}); {way_out}")
     targets = {weight.target for weight in quantized if weight.target}
     dequantize = source.layers.needs_floats_at_load(targets, is_packed=preset.is_packed)
-    _refuse_splits(source, targets, dequantize)
-    return Plan(preset, group_size, quantized, kept, _ignore(source, quantized, kept), dequantize)
+    plan = Plan(preset, group_size, quantized, kept, _ignore(source, quantized, kept), dequantize)
+    _refuse_converters(source, plan)
+    return plan
