@@ -197,10 +197,12 @@ static void put_checkpoint(qd_value *reply, const upload_state *state)
     }
     qd_put_int(reply, "quantized", (int64_t)(state->count - kept));
     qd_put_int(reply, "kept", (int64_t)kept);
-    qd_value *non_finite = qd_put_array(reply, "non_finite");
+    qd_value *non_finite = NULL;
     for (size_t i = 0; i < state->count; i++)
-        if (state->weights[i].has_non_finite)
+        if (state->weights[i].has_non_finite) {
+            non_finite = non_finite ? non_finite : qd_put_array(reply, "non_finite");
             qd_put_text(non_finite, NULL, state->weights[i].name);
+        }
     qd_put_scheme(reply, &state->settings.format.scheme);
     qd_put_text(reply, "method", qd_clip_method_names[state->settings.method]);
     qd_put_weight_sizes(reply, state->weights, state->count);

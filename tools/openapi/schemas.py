@@ -171,9 +171,9 @@ SCHEMAS: dict[str, Schema] = {
             "method": STRING,
             **SIZES,
             "report": ref("Report"),
-            "non_finite": about(list_of(STRING), "The kept tensors that hold a NaN or an infinity."),
             "worst": about(list_of(record({"name": STRING, "report": ref("Report")})), "Those that lost most."),
-        }
+        },
+        non_finite=about(list_of(STRING), "The kept tensors that hold a NaN or an infinity. Absent if there are none."),
     ),
     "Status": record({"status": {"const": "ok"}}),
     "Info": record(

@@ -92,7 +92,7 @@ def test_kept_tensors_that_are_not_finite_are_named(quantd, session, element):
     late[200_000] = np.nan
     model = {"fine": np.ones(3, element), "late": late, "mask": np.array([0, -np.inf], element), "ids": np.arange(3)}
     assert sorted(upload(quantd, session, model).ok().json()["non_finite"]) == ["late", "mask"]
-    assert upload(quantd, session, {"fine": model["fine"]}).ok().json()["non_finite"] == []
+    assert "non_finite" not in upload(quantd, session, {"fine": model["fine"]}).ok().json()
 
 
 def file_of(dtype, shape, data):
