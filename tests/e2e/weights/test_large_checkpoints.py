@@ -8,7 +8,8 @@ from itertools import islice
 
 import numpy as np
 import pytest
-from support.checkpoints import gaussian, wait_until
+from support.checkpoints import gaussian
+from support.wire import wait_for
 
 MIB = 2**20
 COLUMNS = 16384
@@ -69,7 +70,7 @@ def start_upload(daemon, connection, mebibytes):
     connection.endheaders()
     for piece in islice(checkpoint(16, 1024), mebibytes * MIB // BAND.nbytes):
         connection.send(b"%x\r\n%b\r\n" % (len(piece), piece))
-    wait_until(lambda: stored_bytes(daemon) > before + mebibytes * MIB // 8)
+    wait_for(lambda: stored_bytes(daemon) > before + mebibytes * MIB // 8)
 
 
 def stored_bytes(daemon):
@@ -128,7 +129,7 @@ def test_an_interrupted_upload_leaves_the_earlier_weights_and_gives_its_space_ba
             daemon.kill()
             daemon.start()
     assert state() == before
-    wait_until(lambda: 0 < stored_bytes(daemon) < 2 * MIB)
+    wait_for(lambda: 0 < stored_bytes(daemon) < 2 * MIB)
 
 
 def test_a_download_keeps_its_version_although_the_session_is_deleted(start_daemon):
@@ -139,10 +140,10 @@ def test_a_download_keeps_its_version_although_the_session_is_deleted(start_daem
 
     def delete():
         daemon.put("/sessions/swept/weights", checkpoint(1, 512)).ok()
-        wait_until(lambda: stored_bytes(daemon) > 24 * MIB)
+        wait_for(lambda: stored_bytes(daemon) > 24 * MIB)
         daemon.delete("/sessions/s").ok()
         daemon.delete("/sessions/swept").ok()
-        wait_until(lambda: stored_bytes(daemon) < 17 * MIB)
+        wait_for(lambda: stored_bytes(daemon) < 17 * MIB)
 
     assert download(daemon, path, delete) == expected
-    wait_until(lambda: stored_bytes(daemon) < MIB)
+    wait_for(lambda: stored_bytes(daemon) < MIB)

@@ -11,8 +11,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
-from support.checkpoints import gaussian, read_checkpoint, read_header, wait_until
-from support.wire import metrics, read_reply, send_head
+from support.checkpoints import gaussian, read_checkpoint, read_header
+from support.wire import metrics, read_reply, send_head, wait_for
 
 # Most of these shapes have several slabs. In some schemes a group lies within one slab, and in others it spans many.
 SCHEMES = [
@@ -218,7 +218,7 @@ def test_streamed_uploads_wait_for_a_work_slot_or_get_429(start_daemon):
     assert crowd(patient) == {200}
     patient.post("/sessions/s/weights", {"tensors": {"empty": [], "buffered": x[:64].tolist()}}).ok()
     impatient = start_daemon("--max-work", "1", "--queue-timeout", "0")
-    wait_until(lambda: 429 in crowd(impatient))
+    wait_for(lambda: 429 in crowd(impatient))
     assert metrics(impatient)["quantd_work_running"] == 0
 
 
@@ -266,7 +266,7 @@ def test_a_full_store_is_507_and_reading_and_deleting_still_work(start_daemon):
     assert daemon.get("/sessions/s/weights/first.weight", format="npy").ok().body == before
     daemon.get("/sessions/s/export", to="compressed-tensors").ok()
     daemon.delete("/sessions/s/weights/first.weight").ok()
-    wait_until(lambda: daemon.put("/sessions/s/weights/second.weight", x).status == 200)
+    wait_for(lambda: daemon.put("/sessions/s/weights/second.weight", x).status == 200)
 
 
 LARGEST = np.finfo(np.float32).max
