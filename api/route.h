@@ -10,7 +10,8 @@ typedef enum qd_method { QD_GET = 1, QD_POST = 2, QD_PUT = 4, QD_DELETE = 8 } qd
 typedef enum qd_route_flag {
     /* The route needs no token, and is never shed under load. */
     QD_ROUTE_OPEN = 1,
-    /* A safetensors body may hold the types of api/formats/binary/opaque.h, which other routes refuse. */
+    /* A safetensors body may hold types that quantd cannot compute with, such as complex64, which other routes refuse.
+     */
     QD_ROUTE_TAKES_OPAQUE = 2,
     /* The reply has tensors, the main one first, so it may be sent as .npy or safetensors. */
     QD_ROUTE_TENSORS = 4,
@@ -72,8 +73,9 @@ struct qd_call {
 /* Adds a header to the response. `value` is copied, and `name` is borrowed. */
 qd_status qd_call_add_header(qd_call *call, const char *name, const char *value, qd_error *err);
 
-/* These three answer with a file in place of `call->reply`. To release what a stream uses, register it with
- * qd_arena_defer. */
+/* A handler calls one of these three to make a file the response's body, and `call->reply` is then not sent. The file
+ * is given as several pieces of memory, as one, or as a stream that is read while the response is sent. Nothing is
+ * copied, so the memory must last as long as the call's arena. A stream's cleanup belongs in qd_arena_defer. */
 void qd_call_send(qd_call *call, const char *content_type, qd_pieces pieces);
 qd_status qd_call_send_bytes(qd_call *call, const char *content_type, qd_bytes bytes, qd_error *err);
 void qd_call_stream(qd_call *call, const char *content_type, qd_stream stream);

@@ -15,14 +15,14 @@ typedef struct qd_method_args {
     qd_int_arg non_finite;
 } qd_method_args;
 
-extern const qd_field qd_method_fields[]; /* For a QD_FIELD_GROUP. */
+extern const qd_field qd_method_fields[]; /* A route includes these in its own list, as a group. */
 
 typedef struct qd_settings_args {
     qd_method_args method;
     qd_scheme_args scheme;
 } qd_settings_args;
 
-extern const qd_field qd_settings_fields[]; /* For a QD_FIELD_GROUP. */
+extern const qd_field qd_settings_fields[]; /* A route includes these in its own list, as a group. */
 
 /* An empty calibrator with the settings that `args` ask for. */
 qd_status qd_calibrator_from_args(const qd_settings_args *args, qd_stored_calibrator *out, qd_error *err);
@@ -37,7 +37,7 @@ typedef struct qd_reading_args {
     qd_number_arg percentile;
 } qd_reading_args;
 
-extern const qd_field qd_reading_fields[]; /* For a QD_FIELD_GROUP. */
+extern const qd_field qd_reading_fields[]; /* A route includes these in its own list, as a group. */
 
 /* The stored settings, overridden by what `reading` and `scheme` give; either may be NULL. QD_CONFLICT if the stored
  * summary lacks what the resulting method needs. */

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "api/blobs/arena_lease.h"
+#include "api/blobs.h"
 #include "api/exports/compressed_tensors_ignore.h"
 #include "api/exports/compressed_tensors_parts.h"
 #include "api/exports/compressed_tensors_rules.h"

@@ -23,7 +23,7 @@ static inline qd_element qd_exported_scale_element(const qd_weight *weight)
     return weight->has_scale_dtype ? weight->format.scale_element : qd_scale_element_for(weight->element);
 }
 
-/* Rounds the scales to float16 or bfloat16, as the function above says. None is rounded down to 0. */
+/* Rounds the scales to float16 or bfloat16, whichever the file holds. None is rounded down to 0. */
 qd_status qd_narrow_scales(const qd_stream_part *part, qd_cursor *cursor, size_t done, qd_buffer *out, qd_error *err);
 
 /* Whether rounding the scales to float16 would add more than half of the noise that the weight's report states. Only a

@@ -30,7 +30,7 @@ typedef struct qd_entry {
     bool is_bare; /* The name stood in a query string with no `=` after it. */
     qd_bytes text;
     qd_tensor tensor;    /* The shape has passed qd_shape_check. `data` is NULL only in a streamed body. */
-    size_t opaque_dtype; /* If not 0, the tensor's real type, from binary/opaque.h. */
+    size_t opaque_dtype; /* An index into qd_opaque_dtypes. Not 0 only for a type that quantd cannot compute with. */
 } qd_entry;
 
 typedef struct qd_entries {

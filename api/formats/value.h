@@ -1,5 +1,4 @@
-/* A handler builds its reply as a tree of values, which write.h then encodes in the format that the client asked for.
- */
+/* A handler builds its reply as a tree of values, which is then encoded in the format that the client asked for. */
 #ifndef QD_API_FORMATS_VALUE_H
 #define QD_API_FORMATS_VALUE_H
 

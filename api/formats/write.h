@@ -29,7 +29,7 @@ qd_status qd_write_safetensors_header(const qd_context *context, const qd_value 
 typedef struct qd_header_entry {
     const char *name;
     const qd_tensor *tensor;
-    size_t opaque_dtype; /* If not 0, the row of api/formats/binary/opaque.h that gives the tensor's true type. */
+    size_t opaque_dtype; /* An index into qd_opaque_dtypes. If not 0, the header names that type. */
     size_t offset;       /* Where the tensor's bytes start, counted from the end of the header. */
 } qd_header_entry;
 

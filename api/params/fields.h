@@ -46,7 +46,7 @@ typedef struct qd_tensor_arg {
 typedef struct qd_named_tensor {
     const char *name; /* A valid name, or NULL in a list. */
     qd_tensor tensor;
-    size_t opaque_dtype; /* As in qd_entry. */
+    size_t opaque_dtype; /* An index into qd_opaque_dtypes. Not 0 only for a type that quantd cannot compute with. */
 } qd_named_tensor;
 
 typedef struct qd_tensors_arg {
@@ -73,7 +73,7 @@ typedef enum qd_field_type {
     QD_FIELD_CODES_LIST,  /* qd_tensors_arg: spelt like FLOATS_LIST, with each item read like CODES */
     QD_FIELD_NAMED,       /* qd_tensors_arg: a JSON object of tensors, or every tensor of a safetensors or .npz body */
     QD_FIELD_IGNORED,     /* Accepted, and stored nowhere. */
-    QD_FIELD_GROUP,       /* A nested struct, described by `fields`. A request names its members directly. */
+    QD_FIELD_GROUP,       /* Includes the list `fields`. A request names those as it names any other field. */
 } qd_field_type;
 
 typedef struct qd_field qd_field;
@@ -84,18 +84,17 @@ struct qd_field {
     size_t offset;
     qd_field_type type;
     bool required;
-    bool main;            /* The field gets a tensor that is alone in the body, or has no name. */
+    bool main;            /* A tensor that has no name, or is alone in the body, goes to this field. */
     bool exact_case;      /* For a choice: letter case must match. */
     bool verbatim;        /* For a text: `null` and `None` in a URL are text, and do not mean absent. */
     const char *fallback; /* The default, as a query string would spell it. */
     int64_t min, max;
     const char *const *choices; /* Ends with NULL. */
-    const qd_field *fields;
-    const char *help; /* One sentence, for the API reference. */
+    const qd_field *fields;     /* For a group: the fields to include. Their offsets count from this one's. */
+    const char *help;           /* One sentence, for the API reference. */
 };
 
-/* Starts the initializer of a field that is named after its member: `{QD_FIELD(reset_args, name, NAME), .help =
- * "..."}`. */
+/* Sets the name, type and offset of a field that is named after its member: `{QD_FIELD(reset_args, name, NAME)}`. */
 #define QD_FIELD(args_type, member, field_type)                                                                        \
     .name = #member, .type = QD_FIELD_##field_type, .offset = offsetof(args_type, member)
 
@@ -109,8 +108,7 @@ static inline const qd_tensor *qd_tensor_if_given(const qd_tensor_arg *arg)
     return arg->given ? &arg->value : NULL;
 }
 
-/* Checks a name's length as QD_FIELD_NAME does, for a name that is not a field's value, such as a tensor's in a
- * file. */
+/* Refuses a name that is empty or too long. The binder has already done so for the value of a QD_FIELD_NAME. */
 qd_status qd_check_name(const char *name, const char *field, qd_error *err);
 
 #endif

@@ -17,7 +17,7 @@ typedef struct qd_scheme_args {
     qd_int_arg convention;
 } qd_scheme_args;
 
-extern const qd_field qd_scheme_fields[]; /* For a QD_FIELD_GROUP. */
+extern const qd_field qd_scheme_fields[]; /* A route includes these in its own list, as a group. */
 
 /* The checked scheme that `args` ask for. What they leave out comes from `base`, or is the default if that is NULL.
  * A dtype of another kind, or another convention, brings its own defaults for the fields that depend on it. */

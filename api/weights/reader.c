@@ -2,8 +2,7 @@
 
 #include <string.h>
 
-#include "api/blobs/arena_lease.h"
-#include "api/blobs/blob_reader.h"
+#include "api/blobs.h"
 #include "core/kernels/kernels.h"
 #include "core/schemes/scheme.h"
 
@@ -47,8 +46,10 @@ qd_status qd_weight_load(qd_arena *arena, const qd_weight_source *source, qd_txn
             return qd_failure(err);
         if (source->chunks)
             memcpy(chunk.room, source->chunks[chunk.index], chunk.size);
+        else if (txn)
+            QD_TRY(qd_store_get_chunk(txn, chunk.blob, chunk.index, chunk.room, chunk.size, err));
         else
-            QD_TRY(txn ? qd_read_chunk_in(txn, chunk, err) : qd_read_chunk(source->store, chunk, err));
+            QD_TRY(qd_read_chunk(source->store, chunk, err));
     }
     *out = chunks;
     return QD_OK;

@@ -2,8 +2,7 @@
 
 #include <string.h>
 
-#include "api/blobs/blob_reader.h"
-#include "api/blobs/blob_writer.h"
+#include "api/blobs.h"
 #include "core/convert.h"
 #include "core/kernels/kernels.h"
 

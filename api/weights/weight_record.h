@@ -25,7 +25,7 @@ typedef struct qd_weight {
 
     /* These describe a kept tensor. */
     const char *excluded_by; /* The glob that kept it, if the caller gave `exclude`. Otherwise NULL. */
-    size_t opaque_dtype;     /* If not 0, its type in api/formats/binary/opaque.h, whose bytes `element` holds. */
+    size_t opaque_dtype;     /* An index into qd_opaque_dtypes. If not 0, `element` only carries the bytes. */
     bool has_non_finite;     /* Its upload met a NaN or an infinity. This goes in the reply, and is not stored. */
 
     /* These describe a quantized weight. */

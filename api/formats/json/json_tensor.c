@@ -86,7 +86,7 @@ static inline bool take(array_reader *r, char mark)
     return true;
 }
 
-/* Reads numbers and their commas for as long as the fast reader of plain_decimal.h accepts them. Returns how many. */
+/* Reads numbers and their commas quickly, for as long as they have the usual form of -0.123. Returns how many. */
 static size_t read_plain_floats(array_reader *r)
 {
     float *const first = (float *)r->numbers + r->count, *out = first;

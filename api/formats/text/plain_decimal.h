@@ -1,5 +1,5 @@
-/* A fast reader for the usual item of a JSON tensor: digits, a point, more digits and a comma, as in "-0.1234567,".
- * It takes 10 ns a number where from_chars takes over 30. */
+/* A shortcut for reading the numbers of a JSON tensor. It handles only the usual form, "-0.1234567,": digits, a point,
+ * more digits and a comma. That takes it 10 ns, where the general reader, qd_parse_float, takes over 30. */
 #ifndef QD_API_FORMATS_TEXT_PLAIN_DECIMAL_H
 #define QD_API_FORMATS_TEXT_PLAIN_DECIMAL_H
 
@@ -38,8 +38,9 @@ static inline double qd_fraction_of(__m128i digits, int length)
     return parts[0] + parts[1];
 }
 
-/* Reads the float that qd_parse_float would, and returns where the comma is. Returns NULL if the text has another form
- * or is too close to halfway between two floats; the caller then uses qd_parse_float. */
+/* Reads the number at `at` into `out`, and returns where its comma is. The result is the same as qd_parse_float's.
+ * Returns NULL if the text has another form, or lies so near halfway between two floats that the shortcut cannot tell
+ * which way it rounds. The caller then uses qd_parse_float. */
 static inline const char *qd_read_plain_decimal(const char *at, float *out)
 {
     const uint32_t negative = *at == '-';
@@ -59,8 +60,8 @@ static inline const char *qd_read_plain_decimal(const char *at, float *out)
     if (length == 0 || *end != ',')
         return NULL;
 
-    /* The estimate has rounding errors and leaves out any decimals after the 16th, so the exact value is only known to
-     * lie between two bounds. If both bounds round to one float, the exact value rounds to that float too. */
+    /* `estimate` is not exact: its arithmetic rounds, and it leaves out any decimals after the 16th. So the number is
+     * rounded to float twice, from just below and from just above. If the two agree, that float is the right one. */
     static const double unread[] = {0, 2e-16};
     const double estimate = whole + qd_fraction_of(digits, length);
     const float below = (float)(estimate * (1 - 0x1p-48));

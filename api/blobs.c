@@ -1,4 +1,26 @@
-#include "api/blobs/blob_writer.h"
+#include "api/blobs.h"
+
+static void end_lease(void *lease)
+{
+    qd_store_end_lease(lease);
+}
+
+qd_status qd_lease_in_arena(qd_arena *arena, qd_store *store, qd_lease **out, qd_error *err)
+{
+    QD_TRY(qd_store_begin_lease(store, out, err));
+    return qd_arena_defer(arena, end_lease, *out, err);
+}
+
+static qd_status read_one(qd_txn *txn, void *state, qd_error *err)
+{
+    const qd_chunk *chunk = state;
+    return qd_store_get_chunk(txn, chunk->blob, chunk->index, chunk->room, chunk->size, err);
+}
+
+qd_status qd_read_chunk(qd_store *store, qd_chunk chunk, qd_error *err)
+{
+    return qd_store_read(store, read_one, &chunk, err);
+}
 
 /* A transaction takes at most this much: enough to spread the cost of a commit, yet other writers hardly wait. */
 enum { BATCH_BYTES = 4 << 20, BATCH_CHUNKS = 512 };
