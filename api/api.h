@@ -80,9 +80,6 @@ void qd_response_add_header(qd_response *response, const char *name, const char 
 /* Returns the route for a request, or NULL. It allocates nothing, so the server can decide on access before it begins a
  * call. */
 const qd_route *qd_route_find(const qd_route *const *routes, const char *method, const char *target);
-const char *qd_route_path(const qd_route *route);   /* Such as "/sessions/{session}". */
-bool qd_route_is_open(const qd_route *route);       /* Whether it needs no token. */
-bool qd_route_is_never_shed(const qd_route *route); /* Whether it is answered under any load. */
 
 typedef struct qd_call qd_call; /* Use from one thread at a time. */
 

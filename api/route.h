@@ -46,7 +46,7 @@ struct qd_route {
     const qd_field *fields;
     size_t args_size;
     const qd_route_sink *sink;
-    /* The handler puts its answer in `call->reply`, or passes a file to qd_call_send or qd_call_stream. */
+    /* The handler puts its answer in `call->reply`, or passes a file to qd_call_send_bytes or qd_call_stream. */
     qd_status (*handle)(qd_call *call, const void *args, qd_error *err);
     const void *variant; /* Tells apart routes that share a handler. Only that handler knows its type. */
 };
@@ -73,10 +73,9 @@ struct qd_call {
 /* Adds a header to the response. `value` is copied, and `name` is borrowed. */
 qd_status qd_call_add_header(qd_call *call, const char *name, const char *value, qd_error *err);
 
-/* A handler calls one of these three to make a file the response's body, and `call->reply` is then not sent. The file
- * is given as several pieces of memory, as one, or as a stream that is read while the response is sent. Nothing is
- * copied, so the memory must last as long as the call's arena. A stream's cleanup belongs in qd_arena_defer. */
-void qd_call_send(qd_call *call, const char *content_type, qd_pieces pieces);
+/* A handler calls one of these two to make a file the response's body, and `call->reply` is then not sent. The file is
+ * given as bytes in memory, or as a stream that is read while the response is sent. Nothing is copied, so the memory
+ * must last as long as the call's arena. A stream's cleanup belongs in qd_arena_defer. */
 qd_status qd_call_send_bytes(qd_call *call, const char *content_type, qd_bytes bytes, qd_error *err);
 void qd_call_stream(qd_call *call, const char *content_type, qd_stream stream);
 
@@ -84,6 +83,11 @@ void qd_call_stream(qd_call *call, const char *content_type, qd_stream stream);
  * handler, or inside its write. A handler with a large reply calls it before writing, so that other writers do not wait
  * for the encoding. */
 qd_status qd_call_encode_reply(qd_call *call, qd_error *err);
+
+typedef enum qd_reply_format { QD_REPLY_JSON, QD_REPLY_NPY, QD_REPLY_SAFETENSORS, QD_REPLY_ANY } qd_reply_format;
+
+/* Encodes `call->reply` in this format, whichever the client prefers, and adds no metadata of its own. */
+qd_status qd_call_encode_as(qd_call *call, qd_reply_format format, qd_error *err);
 
 /* Discards the reply, even an encoded one, and makes `call->reply` an empty object. */
 qd_status qd_call_restart_reply(qd_call *call, qd_error *err);

@@ -143,8 +143,8 @@ qd_status qd_server_open_store(qd_server *server, qd_error *err)
 void qd_server_close(qd_server *server)
 {
     qd_store_close(server->service.store);
-    qd_calibrator_locks_free(server->service.calibrator_locks);
-    qd_threshold_cache_free(server->service.threshold_cache);
+    free(server->service.calibrator_locks);
+    free(server->service.threshold_cache);
     qd_weight_cache_free(server->service.weight_cache);
     qd_workers_stop(server->service.workers);
     qd_memory_release_idle(&server->memory, INFINITY);

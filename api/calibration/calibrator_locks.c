@@ -20,11 +20,6 @@ qd_calibrator_locks *qd_calibrator_locks_new(qd_error *err)
     return locks;
 }
 
-void qd_calibrator_locks_free(qd_calibrator_locks *locks)
-{
-    free(locks);
-}
-
 static bool must_wait(const qd_calibrator_locks *locks, const qd_calibrator_lock *lock)
 {
     for (const qd_calibrator_lock *earlier = TAILQ_FIRST(&locks->requests); earlier != lock;

@@ -12,8 +12,7 @@
 
 #include "api/api.h"
 
-qd_calibrator_locks *qd_calibrator_locks_new(qd_error *err); /* Returns NULL on failure. */
-void qd_calibrator_locks_free(qd_calibrator_locks *locks);   /* Accepts NULL. */
+qd_calibrator_locks *qd_calibrator_locks_new(qd_error *err); /* Returns NULL on failure. Release it with free. */
 
 /* One call's request for a lock. The caller sets the first three members, and keeps the struct until it unlocks. */
 typedef struct qd_calibrator_lock {

@@ -26,8 +26,8 @@ static inline qd_element qd_state_part_element(qd_state_part part)
     return part >= QD_STATE_HISTOGRAM ? QD_U8 : QD_F32;
 }
 
-/* `list` must have been read with QD_READ_AMAXS. */
-qd_status qd_write_state_file(const qd_context *context, const qd_calibrator_list *list, qd_pieces *out, qd_error *err);
+/* Adds the file's tensors and metadata to `file`. `list` must have been read with QD_READ_AMAXS. */
+qd_status qd_put_state_file(const qd_context *context, qd_value *file, const qd_calibrator_list *list, qd_error *err);
 
 /* Gives one contribution for each entry. Fails with QD_INVALID for a summary that no real batches could have
  * produced. */

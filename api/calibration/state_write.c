@@ -46,7 +46,7 @@ static qd_status append_manifest(const qd_context *context, const qd_calibrator_
     return qd_json_append_raw(out, "\n", err);
 }
 
-qd_status qd_write_state_file(const qd_context *context, const qd_calibrator_list *list, qd_pieces *out, qd_error *err)
+qd_status qd_put_state_file(const qd_context *context, qd_value *file, const qd_calibrator_list *list, qd_error *err)
 {
     if (list->count > QD_MAX_TENSORS)
         return qd_fail(err, QD_CONFLICT, "include",
@@ -59,9 +59,6 @@ qd_status qd_write_state_file(const qd_context *context, const qd_calibrator_lis
         QD_TRY(append_arrays(parts, &list->items[i], err));
     QD_TRY(append_manifest(context, list, &parts[QD_STATE_MANIFEST], err));
 
-    qd_value *file = qd_value_new_root(context->arena, err);
-    if (!file)
-        return qd_failure(err);
     qd_put_text(file, QD_STATE_MARK, QD_STATE_VERSION);
     for (qd_state_part part = 0; part < QD_STATE_PARTS; part++) {
         const qd_element element = qd_state_part_element(part);
@@ -69,6 +66,5 @@ qd_status qd_write_state_file(const qd_context *context, const qd_calibrator_lis
         if (parts[part].size > 0)
             qd_put_tensor(file, qd_state_part_names[part], &(qd_tensor){element, shape, parts[part].data});
     }
-    QD_TRY(qd_value_check(file, err));
-    return qd_write_safetensors(context, file, out, err);
+    return QD_OK;
 }

@@ -27,15 +27,8 @@ qd_threshold_cache *qd_threshold_cache_new(qd_error *err)
         qd_set_error(err, QD_NO_MEMORY, NULL, "the system gave no memory, or no random bytes, to start with");
         return NULL;
     }
-    pthread_mutex_init(&cache->lock, NULL);
+    cache->lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     return cache;
-}
-
-void qd_threshold_cache_free(qd_threshold_cache *cache)
-{
-    if (cache)
-        pthread_mutex_destroy(&cache->lock);
-    free(cache);
 }
 
 static XXH128_hash_t key_of(XXH64_hash_t seed, const qd_calibrator_settings *settings, const qd_summary *summary)

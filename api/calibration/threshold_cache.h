@@ -7,12 +7,10 @@
 #include "api/route.h"
 #include "core/calibrate/threshold.h"
 
-/* Returns an empty cache of fixed size that all threads may share, or NULL. */
+/* Returns an empty cache of fixed size that all threads may share, or NULL. Release it with free. */
 qd_threshold_cache *qd_threshold_cache_new(qd_error *err);
 
-void qd_threshold_cache_free(qd_threshold_cache *cache); /* Accepts NULL. */
-
-/* As qd_choose_range, through the service's cache. */
+/* Chooses the range that `settings` give for `summary`, and searches for a threshold only if the cache lacks it. */
 qd_status qd_recall_range(const qd_call *call, const qd_calibrator_settings *settings, const qd_summary *summary,
                           qd_chosen_range *out, qd_error *err);
 

@@ -5,8 +5,6 @@
 #include "api/params/bind.h"
 #include "api/route.h"
 
-typedef enum qd_reply_format { QD_REPLY_JSON, QD_REPLY_NPY, QD_REPLY_SAFETENSORS, QD_REPLY_ANY } qd_reply_format;
-
 /* The parameter that every route takes, `format`. Its value goes into a lone qd_int_arg. */
 extern const qd_field qd_common_fields[];
 

@@ -86,26 +86,28 @@ qd_status qd_call_restart_reply(qd_call *call, qd_error *err)
     return call->reply ? QD_OK : qd_failure(err);
 }
 
+qd_status qd_call_encode_as(qd_call *call, qd_reply_format format, qd_error *err)
+{
+    qd_response *response = &qd_exchange_of(call)->response;
+    QD_TRY(qd_value_check(call->reply, err));
+    if (format == QD_REPLY_NPY)
+        QD_TRY(qd_write_npy(call->context.arena, first_tensor(call->reply), &response->pieces, err));
+    else if (format == QD_REPLY_SAFETENSORS)
+        QD_TRY(qd_write_safetensors(&call->context, call->reply, &response->pieces, err));
+    else
+        QD_TRY(qd_write_json(&call->context, call->reply, &response->pieces, err));
+    response->content_type = media_types[format];
+    return QD_OK;
+}
+
 qd_status qd_call_encode_reply(qd_call *call, qd_error *err)
 {
-    qd_exchange *exchange = qd_exchange_of(call);
-    if (exchange->response.content_type)
+    if (qd_exchange_of(call)->response.content_type)
         return QD_OK;
-
-    const qd_reply_format format = choose_format(exchange);
+    const qd_reply_format format = choose_format(qd_exchange_of(call));
     if (format == QD_REPLY_SAFETENSORS)
         qd_put_text(call->reply, QD_METADATA_MARK, "1");
-    QD_TRY(qd_value_check(call->reply, err));
-
-    qd_pieces pieces;
-    if (format == QD_REPLY_NPY)
-        QD_TRY(qd_write_npy(call->context.arena, first_tensor(call->reply), &pieces, err));
-    else if (format == QD_REPLY_SAFETENSORS)
-        QD_TRY(qd_write_safetensors(&call->context, call->reply, &pieces, err));
-    else
-        QD_TRY(qd_write_json(&call->context, call->reply, &pieces, err));
-    qd_call_send(call, media_types[format], pieces);
-    return QD_OK;
+    return qd_call_encode_as(call, format, err);
 }
 
 qd_status qd_call_binary_header(qd_call *call, qd_binary_header *out, qd_error *err)
@@ -123,20 +125,12 @@ qd_status qd_call_binary_header(qd_call *call, qd_binary_header *out, qd_error *
     return QD_OK;
 }
 
-void qd_call_send(qd_call *call, const char *content_type, qd_pieces pieces)
+qd_status qd_call_send_bytes(qd_call *call, const char *content_type, qd_bytes bytes, qd_error *err)
 {
     qd_response *response = &qd_exchange_of(call)->response;
     response->content_type = content_type;
-    response->pieces = pieces;
-}
-
-qd_status qd_call_send_bytes(qd_call *call, const char *content_type, qd_bytes bytes, qd_error *err)
-{
-    qd_bytes *piece = qd_arena_copy(call->context.arena, &bytes, 1, sizeof bytes, err);
-    if (!piece)
-        return qd_failure(err);
-    qd_call_send(call, content_type, (qd_pieces){piece, 1});
-    return QD_OK;
+    response->pieces = (qd_pieces){qd_arena_copy(call->context.arena, &bytes, 1, sizeof bytes, err), 1};
+    return response->pieces.items ? QD_OK : qd_failure(err);
 }
 
 void qd_call_stream(qd_call *call, const char *content_type, qd_stream stream)

@@ -54,21 +54,6 @@ const qd_route *qd_route_find(const qd_route *const *routes, const char *method,
     return NULL;
 }
 
-const char *qd_route_path(const qd_route *route)
-{
-    return route->path;
-}
-
-bool qd_route_is_open(const qd_route *route)
-{
-    return (route->flags & QD_ROUTE_OPEN) != 0;
-}
-
-bool qd_route_is_never_shed(const qd_route *route)
-{
-    return (route->flags & (QD_ROUTE_OPEN | QD_ROUTE_NEVER_SHED)) != 0;
-}
-
 static qd_status explain_unknown_path(const qd_route *const *routes, const char *path, qd_error *err)
 {
     const size_t length = strlen(path);

@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "api/routes/weight_upload.h"
+#include "api/params/globs.h"
 
 /* How many tensors one glob stands for: h.0.attn.weight, h.*.attn.weight or *.attn.weight. */
 typedef enum glob_reach { ONE_TENSOR, EVERY_BLOCK, EVERY_MODULE } glob_reach;

@@ -96,24 +96,24 @@ qd_status qd_narrow_scales(const qd_stream_part *part, qd_cursor *cursor, size_t
 }
 
 /* Sums the squared change in the weight's values. Without `values` it gives an upper bound, from the scales alone. */
-static qd_status sum_rounding_noise(const qd_weight_source *source, qd_cursor *scales, qd_cursor *values, double *out,
+static qd_status sum_rounding_noise(qd_scale_probe *probe, const qd_weight_source *source, bool values, double *out,
                                     qd_error *err)
 {
     const qd_scheme *scheme = &source->weight.format.scheme;
     const size_t group_size = scheme->block_size != 0 ? scheme->block_size : source->weight.shape.dims[1];
     const double most_steps = scheme->dtype.kind == QD_DTYPE_INT ? 1 << scheme->dtype.bits : 448;
-    QD_TRY(qd_cursor_start(scales, source, QD_VIEW_SCALES, err));
+    QD_TRY(qd_cursor_open(probe->context, source, QD_VIEW_SCALES, &probe->scales, err));
     if (values)
-        QD_TRY(qd_cursor_start(values, source, QD_VIEW_FLOATS, err));
+        QD_TRY(qd_cursor_open(probe->context, source, QD_VIEW_FLOATS, &probe->values, err));
     *out = 0;
     for (size_t groups = qd_shape_count(&source->weight.shape) / group_size; groups > 0; groups--) {
         float scale;
-        QD_TRY(qd_cursor_read(scales, sizeof(scale), &scale, err));
+        QD_TRY(qd_cursor_read(probe->scales, sizeof(scale), &scale, err));
         double steps = values ? 0 : most_steps * most_steps * (double)group_size;
         for (size_t done = 0; values && done < group_size; done += RUN) {
             const size_t count = qd_min_size(RUN, group_size - done);
             const void *run;
-            QD_TRY(qd_cursor_lend(values, count * sizeof(float), &run, err));
+            QD_TRY(qd_cursor_lend(probe->values, count * sizeof(float), &run, err));
             for (size_t i = 0; i < count; i++)
                 steps += pow(((const float *)run)[i] / scale, 2);
         }
@@ -123,15 +123,15 @@ static qd_status sum_rounding_noise(const qd_weight_source *source, qd_cursor *s
     return QD_OK;
 }
 
-qd_status qd_is_harmed_by_float16_scales(const qd_weight_source *source, qd_cursor *scales, qd_cursor *values,
-                                         bool *out, qd_error *err)
+qd_status qd_is_harmed_by_float16_scales(qd_scale_probe *probe, const qd_weight_source *source, bool *out,
+                                         qd_error *err)
 {
     /* The second term is what float16 may cost any scale, so that a weight with no noise at all is not refused. */
     const double harmless = source->weight.report.noise / 2 + source->weight.report.signal * 0x1p-22;
     double noise;
-    QD_TRY(sum_rounding_noise(source, scales, NULL, &noise, err));
+    QD_TRY(sum_rounding_noise(probe, source, false, &noise, err));
     if (noise > harmless)
-        QD_TRY(sum_rounding_noise(source, scales, values, &noise, err));
+        QD_TRY(sum_rounding_noise(probe, source, true, &noise, err));
     *out = noise > harmless;
     return QD_OK;
 }

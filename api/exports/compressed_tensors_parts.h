@@ -26,10 +26,15 @@ static inline qd_element qd_exported_scale_element(const qd_weight *weight)
 /* Rounds the scales to float16 or bfloat16, whichever the file holds. None is rounded down to 0. */
 qd_status qd_narrow_scales(const qd_stream_part *part, qd_cursor *cursor, size_t done, qd_buffer *out, qd_error *err);
 
+typedef struct qd_scale_probe {
+    const qd_context *context;
+    qd_cursor *scales, *values;
+} qd_scale_probe;
+
 /* Whether rounding the scales to float16 would add more than half of the noise that the weight's report states. Only a
  * scale below 2^-14 can do that, since float16 has fewer digits there. The two cursors are for its own use. */
-qd_status qd_is_harmed_by_float16_scales(const qd_weight_source *source, qd_cursor *scales, qd_cursor *values,
-                                         bool *out, qd_error *err);
+qd_status qd_is_harmed_by_float16_scales(qd_scale_probe *probe, const qd_weight_source *source, bool *out,
+                                         qd_error *err);
 
 /* Writes the weight's two dimensions as int64. */
 qd_status qd_write_dimensions(const qd_stream_part *part, qd_cursor *cursor, size_t done, qd_buffer *out,

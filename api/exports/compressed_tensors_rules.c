@@ -5,7 +5,7 @@
 
 #include "api/exports/compressed_tensors_advice.h"
 #include "api/exports/compressed_tensors_parts.h"
-#include "api/routes/weight_upload.h"
+#include "api/params/globs.h"
 #include "core/schemes/quant_format.h"
 
 /* These are matched against the last part of a module's name. */
@@ -215,9 +215,7 @@ static qd_status check_is_curable(const qd_checkpoint *checkpoint, const qd_weig
 static qd_status find_harmed(const qd_call *call, const subject *at, const char *const *faults, const qd_weight **out,
                              qd_error *err)
 {
-    qd_cursor *scales, *values;
-    QD_TRY(qd_cursor_new(&call->context, &scales, err));
-    QD_TRY(qd_cursor_new(&call->context, &values, err));
+    qd_scale_probe probe = {.context = &call->context};
     for (size_t i = 0; i < at->checkpoint->count && !*out; i++) {
         const qd_weight *weight = &at->checkpoint->weights[i];
         if (weight->kept || faults[i] || weight->format.scale_element == QD_F16 ||
@@ -225,7 +223,7 @@ static qd_status find_harmed(const qd_call *call, const subject *at, const char 
             continue;
         bool is_harmed;
         const qd_weight_source source = {.store = call->service->store, .weight = *weight};
-        QD_TRY(qd_is_harmed_by_float16_scales(&source, scales, values, &is_harmed, err));
+        QD_TRY(qd_is_harmed_by_float16_scales(&probe, &source, &is_harmed, err));
         *out = is_harmed ? weight : NULL;
     }
     return QD_OK;

@@ -98,19 +98,13 @@ static qd_shape quantizer_shape(const qd_stored_calibrator *stored)
 
 qd_status qd_export_pytorch_quantization(qd_call *call, const qd_exported_ranges *ranges, qd_error *err)
 {
-    qd_value *file = qd_value_new_root(call->context.arena, err);
-    if (!file)
-        return qd_failure(err);
     for (size_t i = 0; i < ranges->count; i++) {
         const qd_exported_range *item = &ranges->items[i];
         const char *name = qd_arena_format(call->context.arena, err, "%s._amax", item->record->name);
         if (!name)
             return qd_failure(err);
-        qd_put_tensor(file, name, &(qd_tensor){QD_F32, quantizer_shape(&item->record->stored), item->range.amax.data});
+        qd_put_tensor(call->reply, name,
+                      &(qd_tensor){QD_F32, quantizer_shape(&item->record->stored), item->range.amax.data});
     }
-    QD_TRY(qd_value_check(file, err));
-    qd_pieces pieces;
-    QD_TRY(qd_write_safetensors(&call->context, file, &pieces, err));
-    qd_call_send(call, "application/x-safetensors", pieces);
-    return QD_OK;
+    return qd_call_encode_as(call, QD_REPLY_SAFETENSORS, err);
 }

@@ -127,15 +127,9 @@ static qd_status bind_metadata(const qd_binder *binder, const qd_entries *entrie
 
 static qd_status bind_all_tensors(const qd_binder *binder, const qd_entries *tensors, qd_error *err)
 {
-    qd_named_tensor *items = qd_arena_alloc(binder->context->arena, tensors->count, sizeof *items, err);
-    if (!items)
-        return qd_failure(err);
-    for (size_t i = 0; i < tensors->count; i++) {
-        const qd_entry *entry = &tensors->items[i];
-        QD_TRY(qd_check_name(entry->name, "body", err));
-        items[i] = (qd_named_tensor){entry->name, entry->tensor, entry->opaque_dtype};
-    }
-    *(qd_tensors_arg *)binder->named->arg = (qd_tensors_arg){true, tensors->count, items};
+    for (size_t i = 0; i < tensors->count; i++)
+        QD_TRY(qd_check_name(tensors->items[i].name, "body", err));
+    *(qd_tensors_arg *)binder->named->arg = (qd_tensors_arg){true, tensors->count, tensors->items};
     return QD_OK;
 }
 
@@ -163,7 +157,7 @@ static qd_status bind_list(const qd_binder *binder, const qd_binding *list, cons
     if (is_given(list))
         return refuse_twice(list->field, err);
 
-    qd_named_tensor *items = qd_arena_zeroed(binder->context->arena, count, sizeof *items, err);
+    qd_entry *items = qd_arena_zeroed(binder->context->arena, count, sizeof *items, err);
     if (!items)
         return qd_failure(err);
     for (size_t i = 0; i < entries->count; i++) {
@@ -255,7 +249,7 @@ qd_status qd_bound_tensors(const qd_binder *binder, qd_tensors_arg *out, qd_erro
     if (!is_given(main))
         return refuse_missing(main->field, err);
 
-    const qd_named_tensor lone = {.tensor = ((const qd_tensor_arg *)main->arg)->value};
+    const qd_entry lone = {.tensor = ((const qd_tensor_arg *)main->arg)->value};
     *out = (qd_tensors_arg){true, 1, qd_arena_copy(binder->context->arena, &lone, 1, sizeof lone, err)};
     return out->items ? QD_OK : qd_failure(err);
 }

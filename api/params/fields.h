@@ -43,16 +43,10 @@ typedef struct qd_tensor_arg {
     qd_tensor value; /* Not yet checked for NaN. */
 } qd_tensor_arg;
 
-typedef struct qd_named_tensor {
-    const char *name; /* A valid name, or NULL in a list. */
-    qd_tensor tensor;
-    size_t opaque_dtype; /* An index into qd_opaque_dtypes. Not 0 only for a type that quantd cannot compute with. */
-} qd_named_tensor;
-
 typedef struct qd_tensors_arg {
     bool given;
     size_t count;
-    qd_named_tensor *items;
+    qd_entry *items; /* Each has its `tensor`, and a valid `name`, which is NULL in a list. */
 } qd_tensors_arg;
 
 typedef enum qd_field_type {

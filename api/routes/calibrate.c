@@ -66,7 +66,7 @@ static qd_status plan_batches(qd_txn *txn, void *state, qd_error *err)
     const qd_calibrator_query query = {in->call->context.arena, args->session.value, QD_READ_SETTINGS};
     size_t channels = 0;
     for (size_t i = 0; i < in->tensors.count; i++) {
-        const qd_named_tensor *item = &in->tensors.items[i];
+        const qd_entry *item = &in->tensors.items[i];
         const char *name = name_of(in, i);
         qd_calibrator_record record;
         bool found = false;

@@ -112,14 +112,6 @@ static qd_status choose_ranges(qd_call *call, const qd_calibrator_list *list, co
     return QD_OK;
 }
 
-static qd_status export_state(qd_call *call, const qd_calibrator_list *list, qd_error *err)
-{
-    qd_pieces file;
-    QD_TRY(qd_write_state_file(&call->context, list, &file, err));
-    qd_call_send(call, "application/x-safetensors", file);
-    return QD_OK;
-}
-
 static qd_status handle_export(qd_call *call, const void *untyped, qd_error *err)
 {
     const export_args *args = untyped;
@@ -133,8 +125,10 @@ static qd_status handle_export(qd_call *call, const void *untyped, qd_error *err
 
     qd_calibrator_list list;
     QD_TRY(read_selected(call, args, &list, err));
-    if (args->to.value == STATE)
-        return export_state(call, &list, err);
+    if (args->to.value == STATE) {
+        QD_TRY(qd_put_state_file(&call->context, call->reply, &list, err));
+        return qd_call_encode_as(call, QD_REPLY_SAFETENSORS, err);
+    }
 
     qd_exported_ranges ranges;
     QD_TRY(choose_ranges(call, &list, &args->reading, &ranges, err));

@@ -11,6 +11,7 @@ extern const qd_route qd_calibrate_routes[];
 extern const qd_route qd_calibrator_routes[];
 extern const qd_route qd_session_routes[];
 extern const qd_route qd_export_routes[];
+extern const qd_route qd_upload_routes[];
 extern const qd_route qd_weight_routes[];
 extern const qd_route qd_linear_routes[];
 extern const qd_route qd_status_routes[];

@@ -1,15 +1,31 @@
-#include "api/routes/weight_upload.h"
-
+/* The routes that store weights, either one tensor or a whole checkpoint. */
 #include <string.h>
 
 #include "api/formats/binary/opaque.h"
 #include "api/params/globs.h"
+#include "api/params/scheme_args.h"
+#include "api/routes/routes.h"
 #include "api/weights/upload.h"
 
 enum { WORST_SHOWN = 5 };
 
 /* An upload with fewer elements takes no work slot, because quantizing it is quicker than waiting for one. */
 enum { SMALL_UPLOAD_ELEMENTS = 16384 };
+
+enum { SCALE_DTYPE_ORIGINAL = QD_BF16 + 1 };
+
+typedef struct upload_args {
+    qd_text_arg session;
+    qd_text_arg name; /* Only the route for one weight has a name. */
+    qd_tensor_arg input;
+    qd_tensors_arg tensors;
+    qd_scheme_args scheme;
+    qd_int_arg method;
+    qd_int_arg scale_dtype; /* A qd_element, or SCALE_DTYPE_ORIGINAL. */
+    qd_bool_arg linear;
+    qd_texts_arg include;
+    qd_texts_arg exclude;
+} upload_args;
 
 typedef struct upload_state {
     bool is_checkpoint;
@@ -20,13 +36,13 @@ typedef struct upload_state {
 } upload_state;
 
 /* `curl -T model.safetensors .../weights/` appends the file's name to the URL, where it looks like a weight's name. */
-static bool is_checkpoint(const qd_call *call, const qd_upload_args *args)
+static bool is_checkpoint(const qd_call *call, const upload_args *args)
 {
     return !args->name.given ||
            (call->body.format == QD_BODY_SAFETENSORS && fnmatch("*.safetensors", args->name.value, 0) == 0);
 }
 
-static qd_status read_settings(const qd_upload_args *args, bool has_rows, qd_weight *out, qd_error *err)
+static qd_status read_settings(const upload_args *args, bool has_rows, qd_weight *out, qd_error *err)
 {
     out->method = (qd_clip_method)args->method.value;
     QD_TRY(qd_scheme_from_args(&args->scheme, NULL, &out->format.scheme, err));
@@ -52,7 +68,7 @@ static bool is_asked_for(const qd_texts_arg *include, const qd_texts_arg *defaul
     return false;
 }
 
-static bool is_chosen(const qd_upload_args *args, const char *name)
+static bool is_chosen(const upload_args *args, const char *name)
 {
     if (args->include.given && !qd_globs_match(&args->include, name))
         return false;
@@ -61,7 +77,7 @@ static bool is_chosen(const qd_upload_args *args, const char *name)
     return !qd_globs_match(&args->exclude, name);
 }
 
-static bool is_kept(const qd_upload_args *args, const qd_named_tensor *named)
+static bool is_kept(const upload_args *args, const qd_entry *named)
 {
     /* A tensor of one-byte floats is already quantized. */
     const qd_tensor *tensor = &named->tensor;
@@ -70,8 +86,7 @@ static bool is_kept(const qd_upload_args *args, const qd_named_tensor *named)
     return tensor->shape.rank < 2 || qd_tensor_count(tensor) == 0 || !is_chosen(args, named->name);
 }
 
-static void describe_weight(const qd_upload_args *args, bool in_checkpoint, const qd_named_tensor *named,
-                            qd_weight *weight)
+static void describe_weight(const upload_args *args, bool in_checkpoint, const qd_entry *named, qd_weight *weight)
 {
     weight->name = in_checkpoint ? named->name : args->name.value;
     weight->element = named->tensor.element;
@@ -84,12 +99,12 @@ static void describe_weight(const qd_upload_args *args, bool in_checkpoint, cons
     }
     weight->is_linear = args->linear.value;
     weight->has_scale_dtype = args->scale_dtype.given;
-    const bool is_original = args->scale_dtype.value == QD_SCALE_DTYPE_ORIGINAL;
+    const bool is_original = args->scale_dtype.value == SCALE_DTYPE_ORIGINAL;
     weight->format.scale_element =
         is_original ? qd_scale_element_for(weight->element) : (qd_element)args->scale_dtype.value;
 }
 
-static qd_status check_lone_tensor(const qd_upload_args *args, const qd_tensors_arg *tensors, qd_error *err)
+static qd_status check_lone_tensor(const upload_args *args, const qd_tensors_arg *tensors, qd_error *err)
 {
     if (tensors->count != 1)
         return qd_fail(err, QD_INVALID, "body",
@@ -125,7 +140,7 @@ static const qd_host *host_for_work_slots(const qd_call *call, const qd_tensors_
 
 static qd_status begin(qd_call *call, const void *arguments, const qd_tensors_arg *tensors, qd_error *err)
 {
-    const qd_upload_args *args = arguments;
+    const upload_args *args = arguments;
     upload_state *state = call->state = qd_arena_zeroed(call->context.arena, 1, sizeof(*state), err);
     if (!state)
         return qd_failure(err);
@@ -158,7 +173,7 @@ static qd_status take_elements(qd_call *call, size_t tensor, const void *element
     return name_tensor_in_error(state, weight, qd_upload_add(state->upload, weight, elements, count, err), err);
 }
 
-const qd_route_sink qd_upload_sink = {begin, take_elements};
+static const qd_route_sink upload_sink = {begin, take_elements};
 
 static double noise_to_signal(const qd_weight *weight)
 {
@@ -224,10 +239,63 @@ static qd_status publish(qd_call *call, qd_txn *txn, const qd_session *session, 
     return QD_OK;
 }
 
-qd_status qd_handle_upload(qd_call *call, const void *arguments, qd_error *err)
+static qd_status handle_upload(qd_call *call, const void *arguments, qd_error *err)
 {
-    const qd_upload_args *args = arguments;
+    const upload_args *args = arguments;
     const qd_write write = {
         .kind = QD_WRITE_CREATING, .session = args->session.value, .work = publish, .state = call->state};
     return qd_call_write(call, &write, err);
 }
+
+static const char *const scale_dtypes[] = {
+    [QD_F32] = "float32", [QD_F16] = "float16", [QD_BF16] = "bfloat16", [SCALE_DTYPE_ORIGINAL] = "original", NULL};
+
+static const qd_field checkpoint_fields[] = {
+    {QD_FIELD(upload_args, session, SESSION), .required = true, .help = "The session, which is made if need be."},
+    {QD_FIELD(upload_args, tensors, NAMED),
+     .help = "A checkpoint's tensors, by name: a safetensors or .npz body, or a JSON object."},
+    {.type = QD_FIELD_GROUP, .offset = offsetof(upload_args, scheme), .fields = qd_scheme_fields},
+    {QD_FIELD(upload_args, method, CHOICE), .choices = qd_clip_method_names, .fallback = "max",
+     .help = "max spans each group's whole range; mse clips it to where the squared error is least."},
+    {QD_FIELD(upload_args, scale_dtype, CHOICE), .choices = scale_dtypes,
+     .help = "Rounds each scale to this type before the codes are chosen, and exports it so. original is each tensor's "
+             "own."},
+    {QD_FIELD(upload_args, linear, BOOL), .fallback = "false",
+     .help = "Vouches that all that this call quantizes are [out, in] weights of Linear layers, whatever their names. "
+             "exclude then has no default."},
+    {QD_FIELD(upload_args, include, TEXTS),
+     .help = "Globs for a checkpoint: a tensor whose name matches none is kept as it came. One that spells "
+             "out a word of exclude's default overrides that default."},
+    {QD_FIELD(upload_args, exclude, TEXTS), .fallback = QD_DEFAULT_EXCLUDE,
+     .help = "Globs for a checkpoint, in place of the default: a tensor whose name matches one is kept as it came."},
+    {0},
+};
+
+static const qd_field put_fields[] = {
+    {QD_FIELD(upload_args, name, NAME), .required = true,
+     .help = "The weight's name. A safetensors body under a name that ends in .safetensors is a checkpoint."},
+    {QD_FIELD(upload_args, input, TENSOR), .main = true,
+     .help = "The weight. Without axis and block_size it gets one scale for each index of its first dimension."},
+    {.type = QD_FIELD_GROUP, .fields = checkpoint_fields},
+    {0},
+};
+
+const qd_route qd_upload_routes[] = {
+    {.methods = QD_POST | QD_PUT,
+     .path = "/sessions/{session}/weights",
+     .summary = "Quantize and store a checkpoint, or one shard of it, all or nothing",
+     .flags = QD_ROUTE_TAKES_OPAQUE,
+     .fields = checkpoint_fields,
+     .args_size = sizeof(upload_args),
+     .sink = &upload_sink,
+     .handle = handle_upload},
+    {.methods = QD_PUT,
+     .path = "/sessions/{session}/weights/{name}",
+     .summary = "Quantize and store one weight, in place of any with its name",
+     .flags = QD_ROUTE_TAKES_OPAQUE,
+     .fields = put_fields,
+     .args_size = sizeof(upload_args),
+     .sink = &upload_sink,
+     .handle = handle_upload},
+    {0},
+};

@@ -1,6 +1,6 @@
-/* The routes for a session's weights: storing, reading, listing and deleting. */
+/* The routes that read, list and delete a session's weights. */
+#include "api/params/scheme_args.h"
 #include "api/routes/routes.h"
-#include "api/routes/weight_upload.h"
 #include "api/weights/stream.h"
 
 /* A binary reply of at least this many bytes is streamed from the store, and never built in memory. */
@@ -63,15 +63,14 @@ static void put_views(qd_value *object, const weight_reply *reply, bool quantize
 
 static qd_status read_views(const qd_call *call, weight_reply *reply, qd_error *err)
 {
-    qd_cursor *cursor;
-    QD_TRY(qd_cursor_new(&call->context, &cursor, err));
+    qd_cursor *cursor = NULL;
     for (size_t i = 0; i < reply->count; i++) {
         const qd_stream_part *part = &reply->parts[i];
         void *data = qd_arena_alloc(call->context.arena, part->size, 1, err);
         if (!data)
             return qd_failure(err);
         reply->tensors[i].data = data;
-        QD_TRY(qd_cursor_start(cursor, part->source, part->view, err));
+        QD_TRY(qd_cursor_open(&call->context, part->source, part->view, &cursor, err));
         QD_TRY(qd_cursor_read(cursor, part->size, data, err));
     }
     return QD_OK;
@@ -83,7 +82,7 @@ static qd_status handle_get(qd_call *call, const void *arguments, qd_error *err)
     weight_reply *reply = qd_arena_zeroed(call->context.arena, 1, sizeof(*reply), err);
     if (!reply)
         return qd_failure(err);
-    QD_TRY(qd_weight_open(call->context.arena, call->service->store, args->session.value, args->name.value,
+    QD_TRY(qd_weight_open(call->context.arena, call->service->store, args->session.value, args->name.value, true,
                           &reply->source, err));
     choose_views(reply, args->quantized.value);
 
@@ -154,39 +153,6 @@ static qd_status handle_delete(qd_call *call, const void *arguments, qd_error *e
     return qd_call_write(call, &write, err);
 }
 
-static const char *const scale_dtypes[] = {
-    [QD_F32] = "float32", [QD_F16] = "float16", [QD_BF16] = "bfloat16", [QD_SCALE_DTYPE_ORIGINAL] = "original", NULL};
-
-static const qd_field checkpoint_fields[] = {
-    {QD_FIELD(qd_upload_args, session, SESSION), .required = true, .help = "The session, which is made if need be."},
-    {QD_FIELD(qd_upload_args, tensors, NAMED),
-     .help = "A checkpoint's tensors, by name: a safetensors or .npz body, or a JSON object."},
-    {.type = QD_FIELD_GROUP, .offset = offsetof(qd_upload_args, scheme), .fields = qd_scheme_fields},
-    {QD_FIELD(qd_upload_args, method, CHOICE), .choices = qd_clip_method_names, .fallback = "max",
-     .help = "max spans each group's whole range; mse clips it to where the squared error is least."},
-    {QD_FIELD(qd_upload_args, scale_dtype, CHOICE), .choices = scale_dtypes,
-     .help = "Rounds each scale to this type before the codes are chosen, and exports it so. original is each tensor's "
-             "own."},
-    {QD_FIELD(qd_upload_args, linear, BOOL), .fallback = "false",
-     .help = "Vouches that all that this call quantizes are [out, in] weights of Linear layers, whatever their names. "
-             "exclude then has no default."},
-    {QD_FIELD(qd_upload_args, include, TEXTS),
-     .help = "Globs for a checkpoint: a tensor whose name matches none is kept as it came. One that spells "
-             "out a word of exclude's default overrides that default."},
-    {QD_FIELD(qd_upload_args, exclude, TEXTS), .fallback = QD_DEFAULT_EXCLUDE,
-     .help = "Globs for a checkpoint, in place of the default: a tensor whose name matches one is kept as it came."},
-    {0},
-};
-
-static const qd_field put_fields[] = {
-    {QD_FIELD(qd_upload_args, name, NAME), .required = true,
-     .help = "The weight's name. A safetensors body under a name that ends in .safetensors is a checkpoint."},
-    {QD_FIELD(qd_upload_args, input, TENSOR), .main = true,
-     .help = "The weight. Without axis and block_size it gets one scale for each index of its first dimension."},
-    {.type = QD_FIELD_GROUP, .fields = checkpoint_fields},
-    {0},
-};
-
 static const qd_field list_fields[] = {
     {QD_FIELD(weight_args, session, SESSION), .required = true, .help = "The session."},
     {0},
@@ -206,28 +172,12 @@ static const qd_field get_fields[] = {
 };
 
 const qd_route qd_weight_routes[] = {
-    {.methods = QD_POST | QD_PUT,
-     .path = "/sessions/{session}/weights",
-     .summary = "Quantize and store a checkpoint, or one shard of it, all or nothing",
-     .flags = QD_ROUTE_TAKES_OPAQUE,
-     .fields = checkpoint_fields,
-     .args_size = sizeof(qd_upload_args),
-     .sink = &qd_upload_sink,
-     .handle = qd_handle_upload},
     {.methods = QD_GET,
      .path = "/sessions/{session}/weights",
      .summary = "List the weights, with their sizes and reports",
      .fields = list_fields,
      .args_size = sizeof(weight_args),
      .handle = handle_list},
-    {.methods = QD_PUT,
-     .path = "/sessions/{session}/weights/{name}",
-     .summary = "Quantize and store one weight, in place of any with its name",
-     .flags = QD_ROUTE_TAKES_OPAQUE,
-     .fields = put_fields,
-     .args_size = sizeof(qd_upload_args),
-     .sink = &qd_upload_sink,
-     .handle = qd_handle_upload},
     {.methods = QD_GET,
      .path = "/sessions/{session}/weights/{name}",
      .summary = "Read a weight, dequantized or as codes",

@@ -26,19 +26,12 @@ typedef struct row_reader {
     int8_t zero_point;
 } row_reader;
 
-static qd_status open_view(const qd_context *context, const qd_weight_source *source, qd_weight_view view,
-                           qd_cursor **out, qd_error *err)
-{
-    QD_TRY(qd_cursor_new(context, out, err));
-    return qd_cursor_start(*out, source, view, err);
-}
-
 static qd_status open_rows(const qd_context *context, const qd_weight_source *source, row_reader *out, qd_error *err)
 {
     *out = (row_reader){.per_tensor = source->weight.format.scheme.axis_count == 0};
-    QD_TRY(open_view(context, source, QD_VIEW_CODES, &out->codes, err));
-    QD_TRY(open_view(context, source, QD_VIEW_SCALES, &out->scales, err));
-    return open_view(context, source, QD_VIEW_ZERO_POINTS, &out->zero_points, err);
+    QD_TRY(qd_cursor_open(context, source, QD_VIEW_CODES, &out->codes, err));
+    QD_TRY(qd_cursor_open(context, source, QD_VIEW_SCALES, &out->scales, err));
+    return qd_cursor_open(context, source, QD_VIEW_ZERO_POINTS, &out->zero_points, err);
 }
 
 static qd_status read_panels(row_reader *reader, qd_panels *panels, qd_error *err)
@@ -78,11 +71,14 @@ static qd_status build_chunks(qd_arena *arena, void *state, const void **value, 
     return status;
 }
 
-/* Chooses between the integer and the float product, and takes the weight's data for it from the cache. If the source
- * `is_open`, data that the cache lacks is added to it. */
-static qd_status use_cache(qd_call *call, qd_activation_mode mode, bool is_open, qd_operand *operand, qd_error *err)
+/* Finds the weight, chooses between the integer and the float product, and takes the weight's data for it from the
+ * cache. `with_data` also opens the data in the store, and adds it to the cache if that lacks it. */
+static qd_status open_operand(qd_call *call, const char *session, const char *name, qd_activation_mode mode,
+                              qd_operand_check check, bool with_data, qd_operand *operand, qd_error *err)
 {
     const qd_weight *weight = &operand->source.weight;
+    QD_TRY(qd_weight_open(call->context.arena, call->service->store, session, name, with_data, &operand->source, err));
+    QD_TRY(check(call, weight, err));
     operand->mode = takes_integers(weight) ? mode : QD_ACTIVATIONS_FLOAT;
     const bool is_panels = operand->mode != QD_ACTIVATIONS_FLOAT;
     const size_t size =
@@ -90,7 +86,7 @@ static qd_status use_cache(qd_call *call, qd_activation_mode mode, bool is_open,
     const qd_cache_build build = is_panels ? build_panels : build_chunks;
     const void *value;
     QD_TRY(qd_weight_cache_get(call->service->weight_cache, (qd_cache_key){&operand->source.record, is_panels}, size,
-                               is_open ? build : NULL, operand, call->context.arena, &value, err));
+                               with_data ? build : NULL, operand, call->context.arena, &value, err));
     if (is_panels)
         operand->panels = value;
     else if (value)
@@ -102,15 +98,11 @@ qd_status qd_operand_get(qd_call *call, const char *session, const char *name, q
                          qd_operand_check check, qd_operand *out, qd_error *err)
 {
     *out = (qd_operand){.context = &call->context};
-    QD_TRY(qd_weight_find(call->context.arena, call->service->store, session, name, &out->source, err));
-    QD_TRY(check(call, &out->source.weight, err));
-    QD_TRY(use_cache(call, mode, false, out, err));
+    QD_TRY(open_operand(call, session, name, mode, check, false, out, err));
     if (out->panels || out->source.chunks)
         return QD_OK;
-    /* The weight may have been replaced since qd_weight_find, so what is opened is checked again. */
-    QD_TRY(qd_weight_open(call->context.arena, call->service->store, session, name, &out->source, err));
-    QD_TRY(check(call, &out->source.weight, err));
-    return use_cache(call, mode, true, out, err);
+    /* The weight may have been replaced in the meantime, so it is found and checked again. */
+    return open_operand(call, session, name, mode, check, true, out, err);
 }
 
 static qd_status multiply_integers(const qd_context *context, const qd_operand *operand, const qd_tensor *input,
@@ -147,8 +139,8 @@ static qd_status multiply_floats(const qd_context *context, const qd_operand *op
      * again for each band, so larger bands are faster. */
     const size_t band_floats = product.rows < 16 ? QD_SLAB_ELEMENTS : BAND_BYTES / sizeof(float);
     const size_t band_columns = qd_max_size(1, band_floats / product.depth);
-    qd_cursor *cursor;
-    QD_TRY(open_view(context, &operand->source, QD_VIEW_FLOATS, &cursor, err));
+    qd_cursor *cursor = NULL;
+    QD_TRY(qd_cursor_open(context, &operand->source, QD_VIEW_FLOATS, &cursor, err));
     for (size_t first = 0; first < columns; first += product.columns) {
         product.columns = qd_min_size(band_columns, columns - first);
         const void *band;

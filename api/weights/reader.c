@@ -75,19 +75,12 @@ static qd_status look_up(qd_txn *txn, void *state, qd_error *err)
     return QD_OK;
 }
 
-qd_status qd_weight_find(qd_arena *arena, qd_store *store, const char *session, const char *name, qd_weight_source *out,
-                         qd_error *err)
+qd_status qd_weight_open(qd_arena *arena, qd_store *store, const char *session, const char *name, bool with_data,
+                         qd_weight_source *out, qd_error *err)
 {
     *out = (qd_weight_source){.store = store};
-    return qd_store_read(store, look_up, &(lookup){arena, session, name, false, out}, err);
-}
-
-qd_status qd_weight_open(qd_arena *arena, qd_store *store, const char *session, const char *name, qd_weight_source *out,
-                         qd_error *err)
-{
-    *out = (qd_weight_source){.store = store};
-    QD_TRY(qd_store_read(store, look_up, &(lookup){arena, session, name, true, out}, err));
-    if (out->chunks)
+    QD_TRY(qd_store_read(store, look_up, &(lookup){arena, session, name, with_data, out}, err));
+    if (out->chunks || !with_data)
         return QD_OK;
 
     qd_lease *lease;
@@ -114,20 +107,18 @@ struct qd_cursor {
     qd_buffer stored_codes, codes, scales, zeros, floats, gathered;
 };
 
-qd_status qd_cursor_new(const qd_context *context, qd_cursor **out, qd_error *err)
+qd_status qd_cursor_open(const qd_context *context, const qd_weight_source *source, qd_weight_view view,
+                         qd_cursor **slot, qd_error *err)
 {
-    qd_cursor *cursor = qd_arena_zeroed(context->arena, 1, sizeof(*cursor), err);
-    if (!cursor)
-        return qd_failure(err);
-    cursor->context = context;
-    cursor->stored_codes = cursor->codes = cursor->scales = cursor->zeros = cursor->floats = cursor->gathered =
-        (qd_buffer){.arena = context->arena};
-    *out = cursor;
-    return QD_OK;
-}
-
-qd_status qd_cursor_start(qd_cursor *cursor, const qd_weight_source *source, qd_weight_view view, qd_error *err)
-{
+    qd_cursor *cursor = *slot;
+    if (!cursor) {
+        cursor = *slot = qd_arena_zeroed(context->arena, 1, sizeof(*cursor), err);
+        if (!cursor)
+            return qd_failure(err);
+        cursor->context = context;
+        cursor->stored_codes = cursor->codes = cursor->scales = cursor->zeros = cursor->floats = cursor->gathered =
+            (qd_buffer){.arena = context->arena};
+    }
     cursor->source = *source;
     cursor->view = view;
     cursor->next = 0;

@@ -14,14 +14,10 @@ typedef struct qd_weight_source {
     uint8_t *const *chunks;
 } qd_weight_source;
 
-/* Reads only the weight's description, so the result must not be given to a cursor. A missing weight gives
- * QD_NOT_FOUND. */
-qd_status qd_weight_find(qd_arena *arena, qd_store *store, const char *session, const char *name, qd_weight_source *out,
-                         qd_error *err);
-
-/* Like qd_weight_find, but the weight's data can be read too, until `arena` is freed. */
-qd_status qd_weight_open(qd_arena *arena, qd_store *store, const char *session, const char *name, qd_weight_source *out,
-                         qd_error *err);
+/* A missing weight gives QD_NOT_FOUND. `with_data` lets cursors read the weight until `arena` is freed. Without it only
+ * the weight's description is read. */
+qd_status qd_weight_open(qd_arena *arena, qd_store *store, const char *session, const char *name, bool with_data,
+                         qd_weight_source *out, qd_error *err);
 
 /* Copies all the chunks of an open source into `arena`, in the form that `qd_weight_source.chunks` takes. Those
  * that are not in memory are read from the store, in `txn` unless that is NULL. */
@@ -39,14 +35,12 @@ typedef enum qd_weight_view {
 /* Gives the element type and the shape of a view. The tensor has no data. */
 qd_tensor qd_view_tensor(const qd_weight *weight, qd_weight_view view);
 
-/* A cursor reads the bytes of a view in order. It lives in the context's arena, and reuses its buffers for each
- * view. */
-typedef struct qd_cursor qd_cursor;
+typedef struct qd_cursor qd_cursor; /* Reads the bytes of a view in order. It lives in the context's arena. */
 
-qd_status qd_cursor_new(const qd_context *context, qd_cursor **out, qd_error *err);
-
-/* Moves the cursor to the start of a view. `source` is copied. */
-qd_status qd_cursor_start(qd_cursor *cursor, const qd_weight_source *source, qd_weight_view view, qd_error *err);
+/* Puts a cursor at the start of a view. If `*slot` is NULL this makes one, and otherwise it reuses that cursor and its
+ * buffers. `source` is copied. */
+qd_status qd_cursor_open(const qd_context *context, const qd_weight_source *source, qd_weight_view view,
+                         qd_cursor **slot, qd_error *err);
 
 /* These give the next `size` bytes, and the view must have that many left. The first copies them to `out`. The second
  * gives a pointer that is valid until the cursor's next call. */

@@ -7,6 +7,7 @@ typedef struct weight_stream {
     const qd_stream_part *part; /* The part that is being made. */
     size_t done;                /* How many bytes of that part have been made. */
     uint64_t unsent;
+    const qd_context *context;
     qd_cursor *cursor;
     qd_buffer converted;
 } weight_stream;
@@ -21,7 +22,7 @@ static qd_status make_more(weight_stream *stream, uint8_t *out, size_t capacity,
     }
     const qd_stream_part *part = stream->part;
     if (stream->done == 0)
-        QD_TRY(qd_cursor_start(stream->cursor, part->source, part->view, err));
+        QD_TRY(qd_cursor_open(stream->context, part->source, part->view, &stream->cursor, err));
     if (!part->convert) {
         *direct = qd_min_size(capacity, part->size - stream->done);
         stream->done += *direct;
@@ -62,7 +63,7 @@ qd_status qd_stream_weights(qd_call *call, const char *content_type, qd_bytes he
         .ready = header, .part = parts, .unsent = header.size, .converted = {.arena = call->context.arena}};
     for (size_t i = 0; i < count; i++)
         stream->unsent += parts[i].size;
-    QD_TRY(qd_cursor_new(&call->context, &stream->cursor, err));
+    stream->context = &call->context;
     qd_call_stream(call, content_type, (qd_stream){stream->unsent, read_stream, stream});
     return QD_OK;
 }

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "api/formats/text/number_text.h"
+#include "api/route.h"
 #include "server/host.h"
 #include "server/http/head.h"
 #include "server/http/send.h"
@@ -116,12 +117,12 @@ static qd_status admit(http_request *request, const qd_head *head, bool is_never
     qd_server *server = request->server;
     if (!server->options.token_file)
         QD_TRY(qd_check_site(&head->site, server->address.host, server->options.allow_hosts, err));
-    else if (!request->route || !qd_route_is_open(request->route))
+    else if (!request->route || !(request->route->flags & QD_ROUTE_OPEN))
         QD_TRY(qd_tokens_check(&server->tokens, head->authorization, err));
     if (is_never_shed) {
         /* These routes are exempt from the limits on load, so bodies sent to them could fill the memory. */
         if (head->request.content_length != 0)
-            return qd_fail(err, QD_INVALID, NULL, "%s takes no body; send none", qd_route_path(request->route));
+            return qd_fail(err, QD_INVALID, NULL, "%s takes no body; send none", request->route->path);
         return QD_OK;
     }
     if (server->phase == QD_CLOSED)
@@ -131,7 +132,7 @@ static qd_status admit(http_request *request, const qd_head *head, bool is_never
 
 static qd_status begin_call(http_request *request, const qd_head *head, qd_error *err)
 {
-    const bool is_never_shed = request->route && qd_route_is_never_shed(request->route);
+    const bool is_never_shed = request->route && (request->route->flags & (QD_ROUTE_OPEN | QD_ROUTE_NEVER_SHED));
     QD_TRY(admit(request, head, is_never_shed, err));
     request->account.memory = &request->server->memory;
     request->account.is_exempt = is_never_shed;
@@ -330,7 +331,7 @@ void qd_http_request_end(void *state, struct MHD_Connection *http, void **contex
     if (request->connection->has_call)
         server->calls--;
     const qd_request_stats stats = {
-        .route = request->route ? qd_route_path(request->route) : NULL,
+        .route = request->route ? request->route->path : NULL,
         .method = request->method[0] ? request->method : "-",
         .status = request->status ? request->status : unanswered_status(request, how),
         .seconds = qd_seconds() - request->started,

@@ -39,7 +39,7 @@ static inline qd_service test_service_open(const qd_allocator *allocator)
 
 static inline void test_service_close(qd_service *service)
 {
-    qd_calibrator_locks_free(service->calibrator_locks);
+    free(service->calibrator_locks);
     qd_weight_cache_free(service->weight_cache);
     qd_store_close(service->store);
 }

@@ -44,7 +44,7 @@ static json_t *describe_route(const qd_route *route)
     if (route->flags & QD_ROUTE_TENSORS)
         describe_fields(qd_common_fields, fields);
     return json_pack("{ss so ss so sb sb sb}", "path", route->path, "methods", methods, "summary", route->summary,
-                     "fields", fields, "open", qd_route_is_open(route), "answers_tensors",
+                     "fields", fields, "open", (route->flags & QD_ROUTE_OPEN) != 0, "answers_tensors",
                      (route->flags & QD_ROUTE_TENSORS) != 0, "reads_file", (route->flags & QD_ROUTE_READS_FILE) != 0);
 }
 
