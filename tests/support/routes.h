@@ -15,9 +15,12 @@ static inline bool test_has_field(const qd_field *fields, const char *name)
     return false;
 }
 
-/* A route that answers with tensors only computes, unless it takes `observe`. Any other route but a GET writes. */
+/* A route that answers with tensors only computes, unless it takes `observe`. An export only reads, even when it is
+ * sent a config.json. Any other route but a GET writes. */
 static inline bool test_route_may_write(const qd_route *route)
 {
+    if (strcmp(route->path, "/sessions/{session}/export") == 0)
+        return false;
     return route->methods != QD_GET && (!(route->flags & QD_ROUTE_TENSORS) || test_has_field(route->fields, "observe"));
 }
 
