@@ -12,12 +12,8 @@ typedef struct pass pass;
 /* One pass over a tensor: quantizing, dequantizing, fake quantizing or a gradient. Each leaves some members unset. */
 struct pass {
     const qd_plan_job *job;
-    const qd_kernels *kernels;
-    qd_plan plan;
     /* Processes `n` elements from index `first` on. Returns false if an input or a result is not finite. */
     bool (*run_tile)(const pass *self, qd_walk *walk, size_t first, size_t n, qd_report *report);
-    bool needs_tiles; /* True if `run_tile` uses buffers of QD_TILE elements, so that `n` must not be larger. */
-
     const qd_tensor *input, *gradients;
     const void *codes_in;
     void *codes_out;
@@ -25,9 +21,11 @@ struct pass {
     qd_sum_kind sum_kind;
     double *first_sums, *second_sums;
 
-    qd_split split;
+    /* `run` derives these from the members above. */
+    const qd_kernels *kernels;
+    qd_plan plan;
+    bool needs_tiles;   /* True if `run_tile` uses buffers of QD_TILE elements, so that `n` must not be larger. */
     qd_report *reports; /* One for each part, or NULL. */
-    bool finite[QD_MOST_PARTS];
 };
 
 static const float *tile_of(const pass *self, const qd_tensor *tensor, size_t first, size_t n, float *room)
@@ -151,29 +149,28 @@ static bool gradient_tile(const pass *self, qd_walk *walk, size_t first, size_t 
     return true;
 }
 
-static void run_part(void *argument, size_t part)
+static bool run_part(void *argument, size_t part, size_t first, size_t count)
 {
-    pass *self = argument;
+    const pass *self = argument;
     qd_walk walk;
     qd_walk_start(&walk, &self->plan, self->job->layout);
-    const size_t first = part * self->split.part_size, count = qd_part_count(&self->split, part);
     const size_t tile = self->needs_tiles ? QD_TILE : count;
     qd_report report = {0};
-    bool finite = true;
-    for (size_t at = 0; at < count && finite; at += tile)
-        finite = self->run_tile(self, &walk, first + at, qd_min_size(tile, count - at), self->reports ? &report : NULL);
-    self->finite[part] = finite;
+    for (size_t at = 0; at < count; at += tile) {
+        if (!self->run_tile(self, &walk, first + at, qd_min_size(tile, count - at), self->reports ? &report : NULL))
+            return false;
+    }
     if (self->reports)
         self->reports[part] = report;
+    return true;
 }
 
-/* Finds the first element that fails, in a part that is known to have one, by running ever shorter stretches again. */
-static size_t find_fault(const pass *self, size_t part)
+/* Finds the first element from `at` on that fails, as one is known to, by running ever shorter stretches again. */
+static size_t find_fault(const pass *self, size_t at)
 {
     qd_walk walk;
     qd_walk_start(&walk, &self->plan, self->job->layout);
-    size_t at = part * self->split.part_size;
-    const size_t end = at + qd_part_count(&self->split, part);
+    const size_t end = self->job->layout->count;
     qd_report unused = {0};
     for (size_t step = QD_TILE; step > 0; step /= 8) {
         while (at + step < end && self->run_tile(self, &walk, at, step, self->reports ? &unused : NULL))
@@ -182,12 +179,11 @@ static size_t find_fault(const pass *self, size_t part)
     return at;
 }
 
-static qd_status explain_fault(const pass *self, size_t part, qd_error *err)
+static qd_status explain_fault(const pass *self, size_t at, qd_error *err)
 {
     const qd_layout *layout = self->job->layout;
     const qd_shape *shape = layout->whole ? layout->whole : &layout->shape;
     const char *field = self->job->field;
-    const size_t at = find_fault(self, part);
     const qd_tensor *const given[] = {self->input, self->gradients};
     for (size_t i = 0; i < QD_COUNT(given) && given[i]; i++) {
         qd_piece element = qd_piece_slice(qd_whole_piece(given[i]), at, 1);
@@ -209,48 +205,15 @@ void qd_report_merge(qd_report *total, const qd_report *part)
     total->max_abs = fmax(total->max_abs, part->max_abs);
 }
 
-/* Where the tensor is cut depends only on its size, so a report's sums are the same on any number of threads. */
-static qd_status run(pass *self, size_t most_parts, qd_report *report, qd_error *err)
+/* For short rows a walk (core/walk.h) copies every array that the plan has, and would waste time on unused ones. */
+static void drop_unused_arrays(const pass *self, qd_plan *plan)
 {
-    qd_report reports[QD_MOST_PARTS];
-    self->kernels = self->job->context->kernels;
-    self->split = qd_split_into(self->job->layout->count, most_parts);
-    self->reports = report ? reports : NULL;
-    self->needs_tiles = self->needs_tiles || report || (self->input && self->input->element != QD_F32);
-    qd_run_parts(self->job->context->workers, self->split.parts, run_part, self);
-
-    qd_status status = QD_OK;
-    qd_report total = {.count = self->split.count};
-    for (size_t part = 0; part < self->split.parts && status == QD_OK; part++) {
-        if (!self->finite[part])
-            status = explain_fault(self, part, err);
-        else if (report)
-            qd_report_merge(&total, &reports[part]);
-    }
-    self->reports = NULL;
-    if (report)
-        *report = total;
-    return status;
-}
-
-/* These three remove the arrays that a pass does not read. For short rows a walk (core/walk.h) copies every array
- * that the plan has, and would waste time on unused ones. */
-static qd_plan without_gradient(qd_plan plan)
-{
-    plan.pass_low = plan.pass_high = NULL;
-    return plan;
-}
-
-static qd_plan without_way_back(qd_plan plan)
-{
-    plan.zero = plan.step = plan.base = NULL;
-    return plan;
-}
-
-static qd_plan without_way_to_codes(qd_plan plan)
-{
-    plan.input_low = plan.input_high = plan.origin = plan.factor = plan.before = plan.after = NULL;
-    return plan;
+    if (!self->input)
+        plan->input_low = plan->input_high = plan->origin = plan->factor = plan->before = plan->after = NULL;
+    if (!self->output && !self->reports)
+        plan->zero = plan->step = plan->base = NULL;
+    if (!self->gradients)
+        plan->pass_low = plan->pass_high = NULL;
 }
 
 /* Prefetching only slows the reading of data that is in the cache already. A small tensor is, and so is any input
@@ -258,7 +221,7 @@ static qd_plan without_way_to_codes(qd_plan plan)
 static bool should_prefetch(const qd_tensor *input)
 {
     enum { MOST_CACHED_BYTES = 4 << 20 };
-    return input->element == QD_F32 && qd_tensor_size(input) > MOST_CACHED_BYTES;
+    return input && input->element == QD_F32 && qd_tensor_size(input) > MOST_CACHED_BYTES;
 }
 
 /* The sizes of a tensor, as float32, from which its codes or its output floats are written past the cache. Once the
@@ -268,85 +231,87 @@ enum { BYPASS_CODES_FROM = 16 << 20, BYPASS_FLOATS_FROM = 32 << 20 };
 /* An ordinary store first reads the cache line that it will overwrite, which is wasted on an output too large to
  * stay in the cache. The rows must be whole multiples of the kernels' step, or some lines would be written both
  * ways, which is slow. */
-static bool should_bypass_cache(const qd_layout *layout, size_t least_bytes)
+static bool should_bypass_cache(const pass *self)
 {
+    /* Codes that will be packed, and floats that a report measures, are read again at once, so they stay cached. */
+    if (self->reports || (self->codes_out && (self->needs_tiles || !self->plan.prefetch)))
+        return false;
+    const qd_layout *layout = self->job->layout;
+    const size_t least_bytes = self->codes_out ? BYPASS_CODES_FROM : BYPASS_FLOATS_FROM;
     return layout->count * sizeof(float) >= least_bytes && qd_layout_row_length(layout) % QD_SHORT_ROW == 0;
+}
+
+static qd_status run(pass self, qd_report *report, qd_error *err)
+{
+    qd_report reports[QD_MOST_PARTS];
+    self.reports = report ? reports : NULL;
+    self.kernels = self.job->context->kernels;
+    self.plan = *self.job->plan;
+    drop_unused_arrays(&self, &self.plan);
+    self.needs_tiles =
+        report || self.gradients || self.plan.packed_bits || (self.input && self.input->element != QD_F32);
+    self.plan.prefetch = should_prefetch(self.input);
+    self.plan.bypass_cache = should_bypass_cache(&self);
+
+    /* Where the tensor is cut depends only on its size, so a report's sums are the same on any number of threads. The
+     * sums of gradients are made in a single part, so that their terms too are always added in the same order. */
+    const qd_split split = qd_split_into(self.job->layout->count, self.sum_kind == QD_SUM_NOTHING ? QD_MOST_PARTS : 1);
+    const size_t failed_from = qd_run_split(self.job->context->workers, split, run_part, &self);
+    if (failed_from < split.count)
+        return explain_fault(&self, find_fault(&self, failed_from), err);
+    if (report)
+        *report = (qd_report){.count = split.count};
+    for (size_t part = 0; report && part < split.parts; part++)
+        qd_report_merge(report, &reports[part]);
+    return QD_OK;
 }
 
 qd_status qd_plan_quantize(const qd_plan_job *job, const qd_tensor *input, void *codes, qd_report *report,
                            qd_error *err)
 {
-    pass self = {.job = job,
-                 .plan = without_gradient(report ? *job->plan : without_way_back(*job->plan)),
-                 .run_tile = quantize_tile,
-                 .needs_tiles = job->plan->packed_bits > 0,
-                 .input = input,
-                 .codes_out = codes};
-    self.plan.prefetch = should_prefetch(input);
-    /* Codes that will be packed are read again at once, so they should stay in the cache. A report also makes a
-     * second pass over each tile. */
-    self.plan.bypass_cache =
-        self.plan.prefetch && !report && !self.needs_tiles && should_bypass_cache(job->layout, BYPASS_CODES_FROM);
-    return run(&self, QD_MOST_PARTS, report, err);
+    return run((pass){job, quantize_tile, .input = input, .codes_out = codes}, report, err);
 }
 
 qd_status qd_plan_dequantize(const qd_plan_job *job, const void *codes, float *output, qd_error *err)
 {
-    pass self = {.job = job,
-                 .plan = without_gradient(without_way_to_codes(*job->plan)),
-                 .run_tile = dequantize_tile,
-                 .needs_tiles = job->plan->packed_bits > 0,
-                 .codes_in = codes,
-                 .output = output};
-    self.plan.bypass_cache = should_bypass_cache(job->layout, BYPASS_FLOATS_FROM);
-    return run(&self, QD_MOST_PARTS, NULL, err);
+    return run((pass){job, dequantize_tile, .codes_in = codes, .output = output}, NULL, err);
 }
 
 qd_status qd_plan_fake_quantize(const qd_plan_job *job, const qd_tensor *input, float *output, qd_report *report,
                                 qd_error *err)
 {
-    pass self = {.job = job,
-                 .plan = without_gradient(*job->plan),
-                 .run_tile = fake_quantize_tile,
-                 .input = input,
-                 .output = output};
-    self.plan.prefetch = should_prefetch(input);
-    /* A report reads the output again at once, so it should stay in the cache. */
-    self.plan.bypass_cache = !report && should_bypass_cache(job->layout, BYPASS_FLOATS_FROM);
-    return run(&self, QD_MOST_PARTS, report, err);
+    return run((pass){job, fake_quantize_tile, .input = input, .output = output}, report, err);
 }
 
-static qd_status round_sums(const qd_layout *layout, const double *sums, float *out, qd_error *err)
+static qd_status round_sums(const qd_plan_job *job, const double *sums, qd_tensor *out, qd_error *err)
 {
-    for (size_t group = 0; group < layout->groups; group++) {
-        out[group] = (float)sums[group];
-        if (!isfinite(out[group]))
+    float *rounded = qd_tensor_new(job->context->arena, QD_F32, &job->layout->group_shape, out, err);
+    if (!rounded)
+        return qd_failure(err);
+    for (size_t group = 0; group < job->layout->groups; group++) {
+        rounded[group] = (float)sums[group];
+        if (!isfinite(rounded[group]))
             return qd_fail(err, QD_NOT_FINITE, "gradients",
                            "their sum over group %zu overflows float32; scale them down", group);
     }
     return QD_OK;
 }
 
-qd_status qd_plan_gradient(const qd_plan_job *job, const qd_tensor *input, const qd_tensor *gradients, float *output,
-                           const qd_sums *sums, qd_error *err)
+qd_status qd_plan_gradient(const qd_plan_job *job, const qd_tensor *input, const qd_tensor *gradients,
+                           qd_tensor *output, qd_sums sums, qd_error *err)
 {
-    pass self = {.job = job,
-                 .plan = *job->plan,
-                 .run_tile = gradient_tile,
-                 .needs_tiles = true,
-                 .input = input,
-                 .gradients = gradients,
-                 .output = output};
-    if (!sums || sums->kind == QD_SUM_NOTHING)
-        return run(&self, QD_MOST_PARTS, NULL, err);
+    pass self = {job, gradient_tile, .input = input, .gradients = gradients, .sum_kind = sums.kind};
+    self.output = qd_tensor_new(job->context->arena, QD_F32, &job->layout->shape, output, err);
+    if (!self.output)
+        return qd_failure(err);
+    if (sums.kind == QD_SUM_NOTHING)
+        return run(self, NULL, err);
 
-    const size_t groups = job->layout->groups;
-    self.sum_kind = sums->kind;
-    self.first_sums = qd_arena_zeroed(job->context->arena, groups, 2 * sizeof(double), err);
+    self.first_sums = qd_arena_zeroed(job->context->arena, job->layout->groups, 2 * sizeof(double), err);
     if (!self.first_sums)
         return qd_failure(err);
-    self.second_sums = self.first_sums + groups;
-    QD_TRY(run(&self, 1, NULL, err)); /* With a single part the terms are always added in the same order. */
-    QD_TRY(round_sums(job->layout, self.first_sums, sums->first, err));
-    return round_sums(job->layout, self.second_sums, sums->second, err);
+    self.second_sums = self.first_sums + job->layout->groups;
+    QD_TRY(run(self, NULL, err));
+    QD_TRY(round_sums(job, self.first_sums, sums.first, err));
+    return round_sums(job, self.second_sums, sums.second, err);
 }

@@ -115,14 +115,14 @@ typedef enum qd_sum_kind {
 /* Two sums of gradients for each group. They are added up in double, and rounded to float32 once at the end. */
 typedef struct qd_sums {
     qd_sum_kind kind;
-    float *first;
-    float *second;
+    qd_tensor *first; /* These are left alone with QD_SUM_NOTHING. */
+    qd_tensor *second;
 } qd_sums;
 
-/* The straight-through gradient: copies each of `gradients` to `output` where it passes, and writes zero where it
- * does not. `sums` may be NULL. A plan with `pass_low` and `pass_high` needs no other arrays. QD_NOT_FINITE if the
- * input or a gradient is not finite, or if a sum overflows. */
-qd_status qd_plan_gradient(const qd_plan_job *job, const qd_tensor *input, const qd_tensor *gradients, float *output,
-                           const qd_sums *sums, qd_error *err);
+/* The straight-through gradient: `output` gets each of `gradients` where it passes, and zero where it does not. It and
+ * the sums are made in the context's arena. A plan with `pass_low` and `pass_high` needs no other arrays.
+ * QD_NOT_FINITE if the input or a gradient is not finite, or if a sum overflows. */
+qd_status qd_plan_gradient(const qd_plan_job *job, const qd_tensor *input, const qd_tensor *gradients,
+                           qd_tensor *output, qd_sums sums, qd_error *err);
 
 #endif

@@ -108,14 +108,6 @@ qd_status qd_tf_fake_quant(const qd_context *context, const qd_tf_ranged *inputs
     return qd_fake_quantized(&(qd_plan_job){context, &plan, &layout, "inputs"}, &inputs->values, output, err);
 }
 
-static qd_status make_sums(qd_arena *arena, const qd_layout *layout, qd_tf_ranged *out, qd_sums *sums, qd_error *err)
-{
-    sums->kind = QD_SUM_OUTSIDE;
-    sums->first = qd_tensor_new(arena, QD_F32, &layout->group_shape, &out->min, err);
-    sums->second = sums->first ? qd_tensor_new(arena, QD_F32, &layout->group_shape, &out->max, err) : NULL;
-    return sums->second ? QD_OK : qd_failure(err);
-}
-
 qd_status qd_tf_fake_quant_gradient(const qd_context *context, const qd_tensor *gradients, const qd_tf_ranged *inputs,
                                     const qd_tf_fake_scheme *scheme, qd_tf_ranged *out, qd_error *err)
 {
@@ -137,13 +129,7 @@ qd_status qd_tf_fake_quant_gradient(const qd_context *context, const qd_tensor *
         terms.input_high[i] = range.high == 0 ? GREATEST_SUBNORMAL : range.high;
     }
     const qd_plan plan = {.pass_low = terms.input_low, .pass_high = terms.input_high, .signed_zeros = true};
-
-    qd_sums sums = {.kind = QD_SUM_NOTHING};
-    if (scheme->kind != QD_TF_ARGS)
-        QD_TRY(make_sums(context->arena, &layout, out, &sums, err));
-    float *passed = qd_tensor_new(context->arena, QD_F32, &layout.shape, &out->values, err);
-    if (!passed)
-        return qd_failure(err);
-    return qd_plan_gradient(&(qd_plan_job){context, &plan, &layout, "inputs"}, &inputs->values, gradients, passed,
-                            &sums, err);
+    const qd_sums sums = {scheme->kind == QD_TF_ARGS ? QD_SUM_NOTHING : QD_SUM_OUTSIDE, &out->min, &out->max};
+    return qd_plan_gradient(&(qd_plan_job){context, &plan, &layout, "inputs"}, &inputs->values, gradients, &out->values,
+                            sums, err);
 }

@@ -5,16 +5,16 @@
 #include <math.h>
 
 #include "core/convert.h"
-#include "core/kernels/kernels.h"
 #include "core/schemes/range.h"
 #include "core/split.h"
 
-/* The codes as they were given. `plan.codes` and `plan.packed_bits` say how they are read. */
+/* The codes as they were given. `plan.codes` and `plan.packed_bits` say how `data` is read. */
 typedef struct given_codes {
     const qd_kernels *kernels;
     const qd_quantized *quantized;
     const qd_layout *layout;
     qd_plan plan;
+    const void *data;
 } given_codes;
 
 static qd_status refuse_code(const given_codes *given, size_t at, double value, qd_error *err)
@@ -61,8 +61,9 @@ static size_t first_non_code(const given_codes *given, size_t n, const float *va
     return at;
 }
 
-static qd_status check_tile(const given_codes *given, const void *data, size_t start, size_t n, qd_error *err)
+static qd_status check_tile(const given_codes *given, size_t start, size_t n, qd_error *err)
 {
+    const void *data = given->data;
     const qd_element element = given->plan.codes;
     const unsigned bits = given->plan.packed_bits;
     uint8_t unpacked[QD_TILE];
@@ -94,37 +95,25 @@ static qd_status check_tile(const given_codes *given, const void *data, size_t s
     return QD_OK;
 }
 
-typedef struct check_job {
-    const given_codes *given;
-    const void *data;
-    qd_split split;
-    bool passed[QD_MOST_PARTS];
-} check_job;
-
-static qd_status check_part(const check_job *job, size_t part, qd_error *err)
+static qd_status check_tiles(const given_codes *given, size_t first, size_t end, qd_error *err)
 {
-    const size_t first = part * job->split.part_size, end = first + qd_part_count(&job->split, part);
     for (size_t start = first; start < end; start += QD_TILE)
-        QD_TRY(check_tile(job->given, job->data, start, qd_min_size(QD_TILE, end - start), err));
+        QD_TRY(check_tile(given, start, qd_min_size(QD_TILE, end - start), err));
     return QD_OK;
 }
 
-static void screen_part(void *argument, size_t part)
+static bool screen_part(void *given, size_t part, size_t first, size_t count)
 {
-    check_job *job = argument;
+    (void)part;
     qd_error ignored;
-    job->passed[part] = check_part(job, part, &ignored) == QD_OK;
+    return check_tiles(given, first, first + count, &ignored) == QD_OK;
 }
 
-static qd_status check_codes(const qd_workers *workers, const given_codes *given, const void *data, qd_error *err)
+/* The workers only find the first part with a fault, which is then checked again for its error. */
+static qd_status check_codes(const qd_workers *workers, given_codes *given, qd_error *err)
 {
-    check_job job = {.given = given, .data = data, .split = qd_split_into(given->layout->count, QD_MOST_PARTS)};
-    qd_run_parts(workers, job.split.parts, screen_part, &job);
-    for (size_t part = 0; part < job.split.parts; part++) {
-        if (!job.passed[part])
-            return check_part(&job, part, err);
-    }
-    return QD_OK;
+    const qd_split split = qd_split_into(given->layout->count, QD_MOST_PARTS);
+    return check_tiles(given, qd_run_split(workers, split, screen_part, given), split.count, err);
 }
 
 /* True if the codes come in the dtype's own element and width. Every bit pattern is then either a valid code, or a
@@ -138,7 +127,7 @@ static bool needs_no_check(const given_codes *given)
            !(scheme->narrow_range && scheme->dtype.kind == QD_DTYPE_INT);
 }
 
-static qd_status read_packed(const qd_context *context, const given_codes *given, const void **out, qd_error *err)
+static qd_status read_packed(const qd_context *context, given_codes *given, qd_error *err)
 {
     const qd_tensor *values = &given->quantized->values;
     const size_t needed = qd_divide_up(given->layout->count, 8 / given->plan.packed_bits);
@@ -152,7 +141,7 @@ static qd_status read_packed(const qd_context *context, const given_codes *given
     qd_tensor bytes;
     const qd_status status = qd_tensor_to_integers(context, values, QD_U8, "values",
                                                    "is not a byte; send packed codes as integers", &bytes, err);
-    *out = bytes.data;
+    given->data = bytes.data;
     if (status == QD_NOT_FINITE)
         return err->status = QD_UNUSABLE;
     return status;
@@ -177,25 +166,25 @@ qd_status qd_dequantize(const qd_context *context, const qd_quantized *quantized
     QD_TRY(qd_scheme_check_scaled(scheme, err));
     QD_TRY(qd_shape_check(&values->shape, "values", err));
     qd_layout layout;
-    given_codes given = {context->kernels, quantized, &layout, qd_scheme_codes(scheme)};
+    given_codes given = {context->kernels, quantized, &layout, qd_scheme_codes(scheme), values->data};
     QD_TRY(qd_dtype_packed_bits(scheme->dtype, quantized->packed, &given.plan.packed_bits, err));
     QD_TRY(qd_scheme_layout(scheme, quantized->packed ? &quantized->shape : &values->shape, &layout, err));
 
-    const void *data = values->data;
     if (quantized->packed)
-        QD_TRY(read_packed(context, &given, &data, err));
+        QD_TRY(read_packed(context, &given, err));
     else if (!qd_dtype_is_float(scheme->dtype) || values->element != QD_U8)
         given.plan.codes = values->element;
     QD_TRY(read_scale(context, &given, err));
     if (!needs_no_check(&given))
-        QD_TRY(check_codes(context->workers, &given, data, err));
+        QD_TRY(check_codes(context->workers, &given, err));
 
     float *y = qd_tensor_new(context->arena, QD_F32, &layout.shape, output, err);
     if (!y)
         return qd_failure(err);
-    const qd_status status = qd_plan_dequantize(&(qd_plan_job){context, &given.plan, &layout, "values"}, data, y, err);
+    const qd_status status =
+        qd_plan_dequantize(&(qd_plan_job){context, &given.plan, &layout, "values"}, given.data, y, err);
     if (status != QD_OK)
         /* If a code itself is NaN, saying so helps more than blaming the scale. */
-        QD_TRY(check_codes(context->workers, &given, data, err));
+        QD_TRY(check_codes(context->workers, &given, err));
     return status;
 }

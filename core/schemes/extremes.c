@@ -2,7 +2,6 @@
 
 #include <math.h>
 
-#include "core/convert.h"
 #include "core/split.h"
 
 enum {
@@ -80,66 +79,48 @@ static bool add_by_folding(const qd_kernels *kernels, const qd_layout *layout, q
     return true;
 }
 
-static bool add_piece(const qd_kernels *kernels, const qd_layout *layout, qd_piece piece, qd_extremes *extremes)
-{
-    if (qd_layout_row_length(layout) < QD_SHORT_ROW && layout->period <= FOLDED_WIDTH && piece.count >= QD_TILE)
-        return add_by_folding(kernels, layout, piece, extremes);
-    return add_by_patches(kernels, layout, piece, extremes);
-}
-
 typedef struct shared_work {
     const qd_kernels *kernels;
     const qd_layout *layout;
     qd_piece piece;
-    qd_split split;
-    qd_extremes extremes[QD_MOST_PARTS];
-    bool finite[QD_MOST_PARTS];
+    qd_extremes *extremes; /* One for each part. */
 } shared_work;
 
-static void add_part(void *argument, size_t part)
+static bool add_part(void *argument, size_t part, size_t first, size_t count)
 {
-    shared_work *work = argument;
-    const qd_piece piece = qd_piece_slice(work->piece, part * work->split.part_size, qd_part_count(&work->split, part));
-    work->finite[part] = add_piece(work->kernels, work->layout, piece, &work->extremes[part]);
-}
-
-static qd_status add_in_parts(const qd_context *context, shared_work *work, qd_extremes *extremes, bool *finite,
-                              qd_error *err)
-{
-    qd_arena *scratch QD_SCOPED = qd_arena_sibling(context->arena, err);
-    if (!scratch)
-        return qd_failure(err);
-    const size_t groups = work->layout->groups;
-    for (size_t part = 0; part < work->split.parts; part++)
-        QD_TRY(qd_extremes_init(scratch, groups, extremes->skip_non_finite, &work->extremes[part], err));
-    qd_run_parts(context->workers, work->split.parts, add_part, work);
-    for (size_t part = 0; part < work->split.parts; part++) {
-        const qd_extremes *found = &work->extremes[part];
-        for (size_t group = 0; group < groups; group++)
-            merge_group(extremes, group, found->min[group], found->max[group]);
-        extremes->skipped += found->skipped;
-        *finite = *finite && work->finite[part];
-    }
-    return QD_OK;
+    const shared_work *work = argument;
+    const qd_layout *layout = work->layout;
+    const qd_piece piece = qd_piece_slice(work->piece, first, count);
+    if (qd_layout_row_length(layout) < QD_SHORT_ROW && layout->period <= FOLDED_WIDTH && count >= QD_TILE)
+        return add_by_folding(work->kernels, layout, piece, &work->extremes[part]);
+    return add_by_patches(work->kernels, layout, piece, &work->extremes[part]);
 }
 
 qd_status qd_extremes_add(const qd_context *context, const qd_layout *layout, qd_piece piece, const char *field,
                           qd_extremes *extremes, qd_error *err)
 {
-    if (piece.count == 0)
-        return QD_OK;
     const size_t threads = context->workers ? context->workers->threads : 1;
     const size_t worthwhile = piece.count / qd_max_size(layout->groups, 1) / LEAST_PER_GROUP;
     const qd_split split = qd_split_into(piece.count, qd_min_size(threads, worthwhile));
 
-    bool finite = true;
-    if (split.parts > 1) {
-        shared_work work = {.kernels = context->kernels, .layout = layout, .piece = piece, .split = split};
-        QD_TRY(add_in_parts(context, &work, extremes, &finite, err));
-    } else {
-        finite = add_piece(context->kernels, layout, piece, extremes);
+    /* The first part extends the caller's arrays, and each other part gets arrays of its own. */
+    qd_extremes found[QD_MOST_PARTS];
+    found[0] = *extremes;
+    qd_arena *scratch QD_SCOPED = split.parts > 1 ? qd_arena_sibling(context->arena, err) : NULL;
+    for (size_t part = 1; part < split.parts; part++)
+        QD_TRY(scratch ? qd_extremes_init(scratch, layout->groups, extremes->skip_non_finite, &found[part], err)
+                       : qd_failure(err));
+    if (qd_run_split(context->workers, split, add_part, &(shared_work){context->kernels, layout, piece, found}) <
+        piece.count)
+        return qd_piece_check_finite(context->kernels, &layout->shape, piece, field, err);
+
+    *extremes = found[0];
+    for (size_t part = 1; part < split.parts; part++) {
+        for (size_t group = 0; group < layout->groups; group++)
+            merge_group(extremes, group, found[part].min[group], found[part].max[group]);
+        extremes->skipped += found[part].skipped;
     }
-    return finite ? QD_OK : qd_piece_check_finite(context->kernels, &layout->shape, piece, field, err);
+    return QD_OK;
 }
 
 qd_status qd_extremes_of(const qd_context *context, const qd_layout *layout, const qd_tensor *tensor, const char *field,

@@ -2,7 +2,6 @@
 #include "quantd/quantize.h"
 
 #include "core/convert.h"
-#include "core/kernels/kernels.h"
 #include "core/schemes/range.h"
 #include "core/split.h"
 
@@ -19,8 +18,6 @@ typedef struct sign_job {
     const qd_tensor *input;
     size_t row_length; /* If rows fill whole bytes, the whole tensor counts as one row. */
     uint8_t *bits;
-    qd_split split;
-    bool finite[QD_MOST_PARTS];
 } sign_job;
 
 /* The index of the first of the eight elements whose bits share a byte with element `at`. */
@@ -29,24 +26,24 @@ static size_t start_of_byte(const sign_job *job, size_t at)
     return at - at % job->row_length % 8;
 }
 
-static void binarize_part(void *argument, size_t part)
+static bool binarize_part(void *argument, size_t part, size_t first, size_t count)
 {
-    sign_job *job = argument;
-    const size_t first = part * job->split.part_size, length = job->row_length;
-    const size_t end = start_of_byte(job, first + qd_part_count(&job->split, part));
+    (void)part;
+    const sign_job *job = argument;
+    const size_t length = job->row_length, end = start_of_byte(job, first + count);
     size_t at = start_of_byte(job, first), column = at % length;
     uint8_t *bits = job->bits + at / length * qd_divide_up(length, 8) + column / 8;
     float room[QD_TILE];
-    bool finite = true;
-    while (at < end && finite) {
+    while (at < end) {
         const size_t n = qd_min_size(QD_TILE, qd_min_size(length - column, end - at));
         const float *x = qd_floats_at(job->kernels, job->input->element, job->input->data, at, n, room);
-        finite = job->kernels->binarize(n, x, bits);
+        if (!job->kernels->binarize(n, x, bits))
+            return false;
         bits += qd_divide_up(n, 8);
         at += n;
         column = column + n == length ? 0 : column + n;
     }
-    job->finite[part] = finite;
+    return true;
 }
 
 /* Gives the same bytes as numpy.packbits(input > 0, axis=-1). */
@@ -62,16 +59,9 @@ static qd_status binarize(const qd_context *context, const qd_tensor *input, qd_
     if (!bits)
         return qd_failure(err);
 
-    sign_job job = {.kernels = context->kernels,
-                    .input = input,
-                    .row_length = width % 8 == 0 ? count : width,
-                    .bits = bits,
-                    .split = qd_split_into(count, QD_MOST_PARTS)};
-    qd_run_parts(context->workers, job.split.parts, binarize_part, &job);
-    for (size_t part = 0; part < job.split.parts; part++) {
-        if (!job.finite[part])
-            return qd_tensor_check_finite(context, input, "input", err);
-    }
+    sign_job job = {context->kernels, input, width % 8 == 0 ? count : width, bits};
+    if (qd_run_split(context->workers, qd_split_into(count, QD_MOST_PARTS), binarize_part, &job) < count)
+        return qd_tensor_check_finite(context, input, "input", err);
     return QD_OK;
 }
 
@@ -145,18 +135,6 @@ qd_status qd_fake_quantize_gradient(const qd_context *context, const qd_tensor *
         return qd_fail(err, QD_INVALID, "gradients", "has shape %s, but input has %s; send one for each element",
                        qd_shape_text(&output_gradient->shape).text, qd_shape_text(&input->shape).text);
 
-    qd_gradients result = {0}; /* `out` is written last, since the arguments may point into it. */
-    float *passed = qd_tensor_new(context->arena, QD_F32, &input->shape, &result.input, err);
-    if (!passed)
-        return qd_failure(err);
-    qd_sums sums = {.kind = learnable ? QD_SUM_LEARNABLE : QD_SUM_NOTHING};
-    if (learnable) {
-        sums.first = qd_tensor_new(context->arena, QD_F32, &layout.group_shape, &result.scale, err);
-        sums.second =
-            sums.first ? qd_tensor_new(context->arena, QD_F32, &layout.group_shape, &result.zero_point, err) : NULL;
-        if (!sums.second)
-            return qd_failure(err);
-    }
     /* PyTorch multiplies the gradient by a mask of 0 and 1, so a negative gradient that is stopped becomes -0. */
     scaling.plan.signed_zeros = scheme->convention == QD_PYTORCH;
     if (learnable && scheme->convention == QD_PYTORCH) {
@@ -165,7 +143,9 @@ qd_status qd_fake_quantize_gradient(const qd_context *context, const qd_tensor *
         scaling.plan.after = NULL;
     }
     const qd_plan_job job = {context, &scaling.plan, &layout, "input"};
-    QD_TRY(qd_plan_gradient(&job, input, output_gradient, passed, &sums, err));
+    qd_gradients result = {0}; /* `out` is written last, since the arguments may point into it. */
+    const qd_sums sums = {learnable ? QD_SUM_LEARNABLE : QD_SUM_NOTHING, &result.scale, &result.zero_point};
+    QD_TRY(qd_plan_gradient(&job, input, output_gradient, &result.input, sums, err));
     *out = result;
     return QD_OK;
 }
