@@ -12,9 +12,5 @@ INLINE totals dot(totals sums, bytes activations, bytes weights)
     return (totals)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)activations, (__m256i)weights);
 }
 
+#define MATMUL qd_matmul_avx2_vnni
 #include "core/kernels/vector/matmul.h"
-
-void qd_matmul_avx2_vnni(const qd_matmul *product, int32_t *sums)
-{
-    multiply(product, sums);
-}

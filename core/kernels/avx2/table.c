@@ -4,16 +4,5 @@
 #include "core/kernels/avx2/symmetric.h"
 #include "core/kernels/vector/table.h"
 
-const qd_kernels qd_kernels_avx2 = {
-    .name = "avx2",
-    QD_VECTOR_KERNELS,
-    .quantize = quantize_with_shortcut,
-    .matmul = qd_matmul_avx2,
-};
-
-const qd_kernels qd_kernels_avx2_vnni = {
-    .name = "avx2-vnni",
-    QD_VECTOR_KERNELS,
-    .quantize = quantize_with_shortcut,
-    .matmul = qd_matmul_avx2_vnni,
-};
+const qd_kernels qd_kernels_avx2 = QD_VECTOR_TABLE("avx2", quantize_with_shortcut, qd_matmul_avx2);
+const qd_kernels qd_kernels_avx2_vnni = QD_VECTOR_TABLE("avx2-vnni", quantize_with_shortcut, qd_matmul_avx2_vnni);

@@ -12,9 +12,5 @@ INLINE totals dot(totals sums, bytes activations, bytes weights)
     return (totals)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)activations, (__m512i)weights);
 }
 
+#define MATMUL qd_matmul_avx512_vnni
 #include "core/kernels/vector/matmul.h"
-
-void qd_matmul_avx512_vnni(const qd_matmul *product, int32_t *sums)
-{
-    multiply(product, sums);
-}

@@ -16,9 +16,5 @@ INLINE totals dot(totals sums, bytes activations, bytes weights)
     return vpadalq_u16(sums, vmull_u8((uint8x8_t)vshrn_n_u32(a, 16), (uint8x8_t)vshrn_n_u32(w, 16)));
 }
 
+#define MATMUL qd_matmul_neon
 #include "core/kernels/vector/matmul.h"
-
-void qd_matmul_neon(const qd_matmul *product, int32_t *sums)
-{
-    multiply(product, sums);
-}

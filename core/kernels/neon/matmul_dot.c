@@ -12,9 +12,5 @@ INLINE totals dot(totals sums, bytes activations, bytes weights)
     return vdotq_u32(sums, activations, weights ^ WEIGHT_OFFSET);
 }
 
+#define MATMUL qd_matmul_neon_dot
 #include "core/kernels/vector/matmul.h"
-
-void qd_matmul_neon_dot(const qd_matmul *product, int32_t *sums)
-{
-    multiply(product, sums);
-}

@@ -3,16 +3,5 @@
 
 #include "core/kernels/vector/table.h"
 
-const qd_kernels qd_kernels_neon = {
-    .name = "neon",
-    QD_VECTOR_KERNELS,
-    .quantize = quantize,
-    .matmul = qd_matmul_neon,
-};
-
-const qd_kernels qd_kernels_neon_dot = {
-    .name = "neon-dot",
-    QD_VECTOR_KERNELS,
-    .quantize = quantize,
-    .matmul = qd_matmul_neon_dot,
-};
+const qd_kernels qd_kernels_neon = QD_VECTOR_TABLE("neon", quantize, qd_matmul_neon);
+const qd_kernels qd_kernels_neon_dot = QD_VECTOR_TABLE("neon-dot", quantize, qd_matmul_neon_dot);

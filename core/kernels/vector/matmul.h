@@ -1,5 +1,6 @@
 /* The integer matrix product, for instruction sets that multiply bytes. A file that includes this first defines:
  *
+ *   MATMUL           the name of the function to make, from core/kernels/matmul.h
  *   dot(sums, a, w)  adds to each lane the four products of its unsigned bytes in `a` and its signed bytes in `w`
  *   WEIGHT_OFFSET    what `dot` adds to each weight first; partial sums may then wrap, but the final sums are exact
  *   totals           the vector type of the sums
@@ -98,7 +99,7 @@ static void multiply_strip(tile at)
         multiply_rows(5, at);
 }
 
-INLINE void multiply(const qd_matmul *product, int32_t *sums)
+void MATMUL(const qd_matmul *product, int32_t *sums)
 {
     assert(product->rows <= QD_MATMUL_MAX_ROWS && product->depth <= QD_MATMUL_MAX_DEPTH);
     const size_t spare = product->depth % QD_QUAD_DEPTH;
