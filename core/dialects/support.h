@@ -22,7 +22,4 @@ qd_status qd_read_single(const qd_context *context, const qd_tensor *tensor, con
 /* Allocates `output`, and fills it with qd_plan_fake_quantize. */
 qd_status qd_fake_quantized(const qd_plan_job *job, const qd_tensor *input, qd_tensor *output, qd_error *err);
 
-/* The `complaint` for qd_tensor_to_integers, about a value that TensorFlow's type cannot hold. */
-#define QD_NO_TF_CODE "is no code of this type; give another T, or send integers"
-
 #endif

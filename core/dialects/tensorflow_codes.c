@@ -1,13 +1,17 @@
-/* TensorFlow's quantize and dequantize. Each operation on a range has the order and the precision, float or double,
- * that it has in TensorFlow, so rearranging a formula here would change bits of the result. */
-#include "core/dialects/tensorflow_codes.h"
-
+/* TensorFlow's quantize, dequantize and quantized_concat. Each operation on a range has the order and the precision,
+ * float or double, that it has in TensorFlow, so rearranging a formula here would change bits of the result. */
 #include <float.h>
 #include <inttypes.h>
 #include <math.h>
 
 #include "core/convert.h"
+#include "core/dialects/support.h"
+#include "core/dialects/tensorflow.h"
 #include "core/float_bits.h"
+
+typedef struct interval {
+    float low, high;
+} interval;
 
 typedef struct type_traits {
     qd_element element;
@@ -22,11 +26,6 @@ static const type_traits types[] = {
     [QD_TF_QINT16] = {QD_I16, INT16_MIN, INT16_MAX, UINT16_MAX},
     [QD_TF_QINT32] = {QD_I32, -0x1p31F, 0x1p31F, UINT32_MAX},
 };
-
-qd_element qd_tf_element(qd_tf_type type)
-{
-    return types[type].element;
-}
 
 bool qd_tf_type_of(qd_element element, qd_tf_type *out)
 {
@@ -87,26 +86,17 @@ static qd_status check_bound(const qd_context *context, const qd_tensor *bound, 
     return qd_tensor_check_finite(context, bound, field, err);
 }
 
-static qd_status check_bounds(const qd_context *context, const qd_tf_ranged *input, bool needs_vectors, size_t groups,
-                              qd_error *err)
+static qd_status read_codes(const qd_context *context, const qd_tensor *given, qd_tf_type type, const char *field,
+                            qd_tensor *out, qd_error *err)
 {
-    QD_TRY(check_bound(context, &input->min, "min_range", needs_vectors, groups, err));
-    return check_bound(context, &input->max, "max_range", needs_vectors, groups, err);
+    return qd_tensor_to_integers(context, given, types[type].element, field,
+                                 "is no code of this type; give another T, or send integers", out, err);
 }
 
 /* quantize */
 
-/* TensorFlow stretches the range to include 0. It also raises the top until the width is at least
- * `ensure_minimum_range` times the largest of 1, |min| and |max|. */
-static qd_tf_interval widen_range(float min, float max, float ensure_minimum_range)
-{
-    const float low = min < 0 ? min : 0;
-    const float gap = fmaxf(1, fmaxf(fabsf(min), fabsf(max))) * ensure_minimum_range;
-    const float high = fmaxf(max, low + gap);
-    return (qd_tf_interval){low, high > 0 ? high : 0};
-}
-
-qd_plan qd_tf_to_min_first(qd_tf_type type, qd_tf_interval range, const qd_terms *terms)
+/* The mode MIN_FIRST has one group. Its plans take the range as it is given, and point into `terms`. */
+static qd_plan to_min_first(qd_tf_type type, interval range, const qd_terms *terms)
 {
     *terms->factor = range.high == range.low ? 0 : divide_in_double(types[type].steps, range.high - range.low);
     *terms->after = -(roundf(range.low * *terms->factor) - types[type].low);
@@ -164,11 +154,13 @@ static qd_plan to_scaled(const qd_tf_scheme *scheme, size_t groups, const qd_ter
 static qd_plan to_codes(const qd_tf_scheme *scheme, size_t groups, const qd_terms *terms)
 {
     if (scheme->mode == QD_TF_MIN_FIRST)
-        return qd_tf_to_min_first(scheme->type, (qd_tf_interval){*terms->input_low, *terms->input_high}, terms);
+        return to_min_first(scheme->type, (interval){*terms->input_low, *terms->input_high}, terms);
     return scheme->mode == QD_TF_SCALED ? to_scaled(scheme, groups, terms)
                                         : to_min_combined(scheme->type, groups, terms);
 }
 
+/* TensorFlow stretches a range to include 0. It also raises the top until the width is at least
+ * `ensure_minimum_range` times the largest of 1, |min| and |max|. */
 static qd_status widen_ranges(const qd_tf_ranged *input, const qd_tf_scheme *scheme, size_t groups,
                               const qd_terms *terms, qd_error *err)
 {
@@ -176,9 +168,11 @@ static qd_status widen_ranges(const qd_tf_ranged *input, const qd_tf_scheme *sch
     for (size_t i = 0; i < groups; i++) {
         if (max[i] < min[i])
             return qd_fail(err, QD_INVALID, "max_range", "%g is below min_range, %g; swap them", max[i], min[i]);
-        const qd_tf_interval range = widen_range(min[i], max[i], scheme->ensure_minimum_range);
-        terms->input_low[i] = range.low;
-        terms->input_high[i] = range.high;
+        const float low = min[i] < 0 ? min[i] : 0;
+        const float gap = fmaxf(1, fmaxf(fabsf(min[i]), fabsf(max[i]))) * scheme->ensure_minimum_range;
+        const float high = fmaxf(max[i], low + gap);
+        terms->input_low[i] = low;
+        terms->input_high[i] = high > 0 ? high : 0;
     }
     return QD_OK;
 }
@@ -203,7 +197,8 @@ qd_status qd_tf_quantize(const qd_context *context, const qd_tf_ranged *input, c
         return qd_fail(err, QD_INVALID, "round_mode", "HALF_TO_EVEN needs the mode SCALED; change one of the two");
     qd_layout layout;
     QD_TRY(find_layout(&input->values.shape, scheme, &layout, err));
-    QD_TRY(check_bounds(context, input, scheme->has_axis, layout.groups, err));
+    QD_TRY(check_bound(context, &input->min, "min_range", scheme->has_axis, layout.groups, err));
+    QD_TRY(check_bound(context, &input->max, "max_range", scheme->has_axis, layout.groups, err));
 
     qd_terms terms;
     QD_TRY(qd_terms_new(context->arena, layout.groups, &terms, err));
@@ -221,7 +216,7 @@ qd_status qd_tf_quantize(const qd_context *context, const qd_tf_ranged *input, c
 
 /* dequantize. Like TensorFlow's, it neither widens the range nor refuses a reversed one. */
 
-qd_plan qd_tf_from_min_first(qd_tf_type type, qd_tf_interval range, const qd_terms *terms)
+static qd_plan from_min_first(qd_tf_type type, interval range, const qd_terms *terms)
 {
     const float step = divide_in_double(range.high - range.low, types[type].steps);
     const float lowest_value = range.high == range.low ? range.low : roundf(range.low / step) * step;
@@ -238,7 +233,7 @@ static qd_plan from_codes(const qd_tf_ranged *input, const qd_tf_scheme *scheme,
 {
     const float *min = input->min.data, *max = input->max.data;
     if (scheme->mode == QD_TF_MIN_FIRST)
-        return qd_tf_from_min_first(scheme->type, (qd_tf_interval){*min, *max}, terms);
+        return from_min_first(scheme->type, (interval){*min, *max}, terms);
 
     const type_traits *type = &types[scheme->type];
     qd_plan plan = plan_for_codes(scheme->type);
@@ -260,7 +255,9 @@ static qd_plan from_codes(const qd_tf_ranged *input, const qd_tf_scheme *scheme,
     return plan;
 }
 
-qd_status qd_tf_decode(const qd_plan_job *job, const void *codes, const char *range_field, float *output, qd_error *err)
+/* If a result is not finite, the error names `range_field`, the argument with the range. */
+static qd_status decode(const qd_plan_job *job, const void *codes, const char *range_field, float *output,
+                        qd_error *err)
 {
     /* Integer codes are always finite, so a result that is not finite must be the fault of the range. */
     const qd_status status = qd_plan_dequantize(job, codes, output, err);
@@ -277,10 +274,10 @@ qd_status qd_tf_dequantize(const qd_context *context, const qd_tf_ranged *input,
         return qd_fail(err, QD_INVALID, "dtype", "bfloat16 needs the mode MIN_COMBINED; change one of the two");
     qd_layout layout;
     QD_TRY(find_layout(&input->values.shape, scheme, &layout, err));
-    QD_TRY(check_bounds(context, input, layout.groups != 1, layout.groups, err));
+    QD_TRY(check_bound(context, &input->min, "min_range", layout.groups != 1, layout.groups, err));
+    QD_TRY(check_bound(context, &input->max, "max_range", layout.groups != 1, layout.groups, err));
     qd_tensor codes;
-    QD_TRY(qd_tensor_to_integers(context, &input->values, qd_tf_element(scheme->type), "input", QD_NO_TF_CODE, &codes,
-                                 err));
+    QD_TRY(read_codes(context, &input->values, scheme->type, "input", &codes, err));
 
     qd_terms terms;
     QD_TRY(qd_terms_new(context->arena, layout.groups, &terms, err));
@@ -288,10 +285,146 @@ qd_status qd_tf_dequantize(const qd_context *context, const qd_tf_ranged *input,
     float *y = qd_tensor_new(context->arena, QD_F32, &layout.shape, output, err);
     if (!y)
         return qd_failure(err);
-    QD_TRY(qd_tf_decode(&(qd_plan_job){context, &plan, &layout, "input"}, codes.data, "max_range", y, err));
+    QD_TRY(decode(&(qd_plan_job){context, &plan, &layout, "input"}, codes.data, "max_range", y, err));
     if (!scheme->to_bfloat16)
         return QD_OK;
     for (size_t i = 0; i < layout.count; i++)
         y[i] = qd_float_from_bits((uint32_t)qd_bfloat16_bits(y[i]) << 16);
     return qd_tensor_check_finite(context, output, "output", err);
+}
+
+/* quantized_concat. Each input tensor, or "piece", is requantized to one common range, and then the pieces are joined.
+ */
+
+/* The state of one call. The output is treated as a matrix, with a row for each combination of indices before
+ * `concat_dim`. Each piece supplies a consecutive part of every row. */
+typedef struct joining {
+    const qd_context *context;
+    qd_tf_type type;
+    interval range;
+    qd_terms terms;
+    float *numbers; /* This and `codes` are scratch space, with room for the largest piece. */
+    void *codes;
+    uint8_t *next; /* Where the next piece starts in the first row of the output. */
+    size_t rows;
+    size_t row_size;
+} joining;
+
+static qd_status joined_shape(const qd_tf_ranged *pieces, size_t count, int64_t concat_dim, qd_shape *out,
+                              qd_error *err)
+{
+    const qd_shape *first = &pieces[0].values.shape;
+    if (first->rank == 0)
+        return qd_fail(err, QD_INVALID, "values", "scalars cannot be joined; send a list of arrays");
+    if (concat_dim < 0 || concat_dim >= (int64_t)first->rank)
+        return qd_fail(err, QD_INVALID, "concat_dim", "is %" PRId64 ", but the tensors have rank %zu; use 0 to %zu",
+                       concat_dim, first->rank, first->rank - 1);
+    *out = *first;
+    for (size_t i = 1; i < count; i++) {
+        const qd_shape *shape = &pieces[i].values.shape;
+        qd_shape expected = *first;
+        if (shape->rank == first->rank)
+            expected.dims[concat_dim] = shape->dims[concat_dim];
+        if (!qd_shape_equal(shape, &expected))
+            return qd_fail(err, QD_INVALID, "values",
+                           "tensor %zu has the shape %s, and the first %s; they may differ only along concat_dim", i,
+                           qd_shape_text(shape).text, qd_shape_text(first).text);
+        /* Both lengths have passed qd_shape_check, so their sum does not overflow. */
+        out->dims[concat_dim] += shape->dims[concat_dim];
+        QD_TRY(qd_shape_check(out, "values", err));
+    }
+    return QD_OK;
+}
+
+/* As in TensorFlow, the common range covers every piece's range and starts at or below 0. For the signed type, qint32,
+ * it is also made symmetric. */
+static qd_status joined_range(const qd_context *context, const qd_tf_ranged *pieces, size_t count, qd_tf_type type,
+                              interval *out, qd_error *err)
+{
+    *out = (interval){0, -INFINITY};
+    for (size_t i = 0; i < count; i++) {
+        float min, max;
+        QD_TRY(qd_read_single(context, &pieces[i].min, "input_mins", &min, err));
+        QD_TRY(qd_read_single(context, &pieces[i].max, "input_maxes", &max, err));
+        out->low = min < out->low ? min : out->low;
+        out->high = max > out->high ? max : out->high;
+    }
+    if (type == QD_TF_QINT32) {
+        const float reach = fmaxf(fabsf(out->low), fabsf(out->high));
+        *out = (interval){-reach, reach};
+    }
+    return QD_OK;
+}
+
+/* Converts `codes` from `range` to the common range, by dequantizing and quantizing again in the mode MIN_FIRST.
+ * Afterwards `codes` points into the scratch space. */
+static qd_status requantize(const joining *join, interval range, qd_tensor *codes, qd_error *err)
+{
+    const qd_layout layout = qd_layout_whole(&codes->shape);
+    const qd_plan back = from_min_first(join->type, range, &join->terms);
+    QD_TRY(decode(&(qd_plan_job){join->context, &back, &layout, "values"}, codes->data, "input_maxes", join->numbers,
+                  err));
+
+    const qd_plan forth = to_min_first(join->type, join->range, &join->terms);
+    const qd_tensor numbers = {QD_F32, codes->shape, join->numbers};
+    codes->data = join->codes;
+    return qd_plan_quantize(&(qd_plan_job){join->context, &forth, &layout, "values"}, &numbers, join->codes, NULL, err);
+}
+
+static qd_status add_piece(joining *join, const qd_tf_ranged *piece, qd_error *err)
+{
+    if (qd_tensor_count(&piece->values) == 0)
+        return QD_OK;
+    qd_tensor codes;
+    QD_TRY(read_codes(join->context, &piece->values, join->type, "values", &codes, err));
+    const interval range = {*(const float *)piece->min.data, *(const float *)piece->max.data};
+    if (range.low != join->range.low || range.high != join->range.high)
+        QD_TRY(requantize(join, range, &codes, err));
+
+    const size_t size = qd_tensor_size(&codes) / join->rows;
+    for (size_t row = 0; row < join->rows; row++)
+        memcpy(join->next + row * join->row_size, (const uint8_t *)codes.data + row * size, size);
+    join->next += size;
+    return QD_OK;
+}
+
+static qd_status make_scratch(joining *join, const qd_tf_ranged *pieces, size_t count, qd_error *err)
+{
+    size_t largest = 0;
+    for (size_t i = 0; i < count; i++)
+        largest = qd_max_size(largest, qd_tensor_count(&pieces[i].values));
+    qd_arena *arena = join->context->arena;
+    join->numbers = qd_arena_alloc(arena, largest, sizeof(float), err);
+    if (!join->numbers)
+        return qd_failure(err);
+    join->codes = qd_arena_alloc(arena, largest, qd_element_size(types[join->type].element), err);
+    return join->codes ? qd_terms_new(arena, 1, &join->terms, err) : qd_failure(err);
+}
+
+qd_status qd_tf_quantized_concat(const qd_context *context, const qd_tf_ranged *pieces, size_t count, qd_tf_type type,
+                                 int64_t concat_dim, qd_tf_ranged *out, qd_error *err)
+{
+    if (count < 2)
+        return qd_fail(err, QD_INVALID, "values", "needs two or more tensors, and has %zu; send a longer list", count);
+    if (type != QD_TF_QUINT8 && type != QD_TF_QINT32)
+        return qd_fail(err, QD_INVALID, "T", "TensorFlow joins only quint8 and qint32; use one of those");
+    qd_shape shape;
+    QD_TRY(joined_shape(pieces, count, concat_dim, &shape, err));
+    joining join = {.context = context, .type = type, .rows = 1};
+    QD_TRY(joined_range(context, pieces, count, type, &join.range, err));
+    QD_TRY(make_scratch(&join, pieces, count, err));
+
+    join.next = qd_tensor_new(context->arena, types[type].element, &shape, &out->values, err);
+    if (!join.next)
+        return qd_failure(err);
+    /* A length of 0 counts as 1, to avoid dividing by zero. Every piece is then empty, and add_piece skips it. */
+    for (int64_t i = 0; i < concat_dim; i++)
+        join.rows *= qd_max_size(shape.dims[i], 1);
+    join.row_size = qd_tensor_size(&out->values) / join.rows;
+    for (size_t i = 0; i < count; i++)
+        QD_TRY(add_piece(&join, &pieces[i], err));
+
+    const qd_shape scalar = {0};
+    QD_TRY(qd_single_float(context->arena, &scalar, join.range.low, &out->min, err));
+    return qd_single_float(context->arena, &scalar, join.range.high, &out->max, err);
 }
