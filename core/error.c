@@ -29,11 +29,7 @@ void qd_prefix_error(qd_error *err, const char *format, ...)
     vsnprintf(context, sizeof context, format, arguments);
     va_end(arguments);
 
-    const size_t length = strlen(context);
-    const size_t kept = qd_min_size(strlen(err->detail), sizeof err->detail - length - 3);
-    memmove(err->detail + length + 2, err->detail, kept);
-    memcpy(err->detail, context, length);
-    err->detail[length] = ':';
-    err->detail[length + 1] = ' ';
-    err->detail[length + 2 + kept] = '\0';
+    const qd_error cause = *err;
+    const int room = (int)(sizeof err->detail - strlen(context) - sizeof ": ");
+    snprintf(err->detail, sizeof err->detail, "%s: %.*s", context, room, cause.detail);
 }

@@ -1,6 +1,7 @@
 #include "core/layout.h"
 
 #include <assert.h>
+#include <string.h>
 
 static bool is_kept(const qd_level *level)
 {
@@ -26,10 +27,11 @@ static void add_level(qd_layout *layout, size_t length, size_t block)
         layout->levels[layout->level_count++] = added;
 }
 
-/* `blocks` gives each dimension's block length, at most the dimension's own. A dimension that its block divides evenly
- * becomes two levels: a reduced one within a block, and a kept one across the blocks. */
-static void make_levels(qd_layout *layout, const size_t *blocks)
+/* A dimension that its block divides evenly becomes two levels: a reduced one within a block, and a kept one across
+ * the blocks. */
+static void make_levels(qd_layout *layout)
 {
+    const size_t *blocks = layout->blocks;
     layout->period = layout->count;
     for (size_t i = layout->shape.rank; layout->count > 0 && i-- > 0;) {
         const size_t length = layout->shape.dims[i];
@@ -76,7 +78,7 @@ qd_status qd_layout_init(const qd_shape *shape, size_t axis_count, const int *ax
         QD_TRY(mark_axes(shape, axis_count, axes, marked, err));
 
     *out = (qd_layout){.shape = *shape, .count = qd_shape_count(shape)};
-    size_t blocks[QD_MAX_RANK] = {0};
+    size_t *blocks = out->blocks;
     for (size_t i = 0; i < shape->rank; i++) {
         const size_t length = qd_max_size(shape->dims[i], 1);
         if (block_size > 0)
@@ -91,14 +93,15 @@ qd_status qd_layout_init(const qd_shape *shape, size_t axis_count, const int *ax
         return qd_fail(err, QD_TOO_LARGE, "axis",
                        "a tensor of shape %s is empty, yet would have %zu scales, and %d is the most; check the shape",
                        qd_shape_text(shape).text, out->groups, QD_MAX_EMPTY_GROUPS);
-    make_levels(out, blocks);
+    make_levels(out);
     return QD_OK;
 }
 
 qd_layout qd_layout_whole(const qd_shape *shape)
 {
     qd_layout layout = {.shape = *shape, .count = qd_shape_count(shape), .groups = 1};
-    make_levels(&layout, shape->dims);
+    memcpy(layout.blocks, shape->dims, sizeof layout.blocks);
+    make_levels(&layout);
     return layout;
 }
 

@@ -23,7 +23,8 @@ typedef struct qd_layout {
     qd_shape group_shape; /* The shape of the tensor of scales. */
     size_t count;         /* The number of elements. */
     size_t groups;
-    size_t period; /* Elements this far apart are in the same group. */
+    size_t blocks[QD_MAX_RANK]; /* How many indices in a row share their groups, along each dimension. */
+    size_t period;              /* Elements this far apart are in the same group. */
     size_t level_count;
     qd_level levels[QD_MAX_RANK + 1]; /* Innermost first; at least two. */
     /* For a slab of a larger tensor, the tensor's shape and the index of the slab's first element in it, so that a

@@ -37,9 +37,4 @@ static inline qd_small_float qd_small_float_of(qd_element element)
     }
 }
 
-static inline bool qd_element_is_small_float(qd_element element)
-{
-    return qd_small_float_of(element).bits != 0;
-}
-
 #endif

@@ -44,8 +44,7 @@ static size_t capacity(const qd_walk *walk)
 void qd_walk_start(qd_walk *walk, const qd_plan *plan, const qd_layout *layout)
 {
     walk->plan = walk->source = plan;
-    walk->layout = layout;
-    walk->mode = QD_WALK_DIRECT;
+    walk->patches = walk->layout = layout;
     if (qd_layout_row_length(layout) >= QD_SHORT_ROW || layout->count < QD_SHORT_ROW)
         return;
 
@@ -60,10 +59,10 @@ void qd_walk_start(qd_walk *walk, const qd_plan *plan, const qd_layout *layout)
             walk->spread.arrays[i] = walk->room + placed++ * walk->stride;
     }
 
-    walk->mode = QD_WALK_SPREAD_EACH;
+    walk->patches = NULL;
     if (layout->period <= capacity(walk)) {
         const size_t width = qd_min_size(capacity(walk) / layout->period * layout->period, layout->count);
-        walk->mode = QD_WALK_SPREAD_ONCE;
+        walk->patches = &walk->columns;
         walk->columns = qd_layout_columns(layout->count, width);
         spread(walk, 0, width);
     }
@@ -71,10 +70,8 @@ void qd_walk_start(qd_walk *walk, const qd_plan *plan, const qd_layout *layout)
 
 qd_patch qd_walk_patch(qd_walk *walk, size_t first, size_t limit)
 {
-    if (walk->mode == QD_WALK_DIRECT)
-        return qd_layout_patch(walk->layout, first, limit);
-    if (walk->mode == QD_WALK_SPREAD_ONCE)
-        return qd_layout_patch(&walk->columns, first, limit);
+    if (walk->patches)
+        return qd_layout_patch(walk->patches, first, limit);
     const size_t length = qd_min_size(limit, capacity(walk));
     spread(walk, first, length);
     return (qd_patch){.rows = 1, .length = length, .strided = true};

@@ -14,8 +14,9 @@ typedef struct qd_walk {
 
     const qd_plan *source;
     const qd_layout *layout;
-    /* If the pattern of groups repeats soon enough to fit in `room`, it is spread once; otherwise for each patch. */
-    enum { QD_WALK_DIRECT, QD_WALK_SPREAD_ONCE, QD_WALK_SPREAD_EACH } mode;
+    /* The layout that patches are cut from: `layout`, or `columns` if the pattern of groups repeats soon enough to be
+     * spread once for all patches. NULL if it must be spread for each patch. */
+    const qd_layout *patches;
     size_t stride; /* The distance between the spread arrays in `room`, in floats. */
     qd_layout columns;
     qd_plan spread;

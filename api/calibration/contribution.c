@@ -31,11 +31,11 @@ qd_status qd_plan_batch(const char *name, const qd_settings_args *asked, const q
                         const qd_shape *shape, size_t *call_channels, qd_contribution *out, qd_error *err)
 {
     qd_stored_calibrator target;
-    qd_shape channels;
+    qd_layout layout;
     QD_TRY(resolve(asked, stored, shape->rank, &target, err));
-    QD_TRY(qd_batch_channels(&target.settings.scheme, shape, &channels, err));
+    QD_TRY(qd_batch_layout(&target.settings.scheme, shape, &layout, err));
     *out = (qd_contribution){.name = name, .asked = asked, .reduced_with = target.settings, .is_batch = true};
-    return qd_count_channels(&channels, call_channels, err);
+    return qd_count_channels(&layout.group_shape, call_channels, err);
 }
 
 bool qd_batch_fits(const qd_contribution *batch, const qd_calibrator_settings *settings)

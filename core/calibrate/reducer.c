@@ -2,9 +2,7 @@
 
 #include <assert.h>
 
-#include "core/schemes/scheme.h"
-
-static qd_status batch_layout(const qd_scheme *scheme, const qd_shape *shape, qd_layout *out, qd_error *err)
+qd_status qd_batch_layout(const qd_scheme *scheme, const qd_shape *shape, qd_layout *out, qd_error *err)
 {
     QD_TRY(qd_scheme_layout(scheme, shape, out, err));
     if (out->groups == 0)
@@ -15,21 +13,13 @@ static qd_status batch_layout(const qd_scheme *scheme, const qd_shape *shape, qd
     return QD_OK;
 }
 
-qd_status qd_batch_channels(const qd_scheme *scheme, const qd_shape *shape, qd_shape *out, qd_error *err)
-{
-    qd_layout layout;
-    QD_TRY(batch_layout(scheme, shape, &layout, err));
-    *out = layout.group_shape;
-    return QD_OK;
-}
-
 qd_status qd_reducer_begin(qd_reducer *reducer, const qd_calibrator_settings *settings, const qd_shape *shape,
                            const char *field, qd_error *err)
 {
     reducer->settings = settings;
     reducer->field = field;
     reducer->taken = 0;
-    QD_TRY(batch_layout(&settings->scheme, shape, &reducer->layout, err));
+    QD_TRY(qd_batch_layout(&settings->scheme, shape, &reducer->layout, err));
     return qd_extremes_init(reducer->context->arena, reducer->layout.groups, settings->skip_non_finite,
                             &reducer->extremes, err);
 }

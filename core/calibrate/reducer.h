@@ -16,8 +16,8 @@ typedef struct qd_reducer {
     qd_tally tally;
 } qd_reducer;
 
-/* The shape of the channels that a batch of `shape` has. QD_INVALID for a wrong axis, or one of length 0. */
-qd_status qd_batch_channels(const qd_scheme *scheme, const qd_shape *shape, qd_shape *out, qd_error *err);
+/* The layout of a batch of `shape`, whose groups are its channels. QD_INVALID for a wrong axis, or one of length 0. */
+qd_status qd_batch_layout(const qd_scheme *scheme, const qd_shape *shape, qd_layout *out, qd_error *err);
 
 /* `settings` and `field`, which names the batch in errors and may be NULL, are borrowed until the batch ends. */
 qd_status qd_reducer_begin(qd_reducer *reducer, const qd_calibrator_settings *settings, const qd_shape *shape,

@@ -3,8 +3,6 @@
 #include <inttypes.h>
 #include <math.h>
 
-#include "core/schemes/scheme.h"
-
 bool qd_group_has_values(const qd_summary *summary, size_t group)
 {
     return summary->batches > 0 && isfinite(summary->min[group]);
@@ -53,16 +51,6 @@ static qd_status check_mergeable(const qd_summary *earlier, const qd_summary *la
     return QD_OK;
 }
 
-typedef struct interval {
-    float min, max;
-} interval;
-
-static interval interval_of(const qd_summary *summary, size_t group)
-{
-    return summary->batches > 0 ? (interval){summary->min[group], summary->max[group]}
-                                : (interval){INFINITY, -INFINITY};
-}
-
 static qd_status merge_groups(qd_arena *arena, const qd_calibrator_settings *settings, const qd_summary *earlier,
                               const qd_summary *later, qd_summary *merged, qd_error *err)
 {
@@ -73,18 +61,19 @@ static qd_status merge_groups(qd_arena *arena, const qd_calibrator_settings *set
         return qd_failure(err);
     float *max = min + groups, *peak = averages ? max + groups : NULL;
 
+    /* A summary of no batches has no arrays, so the other one is read in its place. */
+    const qd_summary *a = earlier->batches > 0 ? earlier : later, *b = later->batches > 0 ? later : earlier;
     const float weight = settings->averaging_constant;
     for (size_t group = 0; group < groups; group++) {
-        const interval a = interval_of(earlier, group), b = interval_of(later, group);
-        min[group] = b.min < a.min ? b.min : a.min;
-        max[group] = b.max > a.max ? b.max : a.max;
+        min[group] = b->min[group] < a->min[group] ? b->min[group] : a->min[group];
+        max[group] = b->max[group] > a->max[group] ? b->max[group] : a->max[group];
         if (!averages)
             continue;
         peak[group] = fmaxf(qd_observed_amax(earlier, group), qd_observed_amax(later, group));
         if (!qd_group_has_values(earlier, group) || !qd_group_has_values(later, group))
             continue;
-        min[group] = a.min + weight * (b.min - a.min);
-        max[group] = a.max + weight * (b.max - a.max);
+        min[group] = a->min[group] + weight * (b->min[group] - a->min[group]);
+        max[group] = a->max[group] + weight * (b->max[group] - a->max[group]);
         if (!isfinite(min[group]) || !isfinite(max[group]))
             return qd_fail(err, QD_NOT_FINITE, "method",
                            "the moving average overflows float32; send smaller values, or use method=max");

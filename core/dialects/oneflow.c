@@ -19,11 +19,6 @@ static float highest_code(const qd_oneflow_scheme *scheme)
     return (float)((1 << (has_zero_point(scheme) ? scheme->bits : scheme->bits - 1)) - 1);
 }
 
-static qd_status layout_by_rows(const qd_shape *shape, qd_layout *out, qd_error *err)
-{
-    return qd_layout_init(shape, 1, &(int){0}, 0, out, err);
-}
-
 /* quantization and fake_quantization */
 
 static qd_status check_scale_tensor(const qd_context *context, const qd_tensor *tensor, const char *field,
@@ -45,7 +40,7 @@ static qd_status find_layout(const qd_context *context, const qd_shape *shape, c
     QD_TRY(check_scale_tensor(context, &scales->scale, "scale", per_channel, shape, err));
     QD_TRY(check_scale_tensor(context, &scales->zero_point, "zero_point", per_channel, shape, err));
     if (per_channel && scheme->formula == QD_ONEFLOW_GOOGLE)
-        return layout_by_rows(shape, out, err);
+        return qd_layout_init(shape, 1, &(int){0}, 0, out, err);
     *out = qd_layout_whole(shape); /* Under cambricon, OneFlow uses the first exponent for every channel. */
     return QD_OK;
 }
@@ -163,7 +158,7 @@ qd_status qd_oneflow_min_max_observer(const qd_context *context, const qd_tensor
         if (scheme->formula == QD_ONEFLOW_CAMBRICON || input->shape.rank == 0)
             return qd_fail(err, QD_INVALID, "per_layer_quantization", "%s has no channels; leave it true",
                            input->shape.rank ? "cambricon" : "a scalar");
-        QD_TRY(layout_by_rows(&input->shape, &layout, err));
+        QD_TRY(qd_layout_init(&input->shape, 1, &(int){0}, 0, &layout, err));
     }
     qd_extremes range;
     QD_TRY(observe(context, &layout, input, scheme, &range, err));

@@ -16,12 +16,6 @@ static inline float greater(float a, float b)
     return a > b ? a : b;
 }
 
-/* Room for `arrays` arrays of one float a group, one after another. */
-static float *new_arrays(qd_arena *arena, size_t arrays, size_t groups, qd_error *err)
-{
-    return qd_arena_alloc(arena, groups, arrays * sizeof(float), err);
-}
-
 static qd_status check_overflow(size_t groups, const float *values, const char *remedy, qd_error *err)
 {
     for (size_t group = 0; group < groups; group++) {
@@ -39,7 +33,7 @@ static qd_status check_overflow(size_t groups, const float *values, const char *
 static qd_status scaling_from_amax(qd_arena *arena, const qd_scheme *scheme, size_t groups, const float *amax,
                                    qd_scaling *out, qd_error *err)
 {
-    float *factor = new_arrays(arena, 4, groups, err);
+    float *factor = qd_arena_alloc(arena, groups, 4 * sizeof(float), err);
     if (!factor)
         return qd_failure(err);
     float *step = factor + groups, *scale = step + groups, *negated = scale + groups;
@@ -64,7 +58,7 @@ qd_status qd_scaling_from_scale(qd_arena *arena, const qd_scheme *scheme, size_t
                                 const float *zero_point, qd_scaling *out, qd_error *err)
 {
     qd_plan plan = qd_scheme_codes(scheme);
-    float *derived = scheme->convention == QD_ONNX ? NULL : new_arrays(arena, 1, groups, err);
+    float *derived = scheme->convention == QD_ONNX ? NULL : qd_arena_alloc(arena, groups, sizeof(float), err);
     if (scheme->convention != QD_ONNX && !derived)
         return qd_failure(err);
 
@@ -170,7 +164,7 @@ qd_status qd_scaling_for_format(qd_arena *arena, const qd_quant_format *format, 
                        qd_dtype_name(scheme->dtype));
     const float middle = symmetric_zero_point(scheme);
     const bool has_zero_point = affine || middle != 0;
-    float *scale = new_arrays(arena, has_zero_point ? 2 : 1, groups, err);
+    float *scale = qd_arena_alloc(arena, groups, (has_zero_point ? 2 : 1) * sizeof(float), err);
     if (!scale)
         return qd_failure(err);
     float *zero_point = has_zero_point ? scale + groups : NULL;

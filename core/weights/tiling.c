@@ -1,22 +1,6 @@
 #include "core/weights/tiling.h"
 
-static size_t dimension_of(int axis, size_t rank)
-{
-    return axis < 0 ? rank - (size_t)-axis : (size_t)axis;
-}
-
-/* How many indices in a row along `dimension` fall in the same groups. */
-static size_t group_length(const qd_scheme *scheme, const qd_shape *shape, size_t dimension)
-{
-    if (scheme->block_size != 0) {
-        const size_t blocked = dimension_of(scheme->axis_count != 0 ? scheme->axes[0] : -1, shape->rank);
-        return dimension == blocked ? qd_min_size(scheme->block_size, shape->dims[dimension]) : 1;
-    }
-    for (size_t i = 0; i < scheme->axis_count; i++)
-        if (dimension_of(scheme->axes[i], shape->rank) == dimension)
-            return 1;
-    return shape->dims[dimension];
-}
+#include "core/schemes/scheme.h"
 
 /* Cuts the last cut dimension into ranges of at most `room` indices. A range is a whole number of groups, each
  * `group` indices long, or a part of one group if a whole one does not fit. */
@@ -32,8 +16,9 @@ static void cut_ranges(qd_tiling *tiling, size_t room, size_t group)
 
 qd_status qd_tiling_new(const qd_scheme *scheme, const qd_shape *shape, size_t limit, qd_tiling *out, qd_error *err)
 {
-    qd_shape scale_shape;
-    QD_TRY(qd_scheme_scale_shape(scheme, shape, &scale_shape, err));
+    qd_layout layout;
+    QD_TRY(qd_scheme_check(scheme, err));
+    QD_TRY(qd_scheme_layout(scheme, shape, &layout, err));
     *out = (qd_tiling){.shape = *shape};
     size_t inner = qd_shape_count(shape);
     if (inner == 0)
@@ -44,7 +29,7 @@ qd_status qd_tiling_new(const qd_scheme *scheme, const qd_shape *shape, size_t l
         const size_t level = out->levels++;
         inner /= shape->dims[level];
         out->cuts[level] = shape->dims[level];
-        out->sharing[level] = group_length(scheme, shape, level);
+        out->sharing[level] = layout.blocks[level];
     }
     if (out->levels > 0) {
         cut_ranges(out, limit / inner, out->sharing[out->levels - 1]);

@@ -95,7 +95,7 @@ Test(binary, every_element_survives_both_writers)
         cr_assert(qd_write_npy(arena, &tensor, &pieces, &err) == QD_OK);
         cr_expect(pieces.items[0].size % 64 == 0 && pieces.items[1].data == data);
         const qd_tensor read = tensor_in(join_pieces(arena, pieces));
-        tensor.element = qd_element_is_small_float(element) ? QD_U8 : element;
+        tensor.element = qd_small_float_of(element).bits != 0 ? QD_U8 : element;
         cr_expect(same_tensor(&read, &tensor), "%s", qd_element_name(element));
     }
     qd_put_null(root, "absent");
