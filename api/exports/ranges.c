@@ -10,13 +10,13 @@ static float first_of(const qd_tensor *tensor)
     return *(const float *)tensor->data;
 }
 
-static qd_status check_per_tensor(const qd_exported_range *item, const char *format, qd_error *err)
+static qd_status check_per_tensor(const qd_calibrator_record *item, const char *format, qd_error *err)
 {
-    if (item->record->stored.settings.scheme.axis_count == 0)
+    if (item->stored.settings.scheme.axis_count == 0)
         return QD_OK;
     return qd_fail(err, QD_CONFLICT, NULL,
                    "calibrator '%s' has an axis, and %s holds one range per tensor; leave it out with exclude",
-                   item->record->name, format);
+                   item->name, format);
 }
 
 static void put_numpy_array(qd_value *object, const char *name, const char *dtype, float value)
@@ -27,7 +27,8 @@ static void put_numpy_array(qd_value *object, const char *name, const char *dtyp
     qd_put_float(qd_put_array(array, "data"), NULL, value);
 }
 
-qd_status qd_export_onnxruntime(qd_call *call, const qd_exported_ranges *ranges, const char *model_dtype, qd_error *err)
+qd_status qd_export_onnxruntime(qd_call *call, const qd_calibrator_list *list, const qd_chosen_range *ranges,
+                                const char *model_dtype, qd_error *err)
 {
     qd_put_text(call->reply, "CLS", "TensorsData");
     qd_value *method = qd_put_object(call->reply, "calibration_method");
@@ -37,37 +38,38 @@ qd_status qd_export_onnxruntime(qd_call *call, const qd_exported_ranges *ranges,
     qd_put_text(method, "value", "CalibrationMethod.MinMax");
 
     qd_value *data = qd_put_object(call->reply, "data");
-    for (size_t i = 0; i < ranges->count; i++) {
-        const qd_exported_range *item = &ranges->items[i];
+    for (size_t i = 0; i < list->count; i++) {
+        const qd_calibrator_record *item = &list->items[i];
         QD_TRY(check_per_tensor(item, "onnxruntime", err));
-        if (strcmp(model_dtype, "float16") == 0 && first_of(&item->range.amax) >= FLOAT16_OVERFLOW)
+        if (strcmp(model_dtype, "float16") == 0 && first_of(&ranges[i].amax) >= FLOAT16_OVERFLOW)
             return qd_fail(err, QD_CONFLICT, "model_dtype",
                            "calibrator '%s' reaches %g, which float16 cannot hold; leave it out with exclude",
-                           item->record->name, (double)first_of(&item->range.amax));
-        qd_value *entry = qd_put_object(data, item->record->name);
+                           item->name, (double)first_of(&ranges[i].amax));
+        qd_value *entry = qd_put_object(data, item->name);
         qd_put_text(entry, "CLS", "TensorData");
-        put_numpy_array(entry, "lowest", model_dtype, first_of(&item->range.min));
-        put_numpy_array(entry, "highest", model_dtype, first_of(&item->range.max));
+        put_numpy_array(entry, "lowest", model_dtype, first_of(&ranges[i].min));
+        put_numpy_array(entry, "highest", model_dtype, first_of(&ranges[i].max));
     }
     return QD_OK;
 }
 
-static qd_status append_tensorrt_line(qd_buffer *text, const qd_exported_range *item, qd_error *err)
+static qd_status append_tensorrt_line(qd_buffer *text, const qd_calibrator_record *item, float amax, qd_error *err)
 {
-    const char *name = item->record->name;
+    const char *name = item->name;
     QD_TRY(check_per_tensor(item, "tensorrt", err));
     if (strpbrk(name, "\r\n") || strstr(name, ": "))
         return qd_fail(err, QD_CONFLICT, NULL,
                        "calibrator '%s' has a line break, or a colon and a space, in its name, which tensorrt cannot "
                        "escape; rename the tensor, or leave it out with exclude",
                        name);
-    const float scale = first_of(&item->range.amax) / 127;
+    const float scale = amax / 127;
     char line[QD_MAX_NAME_BYTES + sizeof ": 01234567\n"];
     snprintf(line, sizeof line, "%s: %08" PRIx32 "\n", name, qd_float_bits(scale > 0 ? scale : 1));
     return qd_buffer_append(text, line, strlen(line), err);
 }
 
-qd_status qd_export_tensorrt(qd_call *call, const qd_exported_ranges *ranges, int64_t version, qd_error *err)
+qd_status qd_export_tensorrt(qd_call *call, const qd_calibrator_list *list, const qd_chosen_range *ranges,
+                             int64_t version, qd_error *err)
 {
     qd_arena *arena = call->context.arena;
     qd_buffer text = {.arena = arena};
@@ -75,8 +77,8 @@ qd_status qd_export_tensorrt(qd_call *call, const qd_exported_ranges *ranges, in
     if (!header)
         return qd_failure(err);
     QD_TRY(qd_buffer_append(&text, header, strlen(header), err));
-    for (size_t i = 0; i < ranges->count; i++)
-        QD_TRY(append_tensorrt_line(&text, &ranges->items[i], err));
+    for (size_t i = 0; i < list->count; i++)
+        QD_TRY(append_tensorrt_line(&text, &list->items[i], first_of(&ranges[i].amax), err));
     return qd_call_send_bytes(call, "text/plain; charset=utf-8", qd_buffer_bytes(&text), err);
 }
 
@@ -96,15 +98,15 @@ static qd_shape quantizer_shape(const qd_stored_calibrator *stored)
     return shape;
 }
 
-qd_status qd_export_pytorch_quantization(qd_call *call, const qd_exported_ranges *ranges, qd_error *err)
+qd_status qd_export_pytorch_quantization(qd_call *call, const qd_calibrator_list *list, const qd_chosen_range *ranges,
+                                         qd_error *err)
 {
-    for (size_t i = 0; i < ranges->count; i++) {
-        const qd_exported_range *item = &ranges->items[i];
-        const char *name = qd_arena_format(call->context.arena, err, "%s._amax", item->record->name);
+    for (size_t i = 0; i < list->count; i++) {
+        const qd_calibrator_record *item = &list->items[i];
+        const char *name = qd_arena_format(call->context.arena, err, "%s._amax", item->name);
         if (!name)
             return qd_failure(err);
-        qd_put_tensor(call->reply, name,
-                      &(qd_tensor){QD_F32, quantizer_shape(&item->record->stored), item->range.amax.data});
+        qd_put_tensor(call->reply, name, &(qd_tensor){QD_F32, quantizer_shape(&item->stored), ranges[i].amax.data});
     }
     return qd_call_encode_as(call, QD_REPLY_SAFETENSORS, err);
 }

@@ -1,8 +1,9 @@
 /* The route that exports a session's calibrators or weights as a file for another tool. */
+#include "api/blobs.h"
 #include "api/calibration/describe.h"
 #include "api/calibration/state_file.h"
 #include "api/calibration/threshold_cache.h"
-#include "api/exports/compressed_tensors.h"
+#include "api/exports/compressed_tensors/checkpoint.h"
 #include "api/exports/ranges.h"
 #include "api/params/globs.h"
 #include "api/routes/routes.h"
@@ -13,6 +14,11 @@ static const char *const target_names[] = {
     "onnxruntime", "tensorrt", "pytorch_quantization", "state", "compressed-tensors", NULL,
 };
 
+enum { FILE_MODEL, FILE_CONFIG };
+enum { ACTIVATIONS_FLOAT, ACTIVATIONS_PER_TOKEN };
+
+static const char *const files[] = {[FILE_MODEL] = "model", [FILE_CONFIG] = "config", NULL};
+static const char *const activations[] = {[ACTIVATIONS_FLOAT] = "float", [ACTIVATIONS_PER_TOKEN] = "per_token", NULL};
 static const char *const model_dtypes[] = {"float32", "float16", NULL};
 
 typedef struct export_args {
@@ -23,8 +29,18 @@ typedef struct export_args {
     qd_reading_args reading;
     qd_int_arg model_dtype;
     qd_int_arg trt_version;
-    qd_checkpoint_export_args checkpoint;
+    qd_int_arg file;
+    qd_int_arg activations;
 } export_args;
+
+static const qd_field checkpoint_fields[] = {
+    {QD_FIELD(export_args, file, CHOICE), .choices = files, .fallback = "model",
+     .help = "For compressed-tensors: model is model.safetensors, and config is what config.json needs."},
+    {QD_FIELD(export_args, activations, CHOICE), .choices = activations, .fallback = "float",
+     .help =
+         "For compressed-tensors: per_token has the loader quantize activations too. Give the same for both files."},
+    {0},
+};
 
 static const qd_field export_fields[] = {
     {QD_FIELD(export_args, session, SESSION), .required = true, .help = "The session."},
@@ -37,7 +53,7 @@ static const qd_field export_fields[] = {
      .help = "For onnxruntime: the type of the model's activations."},
     {QD_FIELD(export_args, trt_version, INT), .min = 1, .max = 99999999, .fallback = "101600",
      .help = "For tensorrt: the version that will read the file, as 101600 for 10.16.0 or 8601 for 8.6.1."},
-    {QD_FIELD(export_args, checkpoint, GROUP), .fields = qd_checkpoint_export_fields},
+    {.type = QD_FIELD_GROUP, .fields = checkpoint_fields},
     {0},
 };
 
@@ -45,7 +61,7 @@ static const qd_field merge_fields[] = {
     {QD_FIELD(export_args, session, SESSION), .required = true, .help = "The session."},
     {QD_FIELD(export_args, to, CHOICE), .choices = target_names, .required = true,
      .help = "The format, which must be compressed-tensors, with file=config."},
-    {QD_FIELD(export_args, checkpoint, GROUP), .fields = qd_checkpoint_export_fields},
+    {.type = QD_FIELD_GROUP, .fields = checkpoint_fields},
     {0},
 };
 
@@ -62,8 +78,8 @@ static qd_status check_parameters_are_read(const export_args *args, qd_error *er
         {"percentile", args->reading.percentile.given, to < STATE},
         {"model_dtype", args->model_dtype.given, to == ONNXRUNTIME},
         {"trt_version", args->trt_version.given, to == TENSORRT},
-        {"file", args->checkpoint.file.given, to == COMPRESSED_TENSORS},
-        {"activations", args->checkpoint.activations.given, to == COMPRESSED_TENSORS},
+        {"file", args->file.given, to == COMPRESSED_TENSORS},
+        {"activations", args->activations.given, to == COMPRESSED_TENSORS},
     };
     for (size_t i = 0; i < QD_COUNT(parameters); i++)
         if (parameters[i].given && !parameters[i].is_read)
@@ -94,22 +110,45 @@ static qd_status read_selected(qd_call *call, const export_args *args, qd_calibr
 }
 
 static qd_status choose_ranges(qd_call *call, const qd_calibrator_list *list, const qd_reading_args *reading,
-                               qd_exported_ranges *out, qd_error *err)
+                               qd_chosen_range **out, qd_error *err)
 {
     qd_calibrator_settings *settings = NULL;
     QD_TRY(qd_settings_for_list(call->context.arena, list, reading, NULL, &settings, err));
-    *out = (qd_exported_ranges){qd_arena_alloc(call->context.arena, list->count, sizeof *out->items, err), list->count};
-    if (!out->items)
+    *out = qd_arena_alloc(call->context.arena, list->count, sizeof **out, err);
+    if (!*out)
         return qd_failure(err);
     for (size_t i = 0; i < list->count; i++) {
         const qd_calibrator_record *record = &list->items[i];
         const qd_status status =
             qd_check_not_empty(&record->stored, "send it a batch, or leave it out with exclude", err);
         QD_TRY(qd_about_calibrator(record->name, status, err));
-        out->items[i].record = record;
-        QD_TRY(qd_recall_range(call, &settings[i], &record->stored.summary, &out->items[i].range, err));
+        QD_TRY(qd_recall_range(call, &settings[i], &record->stored.summary, &(*out)[i], err));
     }
     return QD_OK;
+}
+
+/* With `merges`, the call's body is the model's config.json. */
+static qd_status export_checkpoint(qd_call *call, const export_args *args, bool merges, qd_error *err)
+{
+    qd_arena *arena = call->context.arena;
+    const char *session = args->session.value;
+    qd_checkpoint checkpoint = {call, session, .per_token = args->activations.value == ACTIVATIONS_PER_TOKEN};
+    if (merges && args->file.value != FILE_CONFIG)
+        return qd_fail(err, QD_INVALID, "file",
+                       "must be config when a config.json is sent; ask for the model with GET");
+    if (merges)
+        QD_TRY(qd_read_model_config(&checkpoint, err));
+    qd_lease *lease;
+    qd_record *records;
+    QD_TRY(qd_lease_in_arena(arena, call->service->store, &lease, err));
+    QD_TRY(qd_store_lease_records(lease, arena, QD_RECORD_WEIGHT, session, false, &records, &checkpoint.count, err));
+    QD_TRY(qd_weight_decode_all(arena, records, checkpoint.count, &checkpoint.weights, err));
+    for (size_t i = 0; i < checkpoint.count; i++)
+        checkpoint.has_blocks |= qd_block_number(checkpoint.weights[i].name) != NULL;
+    QD_TRY(qd_checkpoint_check(&checkpoint, err));
+    if (args->file.value == FILE_MODEL)
+        return qd_send_model_file(&checkpoint, err);
+    return qd_send_config_file(&checkpoint, merges, err);
 }
 
 static qd_status handle_export(qd_call *call, const void *untyped, qd_error *err)
@@ -118,7 +157,7 @@ static qd_status handle_export(qd_call *call, const void *untyped, qd_error *err
     QD_TRY(check_parameters_are_read(args, err));
     const bool merges = call->route->flags & QD_ROUTE_READS_FILE;
     if (args->to.value == COMPRESSED_TENSORS)
-        return qd_export_compressed_tensors(call, args->session.value, &args->checkpoint, merges, err);
+        return export_checkpoint(call, args, merges, err);
     if (merges)
         return qd_fail(err, QD_INVALID, "to", "only compressed-tensors takes a body; ask for %s with GET",
                        target_names[args->to.value]);
@@ -130,13 +169,13 @@ static qd_status handle_export(qd_call *call, const void *untyped, qd_error *err
         return qd_call_encode_as(call, QD_REPLY_SAFETENSORS, err);
     }
 
-    qd_exported_ranges ranges;
+    qd_chosen_range *ranges;
     QD_TRY(choose_ranges(call, &list, &args->reading, &ranges, err));
     if (args->to.value == ONNXRUNTIME)
-        return qd_export_onnxruntime(call, &ranges, model_dtypes[args->model_dtype.value], err);
+        return qd_export_onnxruntime(call, &list, ranges, model_dtypes[args->model_dtype.value], err);
     if (args->to.value == TENSORRT)
-        return qd_export_tensorrt(call, &ranges, args->trt_version.value, err);
-    return qd_export_pytorch_quantization(call, &ranges, err);
+        return qd_export_tensorrt(call, &list, ranges, args->trt_version.value, err);
+    return qd_export_pytorch_quantization(call, &list, ranges, err);
 }
 
 const qd_route qd_export_routes[] = {

@@ -1,7 +1,8 @@
-#include "api/exports/compressed_tensors_ignore.h"
-
+/* Writes a config's `ignore`: the layers that the loader must leave in float. It takes every other Linear for a
+ * quantized one, and gives it random weights if the file has no codes for it. */
 #include <string.h>
 
+#include "api/exports/compressed_tensors/checkpoint.h"
 #include "api/formats/json/json_write.h"
 
 static qd_status append_escaped(qd_buffer *pattern, const char *text, size_t length, qd_error *err)

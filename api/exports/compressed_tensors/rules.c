@@ -1,10 +1,7 @@
-#include "api/exports/compressed_tensors_rules.h"
-
-#include <stdio.h>
+/* Checks that a session's weights would load rightly as a compressed-tensors checkpoint. */
 #include <string.h>
 
-#include "api/exports/compressed_tensors_advice.h"
-#include "api/exports/compressed_tensors_parts.h"
+#include "api/exports/compressed_tensors/checkpoint.h"
 #include "api/params/globs.h"
 #include "core/schemes/quant_format.h"
 
@@ -15,13 +12,9 @@ static const char linear_names[] = "*proj*,*dense*,*linear*,*qkv*,*_lin.*,lin[0-
 static const char conv1d_names[] = "c_*,q_attn.*";
 static const char head_names[] = "*head.*,decoder.*,output*,proj_out.*,vocab_projector.*,lm_loss.*";
 
-/* What a rule looks at: one quantized weight, and what is known of the whole model. */
+/* What a rule looks at: one quantized weight of a checkpoint. */
 typedef struct subject {
     const qd_checkpoint *checkpoint;
-    const qd_model_config *config;
-    bool per_token;
-    bool conv1d_names_are_linear; /* As in StarCoder, whose biases show it. */
-    const qd_weight *first;       /* The first weight that broke no rule, with which all others must agree. */
     const qd_weight *weight;
 } subject;
 
@@ -53,9 +46,9 @@ static bool is_head(const subject *at)
 {
     const qd_weight *weight = at->weight;
     if (strcmp(weight->name, "lm_head.weight") == 0)
-        return at->config->may_tie_head;
+        return at->checkpoint->may_tie_head;
     return at->checkpoint->has_blocks && !qd_block_number(weight->name) &&
-           (qd_matches_any(head_names, qd_layer_name(weight)) || weight->shape.dims[0] == at->config->vocab_size);
+           (qd_matches_any(head_names, qd_layer_name(weight)) || weight->shape.dims[0] == at->checkpoint->vocab_size);
 }
 
 static bool is_transposed(const subject *at)
@@ -63,7 +56,7 @@ static bool is_transposed(const subject *at)
     if (!has_bias_along(at, 1))
         return false;
     /* The bias of a square weight fits both ways, so the model's other layers must tell. */
-    return !has_bias_along(at, 0) || (!at->weight->is_linear && !at->conv1d_names_are_linear &&
+    return !has_bias_along(at, 0) || (!at->weight->is_linear && !at->checkpoint->conv1d_names_are_linear &&
                                       qd_matches_any(conv1d_names, qd_layer_name(at->weight)));
 }
 
@@ -74,17 +67,11 @@ static bool has_unknown_name(const subject *at)
            !has_bias_along(at, 0);
 }
 
-/* Whether it is a matrix of one numbered expert. transformers joins these as it loads, and takes them only as codes. */
-static bool is_expert(const qd_weight *weight)
-{
-    return qd_module_length(weight) > 0 && qd_matches_any("*.experts.[0-9]*", weight->name);
-}
-
 static bool is_mishandled_expert(const subject *at)
 {
     const qd_scheme *scheme = &at->weight->format.scheme;
-    return is_expert(at->weight) && scheme->dtype.kind == QD_DTYPE_INT &&
-           (!scheme->symmetric || (at->per_token && scheme->dtype.bits == 8));
+    return qd_is_expert(at->weight) && scheme->dtype.kind == QD_DTYPE_INT &&
+           (!scheme->symmetric || (at->checkpoint->per_token && scheme->dtype.bits == 8));
 }
 
 static bool has_unknown_scheme(const subject *at)
@@ -117,9 +104,9 @@ static qd_quant_format format_to_load(const qd_weight *weight)
 
 static bool has_other_scheme(const subject *at)
 {
-    if (!at->first)
+    if (!at->checkpoint->first)
         return false;
-    const qd_quant_format ours = format_to_load(at->weight), theirs = format_to_load(at->first);
+    const qd_quant_format ours = format_to_load(at->weight), theirs = format_to_load(at->checkpoint->first);
     return qd_format_difference(&ours, &theirs, 2, NULL) != NULL;
 }
 
@@ -154,25 +141,25 @@ static const struct rule {
 };
 
 /* Gives each quantized weight the fault of the first rule that it breaks, and each kept expert a fault too. */
-static void find_faults(subject *at, const char **faults)
+static void find_faults(qd_checkpoint *checkpoint)
 {
-    const qd_checkpoint *checkpoint = at->checkpoint;
+    const char **faults = checkpoint->faults;
     for (size_t i = 0; i < checkpoint->count; i++) {
-        at->weight = &checkpoint->weights[i];
-        at->conv1d_names_are_linear |= qd_module_length(at->weight) > 0 &&
-                                       qd_matches_any(conv1d_names, qd_layer_name(at->weight)) &&
-                                       has_bias_along(at, 0) && !has_bias_along(at, 1);
+        const subject at = {checkpoint, &checkpoint->weights[i]};
+        checkpoint->conv1d_names_are_linear |= qd_module_length(at.weight) > 0 &&
+                                               qd_matches_any(conv1d_names, qd_layer_name(at.weight)) &&
+                                               has_bias_along(&at, 0) && !has_bias_along(&at, 1);
     }
     for (size_t i = 0; i < checkpoint->count; i++) {
-        at->weight = &checkpoint->weights[i];
-        for (size_t rule = 0; rule < QD_COUNT(rules) && !at->weight->kept && !faults[i]; rule++)
-            if (!(rules[rule].goes_by_name && at->weight->is_linear) && rules[rule].is_broken(at))
+        const subject at = {checkpoint, &checkpoint->weights[i]};
+        for (size_t rule = 0; rule < QD_COUNT(rules) && !at.weight->kept && !faults[i]; rule++)
+            if (!(rules[rule].goes_by_name && at.weight->is_linear) && rules[rule].is_broken(&at))
                 faults[i] = rules[rule].fault;
-        if (!at->first && !at->weight->kept && !faults[i])
-            at->first = at->weight;
+        if (!checkpoint->first && !at.weight->kept && !faults[i])
+            checkpoint->first = at.weight;
     }
-    for (size_t i = 0; i < checkpoint->count && at->first && !at->first->is_linear; i++)
-        if (checkpoint->weights[i].kept && is_expert(&checkpoint->weights[i]))
+    for (size_t i = 0; i < checkpoint->count && checkpoint->first && !checkpoint->first->is_linear; i++)
+        if (checkpoint->weights[i].kept && qd_is_expert(&checkpoint->weights[i]))
             faults[i] = "this expert was kept";
 }
 
@@ -211,100 +198,27 @@ static qd_status check_is_curable(const qd_checkpoint *checkpoint, const qd_weig
     return QD_OK;
 }
 
-/* Finds a weight whose scales would be harmed by being rounded to float16, by the export or by the loader. */
-static qd_status find_harmed(const qd_call *call, const subject *at, const char *const *faults, const qd_weight **out,
-                             qd_error *err)
-{
-    qd_scale_probe probe = {.context = &call->context};
-    for (size_t i = 0; i < at->checkpoint->count && !*out; i++) {
-        const qd_weight *weight = &at->checkpoint->weights[i];
-        if (weight->kept || faults[i] || weight->format.scale_element == QD_F16 ||
-            (qd_exported_scale_element(weight) != QD_F16 && !at->config->is_float16))
-            continue;
-        bool is_harmed;
-        const qd_weight_source source = {.store = call->service->store, .weight = *weight};
-        QD_TRY(qd_is_harmed_by_float16_scales(&probe, &source, &is_harmed, err));
-        *out = is_harmed ? weight : NULL;
-    }
-    return QD_OK;
-}
-
-/* Writes each kind of fault once, with the first weight that has it. A kind that does not fit is left out. */
-static void write_causes(const qd_checkpoint *checkpoint, const char *const *faults, char *causes, size_t room)
-{
-    const char *seen[QD_COUNT(rules) + 1];
-    for (size_t i = 0, kinds = 0; i < checkpoint->count; i++) {
-        bool is_new = faults[i];
-        for (size_t kind = 0; kind < kinds; kind++)
-            is_new &= seen[kind] != faults[i];
-        if (!is_new)
-            continue;
-        seen[kinds++] = faults[i];
-        size_t others = 0;
-        for (size_t k = i + 1; k < checkpoint->count; k++)
-            others += faults[k] == faults[i];
-        char more[48] = "";
-        if (others > 0)
-            snprintf(more, sizeof(more), " and %zu more", others);
-        const size_t length = strlen(causes);
-        if ((size_t)snprintf(causes + length, room - length, "%.120s%s: %s; ", checkpoint->weights[i].name, more,
-                             faults[i]) >= room - length)
-            causes[length] = '\0';
-    }
-}
-
-static qd_status refuse(const qd_checkpoint *checkpoint, const char *const *faults, const qd_weight *harmed,
-                        qd_error *err)
-{
-    enum { FIXED_WORDS = 200 };
-    char globs[QD_ADVICE_SIZE] = "", causes[QD_DETAIL_SIZE] = "";
-    bool has_fault = false, has_sound = false, has_expert = false;
-    for (size_t i = 0; i < checkpoint->count; i++) {
-        has_fault |= faults[i] != NULL;
-        has_expert |= faults[i] && is_expert(&checkpoint->weights[i]);
-        has_sound |= !faults[i] && !checkpoint->weights[i].kept;
-    }
-    if (!has_fault && !harmed)
-        return QD_OK;
-    const bool has_advice = !has_fault || (!has_expert && qd_advise_exclude(checkpoint, faults, globs));
-    if (harmed)
-        snprintf(causes, sizeof(causes), "%.120s: its scales are too small to be rounded to float16 afterwards; ",
-                 harmed->name);
-    write_causes(checkpoint, faults, causes, sizeof(causes) - FIXED_WORDS - (has_advice ? strlen(globs) : 0));
-    if (!has_advice)
-        return qd_fail(err, QD_CONFLICT, "compressed-tensors",
-                       "%s%s, or use quantd-model, which reads the model itself", causes,
-                       has_expert ? "experts do not load in float either, so quantize them all under a scheme that fits"
-                       : has_sound ? "the globs to exclude are too many to list, so write your own"
-                                   : "that rules out every quantized weight, so change the scheme if it is at fault");
-    const char *scale_dtype = !harmed ? "" : harmed->element == QD_F16 ? "scale_dtype=original" : "scale_dtype=float16";
-    return qd_fail(err, QD_CONFLICT, "compressed-tensors", "%ssend the checkpoint again with %s%s%s%s", causes,
-                   has_fault ? "exclude=" : "", globs, has_fault && harmed ? " and " : "", scale_dtype);
-}
-
-qd_status qd_checkpoint_check(const qd_call *call, const qd_checkpoint *checkpoint, const qd_model_config *config,
-                              bool per_token, qd_scheme *out, qd_error *err)
+qd_status qd_checkpoint_check(qd_checkpoint *checkpoint, qd_error *err)
 {
     for (size_t i = 0; i < checkpoint->count; i++)
         QD_TRY(check_is_curable(checkpoint, &checkpoint->weights[i], err));
-    subject at = {.checkpoint = checkpoint, .config = config, .per_token = per_token};
-    const char **faults = qd_arena_zeroed(call->context.arena, checkpoint->count, sizeof(*faults), err);
-    if (!faults)
+    checkpoint->faults = qd_arena_zeroed(checkpoint->call->context.arena, checkpoint->count, sizeof(char *), err);
+    if (!checkpoint->faults)
         return qd_failure(err);
-    find_faults(&at, faults);
-    const qd_weight *harmed = NULL;
-    QD_TRY(find_harmed(call, &at, faults, &harmed, err));
-    QD_TRY(refuse(checkpoint, faults, harmed, err));
-    if (!at.first)
+    find_faults(checkpoint);
+    const qd_weight *harmed;
+    QD_TRY(qd_find_harmed_weight(checkpoint, &harmed, err));
+    QD_TRY(qd_refuse_faults(checkpoint, harmed, err));
+    if (!checkpoint->first)
         return qd_fail(err, QD_CONFLICT, "compressed-tensors",
                        "the session '%s' has no quantized weights; send a checkpoint to /sessions/%s/weights first",
                        checkpoint->session, checkpoint->session);
 
-    *out = at.first->format.scheme;
-    if (per_token && (out->dtype.bits != 8 || out->block_size != 0 || !out->symmetric))
+    const qd_scheme *scheme = &checkpoint->first->format.scheme;
+    if (checkpoint->per_token && (scheme->dtype.bits != 8 || scheme->block_size != 0 || !scheme->symmetric))
         return qd_fail(err, QD_CONFLICT, "activations",
                        "per_token needs symmetric int8 or float8_e4m3fn weights with axis=0, which %s and the others "
                        "are not; store them so, or leave activations out",
-                       at.first->name);
+                       checkpoint->first->name);
     return QD_OK;
 }

@@ -1,8 +1,8 @@
-#include "api/exports/compressed_tensors_names.h"
-
+/* What the names and shapes in a checkpoint tell about its layers. */
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "api/exports/compressed_tensors/checkpoint.h"
 #include "api/params/globs.h"
 
 size_t qd_module_length(const qd_weight *weight)
@@ -57,4 +57,9 @@ const char *qd_block_number(const char *name)
 bool qd_is_router(const char *name)
 {
     return qd_matches_any("*.gate.weight,*.gate.wg.weight,*.*router*,*_expert_gate.weight", name);
+}
+
+bool qd_is_expert(const qd_weight *weight)
+{
+    return qd_module_length(weight) > 0 && qd_matches_any("*.experts.[0-9]*", weight->name);
 }

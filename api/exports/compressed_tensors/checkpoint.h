@@ -1,0 +1,87 @@
+/* Exports a session's weights as a compressed-tensors checkpoint, which transformers loads. */
+#ifndef QD_API_EXPORTS_COMPRESSED_TENSORS_CHECKPOINT_H
+#define QD_API_EXPORTS_COMPRESSED_TENSORS_CHECKPOINT_H
+
+#include "api/weights/stream.h"
+
+typedef struct qd_checkpoint {
+    qd_call *call;
+    const char *session;
+    bool per_token;
+    qd_weight *weights; /* In the order of their names' bytes. */
+    size_t count;
+    bool has_blocks; /* Some tensor is in a numbered block, as in every whole model. */
+
+    /* What the model's config.json says. All is zero if the caller sent none. */
+    size_t vocab_size;
+    bool may_tie_head;
+    bool is_encoder_decoder;
+    bool is_float16;
+
+    /* What qd_checkpoint_check finds. */
+    bool conv1d_names_are_linear; /* Layers have GPT-2's names and yet are Linear, as StarCoder's biases show. */
+    const char **faults;          /* For each weight, why it cannot be exported as it is stored, or NULL. */
+    const qd_weight *first;       /* The first quantized weight with no fault. All must have its scheme. */
+} qd_checkpoint;
+
+/* Reads the config.json in the call's body. Fails if that is not a JSON object, or if its model is already quantized.
+ */
+qd_status qd_read_model_config(qd_checkpoint *checkpoint, qd_error *err);
+
+/* If the checkpoint might not load rightly, this fails with QD_CONFLICT. */
+qd_status qd_checkpoint_check(qd_checkpoint *checkpoint, qd_error *err);
+
+/* Finds a weight with no fault whose scales would be harmed by being rounded to float16, by the export or by the
+ * loader. `*out` is NULL if there is none. */
+qd_status qd_find_harmed_weight(const qd_checkpoint *checkpoint, const qd_weight **out, qd_error *err);
+
+/* Fails if any weight has a fault, or `harmed` is not NULL, naming every cause and how to send the checkpoint instead.
+ */
+qd_status qd_refuse_faults(const qd_checkpoint *checkpoint, const qd_weight *harmed, qd_error *err);
+
+/* These answer the call for a checkpoint that has passed the check. With `merges` the reply is the config.json that
+ * was sent, each value's text unchanged, and then `quantization_config`. */
+qd_status qd_send_model_file(const qd_checkpoint *checkpoint, qd_error *err);
+qd_status qd_send_config_file(const qd_checkpoint *checkpoint, bool merges, qd_error *err);
+
+/* Appends to the array `ignore` the names and `re:` patterns of the layers that the loader must leave in float. */
+qd_status qd_put_ignored(qd_arena *arena, qd_value *ignore, const qd_checkpoint *checkpoint, qd_error *err);
+
+/* Whether the file holds the codes packed in 32-bit words. */
+static inline bool qd_checkpoint_is_packed(const qd_checkpoint *checkpoint)
+{
+    return checkpoint->first->format.scheme.dtype.kind == QD_DTYPE_INT && !checkpoint->per_token;
+}
+
+/* The type of a weight's scales in the file. Without a scale_dtype it is the weight's own, which the loader expects. */
+static inline qd_element qd_exported_scale_element(const qd_weight *weight)
+{
+    return weight->has_scale_dtype ? weight->format.scale_element : qd_scale_element_for(weight->element);
+}
+
+/* Gives the bits of a scale rounded to float16 or bfloat16. It never gives 0. */
+uint16_t qd_narrow_scale(float scale, qd_element element);
+
+/* For a matrix named "MODULE.weight", the length of "MODULE". For any other tensor, 0. */
+size_t qd_module_length(const qd_weight *weight);
+
+/* For such a matrix, the last part of its module's name and what follows: "q_proj.weight". */
+const char *qd_layer_name(const qd_weight *weight);
+
+/* The weight whose name is the first `length` bytes of `prefix` and then `suffix`, or NULL. */
+const qd_weight *qd_checkpoint_find(const qd_checkpoint *checkpoint, const char *prefix, size_t length,
+                                    const char *suffix);
+
+/* Whether `name` matches one of `globs`, which have commas between them. */
+bool qd_matches_any(const char *globs, const char *name);
+
+/* The first number between two dots in `name`, as in "layers.0.fc.weight", or NULL. */
+const char *qd_block_number(const char *name);
+
+/* Whether the name is that of the layer that chooses among experts. */
+bool qd_is_router(const char *name);
+
+/* Whether it is a matrix of one numbered expert. transformers joins these as it loads, and takes them only as codes. */
+bool qd_is_expert(const qd_weight *weight);
+
+#endif
