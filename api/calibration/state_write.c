@@ -1,6 +1,6 @@
 /* Writes calibrators as a state file. */
 #include "api/calibration/state_file.h"
-#include "api/formats/json/json_write.h"
+#include "api/formats/write.h"
 
 static void put_entry(qd_value *entry, const qd_calibrator_record *record)
 {

@@ -93,8 +93,8 @@ static qd_status begin(qd_exchange *exchange, const qd_request *request, qd_erro
     if (!call->route)
         return qd_route_explain_miss(call->service->routes, request->method, request->target, exchange->allow, err);
 
-    call->reply = qd_value_new_root(arena, err);
-    void *args = call->reply ? qd_arena_zeroed(arena, 1, call->route->args_size, err) : NULL;
+    QD_TRY(qd_call_restart_reply(call, err));
+    void *args = qd_arena_zeroed(arena, 1, call->route->args_size, err);
     if (!args)
         return qd_failure(err);
     call->args = args;

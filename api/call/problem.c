@@ -3,7 +3,7 @@
 #include <stdio.h>
 
 #include "api/api.h"
-#include "api/formats/json/json_write.h"
+#include "api/formats/write.h"
 
 typedef struct problem_kind {
     int http_status;

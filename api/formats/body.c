@@ -4,10 +4,11 @@
 
 #include <inttypes.h>
 #include <string.h>
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
 
-#include "api/formats/binary/npy.h"
-#include "api/formats/binary/safetensors.h"
-#include "api/formats/copy.h"
+#include "api/formats/binary/binary_file.h"
 #include "api/formats/csv/csv.h"
 #include "api/formats/gzip.h"
 #include "api/formats/json/json_read.h"
@@ -123,6 +124,25 @@ static qd_status end_header(qd_body_reader *reader, qd_error *err)
     return sink->begin(sink->state, &reader->binary, err);
 }
 
+/* Copies as memcpy does, but with stores that bypass the caches. For a small piece memcpy uses ordinary stores, which
+ * first fetch each cache line of `to` from memory: wasted work when the whole buffer will not stay cached. */
+static void copy_past_caches(uint8_t *to, const uint8_t *from, size_t size)
+{
+    size_t done = 0;
+#ifdef __SSE2__
+    enum { LINE = 64 };
+    const size_t head = -(uintptr_t)to % LINE;
+    if (size >= head + LINE) {
+        memcpy(to, from, head);
+        for (done = head; done + LINE <= size; done += LINE)
+            for (size_t at = done; at < done + LINE; at += sizeof(__m128i))
+                _mm_stream_si128((void *)(to + at), _mm_loadu_si128((const void *)(from + at)));
+        _mm_sfence();
+    }
+#endif
+    memcpy(to + done, from + done, size - done);
+}
+
 static qd_status buffer_data(qd_body_reader *reader, qd_bytes data, qd_error *err)
 {
     enum { FITS_IN_CACHE = 8 << 20 };
@@ -130,7 +150,7 @@ static qd_status buffer_data(qd_body_reader *reader, qd_bytes data, qd_error *er
     if (reader->file.data_size <= FITS_IN_CACHE)
         return qd_buffer_append(buffered, data.data, data.size, err);
     QD_TRY(qd_buffer_reserve(buffered, data.size, err));
-    qd_copy_past_caches(buffered->data + buffered->size, data.data, data.size);
+    copy_past_caches(buffered->data + buffered->size, data.data, data.size);
     buffered->size += data.size;
     return QD_OK;
 }

@@ -2,8 +2,7 @@
 
 #include <string.h>
 
-#include "api/formats/binary/npy.h"
-#include "api/formats/binary/safetensors.h"
+#include "api/formats/binary/binary_file.h"
 #include "api/formats/text/text.h"
 
 typedef struct known_start {

@@ -1,14 +1,10 @@
 #include "api/formats/url.h"
 
+#include <ctype.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "api/formats/text/text.h"
-
-static int hex_value(uint8_t c)
-{
-    const int lower = c | 0x20;
-    return qd_is_digit((char)c) ? c - '0' : lower >= 'a' && lower <= 'f' ? lower - 'a' + 10 : -1;
-}
 
 qd_status qd_url_decode(qd_arena *arena, qd_bytes text, uint8_t plus, const char *field, qd_bytes *out, qd_error *err)
 {
@@ -21,13 +17,11 @@ qd_status qd_url_decode(qd_arena *arena, qd_bytes text, uint8_t plus, const char
             decoded[size++] = text.data[i] == '+' ? plus : text.data[i];
             continue;
         }
-        const int high = i + 2 < text.size ? hex_value(text.data[i + 1]) : -1;
-        const int low = high >= 0 ? hex_value(text.data[i + 2]) : -1;
-        if (low < 0)
+        if (i + 2 >= text.size || !isxdigit(text.data[i + 1]) || !isxdigit(text.data[i + 2]))
             return qd_fail(err, QD_INVALID, field,
                            "'%s' has a %% without two hexadecimal digits after it; write a percent sign as %%25",
                            qd_excerpt_of(text).text);
-        decoded[size++] = (uint8_t)(high * 16 + low);
+        decoded[size++] = (uint8_t)strtol((char[]){(char)text.data[i + 1], (char)text.data[i + 2], 0}, NULL, 16);
         i += 2;
     }
     decoded[size] = '\0';

@@ -4,19 +4,19 @@
 
 struct qd_value_tree {
     qd_arena *arena;
+    qd_value root;
     qd_error error; /* Set by the first allocation that fails. Nothing is appended after that. */
 };
 
 qd_value *qd_value_new_root(qd_arena *arena, qd_error *err)
 {
     struct qd_value_tree *tree = qd_arena_alloc(arena, 1, sizeof *tree, err);
-    qd_value *root = tree ? qd_arena_alloc(arena, 1, sizeof *root, err) : NULL;
-    if (!root)
+    if (!tree)
         return NULL;
     tree->arena = arena;
     tree->error.status = QD_OK;
-    *root = (qd_value){.kind = QD_VALUE_OBJECT, .as.children.tree = tree};
-    return root;
+    tree->root = (qd_value){.kind = QD_VALUE_OBJECT, .as.children.tree = tree};
+    return &tree->root;
 }
 
 qd_status qd_value_check(const qd_value *root, qd_error *err)
@@ -67,24 +67,22 @@ void qd_put_null(qd_value *parent, const char *name)
 
 void qd_put_bool(qd_value *parent, const char *name, bool flag)
 {
-    append(parent, (qd_value){.kind = QD_VALUE_BOOL, .name = name, .as.flag = flag});
+    append(parent, (qd_value){QD_VALUE_SCALAR, QD_BOOL, name, .as.flag = flag});
 }
 
 void qd_put_int(qd_value *parent, const char *name, int64_t integer)
 {
-    append(parent, (qd_value){.kind = QD_VALUE_INT, .name = name, .as.integer = integer});
+    append(parent, (qd_value){QD_VALUE_SCALAR, QD_I64, name, .as.integer = integer});
 }
 
 void qd_put_double(qd_value *parent, const char *name, double number)
 {
-    append(parent,
-           (qd_value){.kind = isfinite(number) ? QD_VALUE_DOUBLE : QD_VALUE_NULL, .name = name, .as.number = number});
+    append(parent, (qd_value){isfinite(number) ? QD_VALUE_SCALAR : QD_VALUE_NULL, QD_F64, name, .as.number = number});
 }
 
 void qd_put_float(qd_value *parent, const char *name, float number)
 {
-    append(parent,
-           (qd_value){.kind = isfinite(number) ? QD_VALUE_FLOAT : QD_VALUE_NULL, .name = name, .as.number = number});
+    append(parent, (qd_value){isfinite(number) ? QD_VALUE_SCALAR : QD_VALUE_NULL, QD_F32, name, .as.single = number});
 }
 
 void qd_put_text(qd_value *parent, const char *name, const char *text)

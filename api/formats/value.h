@@ -6,10 +6,7 @@
 
 typedef enum qd_value_kind {
     QD_VALUE_NULL,
-    QD_VALUE_BOOL,
-    QD_VALUE_INT,
-    QD_VALUE_DOUBLE,
-    QD_VALUE_FLOAT,
+    QD_VALUE_SCALAR,
     QD_VALUE_TEXT,
     QD_VALUE_TENSOR,
     QD_VALUE_ARRAY,
@@ -20,12 +17,14 @@ typedef struct qd_value qd_value;
 
 struct qd_value {
     qd_value_kind kind;
-    const char *name; /* NULL for an item of an array. */
+    qd_element element; /* For a scalar: which of the first four members of `as` holds it. */
+    const char *name;   /* NULL for an item of an array. */
     qd_value *next;
     union {
         bool flag;
         int64_t integer;
-        double number; /* Also holds a QD_VALUE_FLOAT, which is printed with only a float32's digits. */
+        float single;
+        double number;
         const char *text;
         const qd_tensor *tensor;
         struct {

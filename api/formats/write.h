@@ -15,6 +15,16 @@ typedef struct qd_pieces {
  * tensor, such as one of shape [1000000000, 0], whose brackets alone would be huge. */
 qd_status qd_write_json(const qd_context *context, const qd_value *root, qd_pieces *out, qd_error *err);
 
+/* These append one piece of JSON to a buffer. The first copies `text` as it is, and the second quotes it. */
+qd_status qd_json_append_raw(qd_buffer *out, const char *text, qd_error *err);
+qd_status qd_json_append_string(qd_buffer *out, const char *text, qd_error *err);
+qd_status qd_json_append_value(qd_buffer *out, const qd_kernels *kernels, const qd_value *value, qd_error *err);
+
+/* Writes `text` escaped and in quotes, with U+FFFD in place of each byte that is not UTF-8, and returns where the
+ * output ends. `out` needs room for 6 * strlen(text) + 2 bytes. No NUL is written. Nothing is allocated, so that an
+ * error can be reported even when memory has run out. */
+char *qd_print_json_string(const char *text, char *out);
+
 /* .npy has no float8 or float4 type, so those elements are written as uint8. */
 qd_status qd_write_npy(qd_arena *arena, const qd_tensor *tensor, qd_pieces *out, qd_error *err);
 

@@ -270,11 +270,6 @@ qd_status qd_read_arg(qd_arena *arena, const qd_field *field, const qd_entry *en
     }
 }
 
-static bool ints_equal(const qd_ints_arg *a, const qd_ints_arg *b)
-{
-    return a->count == b->count && memcmp(a->values, b->values, sizeof a->values) == 0;
-}
-
 static bool texts_equal(const qd_texts_arg *a, const qd_texts_arg *b)
 {
     bool equal = a->count == b->count;
@@ -305,7 +300,9 @@ bool qd_args_equal(qd_field_type type, const void *earlier, const qd_arg *later)
     case QD_FIELD_NAME:
         return strcmp(((const qd_text_arg *)earlier)->value, later->text.value) == 0;
     case QD_FIELD_INTS:
-        return ints_equal(earlier, &later->integers);
+        return ((const qd_ints_arg *)earlier)->count == later->integers.count &&
+               memcmp(((const qd_ints_arg *)earlier)->values, later->integers.values, sizeof later->integers.values) ==
+                   0;
     case QD_FIELD_TEXTS:
         return texts_equal(earlier, &later->texts);
     case QD_FIELD_TENSOR:

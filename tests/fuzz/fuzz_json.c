@@ -5,8 +5,8 @@
 #include <string.h>
 
 #include "api/formats/json/json_read.h"
-#include "api/formats/json/json_write.h"
 #include "api/formats/text/text.h"
+#include "api/formats/write.h"
 #include "tests/fuzz/properties.h"
 
 static void check_numbers(qd_arena *arena, qd_bytes text, const qd_tensor *tensor)

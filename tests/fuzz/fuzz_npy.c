@@ -1,7 +1,7 @@
 /* The input is an .npy header's text, a line break, and the data. The magic and the length are put in front here. */
 #include <string.h>
 
-#include "api/formats/binary/npy.h"
+#include "api/formats/binary/binary_file.h"
 #include "tests/fuzz/properties.h"
 
 static void check(const qd_context *context, qd_bytes input)

@@ -1,7 +1,7 @@
 /* The input is a safetensors header's text, a line break, and the data. The length is put in front here. */
 #include <string.h>
 
-#include "api/formats/binary/safetensors.h"
+#include "api/formats/binary/binary_file.h"
 #include "tests/fuzz/properties.h"
 
 static void check(const qd_context *context, qd_bytes input)

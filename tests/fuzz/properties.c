@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "api/formats/json/json_read.h"
-#include "api/formats/json/json_write.h"
+#include "api/formats/write.h"
 
 int fuzz_with_arena(const uint8_t *data, size_t size, void (*check)(const qd_context *context, qd_bytes input))
 {

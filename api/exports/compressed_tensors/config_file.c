@@ -4,8 +4,8 @@
 
 #include "api/exports/compressed_tensors/checkpoint.h"
 #include "api/formats/json/json_read.h"
-#include "api/formats/json/json_write.h"
 #include "api/formats/text/text.h"
+#include "api/formats/write.h"
 
 /* The text of a member's value. If the name repeats, the last one counts, as it does in Python. */
 static qd_bytes member(const qd_entries *members, const char *name)

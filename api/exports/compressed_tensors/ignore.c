@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "api/exports/compressed_tensors/checkpoint.h"
-#include "api/formats/json/json_write.h"
+#include "api/formats/write.h"
 
 static qd_status append_escaped(qd_buffer *pattern, const char *text, size_t length, qd_error *err)
 {

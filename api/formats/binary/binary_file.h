@@ -1,4 +1,4 @@
-/* What .npy and safetensors files have in common: a header that describes tensors, and then their bytes. */
+/* Reads .npy and safetensors files. Each is a header that describes tensors, and then their bytes. */
 #ifndef QD_API_FORMATS_BINARY_BINARY_FILE_H
 #define QD_API_FORMATS_BINARY_BINARY_FILE_H
 
@@ -17,8 +17,36 @@ typedef struct qd_binary_file {
     bool column_major; /* Set only if the order makes a difference, which takes two dimensions longer than 1. */
 } qd_binary_file;
 
-/* qd_shape_check for a shape from a file's header. It also bounds the other dimensions of an empty tensor, which no
- * data has to back up. */
+/* Safetensors: a length in eight bytes, and that much JSON. */
+
+#define QD_SAFETENSORS_METADATA "__metadata__"
+
+enum { QD_SAFETENSORS_PREFIX = 8 };
+
+/* Sets `out` to the size of the header, given at least the file's first QD_SAFETENSORS_PREFIX bytes. */
+qd_status qd_safetensors_header_size(qd_bytes start, size_t *out, qd_error *err);
+
+/* Reads the whole header. The entries are the tensors in the order of their data, and then the metadata. None of
+ * them points into `header`. */
+qd_status qd_safetensors_read_header(qd_arena *arena, qd_bytes header, qd_binary_file *out, qd_error *err);
+
+/* numpy's .npy files, and .npz archives of them. */
+
+#define QD_NPY_MAGIC "\x93NUMPY"
+
+/* Sets `out` to the size of the header, given at least the first 12 bytes of the file. A shorter file is refused. */
+qd_status qd_npy_header_size(qd_bytes start, const char *field, size_t *out, qd_error *err);
+
+/* Reads the whole header, which describes one unnamed tensor. */
+qd_status qd_npy_read_header(qd_arena *arena, qd_bytes header, const char *field, qd_binary_file *out, qd_error *err);
+
+/* Reads all the tensors of an .npz archive, whose members may inflate to `max_body` bytes in all. */
+qd_status qd_npz_read(qd_arena *arena, qd_bytes archive, size_t max_body, qd_entries *out, qd_error *err);
+
+/* What the readers share. */
+
+/* Refuses a shape from a file's header if its size overflows. It also bounds the other dimensions of an empty tensor,
+ * which no data has to back up. */
 qd_status qd_claimed_shape_check(const qd_shape *shape, const char *field, qd_error *err);
 
 /* Fails if two of the entries have one name. */

@@ -1,8 +1,8 @@
-#include "api/formats/binary/npy.h"
-
+/* Reads the header of numpy's .npy files, and writes such files. */
 #include <stdio.h>
 #include <string.h>
 
+#include "api/formats/binary/binary_file.h"
 #include "api/formats/text/text.h"
 #include "api/formats/write.h"
 

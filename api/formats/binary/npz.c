@@ -3,7 +3,7 @@
 #include <string.h>
 #include <zip.h>
 
-#include "api/formats/binary/npy.h"
+#include "api/formats/binary/binary_file.h"
 #include "api/formats/gzip.h"
 #include "api/formats/text/text.h"
 

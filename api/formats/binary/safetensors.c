@@ -1,12 +1,12 @@
-#include "api/formats/binary/safetensors.h"
-
+/* Reads the header of a safetensors file. */
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "api/formats/binary/binary_file.h"
 #include "api/formats/binary/opaque.h"
-#include "api/formats/json/json_document.h"
 #include "api/formats/json/json_read.h"
+#include "api/formats/json/json_scan.h"
 #include "api/formats/text/text.h"
 
 qd_status qd_safetensors_header_size(qd_bytes start, size_t *out, qd_error *err)

@@ -2,9 +2,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "api/formats/binary/binary_file.h"
 #include "api/formats/binary/opaque.h"
-#include "api/formats/binary/safetensors.h"
-#include "api/formats/json/json_write.h"
 #include "api/formats/write.h"
 
 enum { LARGEST_ELEMENT = 8 };

@@ -1,7 +1,7 @@
 /* jansson mishandles a failed allocation: its lexer drops bytes in silence, or reports a syntax error. So the allocator
  * here never returns NULL to jansson, and leaves the parse by longjmp instead. Nothing leaks, because all of the
  * parse's memory belongs to an arena. */
-#include "api/formats/json/json_document.h"
+#include "api/formats/json/json_scan.h"
 
 #include <pthread.h>
 #include <setjmp.h>

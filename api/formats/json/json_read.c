@@ -4,7 +4,6 @@
 
 #include <string.h>
 
-#include "api/formats/json/json_document.h"
 #include "api/formats/json/json_scan.h"
 
 /* The extra entry is for `__metadata__`, which a safetensors header has beside its tensors. */

@@ -2,6 +2,8 @@
 #ifndef QD_API_FORMATS_JSON_JSON_SCAN_H
 #define QD_API_FORMATS_JSON_JSON_SCAN_H
 
+#include <jansson.h>
+
 #include "api/formats/text/text.h"
 
 static inline const char *qd_json_skip_space(const char *at, const char *end)
@@ -30,8 +32,11 @@ static inline bool qd_is_json_number(const char *at, const char *end)
 /* Returns the word or the punctuation mark at `at`, for quoting in an error. */
 qd_excerpt qd_json_token(const char *at, const char *end);
 
-/* Returns advice for the unexpected text at `at` if it is a known mistake, such as Python's None, or else `otherwise`.
- */
+/* Returns advice for the text at `at` if it is a known mistake, such as Python's None, or else `otherwise`. */
 const char *qd_json_advice(const char *at, const char *end, const char *otherwise);
+
+/* Parses a small `text` with jansson's `flags`, and sets `*out` to NULL if it is not JSON. The result lives in
+ * `scratch`, and so counts against the budget: never pass it to json_decref. The call fails only if memory runs out. */
+qd_status qd_json_parse(qd_arena *scratch, qd_bytes text, size_t flags, const json_t **out, qd_error *err);
 
 #endif

@@ -1,5 +1,4 @@
-#include "api/formats/json/json_write.h"
-
+/* Writes values and tensors as JSON. */
 #include <math.h>
 #include <pthread.h>
 #include <stdio.h>
@@ -219,32 +218,17 @@ qd_status qd_json_append_value(qd_buffer *out, const qd_kernels *kernels, const 
     static pthread_once_t filled = PTHREAD_ONCE_INIT;
     pthread_once(&filled, fill_small_texts);
 
-    char text[NUMBER_ROOM];
-    const char *end = NULL;
-    switch (value->kind) {
-    case QD_VALUE_NULL:
+    if (value->kind == QD_VALUE_NULL)
         return qd_json_append_raw(out, "null", err);
-    case QD_VALUE_TEXT:
+    if (value->kind == QD_VALUE_TEXT)
         return qd_json_append_string(out, value->as.text, err);
-    case QD_VALUE_TENSOR:
+    if (value->kind == QD_VALUE_TENSOR)
         return append_tensor(out, kernels, value->as.tensor, value->name, err);
-    case QD_VALUE_ARRAY:
-    case QD_VALUE_OBJECT:
+    if (value->kind != QD_VALUE_SCALAR)
         return append_children(out, kernels, value, err);
-    case QD_VALUE_BOOL:
-        end = print_bool(value->as.flag, text);
-        break;
-    case QD_VALUE_INT:
-        end = print_integer(value->as.integer, text);
-        break;
-    case QD_VALUE_DOUBLE:
-        end = print_double(value->as.number, text);
-        break;
-    case QD_VALUE_FLOAT:
-        end = print_float((float)value->as.number, text);
-        break;
-    }
-    return qd_buffer_append(out, text, (size_t)(end - text), err);
+    char text[NUMBER_ROOM];
+    const char *comma = print_elements(kernels, value->element, 1, &value->as, text) - 1;
+    return qd_buffer_append(out, text, (size_t)(comma - text), err);
 }
 
 qd_status qd_write_json(const qd_context *context, const qd_value *root, qd_pieces *out, qd_error *err)

@@ -3,8 +3,8 @@
 #define ZLIB_CONST
 #include <zlib.h>
 
-#include "api/formats/json/json_write.h"
 #include "api/formats/text/text.h"
+#include "api/formats/write.h"
 
 qd_arena *arena;
 qd_error err;
