@@ -5,6 +5,7 @@
 #define QD_CORE_CALIBRATE_HISTOGRAM_H
 
 #include "core/calibrate/varint.h"
+#include "core/convert.h"
 #include "core/float_bits.h"
 #include "core/kernels/kernels.h"
 
@@ -60,25 +61,6 @@ static inline bool qd_bucket_read(qd_bytes *bytes, qd_bucket *bucket)
     return qd_varint_read(bytes, &bucket->count);
 }
 
-/* Makes a histogram in room that the caller has sized. Start from `{.start = room, .end = room}`. */
-typedef struct qd_bucket_writer {
-    uint8_t *start, *end;
-    uint32_t last_key;
-    size_t buckets;
-} qd_bucket_writer;
-
-static inline void qd_bucket_write(qd_bucket_writer *writer, uint32_t key, uint64_t count)
-{
-    writer->end = qd_varint_write(qd_varint_write(writer->end, key - writer->last_key), count);
-    writer->last_key = key;
-    writer->buckets++;
-}
-
-static inline qd_histogram qd_written_histogram(const qd_bucket_writer *writer, uint64_t zeros)
-{
-    return (qd_histogram){zeros, writer->buckets, {writer->start, (size_t)(writer->end - writer->start)}};
-}
-
 /* Adds two histograms, whose counts must total less than 2^63. `out` may be either, and borrows from neither. */
 qd_status qd_histogram_merge(qd_arena *arena, const qd_histogram *a, const qd_histogram *b, qd_histogram *out,
                              qd_error *err);
@@ -90,5 +72,25 @@ qd_status qd_histogram_read(qd_bytes *bytes, uint64_t count, float min, float ma
 
 /* Gives the buckets of both signs in one array, the largest magnitude first. NULL on failure. */
 qd_bucket *qd_histogram_by_magnitude(qd_arena *arena, const qd_histogram *histogram, qd_error *err);
+
+/* Up to this many values are kept in a list and sorted, which is quicker than scanning all the counters for them. */
+enum { QD_TALLY_FEW = 256 };
+
+/* Counts values into a histogram, for any number of tensors, one after the other. Start from a zeroed struct. */
+typedef struct qd_tally {
+    uint32_t *counters; /* One for each bucket. They are allocated when first needed. */
+    uint64_t counted;   /* How many values have been counted in `counters`. */
+    uint32_t few[QD_TALLY_FEW];
+    size_t few_count;
+    uint64_t zeros;
+    qd_histogram spilled; /* What was moved out of `counters` before they could overflow. */
+    qd_buffer room;
+} qd_tally;
+
+/* NaN and infinities are left out. The context's arena must be the same for every call on one tally. */
+qd_status qd_tally_add(const qd_context *context, qd_tally *tally, qd_piece piece, qd_error *err);
+
+/* Gives what has been counted, and leaves the tally empty. */
+qd_status qd_tally_take(qd_arena *arena, qd_tally *tally, qd_histogram *out, qd_error *err);
 
 #endif

@@ -3,7 +3,7 @@
 #define QD_CORE_CALIBRATE_REDUCER_H
 
 #include "core/calibrate/summary.h"
-#include "core/calibrate/tally.h"
+#include "core/schemes/extremes.h"
 
 /* Start from `{.context = context}`. After a failure it must not be used again. */
 typedef struct qd_reducer {

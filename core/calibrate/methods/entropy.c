@@ -1,7 +1,7 @@
 /* TensorRT's method: the threshold at which clipping and rounding lose the least, as a Kullback-Leibler divergence. */
 #include <math.h>
 
-#include "core/calibrate/methods/search.h"
+#include "core/calibrate/methods/methods.h"
 #include "core/schemes/scheme.h"
 
 enum { BINS = 2048, FEWEST_KEPT = 128 };

@@ -1,7 +1,7 @@
 /* The threshold at which the scheme's own fake quantization has the least squared error. */
 #include <math.h>
 
-#include "core/calibrate/methods/search.h"
+#include "core/calibrate/methods/methods.h"
 #include "core/schemes/scale.h"
 
 enum {

@@ -1,7 +1,7 @@
 /* A percentile of the magnitudes, interpolated as numpy does by default. Each value counts as its bucket's middle. */
 #include <math.h>
 
-#include "core/calibrate/methods/search.h"
+#include "core/calibrate/methods/methods.h"
 
 /* The magnitude at index `rank` if all were sorted, smallest first. `buckets` has the largest magnitude first. */
 static double magnitude_at(const qd_distribution *data, const qd_bucket *buckets, uint64_t rank)
