@@ -1,6 +1,5 @@
 #include "core/schemes/range.h"
 
-#include <math.h>
 #include <stdio.h>
 
 #include "core/convert.h"

@@ -2,8 +2,6 @@
 
 #include <string.h>
 
-#include "core/kernels/kernels.h"
-#include "core/kernels/matmul.h"
 #include "core/split.h"
 #include "quantd/quantize.h"
 

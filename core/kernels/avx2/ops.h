@@ -9,11 +9,6 @@
 #define NARROWER_TABLE qd_kernels_scalar /* Finds the range of rows that are shorter than one vector. */
 #include "core/kernels/vector/types.h"
 
-INLINE floats broadcast(float value)
-{
-    return _mm256_set1_ps(value);
-}
-
 /* These must equal `a < b ? a : b` and `a > b ? a : b` exactly, also for NaN and for zeros of either sign. */
 INLINE floats lesser(floats a, floats b)
 {

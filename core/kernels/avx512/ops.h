@@ -8,11 +8,6 @@
 #define NARROWER_TABLE qd_kernels_avx2
 #include "core/kernels/vector/types.h"
 
-INLINE floats broadcast(float value)
-{
-    return _mm512_set1_ps(value);
-}
-
 INLINE floats lesser(floats a, floats b)
 {
     return _mm512_min_ps(a, b);

@@ -8,11 +8,6 @@
 #define NARROWER_TABLE qd_kernels_scalar
 #include "core/kernels/vector/types.h"
 
-INLINE floats broadcast(float value)
-{
-    return vdupq_n_f32(value);
-}
-
 INLINE floats choose(ints mask, floats if_true, floats if_false)
 {
     return vbslq_f32((uint32x4_t)mask, if_true, if_false);

@@ -23,4 +23,10 @@ enum { CACHE_LINE = 64 };
 #define INLINE static inline __attribute__((always_inline))
 #define EACH(index) _Pragma("GCC unroll 8") for (size_t index = 0; (index) < VECTORS; (index)++)
 
+/* Subtracting 0 changes no value, whereas adding it would turn -0 into +0. */
+INLINE floats broadcast(float value)
+{
+    return value - (floats){0};
+}
+
 #endif
