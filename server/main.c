@@ -4,9 +4,9 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "server/clock.h"
 #include "server/health_check.h"
 #include "server/http/http.h"
-#include "server/resources/system.h"
 #include "server/store/open.h"
 
 enum { EXIT_USAGE = 2, TICK_MILLISECONDS = 250, DRAIN_TICK_MILLISECONDS = 5 };

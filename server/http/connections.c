@@ -6,7 +6,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-#include "server/resources/system.h"
+#include "server/clock.h"
 
 static void cut(qd_connection *connection)
 {

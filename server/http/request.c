@@ -9,10 +9,10 @@
 
 #include "api/formats/text/number_text.h"
 #include "api/route.h"
+#include "server/clock.h"
 #include "server/host.h"
 #include "server/http/head.h"
 #include "server/http/send.h"
-#include "server/resources/system.h"
 
 /* Many clients read no reply until they have sent their whole body. So that they see why a request was refused, up to
  * this much of its body is read and discarded. */

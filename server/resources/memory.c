@@ -6,7 +6,7 @@
 #include <string.h>
 #include <sys/mman.h>
 
-#include "server/resources/system.h"
+#include "server/clock.h"
 
 enum { HUGE_PAGES_FROM = 4 << 20 };
 

@@ -3,20 +3,12 @@
 #include <errno.h>
 #include <limits.h>
 #include <sched.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
-#include "server/store/clock.h"
-
 enum { LARGEST_SMALL_FILE = 1 << 20 };
-
-double qd_seconds(void)
-{
-    return 1 + (double)qd_clock_us(CLOCK_MONOTONIC) * 1e-6;
-}
 
 /* Returns the number at position `index` on the first line of a control group's file. Returns 0 for no limit, which is
  * a missing file, "max" or -1. */

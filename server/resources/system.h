@@ -1,13 +1,10 @@
-/* What the process asks of the operating system: the time, its share of CPUs and memory, and small files. */
+/* What the process asks of the operating system: its share of CPUs and memory, and small files. */
 #ifndef QD_SERVER_RESOURCES_SYSTEM_H
 #define QD_SERVER_RESOURCES_SYSTEM_H
 
 #include <stdio.h>
 
 #include "core/common.h"
-
-/* Returns seconds on a monotonic clock. The result is always above 0, so 0 can stand for "no time". */
-double qd_seconds(void);
 
 typedef struct qd_resources {
     uint64_t cpus;

@@ -2,8 +2,8 @@
 #include <math.h>
 #include <string.h>
 
+#include "server/clock.h"
 #include "server/resources/memory.h"
-#include "server/resources/system.h"
 
 #define MIB ((size_t)1 << 20)
 

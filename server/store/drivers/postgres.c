@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "server/store/clock.h"
+#include "server/clock.h"
 #include "server/store/drivers/postgres_link.h"
 #include "server/store/drivers/schema.h"
 

@@ -3,7 +3,7 @@
 #include <errno.h>
 #include <unistd.h>
 
-#include "server/store/clock.h"
+#include "server/clock.h"
 
 enum { WAIT_MS = 20000 };
 

@@ -1,6 +1,6 @@
-/* The clocks that the store reads for timeouts and for expiry. */
-#ifndef QD_SERVER_STORE_CLOCK_H
-#define QD_SERVER_STORE_CLOCK_H
+/* The clocks for timeouts, for durations and for expiry. */
+#ifndef QD_SERVER_CLOCK_H
+#define QD_SERVER_CLOCK_H
 
 #include <stdint.h>
 #include <time.h>
@@ -15,6 +15,12 @@ static inline int64_t qd_clock_us(clockid_t clock)
 static inline int64_t qd_steady_ms(void)
 {
     return qd_clock_us(CLOCK_MONOTONIC) / 1000;
+}
+
+/* Returns seconds on a monotonic clock. The result is always above 0, so 0 can stand for "no time". */
+static inline double qd_seconds(void)
+{
+    return 1 + (double)qd_clock_us(CLOCK_MONOTONIC) * 1e-6;
 }
 
 /* The time `ms` from now, in the form that pthread_cond_clockwait takes for CLOCK_MONOTONIC. */
