@@ -66,14 +66,10 @@ static void run(void *state, size_t count, void (*task)(void *argument, size_t i
 {
     worker_pool *pool = state;
     job own = {.task = task, .argument = argument, .count = count, .all_left = PTHREAD_COND_INITIALIZER};
-    if (count < 2 || pool->started == 0) {
-        work_on(&own);
-        return;
-    }
     pthread_mutex_lock(&pool->lock);
     TAILQ_INSERT_TAIL(&pool->jobs, &own, link);
     pthread_mutex_unlock(&pool->lock);
-    for (size_t i = 0; i < qd_min_size(count - 1, pool->started); i++)
+    for (size_t i = 1; i < count && i <= pool->started; i++)
         pthread_cond_signal(&pool->wake);
 
     work_on(&own);

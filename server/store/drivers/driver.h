@@ -1,4 +1,4 @@
-/* What the store needs of a database: connections that run transactions and prepared statements. */
+/* What the store needs of a database: its tables, and connections that run transactions and prepared statements. */
 #ifndef QD_SERVER_STORE_DRIVERS_DRIVER_H
 #define QD_SERVER_STORE_DRIVERS_DRIVER_H
 
@@ -83,6 +83,20 @@ struct qd_driver {
  * and SQLite's when the writing connection is made. A NULL `path` gives a database in memory. */
 qd_status qd_postgres_open(const char *url, qd_database **out, qd_error *err);
 qd_status qd_sqlite_open(const char *path, qd_database **out, qd_error *err);
+
+/* schema.c has the migrations that build the tables. docs/storage.md describes the tables, and how to add more. */
+typedef struct qd_migration {
+    const char *sqlite;
+    const char *postgres;
+} qd_migration;
+
+enum { QD_SCHEMA_VERSION = 1 };
+
+/* Entry N takes a store from version N to N + 1. Never edit an entry that has been released. */
+extern const qd_migration qd_migrations[QD_SCHEMA_VERSION];
+
+/* SQLite's writing connection runs this script when it opens. */
+extern const char qd_sqlite_temporary_tables[];
 
 /* Runs a statement that has no arguments. */
 static inline qd_status qd_run_plain(qd_sql_connection *connection, const char *text, qd_error *err)

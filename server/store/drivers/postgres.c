@@ -5,7 +5,6 @@
 
 #include "server/clock.h"
 #include "server/store/drivers/postgres_link.h"
-#include "server/store/drivers/schema.h"
 
 #define NOW_US "CAST(extract(epoch FROM clock_timestamp()) * 1000000 AS bigint)"
 

@@ -1,4 +1,4 @@
-#include "server/store/drivers/schema.h"
+#include "server/store/drivers/driver.h"
 
 /* The two databases differ only in their names for three types: a 64-bit integer, text that sorts by its bytes, and raw
  * bytes. Large columns come last, so that SQLite can read the other columns without reading those. */

@@ -6,7 +6,6 @@
 
 #include "server/clock.h"
 #include "server/store/drivers/driver.h"
-#include "server/store/drivers/schema.h"
 #include "server/store/drivers/sqlite_space.h"
 
 enum {

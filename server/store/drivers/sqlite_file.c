@@ -14,7 +14,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "server/store/drivers/schema.h"
+#include "server/store/drivers/driver.h"
 
 /* A database file's header is 25 big-endian words. These are the places of two of them, from SQLite's file format. */
 enum { HEADER_WORDS = 25, USER_VERSION_AT = 15, APPLICATION_ID_AT = 17 };

@@ -24,8 +24,7 @@ qd_status qd_injected_fault(const qd_txn *txn, qd_error *err)
     const int64_t left = --context->steps_to_fault;
     if (left > 0 || (left < 0 && !context->fault_persists))
         return QD_OK;
-    qd_set_error(err, fault, NULL, "a test made the store fail");
-    return fault;
+    return qd_fail(err, fault, NULL, "a test made the store fail");
 }
 
 qd_status qd_sql_run(qd_txn *txn, const qd_statement *statement, qd_error *err)

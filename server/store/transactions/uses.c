@@ -50,8 +50,7 @@ size_t qd_copy_uses(qd_uses *uses, int64_t after, qd_use *out, size_t capacity)
     pthread_mutex_lock(&uses->mutex);
     const size_t start = position_of(uses, after + 1);
     const size_t count = qd_min_size(uses->count - start, capacity);
-    for (size_t i = 0; i < count; i++)
-        out[i] = uses->items[start + i];
+    memcpy(out, uses->items + start, count * sizeof *out);
     pthread_mutex_unlock(&uses->mutex);
     return count;
 }

@@ -6,19 +6,17 @@
 /* A group takes no more followers once it has this many jobs, or has written this many bytes. */
 enum { GROUP_JOBS = 64, GROUP_BYTES = 2 << 20 };
 
-/* The caller has locked the mutex, and the queue is not empty. */
-static qd_txn_job *take_first(qd_writer *writer)
-{
-    qd_txn_job *job = writer->first;
-    writer->first = job->next;
-    job->next = NULL;
-    return job;
-}
-
-static qd_txn_job *take_follower(qd_writer *writer)
+/* Takes the first job of the queue, or returns NULL. Any job may lead a group, but only a write may follow. If there is
+ * none to lead, the writer becomes idle. */
+static qd_txn_job *take_job(qd_writer *writer, bool to_lead)
 {
     pthread_mutex_lock(&writer->mutex);
-    qd_txn_job *job = writer->first && writer->first->access == QD_ACCESS_WRITE ? take_first(writer) : NULL;
+    qd_txn_job *job = writer->first && (to_lead || writer->first->access == QD_ACCESS_WRITE) ? writer->first : NULL;
+    if (job) {
+        writer->first = job->next;
+        job->next = NULL;
+    }
+    writer->is_busy = job || !to_lead;
     pthread_mutex_unlock(&writer->mutex);
     return job;
 }
@@ -42,7 +40,7 @@ static qd_status run_followers(qd_writer *writer, qd_txn *txn, qd_txn_job *leade
 {
     qd_txn_job *last = leader;
     for (int count = 1; count < GROUP_JOBS && txn->sent_bytes < GROUP_BYTES; count++) {
-        last->next = take_follower(writer);
+        last->next = take_job(writer, false);
         if (!last->next)
             break;
         last = last->next;
@@ -70,21 +68,11 @@ static void lead(qd_writer *writer, qd_txn_job *leader)
     }
 }
 
-/* Takes the next job. If the queue is empty, marks the writer idle and returns NULL. */
-static qd_txn_job *take_leader(qd_writer *writer)
-{
-    pthread_mutex_lock(&writer->mutex);
-    qd_txn_job *job = writer->first ? take_first(writer) : NULL;
-    writer->is_busy = job != NULL;
-    pthread_mutex_unlock(&writer->mutex);
-    return job;
-}
-
 static void *run_thread(void *state)
 {
     qd_writer *writer = state;
     while (TEMP_FAILURE_RETRY(sem_wait(&writer->has_work)) == 0 && !writer->is_stopping) {
-        for (qd_txn_job *leader = take_leader(writer); leader; leader = take_leader(writer)) {
+        for (qd_txn_job *leader = take_job(writer, true); leader; leader = take_job(writer, true)) {
             lead(writer, leader);
             /* The leader's caller wakes the followers, so this thread can start the next group at once. */
             sem_post(&leader->is_done);
