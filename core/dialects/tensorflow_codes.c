@@ -110,28 +110,8 @@ static qd_plan to_min_first(qd_tf_type type, interval range, const qd_terms *ter
     return plan;
 }
 
-/* to_min_combined and to_scaled read each group's range from `terms->input_low` and `terms->input_high`. What those
- * arrays hold afterwards is returned to the caller as output_min and output_max. */
-static qd_plan to_min_combined(qd_tf_type type, size_t groups, const qd_terms *terms)
+static void find_scaled_terms(float lowest, float highest, size_t groups, const qd_terms *terms)
 {
-    for (size_t i = 0; i < groups; i++) {
-        terms->factor[i] = divide_in_double(types[type].steps, terms->input_high[i] - terms->input_low[i]);
-        terms->before[i] = types[type].low;
-    }
-    qd_plan plan = plan_for_codes(type);
-    plan.input_low = plan.origin = terms->input_low;
-    plan.input_high = terms->input_high;
-    plan.factor = terms->factor;
-    if (types[type].low < 0)
-        plan.before = terms->before;
-    else
-        plan.rounding = QD_ROUND_HALF_UP;
-    return plan;
-}
-
-static qd_plan to_scaled(const qd_tf_scheme *scheme, size_t groups, const qd_terms *terms)
-{
-    const float lowest = lowest_used_code(scheme), highest = types[scheme->type].high;
     for (size_t i = 0; i < groups; i++) {
         const float low = terms->input_low[i], high = terms->input_high[i];
         const float factor =
@@ -142,21 +122,35 @@ static qd_plan to_scaled(const qd_tf_scheme *scheme, size_t groups, const qd_ter
         terms->input_low[i] = fabsf(lowest / factor) < FLT_MIN ? 0 : lowest / factor;
         terms->input_high[i] = highest / factor;
     }
-    qd_plan plan = plan_for_codes(scheme->type);
-    plan.input_low = terms->input_low;
-    plan.input_high = terms->input_high;
-    plan.factor = terms->factor;
-    if (scheme->round_mode == QD_TF_HALF_TO_EVEN)
-        plan.rounding = QD_ROUND_EVEN;
-    return plan;
 }
 
+/* Reads each group's range from `terms->input_low` and `terms->input_high`. What those arrays hold afterwards is
+ * returned to the caller as output_min and output_max. */
 static qd_plan to_codes(const qd_tf_scheme *scheme, size_t groups, const qd_terms *terms)
 {
     if (scheme->mode == QD_TF_MIN_FIRST)
         return to_min_first(scheme->type, (interval){*terms->input_low, *terms->input_high}, terms);
-    return scheme->mode == QD_TF_SCALED ? to_scaled(scheme, groups, terms)
-                                        : to_min_combined(scheme->type, groups, terms);
+
+    const type_traits *type = &types[scheme->type];
+    qd_plan plan = plan_for_codes(scheme->type);
+    plan.input_low = terms->input_low;
+    plan.input_high = terms->input_high;
+    plan.factor = terms->factor;
+    if (scheme->mode == QD_TF_SCALED) {
+        find_scaled_terms(lowest_used_code(scheme), type->high, groups, terms);
+        plan.rounding = scheme->round_mode == QD_TF_HALF_TO_EVEN ? QD_ROUND_EVEN : QD_ROUND_AWAY;
+        return plan;
+    }
+    for (size_t i = 0; i < groups; i++) {
+        terms->factor[i] = divide_in_double(type->steps, terms->input_high[i] - terms->input_low[i]);
+        terms->before[i] = type->low;
+    }
+    plan.origin = terms->input_low;
+    if (type->low < 0)
+        plan.before = terms->before;
+    else
+        plan.rounding = QD_ROUND_HALF_UP;
+    return plan;
 }
 
 /* TensorFlow stretches a range to include 0. It also raises the top until the width is at least

@@ -5,14 +5,6 @@
 #include "core/schemes/range.h"
 #include "core/split.h"
 
-static qd_status prepare(const qd_context *context, const qd_tensor *input, const qd_scheme *scheme,
-                         const qd_range *range, qd_layout *layout, qd_scaling *scaling, qd_error *err)
-{
-    QD_TRY(qd_shape_check(&input->shape, "input", err));
-    QD_TRY(qd_scheme_layout(scheme, &input->shape, layout, err));
-    return qd_range_resolve_for(context, scheme, range, layout, input, scaling, err);
-}
-
 typedef struct sign_job {
     const qd_kernels *kernels;
     const qd_tensor *input;
@@ -81,7 +73,7 @@ static qd_status quantize(const qd_context *context, const qd_tensor *input, con
     QD_TRY(qd_dtype_packed_bits(scheme->dtype, asked.packed, &packed_bits, err));
     qd_layout layout;
     qd_scaling scaling;
-    QD_TRY(prepare(context, input, scheme, range, &layout, &scaling, err));
+    QD_TRY(qd_range_resolve_for(context, scheme, range, input, &layout, &scaling, err));
     QD_TRY(
         qd_scaling_tensors(context->arena, scheme, &scaling, &layout.group_shape, &out->scale, &out->zero_point, err));
     scaling.plan.packed_bits = packed_bits;
@@ -111,7 +103,7 @@ qd_status qd_fake_quantize(const qd_context *context, const qd_tensor *input, co
     QD_TRY(qd_scheme_check_scaled(scheme, err));
     qd_layout layout;
     qd_scaling scaling;
-    QD_TRY(prepare(context, input, scheme, range, &layout, &scaling, err));
+    QD_TRY(qd_range_resolve_for(context, scheme, range, input, &layout, &scaling, err));
     const qd_tensor source = *input; /* `output` may be `input`. */
     float *y = qd_tensor_new(context->arena, QD_F32, &source.shape, output, err);
     if (!y)
@@ -129,7 +121,7 @@ qd_status qd_fake_quantize_gradient(const qd_context *context, const qd_tensor *
                        "pytorch_quantization has no gradient for its scale; choose the convention pytorch or onnx");
     qd_layout layout;
     qd_scaling scaling;
-    QD_TRY(prepare(context, input, scheme, range, &layout, &scaling, err));
+    QD_TRY(qd_range_resolve_for(context, scheme, range, input, &layout, &scaling, err));
     QD_TRY(qd_shape_check(&output_gradient->shape, "gradients", err));
     if (!qd_shape_equal(&output_gradient->shape, &input->shape))
         return qd_fail(err, QD_INVALID, "gradients", "has shape %s, but input has %s; send one for each element",

@@ -196,8 +196,10 @@ static qd_status check_not_negative(const qd_context *context, const qd_tensor *
 }
 
 qd_status qd_range_resolve_for(const qd_context *context, const qd_scheme *scheme, const qd_range *range,
-                               const qd_layout *layout, const qd_tensor *input, qd_scaling *out, qd_error *err)
+                               const qd_tensor *input, qd_layout *layout, qd_scaling *out, qd_error *err)
 {
+    QD_TRY(qd_shape_check(&input->shape, "input", err));
+    QD_TRY(qd_scheme_layout(scheme, &input->shape, layout, err));
     const bool is_unsigned = qd_scheme_refuses_negatives(scheme);
     const char *field = NULL;
     if (qd_range_first(range, &field)) {

@@ -11,10 +11,10 @@ const qd_tensor *qd_range_first(const qd_range *range, const char **field);
 qd_status qd_range_resolve(const qd_context *context, const qd_scheme *scheme, const qd_range *range,
                            const qd_shape *shape, qd_scaling *out, qd_error *err);
 
-/* As qd_range_resolve, but if the range is empty or NULL, the extremes of `input` are used. Either way, negative
- * input is refused if the scheme is unsigned. */
+/* Finds the layout of `input`, and the scaling as qd_range_resolve does. If the range is empty or NULL, the extremes of
+ * `input` are used. Either way, negative input is refused if the scheme is unsigned. */
 qd_status qd_range_resolve_for(const qd_context *context, const qd_scheme *scheme, const qd_range *range,
-                               const qd_layout *layout, const qd_tensor *input, qd_scaling *out, qd_error *err);
+                               const qd_tensor *input, qd_layout *layout, qd_scaling *out, qd_error *err);
 
 /* Checks the range's `scale`, which must be given, and its `zero_point`, and gives both as floats. `*zero_point` is
  * NULL if none was given, or if all are 0. */
