@@ -141,6 +141,7 @@ def test_images_come_from_a_data_loader(folders):
     loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(images, torch.zeros(12)), batch_size=4)
     result = compare(*folders("vision"), loader, samples=2)
     assert (result["task"], result["samples"]) == ("classification", 8)
+    assert compare(*folders("vision"), [{"pixel_values": list(images)}])["samples"] == 12
     with pytest.raises(ValueError, match=r"does not read text.*pixel_values"):
         compare(*folders("vision"), ["a picture"])
     with pytest.raises(ValueError, match="float model fails on this data"):

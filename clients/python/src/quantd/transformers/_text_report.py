@@ -67,7 +67,7 @@ def _estimate(estimate: Estimate, form: str) -> str:
 
 def _kept_lines(kept: list[Kept]) -> list[str]:
     by_reason = defaultdict(list)
-    for matrix in kept:
+    for matrix in sorted(kept, key=lambda matrix: -matrix["bytes"]):
         by_reason[matrix["reason"]].append(matrix)
     lines = []
     for reason, matrices in by_reason.items():

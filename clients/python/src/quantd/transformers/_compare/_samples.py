@@ -72,7 +72,7 @@ class Sampler:
             return self._encode(self._chat(record), add_special_tokens=False)
         raise ValueError(
             f"an item of data is a {type(record).__name__}; give a string, a list of messages with roles, or a dict "
-            f'with "{main}"'
+            f'with "{main}", as the model\'s tokenizer or processor returns'
         )
 
     @functools.cached_property
@@ -157,7 +157,9 @@ class Sampler:
         for name, value in inputs.items():
             if isinstance(value, list | np.ndarray):
                 try:
-                    inputs[name] = torch.as_tensor(value)
+                    # An image processor gives a list with a tensor for each image, unless it is asked for a batch.
+                    is_rows = isinstance(value, list) and value and torch.is_tensor(value[0])
+                    inputs[name] = torch.stack(value) if is_rows else torch.as_tensor(value)
                 except (TypeError, ValueError, RuntimeError) as error:
                     raise ValueError(
                         f'"{name}" in the data is not an array of numbers ({summary(error)}); pad its rows alike'
