@@ -223,7 +223,6 @@ def test_a_missing_shard_is_named(llama, refused):
         ("int4 is unknown", {"scheme": "int4"}),
         ("no groups", {"scheme": "W8A8", "group_size": 64}),
         ("positive whole number", {"group_size": 0}),
-        (r"'\*visoin\*', which matches nothing", {"exclude": ["*mlp*", "*visoin*"]}),
         ("nothing to quantize.*exclude less", {"exclude": ["model"]}),
         ("device nowhere cannot be used", {"device": "nowhere"}),
         ("give data", {"samples": 8}),
@@ -232,6 +231,11 @@ def test_a_missing_shard_is_named(llama, refused):
 )
 def test_bad_options_are_refused_before_the_daemon_is_called(llama, refused, cause, options):
     refused(cause, llama.folder, client=object(), **options)
+
+
+def test_a_glob_must_match_unless_it_is_one_of_the_daemons_defaults(llama, refused, quantized):
+    refused(r"'\*visoin\*', which matches nothing", llama.folder, exclude=["*mlp*", "*visoin*"])
+    quantized(llama, exclude=["*mlp*", "*wpe.weight"])
 
 
 def test_a_model_of_convolutions_is_refused(saved, refused):

@@ -170,6 +170,37 @@ def test_a_model_whose_parts_are_called_alone(saved, client, output):
     assert 0 < distance(got, want) < 0.02
 
 
+@pytest.mark.parametrize(
+    ("model_type", "task", "scheme", "lists_modules"),
+    [("bert", "MaskedLM", "W4A16", False), ("bert", "MaskedLM", "W8A8", True), ("qwen3", "CausalLM", "W8A16", True)],
+)
+def test_forward_can_be_called_directly_as_sentence_transformers_does(
+    saved, client, output, model_type, task, scheme, lists_modules
+):
+    subject = saved(model_type, task)
+    if lists_modules:
+        (subject.folder / "modules.json").write_text("[]")
+    quantize(subject.folder, output, scheme, client=client)
+    base, tokens = T.AutoModel.from_pretrained(output), inputs_for(subject.model)["input_ids"]
+    assert 0 < distance(base.forward(tokens)[0], subject.model.base_model(tokens)[0]) < 0.05
+
+
+def test_a_model_that_loads_only_as_codes_is_not_dequantized_at_once(saved, quantized, output):
+    subject = saved("hrm_text")
+    (subject.folder / "modules.json").write_text("[]")
+    quantized(subject)
+    assert "dequantize" not in settings(output)
+
+
+@pytest.mark.parametrize(("model_type", "task"), [("roberta", "MaskedLM"), ("llama", "CausalLM")])
+def test_a_new_head_is_initialized_as_on_the_float_model(saved, client, output, model_type, task):
+    folder = saved(model_type, task).folder
+    quantize(folder, output, client=client)
+    load = T.AutoModelForSequenceClassification.from_pretrained
+    got, want = (load(each, output_loading_info=True)[1]["missing_keys"] for each in (output, folder))
+    assert got == want
+
+
 def test_a_matrix_that_the_loader_splits_is_split_first(saved, quantized):
     subject = saved("nomic_bert", "MaskedLM")
     assert any("Wqkv" in name for name in load_file(subject.folder / "model.safetensors"))

@@ -70,7 +70,7 @@ def notes(source: Source, plan: Plan, given_group_size: int | None, left_out: Co
         yield f"vLLM fuses {some(fused)} with layers that are kept, so they stay in float too"
     if plan.dequantize:
         effect = "" if preset.is_packed else ", and does not quantize its activations"
-        yield f'config.json has "dequantize": true, as this model needs: transformers loads it as floats{effect}'
+        yield f'config.json has "dequantize": true, so transformers turns the codes into floats as it loads{effect}'
     if any(isinstance(source.layers.modules[owner(each.target or "")], Conv1D) for each in plan.quantized):
         yield "Conv1D layers are saved as [in, out], which transformers loads and vLLM does not"
     if left_out:

@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,14 @@ def _globs(exclude: str | Iterable[str] | None) -> list[str]:
     """As in the daemon's `exclude`, commas separate globs."""
     texts = [exclude] if isinstance(exclude, str) else exclude or ()
     return [glob.strip() for text in texts for glob in text.split(",") if glob.strip()]
+
+
+def _is_default_glob(client: Client | None, glob: str) -> bool:
+    """An `exclude` for the routes has to repeat the daemon's defaults, so a list that is reused here may have them."""
+    with contextlib.nullcontext(client) if client else Client() as asked:
+        routes = asked._transport.read("/openapi.json")
+    parameters = routes["components"]["parameters"].values()
+    return any(glob in each["schema"].get("default", ()) for each in parameters if each["name"] == "exclude")
 
 
 def _refuse_absent(device: str | torch.device | None) -> None:
@@ -105,13 +114,15 @@ def quantize(
     _refuse_absent(device)
     if data is None and (samples is not None or length is not None):
         raise ValueError("samples and length choose from the data, and there is none; give data, or leave them out")
+    if isinstance(session, Session):
+        client, session = session.client, session.id
     checked_data = None if data is None else check_data(data, samples, length)
 
     with contextlib.nullcontext() if progress else quietly():
         source_folder = locate(model)
     with quietly():
         source = open_source(source_folder, trust_remote_code)
-        plan = make_plan(source, preset, group_size, _globs(exclude))
+        plan = make_plan(source, preset, group_size, _globs(exclude), partial(_is_default_glob, client))
     if checked_data is not None:
         check_comparable(source_folder, checked_data, length=length, device=device, trust_remote_code=trust_remote_code)
     sizes = local_files(source_folder)
@@ -123,8 +134,6 @@ def quantize(
 
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(new_folder(destination, least_bytes))
-        if isinstance(session, Session):
-            client, session = session.client, session.id
         store = stack.enter_context(open_session(client or stack.enter_context(Client()), session, plan))
         upload(store, plan, scale_dtype, progress)
         written = write_weights(store, plan, folder, progress)

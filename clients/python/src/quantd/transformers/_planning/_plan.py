@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
@@ -23,9 +23,7 @@ MISFIT = "an inner size that the group size does not divide"
 FUSED_WITH_KEPT = "fused with a matrix that is kept"
 NAME_IS_LOST = "a name under which transformers finds no codes"
 _USE_ONNX = "export the model to ONNX, and quantize that file"
-
-# A list for the daemon's own `exclude` has to repeat these defaults, so one that is reused here may have them all.
-_DAEMON_DEFAULTS = ("*embed*", "*lm_head*", "*wte.weight", "*wpe.weight", "*shared.weight")
+_USUAL_HEADS = ("lm_head", "score", "classifier", "qa_outputs")
 
 
 @dataclass
@@ -57,6 +55,12 @@ class Plan:
 def _is_wrapped(converter: Any) -> bool:
     """In a quantized model the loader takes whatever such a converter gets for codes, and drops it if it is floats."""
     return all(pattern.endswith(".weight") for pattern in converter.source_patterns)
+
+
+def _splits(converter: Any) -> bool:
+    """Whether it cuts one weight into several. The loader fails on such a rule when it dequantizes."""
+    is_many_to_many = any(operation.supports_many_to_many for operation in converter.operations)
+    return _is_wrapped(converter) and len(converter.target_patterns) > 1 and not is_many_to_many
 
 
 def _converted(source: Source, conversion: Conversion) -> list[Weight]:
@@ -91,7 +95,7 @@ def _why_kept(source: Source, weight: Weight) -> str | None:
     return None
 
 
-def _exclude(weights: Sequence[Weight], globs: Sequence[str]) -> None:
+def _exclude(weights: Sequence[Weight], globs: Sequence[str], may_match_nothing: Callable[[str], bool]) -> None:
     """A glob may name a tensor or any module above it, as the checkpoint calls it or as the model does."""
     for glob in globs:
         matched = [
@@ -99,7 +103,7 @@ def _exclude(weights: Sequence[Weight], globs: Sequence[str]) -> None:
             for weight in weights
             if any(fnmatchcase(part, glob) for name in weight.all_names for part in lineage(name))
         ]
-        if not matched and glob not in _DAEMON_DEFAULTS:
+        if not matched and not may_match_nothing(glob):
             example = next((weight for weight in weights if not weight.why_kept), weights[0]).name
             raise ValueError(
                 f"exclude has {glob!r}, which matches nothing in this model; write a glob for a whole name, such as "
@@ -133,16 +137,27 @@ def _refuse_converters(source: Source, plan: Plan) -> None:
     targets = {weight.target for weight in plan.quantized}
     with_floats = [each.converter for each in source.names.conversions({weight.name: None for weight in plan.kept})]
     for converter in filter(_is_wrapped, source.names.converters):
-        first, *others = converter.target_patterns
+        first = converter.target_patterns[0]
         results = {name for name in source.names.parameters if re.search(f"{first}$", name)}
         # One that splits a weight fails even if it is never used, unless its first result is a layer of codes.
-        splits = others and not any(operation.supports_many_to_many for operation in converter.operations)
+        splits = _splits(converter)
         if converter in with_floats or (splits and (plan.dequantize or not results & targets)):
             was_excluded = splits and results and not plan.dequantize and converter not in with_floats
             raise ValueError(
                 f"transformers cannot load this {type(source.model).__name__} once it is quantized, because of its "
                 f"rule for converting {first}; {f'do not exclude {owner(first)}' if was_excluded else _USE_ONNX}"
             )
+
+
+def _dequantizes(source: Source, preset: Preset, quantized: Sequence[Weight]) -> bool:
+    targets = {weight.target for weight in quantized if weight.target}
+    if source.layers.needs_floats_at_load(targets, is_packed=preset.is_packed):
+        return True
+    # Encoders are often given a new head, which the loader would take for codes and leave undefined. Many are also run
+    # by sentence-transformers, which calls `forward` directly and so misses the hook that dequantizes.
+    # Dequantizing at once cures both, and loses nothing unless the scheme quantizes activations.
+    is_better = source.is_sentence_transformer or (preset.is_packed and not source.model.can_generate())
+    return is_better and not any(map(_splits, source.names.converters))
 
 
 def _stack_kept_experts(source: Source, weights: list[Weight]) -> list[Weight]:
@@ -160,7 +175,7 @@ def _ignore(source: Source, quantized: Sequence[Weight], kept: Sequence[Weight])
     """The layers that a loader must leave in float, under every name that it may have for them.
 
     transformers goes by the names of its modules, and vLLM mostly by those in the checkpoint. Another class, such as
-    AutoModel's, has them with or without the base model's prefix, and may add a head that is tied to the embeddings.
+    AutoModel's, has them with or without the base model's prefix, and may add a head of its own.
     """
     prefix = f"{source.model.base_model_prefix}."
 
@@ -171,7 +186,7 @@ def _ignore(source: Source, quantized: Sequence[Weight], kept: Sequence[Weight])
 
     taken = {part for weight in quantized for name in weight.all_names for part in lineage(name)}
     linear = {name for name, module in source.layers.modules.items() if isinstance(module, nn.Linear)}
-    layers, experts = {"lm_head", *linear}, set()
+    layers, experts = {*_USUAL_HEADS, *linear}, set()
     for weight in kept:
         if len(weight.tensor.shape) == 2 and weight.why_kept != EMBEDDING:
             layers |= {owner(name) for name in weight.all_names if name.endswith(".weight")}
@@ -182,11 +197,17 @@ def _ignore(source: Source, quantized: Sequence[Weight], kept: Sequence[Weight])
     return sorted(names) + sorted(rf"re:^{re.escape(name)}(\..*)?$" for name in experts - taken)
 
 
-def make_plan(source: Source, preset: Preset, group_size: int | None, exclude: Sequence[str]) -> Plan:
+def make_plan(
+    source: Source,
+    preset: Preset,
+    group_size: int | None,
+    exclude: Sequence[str],
+    may_match_nothing: Callable[[str], bool],
+) -> Plan:
     weights = [each for conversion in source.names.conversions(source.tensors) for each in _weights(source, conversion)]
     for weight in weights:
         weight.why_kept = _why_kept(source, weight)
-    _exclude(weights, exclude)
+    _exclude(weights, exclude, may_match_nothing)
     _keep_fused_sets_whole(weights)
     _refuse_experts(preset, weights)
 
@@ -207,8 +228,7 @@ def make_plan(source: Source, preset: Preset, group_size: int | None, exclude: S
             "choose an 8-bit scheme" if MISFIT in reasons else "exclude less" if EXCLUDED in reasons else _USE_ONNX
         )
         raise ValueError(f"the model has nothing to quantize, as every matrix is kept ({some(reasons)}); {way_out}")
-    targets = {weight.target for weight in quantized if weight.target}
-    dequantize = source.layers.needs_floats_at_load(targets, is_packed=preset.is_packed)
+    dequantize = _dequantizes(source, preset, quantized)
     plan = Plan(preset, group_size, quantized, kept, _ignore(source, quantized, kept), dequantize)
     _refuse_converters(source, plan)
     return plan

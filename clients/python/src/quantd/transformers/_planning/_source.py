@@ -37,6 +37,10 @@ class Source:
     def model(self) -> Any:
         return self.names.model
 
+    @property
+    def is_sentence_transformer(self) -> bool:
+        return (self.folder / "modules.json").is_file()
+
 
 def _is_quantized(config: Mapping[str, Any]) -> bool:
     if config.get("quantization_config") or config.get("compression_config"):
