@@ -1,5 +1,6 @@
 /* Writes a config's `ignore`: the layers that the loader must leave in float. It takes every other Linear for a
  * quantized one, and gives it random weights if the file has no codes for it. */
+#include <regex.h>
 #include <string.h>
 
 #include "api/exports/compressed_tensors/checkpoint.h"
@@ -11,13 +12,6 @@ static qd_status append_escaped(qd_buffer *pattern, const char *text, size_t len
         QD_TRY(qd_json_append_raw(pattern, strchr("\\.^$*+?()[]{}|", text[i]) ? "\\" : "", err));
         QD_TRY(qd_buffer_append(pattern, &text[i], 1, err));
     }
-    return QD_OK;
-}
-
-static qd_status put_pattern(qd_value *ignore, qd_buffer *pattern, const char *end, qd_error *err)
-{
-    QD_TRY(qd_buffer_append(pattern, end, strlen(end) + 1, err));
-    qd_put_text(ignore, NULL, (const char *)pattern->data);
     return QD_OK;
 }
 
@@ -34,16 +28,38 @@ static qd_status put_heads(qd_arena *arena, qd_value *ignore, const qd_checkpoin
         QD_TRY(qd_json_append_raw(&pattern, "|", err));
         QD_TRY(append_escaped(&pattern, qd_layer_name(weight), strcspn(qd_layer_name(weight), "."), err));
     }
-    return put_pattern(ignore, &pattern, ")$).+", err);
+    QD_TRY(qd_buffer_append(&pattern, ")$).+", sizeof ")$).+", err));
+    qd_put_text(ignore, NULL, (const char *)pattern.data);
+    return QD_OK;
+}
+
+/* Whether `pattern` matches the start of a quantized weight's name. Only names that hold the text `needed` are tried,
+ * since a large model has many. */
+static qd_status matches_quantized(const qd_checkpoint *checkpoint, const char *pattern, qd_bytes needed, bool *out,
+                                   qd_error *err)
+{
+    regex_t compiled;
+    if (regcomp(&compiled, pattern, REG_EXTENDED) != 0)
+        return qd_fail(err, QD_NO_MEMORY, NULL, "the system has no memory to check the ignore list; try again");
+    for (size_t i = 0; i < checkpoint->count && !*out; i++) {
+        const char *const name = checkpoint->weights[i].name;
+        regmatch_t match;
+        *out = !checkpoint->weights[i].kept && memmem(name, strlen(name), needed.data, needed.size) &&
+               regexec(&compiled, name, 1, &match, 0) == 0 && match.rm_so == 0;
+    }
+    regfree(&compiled);
+    return QD_OK;
 }
 
 /* Matches the module that is the first `length` bytes of `name`, and all in it. transformers adds and removes wrappers
  * as it loads: LLaVA's language_model.model.layers becomes model.language_model.layers. */
-static qd_status put_branch(qd_arena *arena, qd_value *ignore, const char *name, size_t length, qd_error *err)
+static qd_status put_branch(qd_arena *arena, qd_value *ignore, const qd_checkpoint *checkpoint, const char *name,
+                            size_t length, qd_error *err)
 {
     qd_buffer pattern = {.arena = arena};
     QD_TRY(qd_json_append_raw(&pattern, "re:((model|language_model|transformer)\\.)*", err));
-    bool has_begun = false;
+    bool has_begun = false, is_too_wide = false;
+    size_t tail = 0; /* Where the last wrapper ends. */
     for (size_t at = 0, size; at < length; at += size) {
         size = qd_min_size(strcspn(name + at, ".") + 1, length - at);
         const bool is_wrapper = at + size < length && (strncmp(name + at, "model.", size) == 0 ||
@@ -52,8 +68,17 @@ static qd_status put_branch(qd_arena *arena, qd_value *ignore, const char *name,
         QD_TRY(append_escaped(&pattern, name + at, size, err));
         QD_TRY(qd_json_append_raw(&pattern, is_wrapper ? ")?" : "", err));
         has_begun |= !is_wrapper;
+        tail = is_wrapper ? at + size : tail;
     }
-    return put_pattern(ignore, &pattern, "(\\.|$)", err);
+    QD_TRY(qd_buffer_append(&pattern, "(\\.|$)", sizeof "(\\.|$)", err));
+    /* A quantized module may differ from this one only in its wrappers. The exact names of the kept layers, which are
+     * listed too, must then serve alone. */
+    const char *const text = (const char *)pattern.data;
+    const qd_bytes needed = {(const uint8_t *)name + tail, length - tail};
+    QD_TRY(matches_quantized(checkpoint, text + strlen("re:"), needed, &is_too_wide, err));
+    if (!is_too_wide)
+        qd_put_text(ignore, NULL, text);
+    return QD_OK;
 }
 
 static size_t shared_length(const char *name, const qd_weight *other)
@@ -82,7 +107,7 @@ static qd_status put_branches(qd_arena *arena, qd_value *ignore, const qd_checkp
             dot = strchr(dot + 1, '.');
         if (!dot || weight->shape.rank < 2 || shared_length(name, latest) > (size_t)(dot - name))
             continue;
-        QD_TRY(put_branch(arena, ignore, name, (size_t)(dot - name), err));
+        QD_TRY(put_branch(arena, ignore, checkpoint, name, (size_t)(dot - name), err));
         latest = weight;
     }
     return QD_OK;

@@ -329,6 +329,22 @@ def test_ignore_follows_the_loaders_names(quantd, session):
 
 
 @pytest.mark.parametrize(
+    ("quantized", "kept"),
+    [
+        ("model.layers.0.q_proj", "layers.0.q_proj"),
+        ("transformer.encoder.0.fc", "model.encoder.0.fc"),
+        ("model.tower.layers.0.fc", "tower.layers.0.fc"),
+        ("model.layers.0.q_proj", "model.model.0.fc"),
+    ],
+)
+def test_ignore_spares_a_quantized_layer_that_differs_only_in_wrappers(quantd, session, quantized, kept):
+    upload(quantd, session, layers(quantized, kept), exclude=f"{kept}.weight")
+    ignore = export(quantd, session, file="config").json()["quantization_config"]["ignore"]
+    assert kept in ignore
+    assert [entry for entry in ignore if entry.startswith("re:") and re.match(entry[3:], quantized)] == []
+
+
+@pytest.mark.parametrize(
     ("codes", "dtype", "scales"),
     [
         ("m.weight", ml_dtypes.float8_e4m3fn, "m.weight_scale_inv"),
