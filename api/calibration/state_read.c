@@ -244,17 +244,6 @@ static qd_status read_entry(state_reader *reader, qd_bytes text, qd_contribution
     return qd_about_calibrator(out->name, status, err);
 }
 
-static qd_status check_names_differ(qd_arena *arena, const qd_contribution *items, size_t count, qd_error *err)
-{
-    qd_contribution *sorted = qd_arena_copy(arena, items, count, sizeof *items, err);
-    if (!sorted)
-        return qd_failure(err);
-    const char *repeated = qd_repeated_name(sorted, count, sizeof *sorted);
-    if (repeated)
-        return qd_fail(err, QD_INVALID, "manifest", "names '%s' twice; give each calibrator one entry", repeated);
-    return QD_OK;
-}
-
 static qd_status read_manifest(state_reader *reader, qd_entries *out, qd_error *err)
 {
     const qd_bytes text = reader->parts[QD_STATE_MANIFEST];
@@ -292,5 +281,9 @@ qd_status qd_read_state_file(const qd_context *context, const qd_body *body, qd_
             return qd_fail(err, QD_INVALID, qd_state_part_names[part],
                            "is too long for the manifest, by %zu bytes; write only what its entries describe",
                            reader.parts[part].size);
-    return check_names_differ(context->arena, *out, *count, err);
+    const char *repeated;
+    QD_TRY(qd_find_repeated_name(context->arena, *out, *count, sizeof **out, &repeated, err));
+    if (repeated)
+        return qd_fail(err, QD_INVALID, "manifest", "names '%s' twice; give each calibrator one entry", repeated);
+    return QD_OK;
 }

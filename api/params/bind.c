@@ -128,7 +128,7 @@ static qd_status bind_metadata(const qd_binder *binder, const qd_entries *entrie
 static qd_status bind_all_tensors(const qd_binder *binder, const qd_entries *tensors, qd_error *err)
 {
     for (size_t i = 0; i < tensors->count; i++)
-        QD_TRY(qd_check_name(tensors->items[i].name, "body", err));
+        QD_TRY(qd_check_name(tensors->items[i].name, QD_MAX_NAME_BYTES, "body", err));
     *(qd_tensors_arg *)binder->named->arg = (qd_tensors_arg){true, tensors->count, tensors->items};
     return QD_OK;
 }

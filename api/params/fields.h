@@ -102,7 +102,4 @@ static inline const qd_tensor *qd_tensor_if_given(const qd_tensor_arg *arg)
     return arg->given ? &arg->value : NULL;
 }
 
-/* Refuses a name that is empty or too long. The binder has already done so for the value of a QD_FIELD_NAME. */
-qd_status qd_check_name(const char *name, const char *field, qd_error *err);
-
 #endif

@@ -141,7 +141,7 @@ static qd_status read_choice(qd_arena *arena, const qd_field *field, qd_bytes wo
                    qd_excerpt_of(word).text, suggestion.nearest, suggestion.list);
 }
 
-static qd_status check_length(const char *text, size_t most, const char *field, qd_error *err)
+qd_status qd_check_name(const char *text, size_t most, const char *field, qd_error *err)
 {
     const size_t length = strlen(text);
     if (length == 0)
@@ -150,11 +150,6 @@ static qd_status check_length(const char *text, size_t most, const char *field, 
         return qd_fail(err, QD_INVALID, field, "'%.40s...' has %zu bytes; shorten it to at most %zu", text, length,
                        most);
     return QD_OK;
-}
-
-qd_status qd_check_name(const char *name, const char *field, qd_error *err)
-{
-    return check_length(name, QD_MAX_NAME_BYTES, field, err);
 }
 
 static qd_status read_text(qd_arena *arena, const qd_field *field, const qd_entry *entry, const char **out,
@@ -171,8 +166,8 @@ static qd_status read_text(qd_arena *arena, const qd_field *field, const qd_entr
                        qd_excerpt_of(entry->text).text);
     }
     if (field->type == QD_FIELD_SESSION)
-        return check_length(*out, QD_MAX_SESSION_BYTES, field->name, err);
-    return field->type == QD_FIELD_NAME ? qd_check_name(*out, field->name, err) : QD_OK;
+        return qd_check_name(*out, QD_MAX_SESSION_BYTES, field->name, err);
+    return field->type == QD_FIELD_NAME ? qd_check_name(*out, QD_MAX_NAME_BYTES, field->name, err) : QD_OK;
 }
 
 /* Strips the parentheses and any trailing comma from a Python tuple, such as (0, 2) or (0,). Other text is returned

@@ -32,6 +32,9 @@ bool qd_entry_is_null(const qd_field *field, const qd_entry *entry);
 
 bool qd_args_equal(qd_field_type type, const void *earlier, const qd_arg *later);
 
+/* Refuses a name that is empty, or has more than `most` bytes. */
+qd_status qd_check_name(const char *text, size_t most, const char *field, qd_error *err);
+
 /* Splits a JSON array, or comma-separated text, into entries without surrounding spaces. Any other value is a list of
  * one. */
 qd_status qd_read_list(qd_arena *arena, const qd_entry *entry, const char *field, qd_entries *out, qd_error *err);

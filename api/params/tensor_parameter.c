@@ -103,7 +103,7 @@ static qd_status read_named_tensors(const qd_context *context, const qd_field *f
     qsort(members.items, members.count, sizeof *members.items, qd_compare_names);
     for (size_t i = 0; i < members.count; i++) {
         const char *name = members.items[i].name;
-        QD_TRY(qd_check_name(name, field->name, err));
+        QD_TRY(qd_check_name(name, QD_MAX_NAME_BYTES, field->name, err));
         if (i > 0 && strcmp(name, members.items[i - 1].name) == 0)
             return qd_fail(err, QD_INVALID, field->name, "names '%s' twice; send each tensor once in a call", name);
         out->items[i].name = name;

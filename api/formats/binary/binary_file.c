@@ -23,10 +23,8 @@ qd_status qd_claimed_shape_check(const qd_shape *shape, const char *field, qd_er
 
 qd_status qd_check_names_differ(qd_arena *arena, qd_entries entries, qd_error *err)
 {
-    qd_entry *sorted = qd_arena_copy(arena, entries.items, entries.count, sizeof *sorted, err);
-    if (!sorted)
-        return qd_failure(err);
-    const char *repeated = qd_repeated_name(sorted, entries.count, sizeof *sorted);
+    const char *repeated;
+    QD_TRY(qd_find_repeated_name(arena, entries.items, entries.count, sizeof *entries.items, &repeated, err));
     return repeated ? qd_fail(err, QD_UNREADABLE, repeated, "two tensors have this name; give each its own") : QD_OK;
 }
 

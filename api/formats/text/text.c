@@ -97,13 +97,17 @@ int qd_compare_names(const void *a, const void *b)
     return strcmp(*(const char *const *)a, *(const char *const *)b);
 }
 
-const char *qd_repeated_name(void *items, size_t count, size_t size)
+qd_status qd_find_repeated_name(qd_arena *arena, const void *items, size_t count, size_t size, const char **out,
+                                qd_error *err)
 {
-    qsort(items, count, size, qd_compare_names);
-    for (const char *item = items; count > 1; item += size, count--)
+    char *item = qd_arena_copy(arena, items, count, size, err);
+    if (!item)
+        return qd_failure(err);
+    qsort(item, count, size, qd_compare_names);
+    for (*out = NULL; count > 1 && !*out; item += size, count--)
         if (qd_compare_names(item, item + size) == 0)
-            return *(const char *const *)(const void *)item;
-    return NULL;
+            *out = *(const char *const *)(const void *)item;
+    return QD_OK;
 }
 
 qd_excerpt qd_excerpt_of(qd_bytes text)

@@ -56,8 +56,9 @@ qd_status qd_text_decode(qd_arena *arena, qd_bytes text, qd_bytes *out, qd_error
 /* For qsort: orders structs whose first member is a name, as a `const char *`. */
 int qd_compare_names(const void *a, const void *b);
 
-/* Returns a name that two of `count` such structs have, or NULL. It sorts the structs, which have `size` bytes each. */
-const char *qd_repeated_name(void *items, size_t count, size_t size);
+/* Sets `*out` to a name that two of `count` such structs have, or to NULL. The structs have `size` bytes each. */
+qd_status qd_find_repeated_name(qd_arena *arena, const void *items, size_t count, size_t size, const char **out,
+                                qd_error *err);
 
 /* The start of a client's text, safe to quote in an error. It ends in "..." if it was cut. Control characters and
  * bytes that are not UTF-8 are written in hexadecimal, as in \x1b. */
