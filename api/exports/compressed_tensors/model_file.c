@@ -101,7 +101,7 @@ static qd_status write_dimensions(const qd_stream_part *part, qd_cursor *cursor,
 
 /* One tensor of the file. */
 typedef struct file_tensor {
-    const char *name;
+    const char *name; /* It comes first, for qd_compare_names. */
     qd_tensor tensor;
     qd_stream_part part;
 } file_tensor;
@@ -171,6 +171,7 @@ qd_status qd_send_model_file(const qd_checkpoint *checkpoint, qd_error *err)
 {
     qd_call *call = checkpoint->call;
     qd_buffer plan = {.arena = call->context.arena};
+    QD_TRY(qd_buffer_reserve(&plan, checkpoint->count * sizeof(file_tensor), err));
     qd_weight_source *sources = qd_arena_alloc(plan.arena, checkpoint->count, sizeof(*sources), err);
     if (!sources)
         return qd_failure(err);
