@@ -41,7 +41,8 @@ def mapped(shape: tuple[int, ...], dtype: DTypeLike, values: Any = 0) -> Array:
 
 
 @functools.cache
-def scratch() -> Array:
+def scratch(build: Path) -> Array:
+    """Each build has its own, because its arena keeps notes in this memory from one call to the next."""
     return mapped((SCRATCH_BYTES,), np.uint8)
 
 
@@ -51,7 +52,7 @@ def load(build: Path) -> ctypes.CDLL:
     for name, (result, *arguments) in SIGNATURES.items():
         function = getattr(library, f"bench_{name}")
         function.restype, function.argtypes = result, arguments
-    if not library.bench_start(os.environb.get(b"QUANTD_KERNELS"), scratch().ctypes.data, SCRATCH_BYTES):
+    if not library.bench_start(os.environb.get(b"QUANTD_KERNELS"), scratch(build).ctypes.data, SCRATCH_BYTES):
         raise RuntimeError(library.bench_error().decode())
     return library
 
