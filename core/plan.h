@@ -70,6 +70,7 @@ typedef struct qd_plan {
      * ahead; and the output is too large for the cache, so write it straight to memory. */
     bool prefetch;
     bool bypass_cache;
+    bool after_is_zero; /* Another hint: `after` holds only +0, so it need not take up room in the cache. */
     qd_rounding rounding;
     /* The lowest and highest code. If codes are stored, the element `codes` must be able to hold both, except that a
      * code of 2^31 is stored as 2^31 - 1. */

@@ -84,6 +84,7 @@ qd_status qd_scaling_from_scale(qd_arena *arena, const qd_scheme *scheme, size_t
         if (!plan.after)
             return qd_failure(err);
         plan.zero = zero_point;
+        plan.after_is_zero = !zero_point;
     }
     *out = (qd_scaling){.plan = plan, .scale = scale, .zero_point = zero_point};
     return QD_OK;

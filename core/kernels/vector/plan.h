@@ -111,7 +111,12 @@ INLINE void to_unclamped_codes(const qd_plan *plan, place here, floats v[VECTORS
         EACH (i)
             v[i] = round_down(v[i] + 0.5F);
     }
-    add(plan->after, here, v);
+    if (here.strided && plan->after && plan->after_is_zero) {
+        EACH (i)
+            v[i] += broadcast(0);
+    } else {
+        add(plan->after, here, v);
+    }
 }
 
 INLINE void clamp_codes(const qd_plan *plan, floats v[VECTORS])
