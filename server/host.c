@@ -68,14 +68,6 @@ static qd_status write_metrics(void *state, qd_buffer *out, qd_error *err)
     return qd_metrics_write(&server->metrics, out, err);
 }
 
-static void put_quota(qd_value *limits, const char *name, uint64_t quota)
-{
-    if (quota)
-        qd_put_int(limits, name, (int64_t)quota);
-    else
-        qd_put_null(limits, name);
-}
-
 static void put_limits(void *state, qd_value *limits)
 {
     const qd_options *options = &server_of(state)->options;
@@ -87,9 +79,9 @@ static void put_limits(void *state, qd_value *limits)
     qd_put_double(limits, "queue_timeout", options->queue_timeout);
     qd_put_double(limits, "client_timeout", options->client_timeout);
     qd_put_int(limits, "min_rate", (int64_t)options->min_rate);
-    put_quota(limits, "max_sessions", options->max_sessions);
-    put_quota(limits, "max_calibrators", options->max_calibrators);
-    put_quota(limits, "max_stored", options->max_stored);
+    qd_put_int_or_null(limits, "max_sessions", options->max_sessions != 0, (int64_t)options->max_sessions);
+    qd_put_int_or_null(limits, "max_calibrators", options->max_calibrators != 0, (int64_t)options->max_calibrators);
+    qd_put_int_or_null(limits, "max_stored", options->max_stored != 0, (int64_t)options->max_stored);
 }
 
 qd_host qd_caller_host(qd_caller *caller)

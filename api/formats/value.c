@@ -75,6 +75,11 @@ void qd_put_int(qd_value *parent, const char *name, int64_t integer)
     append(parent, (qd_value){QD_VALUE_SCALAR, QD_I64, name, .as.integer = integer});
 }
 
+void qd_put_int_or_null(qd_value *parent, const char *name, bool is_set, int64_t integer)
+{
+    append(parent, (qd_value){is_set ? QD_VALUE_SCALAR : QD_VALUE_NULL, QD_I64, name, .as.integer = integer});
+}
+
 void qd_put_double(qd_value *parent, const char *name, double number)
 {
     append(parent, (qd_value){isfinite(number) ? QD_VALUE_SCALAR : QD_VALUE_NULL, QD_F64, name, .as.number = number});

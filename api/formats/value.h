@@ -46,6 +46,7 @@ qd_value *qd_put_array(qd_value *parent, const char *name);
 void qd_put_null(qd_value *parent, const char *name);
 void qd_put_bool(qd_value *parent, const char *name, bool flag);
 void qd_put_int(qd_value *parent, const char *name, int64_t integer);
+void qd_put_int_or_null(qd_value *parent, const char *name, bool is_set, int64_t integer);
 void qd_put_double(qd_value *parent, const char *name, double number);
 void qd_put_float(qd_value *parent, const char *name, float number);
 void qd_put_text(qd_value *parent, const char *name, const char *text);

@@ -97,10 +97,8 @@ qd_status qd_scheme_from_args(const qd_scheme_args *args, const qd_scheme *base,
 
 static void put_axis(qd_value *object, const qd_scheme *scheme)
 {
-    if (scheme->axis_count == 0) {
-        qd_put_null(object, "axis");
-    } else if (scheme->axis_count == 1) {
-        qd_put_int(object, "axis", scheme->axes[0]);
+    if (scheme->axis_count <= 1) {
+        qd_put_int_or_null(object, "axis", scheme->axis_count == 1, scheme->axes[0]);
     } else {
         qd_value *axes = qd_put_array(object, "axis");
         for (size_t i = 0; i < scheme->axis_count; i++)
@@ -116,10 +114,7 @@ void qd_put_scheme(qd_value *object, const qd_scheme *scheme)
     qd_put_bool(object, "symmetric", scheme->symmetric);
     qd_put_bool(object, "narrow_range", scheme->narrow_range);
     put_axis(object, scheme);
-    if (scheme->block_size)
-        qd_put_int(object, "block_size", (int64_t)scheme->block_size);
-    else
-        qd_put_null(object, "block_size");
+    qd_put_int_or_null(object, "block_size", scheme->block_size != 0, (int64_t)scheme->block_size);
     qd_put_text(object, "convention", qd_convention_names[scheme->convention]);
 }
 

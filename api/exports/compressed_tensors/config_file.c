@@ -78,10 +78,7 @@ static qd_status put_config(qd_arena *arena, qd_value *config, const qd_checkpoi
         qd_put_null(group, "input_activations");
     qd_value *weights =
         put_codes(qd_put_object(group, "weights"), scheme, false, scheme->block_size ? "group" : "channel");
-    if (scheme->block_size != 0)
-        qd_put_int(weights, "group_size", (int64_t)scheme->block_size);
-    else
-        qd_put_null(weights, "group_size");
+    qd_put_int_or_null(weights, "group_size", scheme->block_size != 0, (int64_t)scheme->block_size);
     return QD_OK;
 }
 
