@@ -148,6 +148,6 @@ void qd_server_close(qd_server *server)
     qd_weight_cache_free(server->service.weight_cache);
     qd_workers_stop(server->service.workers);
     qd_memory_release_idle(&server->memory, INFINITY);
-    qd_tokens_clear(&server->tokens);
+    free(server->tokens.known.items);
     qd_metrics_clear(&server->metrics);
 }

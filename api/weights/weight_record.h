@@ -17,7 +17,7 @@
 enum { QD_SLAB_ELEMENTS = QD_CHUNK_BYTES / 8 };
 
 typedef struct qd_weight {
-    const char *name;
+    const char *name; /* It comes first, for qd_compare_names. */
     int64_t blob;
     qd_element element; /* The element that the tensor was sent in. */
     qd_shape shape;

@@ -6,17 +6,10 @@
 #include <string.h>
 #include <strings.h>
 
+#include "api/formats/text/text.h"
 #include "server/resources/system.h"
 
 #define FLAG "--token-file"
-
-static qd_bytes trimmed(const char *text, size_t length)
-{
-    while (length > 0 && strchr(" \t\r", text[length - 1]))
-        length--;
-    const size_t skipped = qd_min_size(strspn(text, " \t"), length);
-    return (qd_bytes){(const uint8_t *)text + skipped, length - skipped};
-}
 
 static qd_status hash_token(qd_bytes token, qd_token_digest *out, qd_error *err)
 {
@@ -38,17 +31,14 @@ static qd_status add_token(qd_token_list *list, qd_bytes token, size_t line, qd_
     return hash_token(token, &list->items[list->count++], err);
 }
 
-static qd_status add_tokens(qd_token_list *list, const char *text, qd_error *err)
+static qd_status add_tokens(qd_token_list *list, qd_bytes text, qd_error *err)
 {
-    static const char byte_order_mark[] = "\xef\xbb\xbf";
-    if (strncmp(text, byte_order_mark, strlen(byte_order_mark)) == 0)
-        text += strlen(byte_order_mark);
-    for (size_t line = 1; *text; line++) {
-        const size_t length = strcspn(text, "\n");
-        const qd_bytes token = trimmed(text, length);
+    if (qd_bytes_start_with(text, "\xef\xbb\xbf")) /* A byte order mark. */
+        text = qd_bytes_after(text, 3);
+    for (size_t line = 1; text.size > 0; line++) {
+        const qd_bytes token = qd_bytes_trim(qd_take_until(&text, '\n'));
         if (token.size > 0 && token.data[0] != '#')
             QD_TRY(add_token(list, token, line, err));
-        text += length + (text[length] == '\n');
     }
     if (list->count == 0)
         return qd_fail(err, QD_INVALID, FLAG, "the file holds no token; make one with: openssl rand -hex 32");
@@ -60,7 +50,7 @@ qd_status qd_tokens_load(qd_tokens *tokens, qd_error *err)
     char *text = NULL;
     QD_TRY(qd_read_small_file(tokens->path, FLAG, &text, err));
     qd_token_list list = {0};
-    const qd_status status = add_tokens(&list, text, err);
+    const qd_status status = add_tokens(&list, qd_bytes_of(text), err);
     explicit_bzero(text, strlen(text));
     free(text);
     if (status == QD_OK) {
@@ -74,21 +64,14 @@ qd_status qd_tokens_load(qd_tokens *tokens, qd_error *err)
     return status;
 }
 
-void qd_tokens_clear(qd_tokens *tokens)
-{
-    free(tokens->known.items);
-    tokens->known = (qd_token_list){0};
-}
-
 qd_status qd_tokens_check(qd_tokens *tokens, const char *authorization, qd_error *err)
 {
     static const char scheme[] = "Bearer ";
     if (!authorization || strncasecmp(authorization, scheme, strlen(scheme)) != 0)
         return qd_fail(err, QD_UNAUTHORIZED, "Authorization",
                        "this daemon needs a token; send the header 'Authorization: Bearer TOKEN'");
-    const char *text = authorization + strlen(scheme);
     qd_token_digest given;
-    QD_TRY(hash_token(trimmed(text, strlen(text)), &given, err));
+    QD_TRY(hash_token(qd_bytes_trim(qd_bytes_of(authorization + strlen(scheme))), &given, err));
 
     unsigned matches = 0;
     pthread_mutex_lock(&tokens->lock);

@@ -16,7 +16,7 @@ typedef struct qd_token_list {
     size_t count;
 } qd_token_list;
 
-/* Start from `{.path = path, .lock = PTHREAD_MUTEX_INITIALIZER}`. All threads share it. */
+/* Start from `{.path = path, .lock = PTHREAD_MUTEX_INITIALIZER}`. All threads share it. Free `known.items` last. */
 typedef struct qd_tokens {
     const char *path;
     pthread_mutex_t lock;
@@ -26,7 +26,6 @@ typedef struct qd_tokens {
 /* Replaces the known tokens with those in the file, or keeps them if that fails. The file has one token a line; blank
  * lines and lines that begin with # are skipped. */
 qd_status qd_tokens_load(qd_tokens *tokens, qd_error *err);
-void qd_tokens_clear(qd_tokens *tokens);
 
 /* Returns QD_UNAUTHORIZED unless `authorization`, the Authorization header or NULL, holds a known token. */
 qd_status qd_tokens_check(qd_tokens *tokens, const char *authorization, qd_error *err);

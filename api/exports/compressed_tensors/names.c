@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "api/exports/compressed_tensors/checkpoint.h"
+#include "api/formats/text/text.h"
 #include "api/params/globs.h"
 
 size_t qd_module_length(const qd_weight *weight)
@@ -19,17 +20,12 @@ const char *qd_layer_name(const qd_weight *weight)
     return start;
 }
 
-static int compare_name(const void *name, const void *weight)
-{
-    return strcmp(name, ((const qd_weight *)weight)->name);
-}
-
 const qd_weight *qd_checkpoint_find(const qd_checkpoint *checkpoint, const char *prefix, size_t length,
                                     const char *suffix)
 {
     char name[2 * QD_MAX_NAME_BYTES];
     snprintf(name, sizeof(name), "%.*s%s", (int)length, prefix, suffix);
-    return bsearch(name, checkpoint->weights, checkpoint->count, sizeof(*checkpoint->weights), compare_name);
+    return bsearch(&(const char *){name}, checkpoint->weights, checkpoint->count, sizeof(qd_weight), qd_compare_names);
 }
 
 bool qd_matches_any(const char *globs, const char *name)

@@ -36,8 +36,7 @@ qd_status qd_npy_header_size(qd_bytes start, const char *field, size_t *out, qd_
  * front of `text`, or returns false if that token is not there. */
 static bool take(qd_bytes *text, const char *word)
 {
-    while (text->size > 0 && qd_is_space((char)text->data[0]))
-        *text = qd_bytes_after(*text, 1);
+    *text = qd_bytes_trim(*text);
     const bool found = qd_bytes_start_with(*text, word);
     *text = qd_bytes_after(*text, found ? strlen(word) : 0);
     return found;
