@@ -130,4 +130,9 @@ qd_status qd_call_write(qd_call *call, const qd_write *write, qd_error *err);
  * depends on the whole body, so call this from the handler and not from a sink. */
 qd_status qd_call_new_session_id(qd_call *call, const char **out, qd_error *err);
 
+/* Handlers for a route that is one transaction. For the first, the route's `variant` points to a qd_store_work, whose
+ * state is the call. For the second it is a qd_write with only `kind` and `work` set, whose state is `args`. */
+qd_status qd_handle_read(qd_call *call, const void *args, qd_error *err);
+qd_status qd_handle_write(qd_call *call, const void *args, qd_error *err);
+
 #endif

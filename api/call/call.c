@@ -187,3 +187,9 @@ void qd_call_free(qd_call *call)
     if (call)
         qd_arena_free(call->context.arena);
 }
+
+qd_status qd_handle_read(qd_call *call, const void *args, qd_error *err)
+{
+    (void)args;
+    return qd_store_read(call->service->store, *(const qd_store_work *)call->route->variant, call, err);
+}

@@ -187,3 +187,11 @@ qd_status qd_call_write(qd_call *call, const qd_write *write, qd_error *err)
     QD_TRY(qd_call_restart_reply(call, err));
     return qd_store_remove(call->service->store, run_write, exchange, err);
 }
+
+qd_status qd_handle_write(qd_call *call, const void *args, qd_error *err)
+{
+    qd_write write = *(const qd_write *)call->route->variant;
+    write.session = ((const qd_text_arg *)args)->value;
+    write.state = (void *)args;
+    return qd_call_write(call, &write, err);
+}

@@ -8,7 +8,7 @@
 
 /* The routes share this struct. The table of fields of each route names the members that it uses. */
 typedef struct calibrator_args {
-    qd_text_arg session;
+    qd_text_arg session; /* It comes first, for qd_handle_write. */
     qd_text_arg name;
     qd_settings_args settings;
     qd_reading_args reading;
@@ -180,16 +180,12 @@ static qd_status freeze_calibrators(qd_call *call, qd_txn *txn, const qd_session
     return answer_with_changed(call, session->id, &list, err);
 }
 
-/* The route's `variant` is a qd_write with only `kind` and `work` set. */
 static qd_status handle_write(qd_call *call, const void *untyped, qd_error *err)
 {
-    calibrator_args args = *(const calibrator_args *)untyped;
-    qd_write write = *(const qd_write *)call->route->variant;
-    write.session = args.session.value;
-    write.state = &args;
-    qd_calibrator_lock lock = {.session = args.session.value, .name = args.name.value};
+    const calibrator_args *args = untyped;
+    qd_calibrator_lock lock = {.session = args->session.value, .name = args->name.value};
     qd_lock_calibrator(call->service->calibrator_locks, &lock);
-    const qd_status status = qd_call_write(call, &write, err);
+    const qd_status status = qd_handle_write(call, args, err);
     qd_unlock_calibrator(call->service->calibrator_locks, &lock);
     return status;
 }

@@ -6,7 +6,7 @@
 
 /* The four routes share this struct, and each one's table of fields names the members that it uses. */
 typedef struct session_args {
-    qd_text_arg session;
+    qd_text_arg session; /* It comes first, for qd_handle_write. */
     qd_int_arg ttl_seconds;
     qd_int_arg limit;
     qd_text_arg after;
@@ -110,26 +110,12 @@ static qd_status read_session(qd_txn *txn, void *state, qd_error *err)
     return answer_with_session(call, txn, ((const session_args *)call->args)->session.value, err);
 }
 
-/* The route's `variant` points to the qd_store_work that makes the reply. */
-static qd_status handle_read(qd_call *call, const void *args, qd_error *err)
-{
-    (void)args;
-    return qd_store_read(call->service->store, *(const qd_store_work *)call->route->variant, call, err);
-}
-
 static qd_status delete_session(qd_call *call, qd_txn *txn, const qd_session *session, void *state, qd_error *err)
 {
     (void)state;
     qd_put_text(call->reply, "session", session->id);
     qd_put_bool(call->reply, "deleted", true);
     return qd_store_delete_session(txn, session->id, err);
-}
-
-static qd_status handle_delete(qd_call *call, const void *untyped, qd_error *err)
-{
-    const session_args *args = untyped;
-    const qd_write write = {.kind = QD_WRITE_REMOVING, .session = args->session.value, .work = delete_session};
-    return qd_call_write(call, &write, err);
 }
 
 const qd_route qd_session_routes[] = {
@@ -147,7 +133,7 @@ const qd_route qd_session_routes[] = {
         .summary = "List sessions in pages, by id.",
         .fields = list_fields,
         .args_size = sizeof(session_args),
-        .handle = handle_read,
+        .handle = qd_handle_read,
         .variant = &(const qd_store_work){read_page},
     },
     {
@@ -156,7 +142,7 @@ const qd_route qd_session_routes[] = {
         .summary = "Read what a session holds and when it expires. This does not count as a use.",
         .fields = one_fields,
         .args_size = sizeof(session_args),
-        .handle = handle_read,
+        .handle = qd_handle_read,
         .variant = &(const qd_store_work){read_session},
     },
     {
@@ -165,7 +151,8 @@ const qd_route qd_session_routes[] = {
         .summary = "Delete a session, with its calibrators and weights.",
         .fields = one_fields,
         .args_size = sizeof(session_args),
-        .handle = handle_delete,
+        .handle = qd_handle_write,
+        .variant = &(const qd_write){.kind = QD_WRITE_REMOVING, .work = delete_session},
     },
     {0},
 };

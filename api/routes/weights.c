@@ -7,7 +7,7 @@
 enum { STREAMED_FROM = 1 << 20 };
 
 typedef struct weight_args {
-    qd_text_arg session;
+    qd_text_arg session; /* It comes first, for qd_handle_write. */
     qd_text_arg name;
     qd_bool_arg quantized;
 } weight_args;
@@ -105,52 +105,31 @@ static qd_status handle_get(qd_call *call, const void *arguments, qd_error *err)
     return QD_OK;
 }
 
-typedef struct listing {
-    qd_arena *arena;
-    const char *session;
+static qd_status list_weights(qd_txn *txn, void *state, qd_error *err)
+{
+    qd_call *call = state;
+    const char *session = ((const weight_args *)call->args)->session.value;
     qd_record *records;
     size_t count;
-} listing;
-
-static qd_status list_records(qd_txn *txn, void *state, qd_error *err)
-{
-    listing *list = state;
-    QD_TRY(qd_store_use_session(txn, list->session, err));
-    return qd_store_list_records(txn, list->arena, QD_RECORD_WEIGHT, list->session, false, &list->records, &list->count,
-                                 err);
-}
-
-static qd_status handle_list(qd_call *call, const void *arguments, qd_error *err)
-{
-    const weight_args *args = arguments;
-    listing list = {.arena = call->context.arena, .session = args->session.value};
-    QD_TRY(qd_store_read(call->service->store, list_records, &list, err));
+    QD_TRY(qd_store_use_session(txn, session, err));
+    QD_TRY(qd_store_list_records(txn, call->context.arena, QD_RECORD_WEIGHT, session, false, &records, &count, err));
     qd_weight *weights;
-    QD_TRY(qd_weight_decode_all(list.arena, list.records, list.count, &weights, err));
-    qd_put_text(call->reply, "session", list.session);
-    qd_put_weight_sizes(call->reply, weights, list.count);
+    QD_TRY(qd_weight_decode_all(call->context.arena, records, count, &weights, err));
+    qd_put_text(call->reply, "session", session);
+    qd_put_weight_sizes(call->reply, weights, count);
     qd_value *members = qd_put_object(call->reply, "weights");
-    for (size_t i = 0; i < list.count; i++)
+    for (size_t i = 0; i < count; i++)
         qd_put_weight(qd_put_object(members, weights[i].name), &weights[i]);
     return QD_OK;
 }
 
-static qd_status delete_record(qd_call *call, qd_txn *txn, const qd_session *session, void *state, qd_error *err)
+static qd_status delete_weight(qd_call *call, qd_txn *txn, const qd_session *session, void *state, qd_error *err)
 {
-    const char *const *name = state;
+    const weight_args *args = state;
     qd_put_text(call->reply, "session", session->id);
-    qd_put_text(call->reply, "name", *name);
+    qd_put_text(call->reply, "name", args->name.value);
     qd_put_bool(call->reply, "deleted", true);
-    return qd_store_delete_record(txn, QD_RECORD_WEIGHT, session->id, *name, err);
-}
-
-static qd_status handle_delete(qd_call *call, const void *arguments, qd_error *err)
-{
-    const weight_args *args = arguments;
-    const char *name = args->name.value;
-    const qd_write write = {
-        .kind = QD_WRITE_REMOVING, .session = args->session.value, .work = delete_record, .state = &name};
-    return qd_call_write(call, &write, err);
+    return qd_store_delete_record(txn, QD_RECORD_WEIGHT, session->id, args->name.value, err);
 }
 
 static const qd_field list_fields[] = {
@@ -177,7 +156,8 @@ const qd_route qd_weight_routes[] = {
      .summary = "List the weights, with their sizes and reports",
      .fields = list_fields,
      .args_size = sizeof(weight_args),
-     .handle = handle_list},
+     .handle = qd_handle_read,
+     .variant = &(const qd_store_work){list_weights}},
     {.methods = QD_GET,
      .path = "/sessions/{session}/weights/{name}",
      .summary = "Read a weight, dequantized or as codes",
@@ -190,6 +170,7 @@ const qd_route qd_weight_routes[] = {
      .summary = "Delete a weight",
      .fields = weight_fields,
      .args_size = sizeof(weight_args),
-     .handle = handle_delete},
+     .handle = qd_handle_write,
+     .variant = &(const qd_write){.kind = QD_WRITE_REMOVING, .work = delete_weight}},
     {0},
 };
