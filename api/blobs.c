@@ -41,9 +41,7 @@ struct qd_blob_writer {
 
 qd_status qd_blob_writer_new(qd_arena *arena, qd_store *store, qd_blob_writer **out, qd_error *err)
 {
-    qd_blob_writer *writer = qd_arena_zeroed(arena, 1, sizeof(*writer), err);
-    if (!writer)
-        return qd_failure(err);
+    qd_blob_writer *writer = QD_TRY_NEW(qd_arena_zeroed(arena, 1, sizeof(*writer), err));
     writer->store = store;
     writer->bytes.arena = arena;
     *out = writer;

@@ -41,9 +41,7 @@ qd_status qd_early_range_begin(qd_call *call, const qd_scheme *scheme, qd_error 
         layout.groups > qd_min_size(MOST_GROUPS, layout.count / LEAST_PER_GROUP))
         return QD_OK;
 
-    early_range *early = call->state = qd_arena_alloc(call->context.arena, 1, sizeof *early, err);
-    if (!early)
-        return qd_failure(err);
+    early_range *early = call->state = QD_TRY_NEW(qd_arena_alloc(call->context.arena, 1, sizeof *early, err));
     *early = (early_range){.scheme = *scheme, .layout = layout, .element = element};
     QD_TRY(qd_extremes_init(call->context.arena, layout.groups, false, &early->extremes, err));
     early->min = (qd_tensor){QD_F32, layout.group_shape, early->extremes.min};

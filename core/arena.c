@@ -191,9 +191,7 @@ qd_status qd_buffer_reserve(qd_buffer *buffer, size_t extra, qd_error *err)
         return qd_fail(err, QD_TOO_LARGE, NULL, "%zu more bytes cannot fit in memory; send less", extra);
 
     const size_t capacity = qd_max_size(needed, buffer->capacity * 2);
-    uint8_t *grown = qd_arena_alloc(buffer->arena, capacity, 1, err);
-    if (!grown)
-        return qd_failure(err);
+    uint8_t *grown = QD_TRY_NEW(qd_arena_alloc(buffer->arena, capacity, 1, err));
     if (buffer->data) {
         memcpy(grown, buffer->data, buffer->size);
         if (buffer->capacity > LARGEST_SHARED)

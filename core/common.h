@@ -41,6 +41,15 @@ static inline qd_status qd_failure(const qd_error *err)
             return tried_status;                                                                                       \
     } while (0)
 
+/* QD_TRY for a call that returns a pointer, or NULL after filling the caller's `err`. Gives the pointer. */
+#define QD_TRY_NEW(call)                                                                                               \
+    __extension__({                                                                                                    \
+        __typeof__(call) const tried_pointer = (call);                                                                 \
+        if (!tried_pointer)                                                                                            \
+            return qd_failure(err);                                                                                    \
+        tried_pointer;                                                                                                 \
+    })
+
 static inline size_t qd_min_size(size_t a, size_t b)
 {
     return a < b ? a : b;

@@ -23,9 +23,7 @@ qd_status qd_tensor_to_floats(const qd_context *context, const qd_tensor *tensor
         *out = source;
         return QD_OK;
     }
-    float *floats = qd_tensor_new(context->arena, QD_F32, &source.shape, out, err);
-    if (!floats)
-        return qd_failure(err);
+    float *floats = QD_TRY_NEW(qd_tensor_new(context->arena, QD_F32, &source.shape, out, err));
     context->kernels->widen(source.element, qd_tensor_count(&source), source.data, floats);
     return QD_OK;
 }
@@ -125,9 +123,7 @@ qd_status qd_tensor_to_integers(const qd_context *context, const qd_tensor *tens
     *out = *tensor;
     if (tensor->element == element)
         return QD_OK;
-    uint8_t *data = qd_tensor_new(context->arena, element, &tensor->shape, out, err);
-    if (!data)
-        return qd_failure(err);
+    uint8_t *data = QD_TRY_NEW(qd_tensor_new(context->arena, element, &tensor->shape, out, err));
 
     const double low = integer_bounds[element].low, high = integer_bounds[element].high;
     const size_t total = qd_tensor_count(tensor), size = qd_element_size(element);

@@ -285,9 +285,7 @@ qd_status qd_plan_fake_quantize(const qd_plan_job *job, const qd_tensor *input, 
 
 static qd_status round_sums(const qd_plan_job *job, const double *sums, qd_tensor *out, qd_error *err)
 {
-    float *rounded = qd_tensor_new(job->context->arena, QD_F32, &job->layout->group_shape, out, err);
-    if (!rounded)
-        return qd_failure(err);
+    float *rounded = QD_TRY_NEW(qd_tensor_new(job->context->arena, QD_F32, &job->layout->group_shape, out, err));
     for (size_t group = 0; group < job->layout->groups; group++) {
         rounded[group] = (float)sums[group];
         if (!isfinite(rounded[group]))
@@ -301,15 +299,11 @@ qd_status qd_plan_gradient(const qd_plan_job *job, const qd_tensor *input, const
                            qd_tensor *output, qd_sums sums, qd_error *err)
 {
     pass self = {job, gradient_tile, .input = input, .gradients = gradients, .sum_kind = sums.kind};
-    self.output = qd_tensor_new(job->context->arena, QD_F32, &job->layout->shape, output, err);
-    if (!self.output)
-        return qd_failure(err);
+    self.output = QD_TRY_NEW(qd_tensor_new(job->context->arena, QD_F32, &job->layout->shape, output, err));
     if (sums.kind == QD_SUM_NOTHING)
         return run(self, NULL, err);
 
-    self.first_sums = qd_arena_zeroed(job->context->arena, job->layout->groups, 2 * sizeof(double), err);
-    if (!self.first_sums)
-        return qd_failure(err);
+    self.first_sums = QD_TRY_NEW(qd_arena_zeroed(job->context->arena, job->layout->groups, 2 * sizeof(double), err));
     self.second_sums = self.first_sums + job->layout->groups;
     QD_TRY(run(self, NULL, err));
     QD_TRY(round_sums(job, self.first_sums, sums.first, err));

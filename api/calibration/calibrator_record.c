@@ -72,9 +72,7 @@ qd_status qd_list_calibrators(qd_txn *txn, const qd_calibrator_query *query, con
     if (!name)
         QD_TRY(qd_store_list_records(txn, query->arena, QD_RECORD_CALIBRATOR, query->session,
                                      query->depth >= QD_READ_SUMMARY, &records, &out->count, err));
-    out->items = qd_arena_alloc(query->arena, out->count, sizeof *out->items, err);
-    if (!out->items)
-        return qd_failure(err);
+    out->items = QD_TRY_NEW(qd_arena_alloc(query->arena, out->count, sizeof *out->items, err));
     if (name)
         return get_calibrator(txn, query, name, out->items, err);
     for (size_t i = 0; i < out->count; i++)

@@ -89,9 +89,7 @@ qd_status qd_store_contribution(qd_txn *txn, qd_arena *arena, const char *sessio
     QD_TRY(qd_put_calibrator(txn, arena, session, record, err));
     if (!record->stored.track_amax || added->summary.batches == 0)
         return QD_OK;
-    const float *amaxs = added->is_batch ? qd_observed_amaxs(arena, &added->summary, err) : added->amaxs;
-    if (!amaxs)
-        return qd_failure(err);
+    const float *amaxs = added->is_batch ? QD_TRY_NEW(qd_observed_amaxs(arena, &added->summary, err)) : added->amaxs;
     const size_t size = (size_t)added->summary.batches * qd_summary_groups(&added->summary) * sizeof *amaxs;
     return qd_store_append_history(txn, session, added->name, (qd_bytes){(const uint8_t *)amaxs, size}, err);
 }

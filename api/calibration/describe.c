@@ -26,10 +26,8 @@ static void put_channels(qd_value *object, const char *name, const qd_summary *s
 qd_status qd_put_progress(qd_arena *arena, qd_value *object, const qd_summary *summary, qd_error *err)
 {
     const size_t groups = qd_summary_groups(summary);
-    const float *observed = qd_observed_amaxs(arena, summary, err);
-    float *min = observed ? qd_arena_zeroed(arena, groups, 2 * sizeof *min, err) : NULL;
-    if (!min)
-        return qd_failure(err);
+    const float *observed = QD_TRY_NEW(qd_observed_amaxs(arena, summary, err));
+    float *min = QD_TRY_NEW(qd_arena_zeroed(arena, groups, 2 * sizeof *min, err));
     float *max = min + groups;
     for (size_t group = 0; group < groups; group++) {
         if (qd_group_has_values(summary, group)) {
@@ -107,12 +105,10 @@ qd_status qd_put_histogram(qd_arena *arena, qd_value *object, const qd_stored_ca
     const qd_summary *summary = &stored->summary;
     const qd_shape shape = qd_vector_shape(summary->histogram.buckets);
     qd_tensor low_edges, high_edges, bucket_counts;
-    const qd_bucket *buckets = qd_histogram_by_magnitude(arena, &summary->histogram, err);
-    float *low = buckets ? qd_tensor_new(arena, QD_F32, &shape, &low_edges, err) : NULL;
-    float *high = low ? qd_tensor_new(arena, QD_F32, &shape, &high_edges, err) : NULL;
-    int64_t *counts = high ? qd_tensor_new(arena, QD_I64, &shape, &bucket_counts, err) : NULL;
-    if (!counts)
-        return qd_failure(err);
+    const qd_bucket *buckets = QD_TRY_NEW(qd_histogram_by_magnitude(arena, &summary->histogram, err));
+    float *low = QD_TRY_NEW(qd_tensor_new(arena, QD_F32, &shape, &low_edges, err));
+    float *high = QD_TRY_NEW(qd_tensor_new(arena, QD_F32, &shape, &high_edges, err));
+    int64_t *counts = QD_TRY_NEW(qd_tensor_new(arena, QD_I64, &shape, &bucket_counts, err));
 
     /* The reply lists buckets by rising value, and `buckets` has them by falling magnitude. So the negative ones fill
      * the list from its start, and the positive ones from its end. */
@@ -135,9 +131,7 @@ qd_status qd_put_histogram(qd_arena *arena, qd_value *object, const qd_stored_ca
 qd_status qd_settings_for_list(qd_arena *arena, const qd_calibrator_list *list, const qd_reading_args *reading,
                                const qd_scheme_args *scheme, qd_calibrator_settings **settings, qd_error *err)
 {
-    *settings = qd_arena_alloc(arena, list->count, sizeof **settings, err);
-    if (!*settings)
-        return qd_failure(err);
+    *settings = QD_TRY_NEW(qd_arena_alloc(arena, list->count, sizeof **settings, err));
     bool any_histogram = false;
     for (size_t i = 0; i < list->count; i++)
         any_histogram |= qd_keeps_histogram(&list->items[i].stored.settings);

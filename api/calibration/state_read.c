@@ -229,9 +229,7 @@ static qd_status read_settings(const qd_context *context, const qd_entries *memb
 static qd_status read_entry(state_reader *reader, qd_bytes text, qd_contribution *out, qd_error *err)
 {
     const qd_context *context = reader->context;
-    qd_settings_args *asked = qd_arena_zeroed(context->arena, 1, sizeof *asked, err);
-    if (!asked)
-        return qd_failure(err);
+    qd_settings_args *asked = QD_TRY_NEW(qd_arena_zeroed(context->arena, 1, sizeof *asked, err));
     qd_entries members;
     entry_args entry = {0};
     QD_TRY(qd_json_read_members(context->arena, text, "manifest", &members, err));

@@ -35,9 +35,7 @@ static qd_status append_arrays(qd_buffer *parts, const qd_calibrator_record *rec
 static qd_status append_manifest(const qd_context *context, const qd_calibrator_list *list, qd_buffer *out,
                                  qd_error *err)
 {
-    qd_value *root = qd_value_new_root(context->arena, err);
-    if (!root)
-        return qd_failure(err);
+    qd_value *root = QD_TRY_NEW(qd_value_new_root(context->arena, err));
     qd_value *entries = qd_put_array(root, "manifest");
     for (size_t i = 0; i < list->count; i++)
         put_entry(qd_put_object(entries, NULL), &list->items[i]);

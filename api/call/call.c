@@ -94,9 +94,7 @@ static qd_status begin(qd_exchange *exchange, const qd_request *request, qd_erro
         return qd_route_explain_miss(call->service->routes, request->method, request->target, exchange->allow, err);
 
     QD_TRY(qd_call_restart_reply(call, err));
-    void *args = qd_arena_zeroed(arena, 1, call->route->args_size, err);
-    if (!args)
-        return qd_failure(err);
+    void *args = QD_TRY_NEW(qd_arena_zeroed(arena, 1, call->route->args_size, err));
     call->args = args;
     exchange->binder.context = &call->context;
     qd_binder_add(&exchange->binder, call->route->fields, args);

@@ -27,12 +27,8 @@ qd_status qd_retry_key_new(qd_arena *arena, const qd_request *request, qd_retry_
         return qd_fail(err, QD_INVALID, "Idempotency-Key", "must be 1 to %d printable ASCII characters; use a UUID",
                        QD_MAX_KEY_BYTES);
 
-    qd_retry_key *key = qd_arena_zeroed(arena, 1, sizeof *key, err);
-    if (!key)
-        return qd_failure(err);
-    key->text = qd_arena_text(arena, text, length, err);
-    if (!key->text)
-        return qd_failure(err);
+    qd_retry_key *key = QD_TRY_NEW(qd_arena_zeroed(arena, 1, sizeof *key, err));
+    key->text = QD_TRY_NEW(qd_arena_text(arena, text, length, err));
     XXH3_128bits_reset(&key->request_hash);
     const char *const parts[] = {text, request->method, request->target};
     for (size_t i = 0; i < QD_COUNT(parts); i++)
@@ -75,20 +71,14 @@ qd_status qd_call_new_session_id(qd_call *call, const char **out, qd_error *err)
 static qd_status encode_headers(qd_arena *arena, const qd_response *response, const char **out, qd_error *err)
 {
     *out = NULL;
-    for (size_t i = 0; i < response->header_count; i++) {
-        *out = qd_arena_format(arena, err, "%s%s\n%s\n", *out ? *out : "", response->headers[i].name,
-                               response->headers[i].value);
-        if (!*out)
-            return qd_failure(err);
-    }
+    for (const qd_header *header = response->headers; header < response->headers + response->header_count; header++)
+        *out = QD_TRY_NEW(qd_arena_format(arena, err, "%s%s\n%s\n", *out ? *out : "", header->name, header->value));
     return QD_OK;
 }
 
 static qd_status decode_headers(qd_arena *arena, const char *lines, qd_response *response, qd_error *err)
 {
-    char *rest = qd_arena_text(arena, lines, strlen(lines), err);
-    if (!rest)
-        return qd_failure(err);
+    char *rest = QD_TRY_NEW(qd_arena_text(arena, lines, strlen(lines), err));
     while (rest && strchr(rest, '\n') && response->header_count < QD_MAX_RESPONSE_HEADERS) {
         const char *name = strsep(&rest, "\n");
         qd_response_add_header(response, name, strsep(&rest, "\n"));

@@ -142,9 +142,7 @@ void qd_call_stream(qd_call *call, const char *content_type, qd_stream stream)
 
 qd_status qd_call_add_header(qd_call *call, const char *name, const char *value, qd_error *err)
 {
-    const char *copy = qd_arena_text(call->context.arena, value, strlen(value), err);
-    if (!copy)
-        return qd_failure(err);
+    const char *copy = QD_TRY_NEW(qd_arena_text(call->context.arena, value, strlen(value), err));
     qd_response_add_header(&qd_exchange_of(call)->response, name, copy);
     return QD_OK;
 }

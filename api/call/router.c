@@ -96,9 +96,8 @@ qd_status qd_route_bind_path(qd_binder *binder, const qd_route *route, const cha
         const qd_bytes field = qd_take_until(&pattern, '/'), segment = qd_take_until(&path, '/');
         if (field.size == 0 || field.data[0] != '{')
             continue;
-        qd_entry entry = {.name = qd_arena_text(arena, field.data + 1, field.size - 2, err), .kind = QD_ENTRY_TEXT};
-        if (!entry.name)
-            return qd_failure(err);
+        qd_entry entry = {.name = QD_TRY_NEW(qd_arena_text(arena, field.data + 1, field.size - 2, err)),
+                          .kind = QD_ENTRY_TEXT};
         QD_TRY(qd_url_decode(arena, segment, '+', entry.name, &entry.text, err));
         QD_TRY(qd_bind_entries(binder, &(qd_entries){&entry, 1}, err));
     }

@@ -73,9 +73,7 @@ qd_status qd_export_tensorrt(qd_call *call, const qd_calibrator_list *list, cons
 {
     qd_arena *arena = call->context.arena;
     qd_buffer text = {.arena = arena};
-    const char *header = qd_arena_format(arena, err, "TRT-%" PRId64 "-EntropyCalibration2\n", version);
-    if (!header)
-        return qd_failure(err);
+    const char *header = QD_TRY_NEW(qd_arena_format(arena, err, "TRT-%" PRId64 "-EntropyCalibration2\n", version));
     QD_TRY(qd_buffer_append(&text, header, strlen(header), err));
     for (size_t i = 0; i < list->count; i++)
         QD_TRY(append_tensorrt_line(&text, &list->items[i], first_of(&ranges[i].amax), err));
@@ -103,9 +101,7 @@ qd_status qd_export_pytorch_quantization(qd_call *call, const qd_calibrator_list
 {
     for (size_t i = 0; i < list->count; i++) {
         const qd_calibrator_record *item = &list->items[i];
-        const char *name = qd_arena_format(call->context.arena, err, "%s._amax", item->name);
-        if (!name)
-            return qd_failure(err);
+        const char *name = QD_TRY_NEW(qd_arena_format(call->context.arena, err, "%s._amax", item->name));
         qd_put_tensor(call->reply, name, &(qd_tensor){QD_F32, quantizer_shape(&item->stored), ranges[i].amax.data});
     }
     return qd_call_encode_as(call, QD_REPLY_SAFETENSORS, err);

@@ -77,9 +77,7 @@ static qd_status check_either_limit(const qd_body_reader *reader, uint64_t size,
 qd_status qd_body_reader_new(const qd_context *context, const qd_body_options *options, qd_body_reader **out,
                              qd_error *err)
 {
-    qd_body_reader *reader = qd_arena_alloc(context->arena, 1, sizeof *reader, err);
-    if (!reader)
-        return qd_failure(err);
+    qd_body_reader *reader = QD_TRY_NEW(qd_arena_alloc(context->arena, 1, sizeof *reader, err));
     *reader = (qd_body_reader){.arena = context->arena, .options = *options, .buffered.arena = context->arena};
     *out = reader;
     return options->declared_size < 0 ? QD_OK : check_either_limit(reader, (uint64_t)options->declared_size, err);

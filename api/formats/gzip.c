@@ -33,10 +33,8 @@ static void leave_to_arena(void *state, void *memory)
 
 qd_status qd_gzip_new(qd_arena *arena, qd_gzip **out, qd_error *err)
 {
-    qd_gzip *gzip = qd_arena_alloc(arena, 1, sizeof *gzip, err);
-    uint8_t *piece = gzip ? qd_arena_alloc(arena, PIECE_SIZE, 1, err) : NULL;
-    if (!piece)
-        return qd_failure(err);
+    qd_gzip *gzip = QD_TRY_NEW(qd_arena_alloc(arena, 1, sizeof *gzip, err));
+    uint8_t *piece = QD_TRY_NEW(qd_arena_alloc(arena, PIECE_SIZE, 1, err));
     *gzip = (qd_gzip){{.zalloc = allocate, .zfree = leave_to_arena, .opaque = gzip}, arena, err, piece, false};
     const int result = inflateInit2(&gzip->stream, GZIP_WINDOW_BITS);
     if (result == Z_MEM_ERROR)

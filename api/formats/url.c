@@ -8,9 +8,7 @@
 
 qd_status qd_url_decode(qd_arena *arena, qd_bytes text, uint8_t plus, const char *field, qd_bytes *out, qd_error *err)
 {
-    uint8_t *decoded = qd_arena_alloc(arena, text.size + 1, 1, err);
-    if (!decoded)
-        return qd_failure(err);
+    uint8_t *decoded = QD_TRY_NEW(qd_arena_alloc(arena, text.size + 1, 1, err));
     size_t size = 0;
     for (size_t i = 0; i < text.size; i++) {
         if (text.data[i] != '%') {
@@ -40,9 +38,7 @@ qd_status qd_url_read_query(qd_arena *arena, qd_bytes query, qd_entries *out, qd
     if (count > QD_MAX_QUERY_PARAMETERS)
         return qd_fail(err, QD_TOO_LARGE, "query", "has %zu parameters, and the limit is %d; send lists in the body",
                        count, QD_MAX_QUERY_PARAMETERS);
-    *out = (qd_entries){qd_arena_alloc(arena, count, sizeof *out->items, err), 0};
-    if (!out->items)
-        return qd_failure(err);
+    *out = (qd_entries){QD_TRY_NEW(qd_arena_alloc(arena, count, sizeof *out->items, err)), 0};
 
     while (query.size > 0) {
         qd_bytes pair = qd_take_until(&query, '&');

@@ -157,9 +157,7 @@ static qd_status bind_list(const qd_binder *binder, const qd_binding *list, cons
     if (is_given(list))
         return refuse_twice(list->field, err);
 
-    qd_entry *items = qd_arena_zeroed(binder->context->arena, count, sizeof *items, err);
-    if (!items)
-        return qd_failure(err);
+    qd_entry *items = QD_TRY_NEW(qd_arena_zeroed(binder->context->arena, count, sizeof *items, err));
     for (size_t i = 0; i < entries->count; i++) {
         const qd_entry *entry = &entries->items[i];
         if (find_list(binder, entry, &index) != list)

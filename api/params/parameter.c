@@ -64,9 +64,7 @@ qd_status qd_read_list(qd_arena *arena, const qd_entry *entry, const char *field
     if (count > QD_MAX_TENSORS)
         return qd_fail(err, QD_TOO_LARGE, field, "lists %zu items, and text may list %d; send it as a tensor", count,
                        QD_MAX_TENSORS);
-    *out = (qd_entries){qd_arena_alloc(arena, count, sizeof *out->items, err), count};
-    if (!out->items)
-        return qd_failure(err);
+    *out = (qd_entries){QD_TRY_NEW(qd_arena_alloc(arena, count, sizeof *out->items, err)), count};
 
     for (size_t i = 0; i < count; i++)
         out->items[i] =
@@ -132,9 +130,7 @@ static qd_status read_choice(qd_arena *arena, const qd_field *field, qd_bytes wo
             return QD_OK;
         }
     }
-    qd_suggestion suggestion = {.word = qd_arena_text(arena, word.data, word.size, err)};
-    if (!suggestion.word)
-        return qd_failure(err);
+    qd_suggestion suggestion = {.word = QD_TRY_NEW(qd_arena_text(arena, word.data, word.size, err))};
     for (size_t i = 0; field->choices[i]; i++)
         qd_suggestion_offer(&suggestion, field->choices[i]);
     return qd_fail(err, QD_INVALID, field->name, "'%s' is unknown; did you mean %s? The choices are %s",
@@ -156,9 +152,7 @@ static qd_status read_text(qd_arena *arena, const qd_field *field, const qd_entr
                            qd_error *err)
 {
     if (entry->kind != QD_ENTRY_JSON) {
-        *out = qd_arena_text(arena, entry->text.data, entry->text.size, err);
-        if (!*out)
-            return qd_failure(err);
+        *out = QD_TRY_NEW(qd_arena_text(arena, entry->text.data, entry->text.size, err));
     } else if (qd_bytes_start_with(entry->text, "\"")) {
         QD_TRY(qd_json_read_string(arena, entry->text, field->name, out, err));
     } else {
@@ -224,9 +218,7 @@ static qd_status read_texts(qd_arena *arena, const qd_field *field, const qd_ent
     if (list.text.size > 0)
         QD_TRY(qd_read_list(arena, &list, field->name, &items, err));
     out->count = items.count;
-    out->values = qd_arena_alloc(arena, items.count, sizeof *out->values, err);
-    if (!out->values)
-        return qd_failure(err);
+    out->values = QD_TRY_NEW(qd_arena_alloc(arena, items.count, sizeof *out->values, err));
     for (size_t i = 0; i < items.count; i++)
         QD_TRY(read_text(arena, field, &items.items[i], &out->values[i], err));
     return QD_OK;

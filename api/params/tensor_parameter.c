@@ -15,9 +15,7 @@ static qd_status read_short_tensor(qd_arena *arena, const qd_entry *entry, qd_el
     qd_entries items;
     QD_TRY(qd_read_list(arena, entry, label, &items, err));
     const qd_shape shape = items.count == 1 ? (qd_shape){0} : qd_vector_shape(items.count);
-    void *data = qd_tensor_new(arena, element, &shape, out, err);
-    if (!data)
-        return qd_failure(err);
+    void *data = QD_TRY_NEW(qd_tensor_new(arena, element, &shape, out, err));
     for (size_t i = 0; i < items.count; i++) {
         double number = 0;
         QD_TRY(qd_read_number(items.items[i].text, element, label, &number, err));
@@ -83,9 +81,7 @@ static qd_status read_tensor_list(const qd_context *context, const qd_field *fie
     QD_TRY(qd_read_list(context->arena, entry, field->name, &items, err));
     QD_TRY(make_tensors(context->arena, field, items.count, out, err));
     for (size_t i = 0; i < items.count; i++) {
-        const char *label = qd_arena_format(context->arena, err, "%s[%zu]", field->name, i);
-        if (!label)
-            return qd_failure(err);
+        const char *label = QD_TRY_NEW(qd_arena_format(context->arena, err, "%s[%zu]", field->name, i));
         QD_TRY(qd_read_tensor(context, field, &items.items[i], label, &out->items[i].tensor, err));
     }
     return QD_OK;

@@ -114,9 +114,7 @@ static qd_status choose_ranges(qd_call *call, const qd_calibrator_list *list, co
 {
     qd_calibrator_settings *settings = NULL;
     QD_TRY(qd_settings_for_list(call->context.arena, list, reading, NULL, &settings, err));
-    *out = qd_arena_alloc(call->context.arena, list->count, sizeof **out, err);
-    if (!*out)
-        return qd_failure(err);
+    *out = QD_TRY_NEW(qd_arena_alloc(call->context.arena, list->count, sizeof **out, err));
     for (size_t i = 0; i < list->count; i++) {
         const qd_calibrator_record *record = &list->items[i];
         const qd_status status =

@@ -108,9 +108,7 @@ static qd_status build_panels(qd_arena *arena, void *state, const void **value, 
 {
     const prepared_weight *from = state;
     const qd_shape *shape = &from->source.weight.shape;
-    qd_panels *panels = qd_arena_alloc(arena, 1, sizeof(*panels), err);
-    if (!panels)
-        return qd_failure(err);
+    qd_panels *panels = QD_TRY_NEW(qd_arena_alloc(arena, 1, sizeof(*panels), err));
     *value = panels;
     row_reader reader;
     QD_TRY(qd_panels_new(arena, shape->dims[0], shape->dims[1], panels, err));
@@ -236,9 +234,7 @@ static qd_status handle_linear(qd_call *call, const void *arguments, qd_error *e
 
     const qd_shape shape = output_shape(&args->input.value.shape, &operand.source.weight);
     qd_tensor output;
-    float *values = qd_tensor_new(call->context.arena, QD_F32, &shape, &output, err);
-    if (!values)
-        return qd_failure(err);
+    float *values = QD_TRY_NEW(qd_tensor_new(call->context.arena, QD_F32, &shape, &output, err));
     QD_TRY(apply_layer(args, &operand, values, err));
     qd_put_tensor(call->reply, "output", &output);
     qd_put_text(call->reply, "activations", activation_modes[operand.mode]);

@@ -165,9 +165,7 @@ static qd_status handle_concat(qd_call *call, const void *arguments, qd_error *e
     qd_tf_type type;
     QD_TRY(type_of_pieces(args, &type, err));
 
-    qd_tf_ranged *pieces = qd_arena_alloc(call->context.arena, count, sizeof *pieces, err);
-    if (!pieces)
-        return qd_failure(err);
+    qd_tf_ranged *pieces = QD_TRY_NEW(qd_arena_alloc(call->context.arena, count, sizeof *pieces, err));
     for (size_t i = 0; i < count; i++)
         pieces[i] = (qd_tf_ranged){args->values.items[i].tensor, args->input_mins.items[i].tensor,
                                    args->input_maxes.items[i].tensor};

@@ -141,9 +141,7 @@ static const qd_host *host_for_work_slots(const qd_call *call, const qd_tensors_
 static qd_status begin(qd_call *call, const void *arguments, const qd_tensors_arg *tensors, qd_error *err)
 {
     const upload_args *args = arguments;
-    upload_state *state = call->state = qd_arena_zeroed(call->context.arena, 1, sizeof(*state), err);
-    if (!state)
-        return qd_failure(err);
+    upload_state *state = call->state = QD_TRY_NEW(qd_arena_zeroed(call->context.arena, 1, sizeof(*state), err));
     state->is_checkpoint = is_checkpoint(call, args);
     if (!state->is_checkpoint)
         QD_TRY(check_lone_tensor(args, tensors, err));

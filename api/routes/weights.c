@@ -66,9 +66,7 @@ static qd_status read_views(const qd_call *call, weight_reply *reply, qd_error *
     qd_cursor *cursor = NULL;
     for (size_t i = 0; i < reply->count; i++) {
         const qd_stream_part *part = &reply->parts[i];
-        void *data = qd_arena_alloc(call->context.arena, part->size, 1, err);
-        if (!data)
-            return qd_failure(err);
+        void *data = QD_TRY_NEW(qd_arena_alloc(call->context.arena, part->size, 1, err));
         reply->tensors[i].data = data;
         QD_TRY(qd_cursor_open(&call->context, part->source, part->view, &cursor, err));
         QD_TRY(qd_cursor_read(cursor, part->size, data, err));
@@ -79,9 +77,7 @@ static qd_status read_views(const qd_call *call, weight_reply *reply, qd_error *
 static qd_status handle_get(qd_call *call, const void *arguments, qd_error *err)
 {
     const weight_args *args = arguments;
-    weight_reply *reply = qd_arena_zeroed(call->context.arena, 1, sizeof(*reply), err);
-    if (!reply)
-        return qd_failure(err);
+    weight_reply *reply = QD_TRY_NEW(qd_arena_zeroed(call->context.arena, 1, sizeof(*reply), err));
     QD_TRY(qd_weight_open(call->context.arena, call->service->store, args->session.value, args->name.value, true,
                           &reply->source, err));
     choose_views(reply, args->quantized.value);

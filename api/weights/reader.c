@@ -34,16 +34,12 @@ qd_status qd_weight_load(qd_arena *arena, const qd_weight_source *source, qd_txn
     const qd_weight *weight = &source->weight;
     qd_tiling tiling;
     QD_TRY(qd_weight_tiling(weight, &tiling, err));
-    uint8_t **chunks = qd_arena_zeroed(arena, 2 * tiling.slab_count, sizeof(*chunks), err);
-    if (!chunks)
-        return qd_failure(err);
+    uint8_t **chunks = QD_TRY_NEW(qd_arena_zeroed(arena, 2 * tiling.slab_count, sizeof(*chunks), err));
     const size_t count = tiling.slab_count + (weight->kept ? 0 : tiling.set_count);
     for (size_t i = 0; i < count; i++) {
         qd_chunk chunk = i < tiling.slab_count ? codes_chunk(weight, &tiling, i)
                                                : scales_chunk(weight, &tiling, i - tiling.slab_count);
-        chunk.room = chunks[chunk.index] = qd_arena_alloc(arena, chunk.size, 1, err);
-        if (!chunk.room)
-            return qd_failure(err);
+        chunk.room = chunks[chunk.index] = QD_TRY_NEW(qd_arena_alloc(arena, chunk.size, 1, err));
         if (source->chunks)
             memcpy(chunk.room, source->chunks[chunk.index], chunk.size);
         else if (txn)
@@ -112,9 +108,7 @@ qd_status qd_cursor_open(const qd_context *context, const qd_weight_source *sour
 {
     qd_cursor *cursor = *slot;
     if (!cursor) {
-        cursor = *slot = qd_arena_zeroed(context->arena, 1, sizeof(*cursor), err);
-        if (!cursor)
-            return qd_failure(err);
+        cursor = *slot = QD_TRY_NEW(qd_arena_zeroed(context->arena, 1, sizeof(*cursor), err));
         cursor->context = context;
         cursor->stored_codes = cursor->codes = cursor->scales = cursor->zeros = cursor->floats = cursor->gathered =
             (qd_buffer){.arena = context->arena};

@@ -56,9 +56,7 @@ static qd_status read_stream(void *state, uint8_t *out, size_t capacity, size_t 
 qd_status qd_stream_weights(qd_call *call, const char *content_type, qd_bytes header, const qd_stream_part *parts,
                             size_t count, qd_error *err)
 {
-    weight_stream *stream = qd_arena_alloc(call->context.arena, 1, sizeof(*stream), err);
-    if (!stream)
-        return qd_failure(err);
+    weight_stream *stream = QD_TRY_NEW(qd_arena_alloc(call->context.arena, 1, sizeof(*stream), err));
     *stream = (weight_stream){
         .ready = header, .part = parts, .unsent = header.size, .converted = {.arena = call->context.arena}};
     for (size_t i = 0; i < count; i++)

@@ -73,9 +73,7 @@ static qd_status begin_tensor(qd_upload *upload, qd_weight *weight, qd_error *er
     tensor->mode = qd_weight_measure(weight).original <= MOST_BUFFERED_BYTES ? MODE_BUFFERED : MODE_SPILLED;
     if (tensor->mode == MODE_BUFFERED)
         return QD_OK;
-    tensor->spill_arena = qd_arena_sibling(upload->context->arena, err);
-    if (!tensor->spill_arena)
-        return qd_failure(err);
+    tensor->spill_arena = QD_TRY_NEW(qd_arena_sibling(upload->context->arena, err));
     return qd_blob_writer_new(tensor->spill_arena, upload->store, &tensor->spill, err);
 }
 

@@ -134,9 +134,7 @@ qd_status qd_weight_decode(const qd_record *record, qd_weight *out, qd_error *er
 
 qd_status qd_weight_decode_all(qd_arena *arena, const qd_record *records, size_t count, qd_weight **out, qd_error *err)
 {
-    *out = qd_arena_alloc(arena, count, sizeof(**out), err);
-    if (!*out)
-        return qd_failure(err);
+    *out = QD_TRY_NEW(qd_arena_alloc(arena, count, sizeof(**out), err));
     for (size_t i = 0; i < count; i++)
         QD_TRY(qd_weight_decode(&records[i], &(*out)[i], err));
     return QD_OK;

@@ -24,9 +24,7 @@ qd_status qd_calibrator_new(const qd_calibrator_settings *settings, qd_calibrato
 
 static qd_status add_summary(qd_calibrator *calibrator, const qd_summary *added, qd_error *err)
 {
-    qd_arena *fresh = qd_arena_new(NULL, err);
-    if (!fresh)
-        return qd_failure(err);
+    qd_arena *fresh = QD_TRY_NEW(qd_arena_new(NULL, err));
     const qd_status status =
         qd_summary_merge(fresh, &calibrator->settings, &calibrator->summary, added, &calibrator->summary, err);
     qd_arena_free(status == QD_OK ? calibrator->arena : fresh);
@@ -60,9 +58,7 @@ qd_status qd_calibrator_range(const qd_context *context, const qd_calibrator *ca
 {
     if (calibrator->summary.count == 0)
         return qd_fail(err, QD_CONFLICT, NULL, "the calibrator has seen no value; collect a batch first");
-    qd_chosen_range *chosen = qd_arena_alloc(context->arena, 1, sizeof *chosen, err);
-    if (!chosen)
-        return qd_failure(err);
+    qd_chosen_range *chosen = QD_TRY_NEW(qd_arena_alloc(context->arena, 1, sizeof *chosen, err));
     QD_TRY(qd_choose_range(context, &calibrator->settings, &calibrator->summary, chosen, err));
     *out = qd_range_of(chosen);
     return QD_OK;

@@ -27,9 +27,7 @@ qd_status qd_histogram_merge(qd_arena *arena, const qd_histogram *a, const qd_hi
 {
     /* The result fits in the two sizes together: merging only narrows the gaps between keys, and the varint of a sum
      * is no longer than those of its two terms. */
-    uint8_t *room = qd_arena_alloc(arena, a->bytes.size + b->bytes.size, 1, err);
-    if (!room)
-        return qd_failure(err);
+    uint8_t *room = QD_TRY_NEW(qd_arena_alloc(arena, a->bytes.size + b->bytes.size, 1, err));
 
     bucket_writer writer = {.start = room, .end = room};
     qd_bytes rest_a = a->bytes, rest_b = b->bytes;
@@ -200,9 +198,7 @@ static qd_status add_floats(const qd_context *context, qd_tally *tally, size_t n
         return QD_OK;
     }
     if (!tally->counters)
-        tally->counters = qd_arena_zeroed(context->arena, QD_BUCKET_SLOTS, sizeof *tally->counters, err);
-    if (!tally->counters)
-        return qd_failure(err);
+        tally->counters = QD_TRY_NEW(qd_arena_zeroed(context->arena, QD_BUCKET_SLOTS, sizeof *tally->counters, err));
     tally->zeros += context->kernels->count_buckets(n, x, tally->counters);
     tally->counted += n;
     return tally->counted < SPILL_AT ? QD_OK : qd_tally_take(context->arena, tally, &tally->spilled, err);

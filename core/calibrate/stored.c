@@ -77,9 +77,7 @@ qd_status qd_calibrator_encode(qd_arena *arena, const qd_stored_calibrator *cali
 {
     const qd_summary *summary = &calibrator->summary;
     const size_t arrays_size = qd_summary_groups(summary) * 3 * sizeof(float) + summary->histogram.bytes.size;
-    uint8_t *start = qd_arena_alloc(arena, (size_t)2 * NUMBERS_SIZE + arrays_size, 1, err);
-    if (!start)
-        return qd_failure(err);
+    uint8_t *start = QD_TRY_NEW(qd_arena_alloc(arena, (size_t)2 * NUMBERS_SIZE + arrays_size, 1, err));
     uint8_t *middle = write_header(start, calibrator);
     *header = (qd_bytes){start, (size_t)(middle - start)};
     *state = (qd_bytes){middle, (size_t)(write_state(middle, &calibrator->settings, summary) - middle)};
@@ -166,9 +164,7 @@ static qd_status read_summary(qd_arena *arena, reader *in, const qd_calibrator_s
         return refuse_damaged(err);
 
     const size_t array_count = qd_keeps_average(settings) ? 3 : 2;
-    float *arrays = qd_arena_alloc(arena, groups, array_count * sizeof *arrays, err);
-    if (!arrays)
-        return qd_failure(err);
+    float *arrays = QD_TRY_NEW(qd_arena_alloc(arena, groups, array_count * sizeof *arrays, err));
     read_raw(in, arrays, groups * array_count * sizeof *arrays);
     out->min = arrays;
     out->max = arrays + groups;

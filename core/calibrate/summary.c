@@ -56,9 +56,7 @@ static qd_status merge_groups(qd_arena *arena, const qd_calibrator_settings *set
 {
     const size_t groups = qd_summary_groups(merged);
     const bool averages = qd_keeps_average(settings);
-    float *min = qd_arena_alloc(arena, groups, (averages ? 3 : 2) * sizeof *min, err);
-    if (!min)
-        return qd_failure(err);
+    float *min = QD_TRY_NEW(qd_arena_alloc(arena, groups, (averages ? 3 : 2) * sizeof *min, err));
     float *max = min + groups, *peak = averages ? max + groups : NULL;
 
     /* A summary of no batches has no arrays, so the other one is read in its place. */

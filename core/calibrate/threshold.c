@@ -28,9 +28,7 @@ qd_status qd_range_within(qd_arena *arena, const qd_summary *summary, float thre
                           qd_error *err)
 {
     const size_t groups = qd_summary_groups(summary);
-    float *amax = qd_arena_zeroed(arena, groups, 3 * sizeof *amax, err);
-    if (!amax)
-        return qd_failure(err);
+    float *amax = QD_TRY_NEW(qd_arena_zeroed(arena, groups, 3 * sizeof *amax, err));
     float *min = amax + groups, *max = min + groups;
     for (size_t group = 0; group < groups; group++) {
         if (!qd_group_has_values(summary, group))

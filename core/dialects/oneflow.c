@@ -131,10 +131,8 @@ static qd_status derive_scales(qd_arena *arena, const qd_oneflow_scheme *scheme,
                                qd_error *err)
 {
     const qd_shape shape = qd_vector_shape(groups);
-    float *scale = qd_tensor_new(arena, QD_F32, &shape, &out->scale, err);
-    float *zero_point = scale ? qd_tensor_new(arena, QD_F32, &shape, &out->zero_point, err) : NULL;
-    if (!zero_point)
-        return qd_failure(err);
+    float *scale = QD_TRY_NEW(qd_tensor_new(arena, QD_F32, &shape, &out->scale, err));
+    float *zero_point = QD_TRY_NEW(qd_tensor_new(arena, QD_F32, &shape, &out->zero_point, err));
     for (size_t i = 0; i < groups; i++) {
         const float min = range->min[i], max = range->max[i];
         scale[i] = scale_for(scheme, min, max);

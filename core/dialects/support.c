@@ -6,9 +6,7 @@ qd_status qd_terms_new(qd_arena *arena, size_t groups, qd_terms *out, qd_error *
 {
     float **arrays[] = {&out->input_low, &out->input_high, &out->origin, &out->factor, &out->before,
                         &out->after,     &out->zero,       &out->step,   &out->base};
-    float *room = qd_arena_alloc(arena, groups, QD_COUNT(arrays) * sizeof(float), err);
-    if (!room)
-        return qd_failure(err);
+    float *room = QD_TRY_NEW(qd_arena_alloc(arena, groups, QD_COUNT(arrays) * sizeof(float), err));
     for (size_t i = 0; i < QD_COUNT(arrays); i++)
         *arrays[i] = room + i * groups;
     return QD_OK;
@@ -16,9 +14,7 @@ qd_status qd_terms_new(qd_arena *arena, size_t groups, qd_terms *out, qd_error *
 
 qd_status qd_single_float(qd_arena *arena, const qd_shape *shape, float value, qd_tensor *out, qd_error *err)
 {
-    float *data = qd_tensor_new(arena, QD_F32, shape, out, err);
-    if (!data)
-        return qd_failure(err);
+    float *data = QD_TRY_NEW(qd_tensor_new(arena, QD_F32, shape, out, err));
     *data = value;
     return QD_OK;
 }

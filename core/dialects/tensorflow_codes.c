@@ -202,9 +202,7 @@ qd_status qd_tf_quantize(const qd_context *context, const qd_tf_ranged *input, c
 
     out->min = (qd_tensor){QD_F32, layout.group_shape, terms.input_low};
     out->max = (qd_tensor){QD_F32, layout.group_shape, terms.input_high};
-    void *codes = qd_tensor_new(context->arena, plan.codes, &layout.shape, &out->values, err);
-    if (!codes)
-        return qd_failure(err);
+    void *codes = QD_TRY_NEW(qd_tensor_new(context->arena, plan.codes, &layout.shape, &out->values, err));
     return qd_plan_quantize(&(qd_plan_job){context, &plan, &layout, "input"}, &input->values, codes, NULL, err);
 }
 
@@ -276,9 +274,7 @@ qd_status qd_tf_dequantize(const qd_context *context, const qd_tf_ranged *input,
     qd_terms terms;
     QD_TRY(qd_terms_new(context->arena, layout.groups, &terms, err));
     const qd_plan plan = from_codes(input, scheme, layout.groups, &terms);
-    float *y = qd_tensor_new(context->arena, QD_F32, &layout.shape, output, err);
-    if (!y)
-        return qd_failure(err);
+    float *y = QD_TRY_NEW(qd_tensor_new(context->arena, QD_F32, &layout.shape, output, err));
     QD_TRY(decode(&(qd_plan_job){context, &plan, &layout, "input"}, codes.data, "max_range", y, err));
     if (!scheme->to_bfloat16)
         return QD_OK;
@@ -388,9 +384,7 @@ static qd_status make_scratch(joining *join, const qd_tf_ranged *pieces, size_t 
     for (size_t i = 0; i < count; i++)
         largest = qd_max_size(largest, qd_tensor_count(&pieces[i].values));
     qd_arena *arena = join->context->arena;
-    join->numbers = qd_arena_alloc(arena, largest, sizeof(float), err);
-    if (!join->numbers)
-        return qd_failure(err);
+    join->numbers = QD_TRY_NEW(qd_arena_alloc(arena, largest, sizeof(float), err));
     join->codes = qd_arena_alloc(arena, largest, qd_element_size(types[join->type].element), err);
     return join->codes ? qd_terms_new(arena, 1, &join->terms, err) : qd_failure(err);
 }
@@ -408,9 +402,7 @@ qd_status qd_tf_quantized_concat(const qd_context *context, const qd_tf_ranged *
     QD_TRY(joined_range(context, pieces, count, type, &join.range, err));
     QD_TRY(make_scratch(&join, pieces, count, err));
 
-    join.next = qd_tensor_new(context->arena, types[type].element, &shape, &out->values, err);
-    if (!join.next)
-        return qd_failure(err);
+    join.next = QD_TRY_NEW(qd_tensor_new(context->arena, types[type].element, &shape, &out->values, err));
     /* A length of 0 counts as 1, to avoid dividing by zero. Every piece is then empty, and add_piece skips it. */
     for (int64_t i = 0; i < concat_dim; i++)
         join.rows *= qd_max_size(shape.dims[i], 1);

@@ -178,9 +178,7 @@ qd_status qd_dequantize(const qd_context *context, const qd_quantized *quantized
     if (!needs_no_check(&given))
         QD_TRY(check_codes(context->workers, &given, err));
 
-    float *y = qd_tensor_new(context->arena, QD_F32, &layout.shape, output, err);
-    if (!y)
-        return qd_failure(err);
+    float *y = QD_TRY_NEW(qd_tensor_new(context->arena, QD_F32, &layout.shape, output, err));
     const qd_status status =
         qd_plan_dequantize(&(qd_plan_job){context, &given.plan, &layout, "values"}, given.data, y, err);
     if (status != QD_OK)

@@ -21,10 +21,8 @@ static void clear(size_t groups, float *min, float *max)
 
 qd_status qd_extremes_init(qd_arena *arena, size_t groups, bool skip_non_finite, qd_extremes *out, qd_error *err)
 {
-    float *min = qd_arena_alloc(arena, groups, sizeof(float), err);
-    float *max = min ? qd_arena_alloc(arena, groups, sizeof(float), err) : NULL;
-    if (!max)
-        return qd_failure(err);
+    float *min = QD_TRY_NEW(qd_arena_alloc(arena, groups, sizeof(float), err));
+    float *max = QD_TRY_NEW(qd_arena_alloc(arena, groups, sizeof(float), err));
     clear(groups, min, max);
     *out = (qd_extremes){.min = min, .max = max, .skip_non_finite = skip_non_finite};
     return QD_OK;

@@ -47,9 +47,7 @@ static qd_status binarize(const qd_context *context, const qd_tensor *input, qd_
     qd_shape shape = input->shape;
     const size_t count = qd_tensor_count(input), width = shape.dims[shape.rank - 1];
     shape.dims[shape.rank - 1] = qd_divide_up(width, 8);
-    uint8_t *bits = qd_tensor_new(context->arena, QD_U8, &shape, values, err);
-    if (!bits)
-        return qd_failure(err);
+    uint8_t *bits = QD_TRY_NEW(qd_tensor_new(context->arena, QD_U8, &shape, values, err));
 
     sign_job job = {context->kernels, input, width % 8 == 0 ? count : width, bits};
     if (qd_run_split(context->workers, qd_split_into(count, QD_MOST_PARTS), binarize_part, &job) < count)
@@ -82,9 +80,8 @@ static qd_status quantize(const qd_context *context, const qd_tensor *input, con
 
     out->packed = asked.packed;
     const qd_shape shape = packed_bits ? qd_vector_shape(qd_divide_up(layout.count, 8 / packed_bits)) : input->shape;
-    void *codes = qd_tensor_new(context->arena, packed_bits ? QD_U8 : scaling.plan.codes, &shape, &out->values, err);
-    if (!codes)
-        return qd_failure(err);
+    void *codes =
+        QD_TRY_NEW(qd_tensor_new(context->arena, packed_bits ? QD_U8 : scaling.plan.codes, &shape, &out->values, err));
     return qd_plan_quantize(&(qd_plan_job){context, &scaling.plan, &layout, "input"}, input, codes, asked.report, err);
 }
 
@@ -105,9 +102,7 @@ qd_status qd_fake_quantize(const qd_context *context, const qd_tensor *input, co
     qd_scaling scaling;
     QD_TRY(qd_range_resolve_for(context, scheme, range, input, &layout, &scaling, err));
     const qd_tensor source = *input; /* `output` may be `input`. */
-    float *y = qd_tensor_new(context->arena, QD_F32, &source.shape, output, err);
-    if (!y)
-        return qd_failure(err);
+    float *y = QD_TRY_NEW(qd_tensor_new(context->arena, QD_F32, &source.shape, output, err));
     return qd_plan_fake_quantize(&(qd_plan_job){context, &scaling.plan, &layout, "input"}, &source, y, report, err);
 }
 

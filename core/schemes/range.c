@@ -128,9 +128,7 @@ static qd_status resolve_amax(const qd_context *context, const qd_scheme *scheme
     const float *amax = NULL;
     QD_TRY(read_floats(context, tensor, shape, "amax", &amax, err));
     const size_t groups = qd_shape_count(shape);
-    float *min = qd_arena_alloc(context->arena, groups, sizeof(float), err);
-    if (!min)
-        return qd_failure(err);
+    float *min = QD_TRY_NEW(qd_arena_alloc(context->arena, groups, sizeof(float), err));
     for (size_t at = 0; at < groups; at++) {
         if (amax[at] < 0)
             return qd_fail(err, QD_INVALID, "amax", "%s is negative; send the largest magnitude",

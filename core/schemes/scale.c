@@ -33,9 +33,7 @@ static qd_status check_overflow(size_t groups, const float *values, const char *
 static qd_status scaling_from_amax(qd_arena *arena, const qd_scheme *scheme, size_t groups, const float *amax,
                                    qd_scaling *out, qd_error *err)
 {
-    float *factor = qd_arena_alloc(arena, groups, 4 * sizeof(float), err);
-    if (!factor)
-        return qd_failure(err);
+    float *factor = QD_TRY_NEW(qd_arena_alloc(arena, groups, 4 * sizeof(float), err));
     float *step = factor + groups, *scale = step + groups, *negated = scale + groups;
     qd_plan plan = qd_scheme_codes(scheme);
     for (size_t group = 0; group < groups; group++) {
@@ -80,9 +78,7 @@ qd_status qd_scaling_from_scale(qd_arena *arena, const qd_scheme *scheme, size_t
     if (!qd_dtype_is_float(scheme->dtype)) {
         /* Rounding a small negative number gives -0, which no integer code can hold. Adding the zero point, even
          * when it is 0, makes that +0, so fake quantization agrees with quantizing and then dequantizing. */
-        plan.after = zero_point ? zero_point : qd_arena_zeroed(arena, groups, sizeof(float), err);
-        if (!plan.after)
-            return qd_failure(err);
+        plan.after = zero_point ? zero_point : QD_TRY_NEW(qd_arena_zeroed(arena, groups, sizeof(float), err));
         plan.zero = zero_point;
         plan.after_is_zero = !zero_point;
     }
@@ -197,10 +193,8 @@ qd_status qd_scaling_tensors(qd_arena *arena, const qd_scheme *scheme, const qd_
     const qd_element element = qd_dtype_zero_point_element(scheme->dtype);
     const size_t size = qd_element_size(element);
     /* The scales are copied, since they may be borrowed from the caller. */
-    const float *scales = qd_arena_copy(arena, scaling->scale, groups, sizeof(float), err);
-    void *zeros = scales ? qd_arena_zeroed(arena, groups, size, err) : NULL;
-    if (!zeros)
-        return qd_failure(err);
+    const float *scales = QD_TRY_NEW(qd_arena_copy(arena, scaling->scale, groups, sizeof(float), err));
+    void *zeros = QD_TRY_NEW(qd_arena_zeroed(arena, groups, size, err));
     for (size_t group = 0; scaling->zero_point && group < groups; group++) {
         const int32_t zero = (int32_t)scaling->zero_point[group];
         if (size == 1)

@@ -83,11 +83,9 @@ qd_status qd_quantize_activations(const qd_context *context, const qd_tensor *in
     QD_TRY(qd_quantize(context, input, &scheme, &(qd_range){0}, NULL, &quantized, err));
 
     const size_t rows = input->shape.dims[0], depth = input->shape.dims[1];
-    float *scales = qd_arena_alloc(context->arena, rows, sizeof(*scales), err);
-    uint8_t *zero_points = qd_arena_alloc(context->arena, rows, sizeof(*zero_points), err);
-    int64_t *code_sums = qd_arena_alloc(context->arena, rows, sizeof(*code_sums), err);
-    if (!scales || !zero_points || !code_sums)
-        return qd_failure(err);
+    float *scales = QD_TRY_NEW(qd_arena_alloc(context->arena, rows, sizeof(*scales), err));
+    uint8_t *zero_points = QD_TRY_NEW(qd_arena_alloc(context->arena, rows, sizeof(*zero_points), err));
+    int64_t *code_sums = QD_TRY_NEW(qd_arena_alloc(context->arena, rows, sizeof(*code_sums), err));
     const uint8_t *codes = quantized.values.data;
     for (size_t row = 0; row < rows; row++) {
         scales[row] = ((const float *)quantized.scale.data)[per_row ? row : 0];

@@ -145,9 +145,7 @@ static void add_squared_errors(const slab_work *slab, const float *x, const floa
 static qd_status round_trip(const set_work *work, const slab_work *slab, size_t trial, qd_arena *arena,
                             const qd_tensor *x, float *y, qd_error *err)
 {
-    float *min = qd_arena_alloc(arena, 2 * work->groups, sizeof(*min), err);
-    if (!min)
-        return qd_failure(err);
+    float *min = QD_TRY_NEW(qd_arena_alloc(arena, 2 * work->groups, sizeof(*min), err));
     float *max = min + work->groups;
     for (size_t group = 0; group < work->groups; group++) {
         min[group] = work->extremes.min[group] * trial_ratio(work, trial, group);
@@ -167,9 +165,7 @@ static qd_status run_trials(set_work *work, const slab_work *slab, qd_error *err
 {
     qd_tensor x;
     QD_TRY(qd_tensor_to_floats(&slab->context, &slab->tensor, &x, err));
-    float *y = qd_arena_alloc(slab->context.arena, slab->layout.count, sizeof(*y), err);
-    if (!y)
-        return qd_failure(err);
+    float *y = QD_TRY_NEW(qd_arena_alloc(slab->context.arena, slab->layout.count, sizeof(*y), err));
     for (size_t trial = 0; trial < work->trial_count; trial++) {
         qd_arena *scratch QD_SCOPED = qd_arena_sibling(slab->context.arena, err);
         QD_TRY(scratch ? round_trip(work, slab, trial, scratch, &x, y, err) : qd_failure(err));
@@ -202,11 +198,10 @@ static qd_status shrink_extremes(set_work *work, qd_error *err)
 {
     _Static_assert(QD_COUNT(fine_ratios) <= QD_COUNT(coarse_ratios), "both rounds use the same room");
     qd_arena *arena = work->context->arena;
-    work->best_ratios = qd_arena_alloc(arena, work->groups, sizeof(*work->best_ratios), err);
-    work->least_errors = qd_arena_alloc(arena, work->groups, sizeof(*work->least_errors), err);
-    work->errors = qd_arena_alloc(arena, work->groups * QD_COUNT(coarse_ratios), sizeof(*work->errors), err);
-    if (!work->best_ratios || !work->least_errors || !work->errors)
-        return qd_failure(err);
+    work->best_ratios = QD_TRY_NEW(qd_arena_alloc(arena, work->groups, sizeof(*work->best_ratios), err));
+    work->least_errors = QD_TRY_NEW(qd_arena_alloc(arena, work->groups, sizeof(*work->least_errors), err));
+    work->errors =
+        QD_TRY_NEW(qd_arena_alloc(arena, work->groups * QD_COUNT(coarse_ratios), sizeof(*work->errors), err));
     for (size_t group = 0; group < work->groups; group++) {
         work->best_ratios[group] = 1;
         work->least_errors[group] = INFINITY;
@@ -229,9 +224,7 @@ static qd_status write_codes(set_work *work, const slab_work *slab, qd_error *er
     QD_TRY(scale_groups(work, arena, work->extremes.min, work->extremes.max, &scaling, err));
     QD_TRY(
         qd_scaling_tensors(arena, scheme, &scaling, &work->group_shape, &quantized.scale, &quantized.zero_point, err));
-    void *codes = qd_tensor_new(arena, scaling.plan.codes, &quantized.shape, &quantized.values, err);
-    if (!codes)
-        return qd_failure(err);
+    void *codes = QD_TRY_NEW(qd_tensor_new(arena, scaling.plan.codes, &quantized.shape, &quantized.values, err));
     scaling.plan.after = scaling.zero_point; /* Where all zero points are 0, the kernels need not add them. */
     qd_report report;
     QD_TRY(qd_plan_quantize(&(qd_plan_job){&slab->context, &scaling.plan, &slab->layout, "input"}, &slab->tensor, codes,

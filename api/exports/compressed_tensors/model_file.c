@@ -46,9 +46,7 @@ static qd_status pack_rows(const qd_stream_part *part, qd_cursor *cursor, size_t
     const size_t count = qd_min_size(RUN, length - column);
     const void *codes;
     QD_TRY(qd_cursor_lend(cursor, count, &codes, err));
-    uint8_t *packed = extend(out, 4 * packed_words(count, bits), err);
-    if (!packed)
-        return qd_failure(err);
+    uint8_t *packed = QD_TRY_NEW(extend(out, 4 * packed_words(count, bits), err));
     pack_run(bits, count, codes, packed);
     return QD_OK;
 }
@@ -61,9 +59,7 @@ static qd_status pack_zero_points(const qd_stream_part *part, qd_cursor *cursor,
     const size_t bits = (size_t)weight->format.scheme.dtype.bits, per_word = 32 / bits, rows = weight->shape.dims[0];
     const size_t columns = part->size / 4 / qd_divide_up(rows, per_word);
     const size_t first_row = done / 4 / columns * per_word;
-    uint8_t *words = extend(out, 4 * columns, err);
-    if (!words)
-        return qd_failure(err);
+    uint8_t *words = QD_TRY_NEW(extend(out, 4 * columns, err));
     for (size_t row = 0; row < qd_min_size(per_word, rows - first_row); row++) {
         const void *zero_points;
         QD_TRY(qd_cursor_lend(cursor, columns, &zero_points, err));
@@ -81,9 +77,7 @@ static qd_status narrow_scales(const qd_stream_part *part, qd_cursor *cursor, si
     const size_t count = qd_min_size(RUN, (part->size - done) / sizeof(uint16_t));
     const void *scales;
     QD_TRY(qd_cursor_lend(cursor, count * sizeof(float), &scales, err));
-    uint16_t *narrow = (uint16_t *)extend(out, count * sizeof(*narrow), err);
-    if (!narrow)
-        return qd_failure(err);
+    uint16_t *narrow = (uint16_t *)QD_TRY_NEW(extend(out, count * sizeof(*narrow), err));
     for (size_t i = 0; i < count; i++)
         narrow[i] = qd_narrow_scale(((const float *)scales)[i], qd_exported_scale_element(&part->source->weight));
     return QD_OK;
@@ -109,10 +103,9 @@ typedef struct file_tensor {
 /* `plan` is an array of file_tensor. */
 static qd_status add_tensor(qd_buffer *plan, const char *suffix, qd_tensor tensor, qd_stream_part part, qd_error *err)
 {
-    const char *name = qd_arena_format(plan->arena, err, "%s%s", part.source->weight.name, suffix);
+    const char *name = QD_TRY_NEW(qd_arena_format(plan->arena, err, "%s%s", part.source->weight.name, suffix));
     part.size = qd_tensor_size(&tensor);
-    return name ? qd_buffer_append(plan, &(file_tensor){name, tensor, part}, sizeof(file_tensor), err)
-                : qd_failure(err);
+    return qd_buffer_append(plan, &(file_tensor){name, tensor, part}, sizeof(file_tensor), err);
 }
 
 static qd_tensor matrix(qd_element element, size_t rows, size_t columns)
@@ -172,18 +165,14 @@ qd_status qd_send_model_file(const qd_checkpoint *checkpoint, qd_error *err)
     qd_call *call = checkpoint->call;
     qd_buffer plan = {.arena = call->context.arena};
     QD_TRY(qd_buffer_reserve(&plan, checkpoint->count * sizeof(file_tensor), err));
-    qd_weight_source *sources = qd_arena_alloc(plan.arena, checkpoint->count, sizeof(*sources), err);
-    if (!sources)
-        return qd_failure(err);
+    qd_weight_source *sources = QD_TRY_NEW(qd_arena_alloc(plan.arena, checkpoint->count, sizeof(*sources), err));
     for (size_t i = 0; i < checkpoint->count; i++) {
         sources[i] = (qd_weight_source){.store = call->service->store, .weight = checkpoint->weights[i]};
         QD_TRY(add_weight(&plan, qd_checkpoint_is_packed(checkpoint), &sources[i], err));
     }
     const size_t count = plan.size / sizeof(file_tensor);
-    qd_stream_part *parts = qd_arena_alloc(plan.arena, count, sizeof(*parts), err);
-    qd_header_entry *entries = qd_arena_alloc(plan.arena, count, sizeof(*entries), err);
-    if (!parts || !entries)
-        return qd_failure(err);
+    qd_stream_part *parts = QD_TRY_NEW(qd_arena_alloc(plan.arena, count, sizeof(*parts), err));
+    qd_header_entry *entries = QD_TRY_NEW(qd_arena_alloc(plan.arena, count, sizeof(*entries), err));
     qsort(plan.data, count, sizeof(file_tensor), qd_compare_names);
     lay_out((const void *)plan.data, count, entries, parts);
 

@@ -202,9 +202,8 @@ qd_status qd_checkpoint_check(qd_checkpoint *checkpoint, qd_error *err)
 {
     for (size_t i = 0; i < checkpoint->count; i++)
         QD_TRY(check_is_curable(checkpoint, &checkpoint->weights[i], err));
-    checkpoint->faults = qd_arena_zeroed(checkpoint->call->context.arena, checkpoint->count, sizeof(char *), err);
-    if (!checkpoint->faults)
-        return qd_failure(err);
+    checkpoint->faults =
+        QD_TRY_NEW(qd_arena_zeroed(checkpoint->call->context.arena, checkpoint->count, sizeof(char *), err));
     find_faults(checkpoint);
     const qd_weight *harmed;
     QD_TRY(qd_find_harmed_weight(checkpoint, &harmed, err));

@@ -121,15 +121,13 @@ qd_status qd_binary_file_attach(qd_arena *arena, qd_binary_file *file, uint8_t *
         if (file->big_endian)
             swap_bytes(data, count, size);
         if (file->column_major) {
-            uint8_t *reordered = qd_arena_alloc(arena, count, size, err);
-            if (reordered)
-                to_row_major(&tensor->shape, size, data, reordered);
+            uint8_t *reordered = QD_TRY_NEW(qd_arena_alloc(arena, count, size, err));
+            to_row_major(&tensor->shape, size, data, reordered);
             tensor->data = reordered;
         } else {
-            tensor->data = (uintptr_t)data % size == 0 ? data : qd_arena_copy(arena, data, count, size, err);
+            tensor->data =
+                (uintptr_t)data % size == 0 ? data : QD_TRY_NEW(qd_arena_copy(arena, data, count, size, err));
         }
-        if (!tensor->data)
-            return qd_failure(err);
         data += count * size;
     }
     return QD_OK;
@@ -143,9 +141,8 @@ static qd_status emit(const qd_element_stream *stream, const void *elements, siz
 static qd_status emit_copy(qd_element_stream *stream, qd_bytes part, qd_error *err)
 {
     if (!stream->scratch)
-        stream->scratch = qd_arena_alloc(stream->arena, qd_min_size(SCRATCH_SIZE, stream->file->data_size), 1, err);
-    if (!stream->scratch)
-        return qd_failure(err);
+        stream->scratch =
+            QD_TRY_NEW(qd_arena_alloc(stream->arena, qd_min_size(SCRATCH_SIZE, stream->file->data_size), 1, err));
     memcpy(stream->scratch + stream->pending, part.data, part.size);
     const size_t size = stream->element_size;
     const size_t count = (stream->pending + part.size) / size;

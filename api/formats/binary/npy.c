@@ -188,10 +188,8 @@ qd_status qd_npy_read_header(qd_arena *arena, qd_bytes header, const char *field
 qd_status qd_write_npy(qd_arena *arena, const qd_tensor *tensor, qd_pieces *out, qd_error *err)
 {
     enum { PREFIX = LENGTH_OFFSET + 2, ROOM = sizeof(qd_label) + 3 * (size_t)DATA_ALIGNMENT };
-    uint8_t *header = qd_arena_alloc(arena, ROOM, 1, err);
-    qd_bytes *pieces = header ? qd_arena_alloc(arena, 2, sizeof *pieces, err) : NULL;
-    if (!pieces)
-        return qd_failure(err);
+    uint8_t *header = QD_TRY_NEW(qd_arena_alloc(arena, ROOM, 1, err));
+    qd_bytes *pieces = QD_TRY_NEW(qd_arena_alloc(arena, 2, sizeof *pieces, err));
 
     const qd_label dims = qd_shape_text(&tensor->shape);
     const size_t length = PREFIX + (size_t)snprintf((char *)header + PREFIX, ROOM - PREFIX,

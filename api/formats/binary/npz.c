@@ -145,10 +145,8 @@ static qd_status read_member(qd_arena *arena, zip_t *zip, size_t index, qd_entry
         return qd_fail(err, QD_UNREADABLE, "body", "the name '%s' is not UTF-8; rename it", qd_excerpt_of(stem).text);
     if (stem.size >= 4 && qd_bytes_spell(qd_bytes_after(stem, stem.size - 4), ".npy"))
         stem.size -= 4;
-    const char *name = qd_arena_text(arena, stem.data, stem.size, err);
-    uint8_t *data = name ? qd_arena_alloc(arena, member.size, 1, err) : NULL;
-    if (!data)
-        return qd_failure(err);
+    const char *name = QD_TRY_NEW(qd_arena_text(arena, stem.data, stem.size, err));
+    uint8_t *data = QD_TRY_NEW(qd_arena_alloc(arena, member.size, 1, err));
     QD_TRY(extract(zip, &member, data, err));
 
     const qd_bytes bytes = {data, member.size};
@@ -174,9 +172,7 @@ static qd_status read_members(qd_arena *arena, zip_t *zip, size_t archive_size, 
     QD_TRY(check_not_another_format(zip, err));
     QD_TRY(check_sizes(zip, archive_size, max_body, err));
     const size_t count = (size_t)zip_get_num_entries(zip, 0);
-    *out = (qd_entries){qd_arena_alloc(arena, count, sizeof *out->items, err), count};
-    if (!out->items)
-        return qd_failure(err);
+    *out = (qd_entries){QD_TRY_NEW(qd_arena_alloc(arena, count, sizeof *out->items, err)), count};
     for (size_t i = 0; i < count; i++)
         QD_TRY(read_member(arena, zip, i, &out->items[i], err));
     return qd_check_names_differ(arena, *out, err);

@@ -165,9 +165,7 @@ qd_status qd_safetensors_read_header(qd_arena *arena, qd_bytes header, qd_binary
     qd_entries members;
     const qd_bytes json = qd_bytes_after(header, QD_SAFETENSORS_PREFIX);
     QD_TRY(qd_json_read_members(arena, json, "safetensors header", &members, err));
-    placed_tensor *tensors = qd_arena_alloc(arena, members.count, sizeof *tensors, err);
-    if (!tensors)
-        return qd_failure(err);
+    placed_tensor *tensors = QD_TRY_NEW(qd_arena_alloc(arena, members.count, sizeof *tensors, err));
 
     size_t count = 0;
     qd_entries metadata = {0};
@@ -182,9 +180,8 @@ qd_status qd_safetensors_read_header(qd_arena *arena, qd_bytes header, qd_binary
     if (count > QD_MAX_TENSORS)
         return qd_fail(err, QD_TOO_LARGE, "body", "has more than %d tensors; save it in shards", QD_MAX_TENSORS);
 
-    *out = (qd_binary_file){.entries.items = qd_arena_alloc(arena, count + metadata.count, sizeof(qd_entry), err)};
-    if (!out->entries.items)
-        return qd_failure(err);
+    *out = (qd_binary_file){.entries.items =
+                                QD_TRY_NEW(qd_arena_alloc(arena, count + metadata.count, sizeof(qd_entry), err))};
     QD_TRY(lay_end_to_end(tensors, count, out, err));
     for (size_t i = 0; i < metadata.count; i++)
         out->entries.items[out->entries.count++] = metadata.items[i];

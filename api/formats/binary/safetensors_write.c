@@ -21,9 +21,7 @@ static qd_status list_tensors(qd_arena *arena, const qd_value *root, bool larges
     size_t count = 0;
     for (const qd_value *member = root->as.children.first; member; member = member->next)
         count += member->kind == QD_VALUE_TENSOR;
-    *out = (tensor_members){qd_arena_alloc(arena, count, sizeof(qd_header_entry), err), 0};
-    if (!out->items)
-        return qd_failure(err);
+    *out = (tensor_members){QD_TRY_NEW(qd_arena_alloc(arena, count, sizeof(qd_header_entry), err)), 0};
     for (size_t size = LARGEST_ELEMENT, offset = 0; out->count < count; size /= 2)
         for (const qd_value *member = root->as.children.first; member; member = member->next)
             if (member->kind == QD_VALUE_TENSOR &&
@@ -101,9 +99,7 @@ qd_status qd_write_safetensors(const qd_context *context, const qd_value *root, 
 {
     tensor_members tensors;
     QD_TRY(list_tensors(context->arena, root, true, &tensors, err));
-    *out = (qd_pieces){qd_arena_alloc(context->arena, tensors.count + 1, sizeof *out->items, err), 1};
-    if (!out->items)
-        return qd_failure(err);
+    *out = (qd_pieces){QD_TRY_NEW(qd_arena_alloc(context->arena, tensors.count + 1, sizeof *out->items, err)), 1};
     for (size_t i = 0; i < tensors.count; i++) {
         const qd_tensor *tensor = tensors.items[i].tensor;
         if (qd_tensor_size(tensor) > 0)

@@ -409,9 +409,7 @@ static qd_status keep_integers_whole(qd_arena *arena, const csv_reader *r, qd_te
     for (qd_mark mark = QD_MARK_POINT; mark < QD_MARK_COUNT; mark++)
         if (r->first_with_mark[mark].line)
             return QD_OK;
-    double *const integers = qd_arena_alloc(arena, r->count, sizeof *integers, err);
-    if (!integers)
-        return qd_failure(err);
+    double *const integers = QD_TRY_NEW(qd_arena_alloc(arena, r->count, sizeof *integers, err));
     double *next = integers;
     lines l = r->first_row;
     do {
@@ -441,9 +439,8 @@ qd_status qd_csv_read(qd_arena *arena, qd_bytes text, qd_tensor *out, qd_error *
      * least two bytes, so the size of the text also bounds the allocation. */
     const size_t columns = r.width - r.labels;
     const size_t most = text.size / 2 + 1;
-    r.numbers = qd_arena_alloc(arena, line_count > most / columns ? most : line_count * columns, sizeof(float), err);
-    if (!r.numbers)
-        return qd_failure(err);
+    r.numbers = QD_TRY_NEW(
+        qd_arena_alloc(arena, line_count > most / columns ? most : line_count * columns, sizeof(float), err));
     lines l = r.first_row;
     do
         QD_TRY(read_row(&r, &l, err));

@@ -162,9 +162,7 @@ static qd_status read_nested(qd_arena *arena, qd_bytes text, qd_element element,
         r.shape.dims[r.shape.rank++] = UNKNOWN_LENGTH;
     }
     r.at = start;
-    r.numbers = qd_arena_alloc(arena, most_numbers_in(text), qd_element_size(element), err);
-    if (!r.numbers)
-        return qd_failure(err);
+    r.numbers = QD_TRY_NEW(qd_arena_alloc(arena, most_numbers_in(text), qd_element_size(element), err));
 
     if (r.shape.rank > 0)
         QD_TRY(read_array(&r, 0));

@@ -60,9 +60,7 @@ bool qd_has_utf16_mark(qd_bytes text)
 static qd_status decode_utf16(qd_arena *arena, qd_bytes text, qd_bytes *out, qd_error *err)
 {
     /* Two bytes of UTF-16 become at most three of UTF-8. */
-    char *const start = qd_arena_alloc(arena, text.size / 2, 3, err);
-    if (!start)
-        return qd_failure(err);
+    char *const start = QD_TRY_NEW(qd_arena_alloc(arena, text.size / 2, 3, err));
     iconv_t converter = iconv_open("UTF-8", "UTF-16");
     if ((intptr_t)converter == -1)
         return qd_fail(err, QD_INTERNAL, NULL, "iconv could not load UTF-16 (%s); send the text as UTF-8",
@@ -100,9 +98,7 @@ int qd_compare_names(const void *a, const void *b)
 qd_status qd_find_repeated_name(qd_arena *arena, const void *items, size_t count, size_t size, const char **out,
                                 qd_error *err)
 {
-    char *item = qd_arena_copy(arena, items, count, size, err);
-    if (!item)
-        return qd_failure(err);
+    char *item = QD_TRY_NEW(qd_arena_copy(arena, items, count, size, err));
     qsort(item, count, size, qd_compare_names);
     for (*out = NULL; count > 1 && !*out; item += size, count--)
         if (qd_compare_names(item, item + size) == 0)

@@ -103,9 +103,7 @@ qd_status qd_entropy_threshold(const qd_context *context, const qd_calibrator_se
                                const qd_distribution *data, float *out, qd_error *err)
 {
     const qd_scheme *scheme = &settings->scheme;
-    bins *b = qd_arena_zeroed(context->arena, 1, sizeof *b, err);
-    if (!b)
-        return qd_failure(err);
+    bins *b = QD_TRY_NEW(qd_arena_zeroed(context->arena, 1, sizeof *b, err));
     const double largest = qd_largest_magnitude(data);
     fill_bins(data->histogram, largest, b->count);
     sum_bins(b);

@@ -25,11 +25,9 @@ typedef struct samples {
 static qd_status make_samples(qd_arena *arena, const qd_distribution *data, samples *out, qd_error *err)
 {
     const size_t count = data->histogram->buckets;
-    const qd_bucket *buckets = qd_histogram_by_magnitude(arena, data->histogram, err);
-    out->values = buckets ? qd_arena_alloc(arena, count, sizeof *out->values, err) : NULL;
-    out->weights = out->values ? qd_arena_alloc(arena, count, sizeof *out->weights, err) : NULL;
-    if (!out->weights)
-        return qd_failure(err);
+    const qd_bucket *buckets = QD_TRY_NEW(qd_histogram_by_magnitude(arena, data->histogram, err));
+    out->values = QD_TRY_NEW(qd_arena_alloc(arena, count, sizeof *out->values, err));
+    out->weights = QD_TRY_NEW(qd_arena_alloc(arena, count, sizeof *out->weights, err));
 
     const double smallest = ldexp(qd_largest_magnitude(data), -OCTAVES_THAT_COUNT);
     for (out->count = 0; out->count < count; out->count++) {

@@ -21,9 +21,7 @@ static double magnitude_at(const qd_distribution *data, const qd_bucket *buckets
 qd_status qd_percentile_threshold(const qd_context *context, const qd_calibrator_settings *settings,
                                   const qd_distribution *data, float *out, qd_error *err)
 {
-    const qd_bucket *buckets = qd_histogram_by_magnitude(context->arena, data->histogram, err);
-    if (!buckets)
-        return qd_failure(err);
+    const qd_bucket *buckets = QD_TRY_NEW(qd_histogram_by_magnitude(context->arena, data->histogram, err));
 
     const double percentile = settings->percentile;
     const double position = (double)(data->count - 1) * percentile / 100, whole = floor(position);
