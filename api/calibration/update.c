@@ -68,9 +68,7 @@ static qd_status confirm(pending_update *pending, const qd_calibrator_record *re
 
 static qd_status commit_item(pending_update *pending, qd_txn *txn, const qd_contribution *item, qd_error *err)
 {
-    qd_arena *scratch QD_SCOPED = qd_arena_sibling(pending->call->context.arena, err);
-    if (!scratch)
-        return qd_failure(err);
+    qd_arena *scratch QD_SCOPED = QD_TRY_NEW(qd_arena_sibling(pending->call->context.arena, err));
     const qd_calibrator_query query = {scratch, pending->update->session, QD_READ_SUMMARY};
     qd_calibrator_record record;
     bool found = false;

@@ -41,9 +41,8 @@ static qd_status put_time(qd_arena *arena, qd_value *object, const char *name, i
         qd_put_null(object, name);
         return QD_OK;
     }
-    const char *whole = qd_arena_format(arena, err, "%s.%03dZ", text, (int)(milliseconds % 1000));
-    qd_put_text(object, name, whole);
-    return whole ? QD_OK : qd_failure(err);
+    qd_put_text(object, name, QD_TRY_NEW(qd_arena_format(arena, err, "%s.%03dZ", text, (int)(milliseconds % 1000))));
+    return QD_OK;
 }
 
 static qd_status put_session(qd_arena *arena, qd_value *object, const qd_session *session, qd_error *err)

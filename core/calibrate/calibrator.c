@@ -36,9 +36,7 @@ static qd_status add_summary(qd_calibrator *calibrator, const qd_summary *added,
 qd_status qd_calibrator_collect(const qd_context *context, qd_calibrator *calibrator, const qd_tensor *batch,
                                 qd_error *err)
 {
-    qd_arena *arena QD_SCOPED = qd_arena_sibling(context->arena, err);
-    if (!arena)
-        return qd_failure(err);
+    qd_arena *arena QD_SCOPED = QD_TRY_NEW(qd_arena_sibling(context->arena, err));
     qd_summary reduced;
     QD_TRY(qd_reduce(&(qd_context){context->kernels, arena, context->workers}, &calibrator->settings, batch, "batch",
                      &reduced, err));

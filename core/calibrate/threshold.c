@@ -9,9 +9,7 @@ qd_status qd_find_threshold(const qd_context *context, const qd_calibrator_setti
     qd_threshold_search *search = qd_methods[settings->method].search;
     if (!search || qd_observed_amax(summary, 0) == 0)
         return QD_OK;
-    qd_arena *scratch QD_SCOPED = qd_arena_sibling(context->arena, err);
-    if (!scratch)
-        return qd_failure(err);
+    qd_arena *scratch QD_SCOPED = QD_TRY_NEW(qd_arena_sibling(context->arena, err));
     const qd_distribution data = {&summary->histogram, summary->count, summary->min[0], summary->max[0]};
     return search(&(qd_context){context->kernels, scratch, NULL}, settings, &data, out, err);
 }

@@ -90,7 +90,8 @@ qd_status qd_oneflow_quantize(const qd_context *context, const qd_tensor *input,
         .low = affine ? 0 : -highest_code(scheme) - 1,
         .high = highest_code(scheme),
     };
-    return qd_fake_quantized(&(qd_plan_job){context, &plan, &layout, "input"}, input, output, err);
+    float *y = QD_TRY_NEW(qd_tensor_new(context->arena, QD_F32, &input->shape, output, err));
+    return qd_plan_fake_quantize(&(qd_plan_job){context, &plan, &layout, "input"}, input, y, NULL, err);
 }
 
 /* The observers */

@@ -27,9 +27,3 @@ qd_status qd_read_single(const qd_context *context, const qd_tensor *tensor, con
     *out = *(const float *)tensor->data;
     return qd_tensor_check_finite(context, tensor, field, err);
 }
-
-qd_status qd_fake_quantized(const qd_plan_job *job, const qd_tensor *input, qd_tensor *output, qd_error *err)
-{
-    float *y = qd_tensor_new(job->context->arena, QD_F32, &input->shape, output, err);
-    return y ? qd_plan_fake_quantize(job, input, y, NULL, err) : qd_failure(err);
-}

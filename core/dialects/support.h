@@ -19,7 +19,4 @@ qd_status qd_single_float(qd_arena *arena, const qd_shape *shape, float value, q
 qd_status qd_read_single(const qd_context *context, const qd_tensor *tensor, const char *field, float *out,
                          qd_error *err);
 
-/* Allocates `output`, and fills it with qd_plan_fake_quantize. */
-qd_status qd_fake_quantized(const qd_plan_job *job, const qd_tensor *input, qd_tensor *output, qd_error *err);
-
 #endif

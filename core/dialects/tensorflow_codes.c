@@ -378,17 +378,6 @@ static qd_status add_piece(joining *join, const qd_tf_ranged *piece, qd_error *e
     return QD_OK;
 }
 
-static qd_status make_scratch(joining *join, const qd_tf_ranged *pieces, size_t count, qd_error *err)
-{
-    size_t largest = 0;
-    for (size_t i = 0; i < count; i++)
-        largest = qd_max_size(largest, qd_tensor_count(&pieces[i].values));
-    qd_arena *arena = join->context->arena;
-    join->numbers = QD_TRY_NEW(qd_arena_alloc(arena, largest, sizeof(float), err));
-    join->codes = qd_arena_alloc(arena, largest, qd_element_size(types[join->type].element), err);
-    return join->codes ? qd_terms_new(arena, 1, &join->terms, err) : qd_failure(err);
-}
-
 qd_status qd_tf_quantized_concat(const qd_context *context, const qd_tf_ranged *pieces, size_t count, qd_tf_type type,
                                  int64_t concat_dim, qd_tf_ranged *out, qd_error *err)
 {
@@ -400,7 +389,12 @@ qd_status qd_tf_quantized_concat(const qd_context *context, const qd_tf_ranged *
     QD_TRY(joined_shape(pieces, count, concat_dim, &shape, err));
     joining join = {.context = context, .type = type, .rows = 1};
     QD_TRY(joined_range(context, pieces, count, type, &join.range, err));
-    QD_TRY(make_scratch(&join, pieces, count, err));
+    size_t largest = 0;
+    for (size_t i = 0; i < count; i++)
+        largest = qd_max_size(largest, qd_tensor_count(&pieces[i].values));
+    join.numbers = QD_TRY_NEW(qd_arena_alloc(context->arena, largest, sizeof(float), err));
+    join.codes = QD_TRY_NEW(qd_arena_alloc(context->arena, largest, qd_element_size(types[type].element), err));
+    QD_TRY(qd_terms_new(context->arena, 1, &join.terms, err));
 
     join.next = QD_TRY_NEW(qd_tensor_new(context->arena, types[type].element, &shape, &out->values, err));
     /* A length of 0 counts as 1, to avoid dividing by zero. Every piece is then empty, and add_piece skips it. */

@@ -105,7 +105,8 @@ qd_status qd_tf_fake_quant(const qd_context *context, const qd_tf_ranged *inputs
         .low = -INFINITY,
         .high = INFINITY,
     };
-    return qd_fake_quantized(&(qd_plan_job){context, &plan, &layout, "inputs"}, &inputs->values, output, err);
+    float *y = QD_TRY_NEW(qd_tensor_new(context->arena, QD_F32, &layout.shape, output, err));
+    return qd_plan_fake_quantize(&(qd_plan_job){context, &plan, &layout, "inputs"}, &inputs->values, y, NULL, err);
 }
 
 qd_status qd_tf_fake_quant_gradient(const qd_context *context, const qd_tensor *gradients, const qd_tf_ranged *inputs,

@@ -56,9 +56,8 @@ qd_status qd_scaling_from_scale(qd_arena *arena, const qd_scheme *scheme, size_t
                                 const float *zero_point, qd_scaling *out, qd_error *err)
 {
     qd_plan plan = qd_scheme_codes(scheme);
-    float *derived = scheme->convention == QD_ONNX ? NULL : qd_arena_alloc(arena, groups, sizeof(float), err);
-    if (scheme->convention != QD_ONNX && !derived)
-        return qd_failure(err);
+    float *derived =
+        scheme->convention == QD_ONNX ? NULL : QD_TRY_NEW(qd_arena_alloc(arena, groups, sizeof(float), err));
 
     if (scheme->convention == QD_PYTORCH_QUANTIZATION) {
         for (size_t group = 0; group < groups; group++)

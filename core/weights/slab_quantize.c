@@ -167,8 +167,8 @@ static qd_status run_trials(set_work *work, const slab_work *slab, qd_error *err
     QD_TRY(qd_tensor_to_floats(&slab->context, &slab->tensor, &x, err));
     float *y = QD_TRY_NEW(qd_arena_alloc(slab->context.arena, slab->layout.count, sizeof(*y), err));
     for (size_t trial = 0; trial < work->trial_count; trial++) {
-        qd_arena *scratch QD_SCOPED = qd_arena_sibling(slab->context.arena, err);
-        QD_TRY(scratch ? round_trip(work, slab, trial, scratch, &x, y, err) : qd_failure(err));
+        qd_arena *scratch QD_SCOPED = QD_TRY_NEW(qd_arena_sibling(slab->context.arena, err));
+        QD_TRY(round_trip(work, slab, trial, scratch, &x, y, err));
         add_squared_errors(slab, x.data, y, work->errors + trial * work->groups);
     }
     return QD_OK;
@@ -236,9 +236,7 @@ static qd_status write_codes(set_work *work, const slab_work *slab, qd_error *er
 qd_status qd_quantize_slab_set(const qd_context *context, const qd_slab_job *job, size_t set, qd_report *report,
                                qd_error *err)
 {
-    qd_arena *scratch QD_SCOPED = qd_arena_sibling(context->arena, err);
-    if (!scratch)
-        return qd_failure(err);
+    qd_arena *scratch QD_SCOPED = QD_TRY_NEW(qd_arena_sibling(context->arena, err));
     /* The work stays on one thread, so that a slab remains in that core's cache from one pass to the next. */
     const qd_context alone = {context->kernels, scratch, NULL};
     const qd_slab first = qd_tiling_slab(job->tiling, qd_tiling_member(job->tiling, set, 0));

@@ -125,8 +125,7 @@ qd_status qd_put_ignored(qd_arena *arena, qd_value *ignore, const qd_checkpoint 
             *(weight->kept ? &keeps_router : &quantizes_router) = true;
         if (!weight->kept || weight == head || qd_module_length(weight) == 0)
             continue;
-        const char *module = QD_TRY_NEW(qd_arena_text(arena, weight->name, qd_module_length(weight), err));
-        qd_put_text(ignore, NULL, module);
+        qd_put_text(ignore, NULL, QD_TRY_NEW(qd_arena_text(arena, weight->name, qd_module_length(weight), err)));
     }
     if (!checkpoint->has_blocks)
         return QD_OK;

@@ -103,9 +103,7 @@ static qd_status read_tensor(qd_arena *arena, const qd_entry *member, size_t pla
         return qd_fail(err, QD_TOO_LARGE, member->name,
                        "its part of the safetensors header has over %d bytes; put notes in " QD_SAFETENSORS_METADATA,
                        QD_MAX_DESCRIPTION_BYTES);
-    qd_arena *scratch QD_SCOPED = qd_arena_sibling(arena, err);
-    if (!scratch)
-        return qd_failure(err);
+    qd_arena *scratch QD_SCOPED = QD_TRY_NEW(qd_arena_sibling(arena, err));
     /* Text that does not parse gives NULL, in which read_description finds no members and so reports them missing. */
     const json_t *description = NULL;
     QD_TRY(qd_json_parse(scratch, member->text, JSON_REJECT_DUPLICATES, &description, err));
