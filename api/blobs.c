@@ -60,8 +60,9 @@ qd_status qd_blob_writer_add(qd_blob_writer *writer, int64_t *blob, int64_t inde
     return QD_OK;
 }
 
-qd_status qd_blob_writer_flush_in(qd_blob_writer *writer, qd_txn *txn, qd_error *err)
+qd_status qd_blob_writer_flush_in(qd_txn *txn, void *state, qd_error *err)
 {
+    qd_blob_writer *writer = state;
     for (size_t i = 0; i < writer->count; i++) {
         const pending_chunk *chunk = &writer->chunks[i];
         if (*chunk->blob == 0)
@@ -73,14 +74,9 @@ qd_status qd_blob_writer_flush_in(qd_blob_writer *writer, qd_txn *txn, qd_error 
     return QD_OK;
 }
 
-static qd_status write_batch(qd_txn *txn, void *writer, qd_error *err)
-{
-    return qd_blob_writer_flush_in(writer, txn, err);
-}
-
 qd_status qd_blob_writer_flush(qd_blob_writer *writer, qd_error *err)
 {
-    const qd_status status = qd_store_write(writer->store, write_batch, writer, err);
+    const qd_status status = qd_store_write(writer->store, qd_blob_writer_flush_in, writer, err);
     /* No record points to these chunks yet, so whether or not they were committed, the client's data is unchanged. */
     if (status == QD_OUTCOME_UNKNOWN)
         return qd_fail(err, QD_UNAVAILABLE, NULL,

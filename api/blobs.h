@@ -34,6 +34,6 @@ qd_status qd_blob_writer_add(qd_blob_writer *writer, int64_t *blob, int64_t inde
 
 /* These store the chunks that are still in memory: the first in a transaction of its own, the second in `txn`. */
 qd_status qd_blob_writer_flush(qd_blob_writer *writer, qd_error *err);
-qd_status qd_blob_writer_flush_in(qd_blob_writer *writer, qd_txn *txn, qd_error *err);
+qd_status qd_blob_writer_flush_in(qd_txn *txn, void *state, qd_error *err); /* `state` is the writer. */
 
 #endif

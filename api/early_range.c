@@ -1,9 +1,7 @@
 #include "api/early_range.h"
 
-#include <string.h>
-
 #include "core/schemes/extremes.h"
-#include "core/schemes/scheme.h"
+#include "core/schemes/quant_format.h"
 
 enum {
     LEAST_PER_GROUP = 32,  /* With smaller groups, validating the extremes costs as much as finding them again. */
@@ -63,16 +61,11 @@ qd_status qd_early_range_add(qd_call *call, size_t tensor, const void *elements,
     return status == QD_NOT_FINITE ? QD_OK : status;
 }
 
-static bool has_same_groups(const qd_scheme *a, const qd_scheme *b)
-{
-    return a->block_size == b->block_size && a->axis_count == b->axis_count &&
-           memcmp(a->axes, b->axes, a->axis_count * sizeof a->axes[0]) == 0;
-}
-
 void qd_early_range_fill(const qd_call *call, const qd_scheme *scheme, qd_range *range)
 {
     const early_range *early = call->state;
-    if (!early || !takes_extremes(scheme) || !has_same_groups(scheme, &early->scheme))
+    if (!early || !takes_extremes(scheme) || scheme->block_size != early->scheme.block_size ||
+        !qd_same_axes(scheme, &early->scheme, QD_UNKNOWN_RANK))
         return;
     range->min = &early->min;
     range->max = &early->max;

@@ -59,7 +59,6 @@ static qd_status answer_with_session(qd_call *call, qd_txn *txn, const char *id,
 {
     qd_session session;
     QD_TRY(qd_store_get_session(txn, id, &session, err));
-    session.id = id;
     return put_session(call->context.arena, call->reply, &session, err);
 }
 

@@ -207,7 +207,7 @@ qd_status qd_upload_add(qd_upload *upload, qd_weight *weight, const void *elemen
 qd_status qd_upload_publish(qd_upload *upload, qd_txn *txn, const char *session, const qd_weight *weights, size_t count,
                             qd_error *err)
 {
-    QD_TRY(qd_blob_writer_flush_in(upload->writer, txn, err));
+    QD_TRY(qd_blob_writer_flush_in(txn, upload->writer, err));
     for (size_t i = 0; i < count; i++) {
         qd_record record;
         QD_TRY(qd_weight_encode(upload->context->arena, &weights[i], &record, err));

@@ -24,17 +24,14 @@ qd_status qd_tiling_new(const qd_scheme *scheme, const qd_shape *shape, size_t l
     if (inner == 0)
         return QD_OK;
 
-    out->largest_slab = inner;
     while (inner > limit) {
         const size_t level = out->levels++;
         inner /= shape->dims[level];
         out->cuts[level] = shape->dims[level];
         out->sharing[level] = layout.blocks[level];
     }
-    if (out->levels > 0) {
+    if (out->levels > 0)
         cut_ranges(out, limit / inner, out->sharing[out->levels - 1]);
-        out->largest_slab = out->step * inner;
-    }
     out->slab_count = out->set_count = 1;
     for (size_t level = 0; level < out->levels; level++) {
         out->slab_count *= out->cuts[level];

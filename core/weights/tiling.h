@@ -15,7 +15,6 @@ typedef struct qd_tiling {
     qd_shape shape;
     size_t slab_count;
     size_t set_count;
-    size_t largest_slab; /* How many elements the largest slab has. */
     /* How many outer dimensions are cut. The last of them is cut into ranges, and the others into single indices. */
     size_t levels;
     size_t step; /* The length of a whole range. */
