@@ -2,6 +2,7 @@
 #ifndef QD_CORE_COMMON_H
 #define QD_CORE_COMMON_H
 
+#include <pthread.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -49,6 +50,16 @@ static inline qd_status qd_failure(const qd_error *err)
             return qd_failure(err);                                                                                    \
         tried_pointer;                                                                                                 \
     })
+
+static inline void qd_unlock_scoped(pthread_mutex_t *const *mutex)
+{
+    pthread_mutex_unlock(*mutex);
+}
+
+/* Locks `mutex` until the enclosing block ends, however it is left. */
+#define QD_HOLD(mutex)                                                                                                 \
+    pthread_mutex_t *const held_mutex __attribute__((cleanup(qd_unlock_scoped), unused)) = (mutex);                    \
+    pthread_mutex_lock(held_mutex)
 
 static inline size_t qd_min_size(size_t a, size_t b)
 {

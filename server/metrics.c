@@ -50,7 +50,7 @@ static series *find_series(qd_metrics *metrics, const char *route, const char *m
 void qd_metrics_count(qd_metrics *metrics, const qd_request_stats *stats)
 {
     const char *method = known_method(stats->method);
-    pthread_mutex_lock(&metrics->lock);
+    QD_HOLD(&metrics->lock);
     series *found = find_series(metrics, stats->route ? stats->route : "unmatched", method);
     if (found && stats->status >= FIRST_STATUS && stats->status < FIRST_STATUS + STATUS_COUNT) {
         found->count++;
@@ -61,7 +61,6 @@ void qd_metrics_count(qd_metrics *metrics, const qd_request_stats *stats)
         for (size_t i = 0; i < QD_COUNT(bucket_bounds); i++)
             found->within_bound[i] += stats->seconds <= bucket_bounds[i];
     }
-    pthread_mutex_unlock(&metrics->lock);
 }
 
 void qd_metrics_clear(qd_metrics *metrics)
@@ -115,8 +114,10 @@ static qd_status print_durations(const series *first, qd_buffer *out, qd_error *
     return QD_OK;
 }
 
-static qd_status print_series(const series *first, qd_buffer *out, qd_error *err)
+qd_status qd_metrics_write(qd_metrics *metrics, qd_buffer *out, qd_error *err)
 {
+    QD_HOLD(&metrics->lock);
+    const series *first = metrics->series;
     QD_TRY(print_statuses(first, out, err));
     QD_TRY(print_durations(first, out, err));
     QD_TRY(print_heading("quantd_request_bytes_total", "counter", "Bytes of request bodies.", out, err));
@@ -128,14 +129,6 @@ static qd_status print_series(const series *first, qd_buffer *out, qd_error *err
         QD_TRY(
             append_format(out, err, "quantd_response_bytes_total{%s} %" PRIu64 "\n", each->labels, each->sent_bytes));
     return QD_OK;
-}
-
-qd_status qd_metrics_write(qd_metrics *metrics, qd_buffer *out, qd_error *err)
-{
-    pthread_mutex_lock(&metrics->lock);
-    const qd_status status = print_series(metrics->series, out, err);
-    pthread_mutex_unlock(&metrics->lock);
-    return status;
 }
 
 qd_status qd_metric_write(const qd_metric *metric, qd_buffer *out, qd_error *err)

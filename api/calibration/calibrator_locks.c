@@ -46,11 +46,10 @@ void qd_lock_calibrator(qd_calibrator_locks *locks, qd_calibrator_lock *lock)
 
 void qd_unlock_calibrator(qd_calibrator_locks *locks, qd_calibrator_lock *lock)
 {
-    pthread_mutex_lock(&locks->mutex);
+    QD_HOLD(&locks->mutex);
     TAILQ_REMOVE(&locks->requests, lock, link);
     for (qd_calibrator_lock *other = TAILQ_FIRST(&locks->requests); other; other = TAILQ_NEXT(other, link)) {
         if (other->granted && !must_wait(locks, other))
             pthread_cond_signal(other->granted);
     }
-    pthread_mutex_unlock(&locks->mutex);
 }

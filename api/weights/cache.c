@@ -96,9 +96,8 @@ static void release_entry(void *state)
 {
     entry *used = state;
     qd_weight_cache *cache = used->cache;
-    pthread_mutex_lock(&cache->lock);
+    QD_HOLD(&cache->lock);
     used->users--;
-    pthread_mutex_unlock(&cache->lock);
 }
 
 /* The caller has locked the cache. Nothing is dropped unless dropping can make enough room. */
@@ -146,13 +145,12 @@ static qd_status build_entry(entry *made, qd_cache_build build, void *state, qd_
     qd_weight_cache *cache = made->cache;
     const void *value = NULL;
     const qd_status status = build(made->arena, state, &value, err);
-    pthread_mutex_lock(&cache->lock);
+    QD_HOLD(&cache->lock);
     if (status == QD_OK)
         made->value = value;
     else
         remove_entry(cache, made);
     pthread_cond_broadcast(&cache->built);
-    pthread_mutex_unlock(&cache->lock);
     return status;
 }
 

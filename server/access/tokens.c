@@ -54,11 +54,10 @@ qd_status qd_tokens_load(qd_tokens *tokens, qd_error *err)
     explicit_bzero(text, strlen(text));
     free(text);
     if (status == QD_OK) {
-        pthread_mutex_lock(&tokens->lock);
+        QD_HOLD(&tokens->lock);
         const qd_token_list earlier = tokens->known;
         tokens->known = list;
         list = earlier;
-        pthread_mutex_unlock(&tokens->lock);
     }
     free(list.items);
     return status;
@@ -74,10 +73,9 @@ qd_status qd_tokens_check(qd_tokens *tokens, const char *authorization, qd_error
     QD_TRY(hash_token(qd_bytes_trim(qd_bytes_of(authorization + strlen(scheme))), &given, err));
 
     unsigned matches = 0;
-    pthread_mutex_lock(&tokens->lock);
+    QD_HOLD(&tokens->lock);
     for (size_t i = 0; i < tokens->known.count; i++)
         matches += gnutls_memcmp(&given, &tokens->known.items[i], sizeof given) == 0;
-    pthread_mutex_unlock(&tokens->lock);
     if (matches == 0)
         return qd_fail(err, QD_UNAUTHORIZED, "Authorization",
                        "the token is not known; send one from the daemon's --token-file");

@@ -39,12 +39,11 @@ qd_connection *qd_connections_add(qd_connections *all, int descriptor)
     if (!connection)
         return NULL;
     *connection = (qd_connection){.all = all, .descriptor = descriptor, .deadline = qd_seconds() + all->timeout};
-    pthread_mutex_lock(&all->lock);
+    QD_HOLD(&all->lock);
     if (all->count - all->closing >= all->soft_limit)
         make_room(all);
     LIST_INSERT_HEAD(&all->list, connection, link);
     all->count++;
-    pthread_mutex_unlock(&all->lock);
     return connection;
 }
 
@@ -82,14 +81,13 @@ static bool is_stuck(qd_connection *connection, bool is_waiting_for_client, doub
 
 void qd_connections_cut_late(qd_connections *all, double now)
 {
-    pthread_mutex_lock(&all->lock);
+    QD_HOLD(&all->lock);
     for (qd_connection *each = LIST_FIRST(&all->list); each; each = LIST_NEXT(each, link)) {
         const double deadline = each->deadline;
         const bool is_late = deadline > 0 && deadline < now;
         if (!each->was_cut && (is_late || is_stuck(each, deadline > 0, now)))
             cut(each);
     }
-    pthread_mutex_unlock(&all->lock);
 }
 
 bool qd_connection_has_hung_up(const qd_connection *connection)

@@ -55,13 +55,11 @@ static bool release_oldest(qd_memory *memory, double time)
  * is none. */
 static void *reuse_idle(qd_memory *memory, size_t size)
 {
-    void *start = NULL;
-    pthread_mutex_lock(&memory->lock);
-    for (size_t i = memory->block_count; i > 0 && !start; i--)
+    QD_HOLD(&memory->lock);
+    for (size_t i = memory->block_count; i > 0; i--)
         if (memory->blocks[i - 1].size == size)
-            start = remove_idle(memory, i - 1).start;
-    pthread_mutex_unlock(&memory->lock);
-    return start;
+            return remove_idle(memory, i - 1).start;
+    return NULL;
 }
 
 static void keep_idle(qd_memory *memory, void *start, size_t size)

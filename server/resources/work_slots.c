@@ -33,19 +33,13 @@ static bool wait_for_slot(qd_work_slots *slots)
 
 qd_status qd_work_slots_take(qd_work_slots *slots, bool *has_waited, qd_error *err)
 {
-    pthread_mutex_lock(&slots->lock);
-    bool has_slot = slots->running < slots->count;
-    *has_waited = !has_slot;
-    if (has_slot)
+    QD_HOLD(&slots->lock);
+    *has_waited = slots->running >= slots->count;
+    if (!*has_waited)
         slots->running++;
-    else
-        has_slot = wait_for_slot(slots);
-    const bool is_closed = slots->is_closed;
-    pthread_mutex_unlock(&slots->lock);
-
-    if (has_slot)
+    if (!*has_waited || wait_for_slot(slots))
         return QD_OK;
-    if (is_closed)
+    if (slots->is_closed)
         return qd_fail(err, QD_UNAVAILABLE, NULL, "the daemon is stopping; retry shortly");
     return qd_fail(err, QD_BUSY, NULL,
                    "other calls kept the daemon busy for %g seconds; retry shortly, or raise --queue-timeout",
@@ -54,7 +48,7 @@ qd_status qd_work_slots_take(qd_work_slots *slots, bool *has_waited, qd_error *e
 
 void qd_work_slots_release(qd_work_slots *slots)
 {
-    pthread_mutex_lock(&slots->lock);
+    QD_HOLD(&slots->lock);
     qd_work_slot_waiter *first = TAILQ_FIRST(&slots->queue);
     if (first) {
         /* The slot goes straight to the first waiter and is never free, so a new call cannot jump the queue. */
@@ -64,14 +58,12 @@ void qd_work_slots_release(qd_work_slots *slots)
     } else {
         slots->running--;
     }
-    pthread_mutex_unlock(&slots->lock);
 }
 
 void qd_work_slots_close(qd_work_slots *slots)
 {
-    pthread_mutex_lock(&slots->lock);
+    QD_HOLD(&slots->lock);
     slots->is_closed = true;
     for (qd_work_slot_waiter *waiter = TAILQ_FIRST(&slots->queue); waiter; waiter = TAILQ_NEXT(waiter, link))
         pthread_cond_signal(&waiter->wake);
-    pthread_mutex_unlock(&slots->lock);
 }

@@ -33,9 +33,8 @@ qd_status qd_store_begin_lease(qd_store *store, qd_lease **out, qd_error *err)
     if (!lease)
         return qd_store_out_of_memory(err);
     *lease = (qd_lease){.store = store, .renewed_ms = local_time_ms(store)};
-    pthread_mutex_lock(&store->leases_mutex);
+    QD_HOLD(&store->leases_mutex);
     LIST_INSERT_HEAD(&store->leases, lease, link);
-    pthread_mutex_unlock(&store->leases_mutex);
     *out = lease;
     return QD_OK;
 }

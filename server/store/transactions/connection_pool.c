@@ -15,21 +15,19 @@ static qd_status take_place(qd_connection_pool *pool, qd_sql_connection **idle, 
         return qd_fail(err, QD_UNAVAILABLE, NULL,
                        "none of the store's %zu connections came free in %d seconds; try again shortly", pool->limit,
                        WAIT_MS / 1000);
-    pthread_mutex_lock(&pool->mutex);
+    QD_HOLD(&pool->mutex);
     *idle = pool->idle;
     if (pool->idle)
         pool->idle = pool->idle->next_idle;
-    pthread_mutex_unlock(&pool->mutex);
     return QD_OK;
 }
 
 static void leave_place(qd_connection_pool *pool, qd_sql_connection *connection)
 {
     if (connection && !connection->is_lost) {
-        pthread_mutex_lock(&pool->mutex);
+        QD_HOLD(&pool->mutex);
         connection->next_idle = pool->idle;
         pool->idle = connection;
-        pthread_mutex_unlock(&pool->mutex);
     } else {
         qd_disconnect(&connection);
     }

@@ -9,43 +9,38 @@ enum {
 
 void qd_request_sweep(qd_sweep_requests *requests)
 {
-    pthread_mutex_lock(&requests->mutex);
+    QD_HOLD(&requests->mutex);
     if (requests->requested++ == requests->completed)
         pthread_cond_broadcast(&requests->changed);
-    pthread_mutex_unlock(&requests->mutex);
 }
 
 bool qd_await_sweep(qd_sweep_requests *requests, int64_t timeout_ms)
 {
     const struct timespec deadline = qd_deadline_after(timeout_ms);
-    pthread_mutex_lock(&requests->mutex);
+    QD_HOLD(&requests->mutex);
     const uint64_t request = requests->requested;
     for (int waited = 0; waited == 0 && requests->completed < request;)
         waited = pthread_cond_clockwait(&requests->changed, &requests->mutex, CLOCK_MONOTONIC, &deadline);
-    const bool is_done = requests->completed >= request;
-    pthread_mutex_unlock(&requests->mutex);
-    return is_done;
+    return requests->completed >= request;
 }
 
 bool qd_await_next_sweep(qd_sweep_requests *requests, uint64_t *served)
 {
     const struct timespec earliest = qd_deadline_after(SHORTEST_PAUSE_MS);
     const struct timespec latest = qd_deadline_after(LONGEST_PAUSE_MS);
-    pthread_mutex_lock(&requests->mutex);
+    QD_HOLD(&requests->mutex);
     requests->completed = *served;
     pthread_cond_broadcast(&requests->changed);
     for (int waited = 0; waited == 0 && !requests->is_stopping;)
         waited = pthread_cond_clockwait(&requests->changed, &requests->mutex, CLOCK_MONOTONIC,
                                         requests->requested > requests->completed ? &earliest : &latest);
     *served = requests->requested;
-    pthread_mutex_unlock(&requests->mutex);
     return !requests->is_stopping;
 }
 
 void qd_stop_sweeps(qd_sweep_requests *requests)
 {
-    pthread_mutex_lock(&requests->mutex);
+    QD_HOLD(&requests->mutex);
     requests->is_stopping = true;
     pthread_cond_broadcast(&requests->changed);
-    pthread_mutex_unlock(&requests->mutex);
 }

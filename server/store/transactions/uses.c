@@ -24,7 +24,7 @@ static qd_use *find(qd_uses *uses, int64_t session)
 
 void qd_note_use(qd_uses *uses, qd_use use)
 {
-    pthread_mutex_lock(&uses->mutex);
+    QD_HOLD(&uses->mutex);
     qd_use *note = find(uses, use.session);
     if (!note && uses->count < QD_COUNT(uses->items)) {
         note = &uses->items[position_of(uses, use.session)];
@@ -33,35 +33,30 @@ void qd_note_use(qd_uses *uses, qd_use use)
     }
     if (note && note->used_ms < use.used_ms)
         note->used_ms = use.used_ms;
-    pthread_mutex_unlock(&uses->mutex);
 }
 
 int64_t qd_noted_use(qd_uses *uses, int64_t session)
 {
-    pthread_mutex_lock(&uses->mutex);
+    QD_HOLD(&uses->mutex);
     const qd_use *note = find(uses, session);
-    const int64_t used_ms = note ? note->used_ms : 0;
-    pthread_mutex_unlock(&uses->mutex);
-    return used_ms;
+    return note ? note->used_ms : 0;
 }
 
 size_t qd_copy_uses(qd_uses *uses, int64_t after, qd_use *out, size_t capacity)
 {
-    pthread_mutex_lock(&uses->mutex);
+    QD_HOLD(&uses->mutex);
     const size_t start = position_of(uses, after + 1);
     const size_t count = qd_min_size(uses->count - start, capacity);
     memcpy(out, uses->items + start, count * sizeof *out);
-    pthread_mutex_unlock(&uses->mutex);
     return count;
 }
 
 void qd_forget_uses(qd_uses *uses, const qd_use *saved, size_t count)
 {
-    pthread_mutex_lock(&uses->mutex);
+    QD_HOLD(&uses->mutex);
     for (size_t i = 0; i < count; i++) {
         qd_use *note = find(uses, saved[i].session);
         if (note && note->used_ms == saved[i].used_ms)
             memmove(note, note + 1, (size_t)(uses->items + --uses->count - note) * sizeof *note);
     }
-    pthread_mutex_unlock(&uses->mutex);
 }

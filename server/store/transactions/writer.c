@@ -10,14 +10,13 @@ enum { GROUP_JOBS = 64, GROUP_BYTES = 2 << 20 };
  * none to lead, the writer becomes idle. */
 static qd_txn_job *take_job(qd_writer *writer, bool to_lead)
 {
-    pthread_mutex_lock(&writer->mutex);
+    QD_HOLD(&writer->mutex);
     qd_txn_job *job = writer->first && (to_lead || writer->first->access == QD_ACCESS_WRITE) ? writer->first : NULL;
     if (job) {
         writer->first = job->next;
         job->next = NULL;
     }
     writer->is_busy = job || !to_lead;
-    pthread_mutex_unlock(&writer->mutex);
     return job;
 }
 
@@ -106,7 +105,7 @@ void qd_writer_stop(qd_writer *writer)
 /* Queues `job` if the writer is busy. Otherwise marks the writer busy and returns false: the caller is the leader. */
 static bool join_queue(qd_writer *writer, qd_txn_job *job)
 {
-    pthread_mutex_lock(&writer->mutex);
+    QD_HOLD(&writer->mutex);
     const bool must_wait = writer->is_busy;
     writer->is_busy = true;
     if (must_wait) {
@@ -114,7 +113,6 @@ static bool join_queue(qd_writer *writer, qd_txn_job *job)
         *(writer->first ? &writer->last->next : &writer->first) = job;
         writer->last = job;
     }
-    pthread_mutex_unlock(&writer->mutex);
     return must_wait;
 }
 
