@@ -3,11 +3,6 @@
 #include "server/http/head.h"
 #include "server/store/open.h"
 
-static qd_server *server_of(void *caller)
-{
-    return ((qd_caller *)caller)->server;
-}
-
 /* Under overload, clients time out and call again, and working for those who have left would keep the queue long. So a
  * call is refused if its client has hung up. A client that closed only its sending side looks the same, which is why
  * only a call that had to wait is checked, and why the refusal is still sent. */
@@ -27,18 +22,18 @@ static qd_status take_work_slot(void *state, qd_error *err)
 
 static void release_work_slot(void *state)
 {
-    qd_work_slots_release(&server_of(state)->work_slots);
+    qd_work_slots_release(&((qd_caller *)state)->server->work_slots);
 }
 
 static qd_status check_ready(void *state, qd_error *err)
 {
-    qd_server *server = server_of(state);
+    qd_server *server = ((qd_caller *)state)->server;
     return server->phase == QD_SERVING ? QD_OK : qd_fail(err, QD_UNAVAILABLE, NULL, "the daemon is stopping");
 }
 
 static qd_status write_metrics(void *state, qd_buffer *out, qd_error *err)
 {
-    qd_server *server = server_of(state);
+    qd_server *server = ((qd_caller *)state)->server;
     const qd_store_stats *store = qd_store_get_stats(server->service.store);
     char build[128];
     snprintf(build, sizeof build, "version=\"%s\",kernels=\"%s\",store=\"%s\"", QD_VERSION,
@@ -70,7 +65,7 @@ static qd_status write_metrics(void *state, qd_buffer *out, qd_error *err)
 
 static void put_limits(void *state, qd_value *limits)
 {
-    const qd_options *options = &server_of(state)->options;
+    const qd_options *options = &((qd_caller *)state)->server->options;
     qd_put_int(limits, "max_http_head_bytes", QD_MAX_HEAD_BYTES);
     qd_put_int(limits, "max_memory", (int64_t)options->max_memory);
     qd_put_int(limits, "weight_cache", (int64_t)options->weight_cache);

@@ -16,7 +16,6 @@
 #include "server/resources/system.h"
 #include "server/resources/workers.h"
 #include "server/store/open.h"
-#include "server/web/page.h"
 
 enum {
     WAITING_SOCKETS = 128, /* Spare sockets for idle connections, health checks and refused calls. */

@@ -38,6 +38,10 @@ typedef struct qd_server {
     _Atomic size_t calls;    /* Those requests that count against --max-connections. */
 } qd_server;
 
+/* The web page served at /. At build time, web/assemble.cmake joins that folder's files into these two constants. */
+extern const qd_bytes qd_page_html;
+extern const char qd_page_policy[]; /* The page's Content-Security-Policy header. */
+
 /* Opens everything but the listening socket and the store. Call qd_server_close even if this fails. */
 qd_status qd_server_open(qd_server *server, const qd_options *options, qd_error *err);
 qd_status qd_server_open_store(qd_server *server, qd_error *err);

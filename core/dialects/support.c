@@ -14,8 +14,7 @@ qd_status qd_terms_new(qd_arena *arena, size_t groups, qd_terms *out, qd_error *
 
 qd_status qd_single_float(qd_arena *arena, const qd_shape *shape, float value, qd_tensor *out, qd_error *err)
 {
-    float *data = QD_TRY_NEW(qd_tensor_new(arena, QD_F32, shape, out, err));
-    *data = value;
+    *out = (qd_tensor){QD_F32, *shape, QD_TRY_NEW(qd_arena_copy(arena, &value, 1, sizeof value, err))};
     return QD_OK;
 }
 

@@ -14,20 +14,6 @@ qd_scheme qd_scheme_default(qd_dtype dtype, qd_convention convention)
                        .narrow_range = nvidia && dtype.kind == QD_DTYPE_INT};
 }
 
-static qd_status check_groups(const qd_scheme *scheme, qd_error *err)
-{
-    if (scheme->axis_count > QD_MAX_RANK)
-        return qd_fail(err, QD_INVALID, "axis", "lists %zu axes; a tensor has at most %d", scheme->axis_count,
-                       QD_MAX_RANK);
-    if (scheme->block_size > 0 && scheme->axis_count > 1)
-        return qd_fail(err, QD_INVALID, "block_size", "blocks lie along one axis, and axis lists %zu; give one",
-                       scheme->axis_count);
-    if (scheme->dtype.kind == QD_DTYPE_BINARY && (scheme->axis_count > 0 || scheme->block_size > 0))
-        return qd_fail(err, QD_INVALID, scheme->block_size > 0 ? "block_size" : "axis",
-                       "binary has no scale, and is always packed along the last axis; leave this out");
-    return QD_OK;
-}
-
 qd_status qd_scheme_check(const qd_scheme *scheme, qd_error *err)
 {
     const qd_dtype dtype = scheme->dtype;
@@ -50,7 +36,16 @@ qd_status qd_scheme_check(const qd_scheme *scheme, qd_error *err)
         return qd_fail(err, QD_INVALID, "symmetric",
                        "pytorch_quantization is always symmetric; leave this out, or choose the convention onnx or "
                        "pytorch");
-    return check_groups(scheme, err);
+    if (scheme->axis_count > QD_MAX_RANK)
+        return qd_fail(err, QD_INVALID, "axis", "lists %zu axes; a tensor has at most %d", scheme->axis_count,
+                       QD_MAX_RANK);
+    if (scheme->block_size > 0 && scheme->axis_count > 1)
+        return qd_fail(err, QD_INVALID, "block_size", "blocks lie along one axis, and axis lists %zu; give one",
+                       scheme->axis_count);
+    if (scheme->dtype.kind == QD_DTYPE_BINARY && (scheme->axis_count > 0 || scheme->block_size > 0))
+        return qd_fail(err, QD_INVALID, scheme->block_size > 0 ? "block_size" : "axis",
+                       "binary has no scale, and is always packed along the last axis; leave this out");
+    return QD_OK;
 }
 
 qd_status qd_scheme_scale_shape(const qd_scheme *scheme, const qd_shape *shape, qd_shape *out, qd_error *err)

@@ -24,7 +24,7 @@ string(REPLACE "@STYLE@" "${STYLE}" page "${page}")
 string(REPLACE "@SCRIPT@" "${SCRIPT}" page "${page}")
 
 set(INPUT ${OUTPUT}.html)
-set(HEADER server/web/page.h)
+set(HEADER server/server.h)
 set(NAME qd_page_html)
 file(WRITE ${INPUT} "${page}")
 include(${CMAKE_CURRENT_LIST_DIR}/../../cmake/Embed.cmake)

@@ -117,7 +117,9 @@ static bool could_be_data(qd_bytes line, qd_separator separator)
 static qd_separator find_separator(qd_bytes text, size_t *line_count)
 {
     qd_separator highest = QD_SEPARATOR_NONE;
+    qd_bytes last = {text.data, 0};
     for (lines l = {.rest = text}; next_line(&l); ++*line_count) {
+        last = l.line;
         const qd_separator own = qd_line_separator(l.line);
         if (own > highest && could_be_data(l.line, own))
             highest = own;
@@ -126,9 +128,6 @@ static qd_separator find_separator(qd_bytes text, size_t *line_count)
         return highest;
     /* No line of data showed a separator, which happens when rows start with names or numbers are spelt wrongly. The
      * last line decides, since it is the least likely to be a title. */
-    qd_bytes last = {text.data, 0};
-    for (lines l = {.rest = text}; next_line(&l);)
-        last = l.line;
     highest = qd_line_separator(last);
     return highest == QD_SEPARATOR_SPACES && !summarize(last, highest).has_value ? QD_SEPARATOR_NONE : highest;
 }
