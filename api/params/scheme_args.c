@@ -95,17 +95,6 @@ qd_status qd_scheme_from_args(const qd_scheme_args *args, const qd_scheme *base,
     return qd_scheme_check(out, err);
 }
 
-static void put_axis(qd_value *object, const qd_scheme *scheme)
-{
-    if (scheme->axis_count <= 1) {
-        qd_put_int_or_null(object, "axis", scheme->axis_count == 1, scheme->axes[0]);
-    } else {
-        qd_value *axes = qd_put_array(object, "axis");
-        for (size_t i = 0; i < scheme->axis_count; i++)
-            qd_put_int(axes, NULL, scheme->axes[i]);
-    }
-}
-
 void qd_put_scheme(qd_value *object, const qd_scheme *scheme)
 {
     qd_put_text(object, "dtype", qd_dtype_name(scheme->dtype));
@@ -113,7 +102,13 @@ void qd_put_scheme(qd_value *object, const qd_scheme *scheme)
     qd_put_bool(object, "unsigned", scheme->is_unsigned);
     qd_put_bool(object, "symmetric", scheme->symmetric);
     qd_put_bool(object, "narrow_range", scheme->narrow_range);
-    put_axis(object, scheme);
+    if (scheme->axis_count <= 1) {
+        qd_put_int_or_null(object, "axis", scheme->axis_count == 1, scheme->axes[0]);
+    } else {
+        qd_value *axes = qd_put_array(object, "axis");
+        for (size_t i = 0; i < scheme->axis_count; i++)
+            qd_put_int(axes, NULL, scheme->axes[i]);
+    }
     qd_put_int_or_null(object, "block_size", scheme->block_size != 0, (int64_t)scheme->block_size);
     qd_put_text(object, "convention", qd_convention_names[scheme->convention]);
 }

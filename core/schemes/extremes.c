@@ -104,10 +104,9 @@ qd_status qd_extremes_add(const qd_context *context, const qd_layout *layout, qd
     /* The first part extends the caller's arrays, and each other part gets arrays of its own. */
     qd_extremes found[QD_MOST_PARTS];
     found[0] = *extremes;
-    qd_arena *scratch QD_SCOPED = split.parts > 1 ? qd_arena_sibling(context->arena, err) : NULL;
+    qd_arena *scratch QD_SCOPED = split.parts > 1 ? QD_TRY_NEW(qd_arena_sibling(context->arena, err)) : NULL;
     for (size_t part = 1; part < split.parts; part++)
-        QD_TRY(scratch ? qd_extremes_init(scratch, layout->groups, extremes->skip_non_finite, &found[part], err)
-                       : qd_failure(err));
+        QD_TRY(qd_extremes_init(scratch, layout->groups, extremes->skip_non_finite, &found[part], err));
     if (qd_run_split(context->workers, split, add_part, &(shared_work){context->kernels, layout, piece, found}) <
         piece.count)
         return qd_piece_check_finite(context->kernels, &layout->shape, piece, field, err);

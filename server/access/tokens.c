@@ -55,11 +55,11 @@ qd_status qd_tokens_load(qd_tokens *tokens, qd_error *err)
     free(text);
     if (status == QD_OK) {
         QD_HOLD(&tokens->lock);
-        const qd_token_list earlier = tokens->known;
+        free(tokens->known.items);
         tokens->known = list;
-        list = earlier;
+    } else {
+        free(list.items);
     }
-    free(list.items);
     return status;
 }
 

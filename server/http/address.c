@@ -12,22 +12,6 @@ static bool is_port(const char *text)
     return digits > 0 && digits <= 5 && !text[digits] && strtol(text, NULL, 10) <= 65535;
 }
 
-static qd_status resolve(const char *name, const char *port, qd_address *out, qd_error *err)
-{
-    const struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV};
-    struct addrinfo *found = NULL;
-    const int failure = getaddrinfo(name, port, &hints, &found);
-    if (failure)
-        return qd_fail(err, QD_INVALID, "--listen", "cannot find the host '%s': %s", name, gai_strerror(failure));
-    const struct addrinfo *chosen = found;
-    while (chosen->ai_family != AF_INET && chosen->ai_next)
-        chosen = chosen->ai_next;
-    out->size = (socklen_t)qd_min_size(chosen->ai_addrlen, sizeof out->socket);
-    memcpy(&out->socket, chosen->ai_addr, out->size);
-    freeaddrinfo(found);
-    return QD_OK;
-}
-
 qd_status qd_address_read(const char *text, qd_address *out, qd_error *err)
 {
     *out = (qd_address){0};
@@ -41,7 +25,19 @@ qd_status qd_address_read(const char *text, qd_address *out, qd_error *err)
     memcpy(out->host, text, length);
     char name[sizeof out->host] = {0};
     memcpy(name, text + is_bracketed, is_bracketed ? length - 2 : length);
-    return resolve(name, colon + 1, out, err);
+
+    const struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV};
+    struct addrinfo *found = NULL;
+    const int failure = getaddrinfo(name, colon + 1, &hints, &found);
+    if (failure)
+        return qd_fail(err, QD_INVALID, "--listen", "cannot find the host '%s': %s", name, gai_strerror(failure));
+    const struct addrinfo *chosen = found;
+    while (chosen->ai_family != AF_INET && chosen->ai_next)
+        chosen = chosen->ai_next;
+    out->size = (socklen_t)qd_min_size(chosen->ai_addrlen, sizeof out->socket);
+    memcpy(&out->socket, chosen->ai_addr, out->size);
+    freeaddrinfo(found);
+    return QD_OK;
 }
 
 unsigned qd_address_port(const qd_address *address)

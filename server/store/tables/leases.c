@@ -148,9 +148,8 @@ static qd_status save_lease(qd_txn *txn, void *state, qd_error *err)
 
 static void discard(qd_store *store, qd_lease *lease)
 {
-    pthread_mutex_lock(&store->leases_mutex);
+    QD_HOLD(&store->leases_mutex);
     LIST_REMOVE(lease, link);
-    pthread_mutex_unlock(&store->leases_mutex);
     free(lease);
 }
 
