@@ -15,7 +15,8 @@ typedef struct pending_update {
     bool is_outdated; /* The transaction found that assumption wrong, and changed nothing. */
 } pending_update;
 
-/* Does the slow work for the update's batch, given the calibrator `stored`, which is NULL if none exists. */
+/* Reduces the update's batch to a summary, unless it has one that fits. If the update has an `answer`, this also
+ * builds the reply from a trial merge. `stored` is the calibrator, or NULL if none exists. */
 static qd_status prepare(const pending_update *pending, const qd_stored_calibrator *stored, qd_error *err)
 {
     qd_call *call = pending->call;

@@ -219,7 +219,7 @@ bool qd_cell_is_meant_as_value(qd_bytes cell)
     bool after_digit = false;
     while (cell.size > 0) {
         const char c = (char)cell.data[0];
-        /* A hyphen inside a cell and after a digit is part of a date or a range, such as 2024-01, and is not a sign. */
+        /* After a digit, a hyphen is a sign only if it ends the cell, as in 5-. In 2024-01 it is part of a date. */
         const bool is_sign = c == '-' && (!after_digit || cell.size == 1);
         const bool is_exponent = (c | 0x20) == 'e' && after_digit;
         after_digit = qd_is_digit(c);
