@@ -1,4 +1,4 @@
-pkg_check_modules(OPENBLAS REQUIRED IMPORTED_TARGET openblas)
+pkg_check_modules(OPENBLAS REQUIRED IMPORTED_TARGET GLOBAL openblas)
 
 file(GLOB sources CONFIGURE_DEPENDS *.c calibrate/*.c calibrate/methods/*.c dialects/*.c schemes/*.c weights/*.c)
 include(kernels/sources.cmake)
@@ -8,3 +8,9 @@ set_target_properties(quantd_core PROPERTIES OUTPUT_NAME quantd POSITION_INDEPEN
 target_compile_options(quantd_core PRIVATE -ffunction-sections -fdata-sections)
 target_include_directories(quantd_core PUBLIC include ${PROJECT_SOURCE_DIR})
 target_link_libraries(quantd_core PUBLIC m Threads::Threads PRIVATE PkgConfig::OPENBLAS)
+
+# The solver stands apart, because its public functions need OpenBLAS and those of libquantd must not.
+file(GLOB solver_sources CONFIGURE_DEPENDS solver/*.c)
+add_library(quantd_solver STATIC ${solver_sources})
+set_target_properties(quantd_solver PROPERTIES POSITION_INDEPENDENT_CODE ON)
+target_link_libraries(quantd_solver PUBLIC quantd_core PRIVATE PkgConfig::OPENBLAS)

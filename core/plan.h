@@ -33,6 +33,8 @@
 #ifndef QD_CORE_PLAN_H
 #define QD_CORE_PLAN_H
 
+#include <math.h>
+
 #include "core/layout.h"
 #include "quantd/quantize.h"
 
@@ -98,6 +100,12 @@ qd_status qd_plan_quantize(const qd_plan_job *job, const qd_tensor *input, void 
 qd_status qd_plan_dequantize(const qd_plan_job *job, const void *codes, float *output, qd_error *err);
 qd_status qd_plan_fake_quantize(const qd_plan_job *job, const qd_tensor *input, float *output, qd_report *report,
                                 qd_error *err);
+
+/* The ratio of two sums of squares in dB. With no noise it is infinite, which JSON shows as null. */
+static inline double qd_decibels(double signal, double noise)
+{
+    return noise > 0 ? 10 * log10(signal / noise) : INFINITY;
+}
 
 /* Makes `total` the report of its own elements and those of `part` together. */
 void qd_report_merge(qd_report *total, const qd_report *part);

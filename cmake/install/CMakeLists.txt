@@ -11,15 +11,24 @@ target_include_directories(libquantd INTERFACE $<INSTALL_INTERFACE:${CMAKE_INSTA
 target_link_libraries(libquantd PRIVATE m)
 target_link_options(libquantd PRIVATE LINKER:--gc-sections)
 
+# The solver's library has its own hidden copy of the parts of libquantd that it calls.
+add_library(libquantd_solver SHARED $<TARGET_OBJECTS:quantd_solver>)
+set_target_properties(libquantd_solver PROPERTIES OUTPUT_NAME quantd-solver EXPORT_NAME solver LINKER_LANGUAGE C
+                      VERSION ${PROJECT_VERSION} SOVERSION 0 LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+target_link_libraries(libquantd_solver INTERFACE libquantd PRIVATE quantd_core PkgConfig::OPENBLAS)
+target_link_options(libquantd_solver PRIVATE LINKER:--gc-sections LINKER:--exclude-libs,ALL)
+
 set(cmake_files ${CMAKE_INSTALL_LIBDIR}/cmake/quantd)
 write_basic_package_version_file(quantdConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 file(RELATIVE_PATH prefix_from_pkgconfig ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig ${CMAKE_INSTALL_PREFIX})
 configure_file(quantd.pc.in quantd.pc @ONLY)
+configure_file(quantd-solver.pc.in quantd-solver.pc @ONLY)
 
-install(TARGETS libquantd EXPORT quantd)
+install(TARGETS libquantd libquantd_solver EXPORT quantd)
 install(EXPORT quantd NAMESPACE quantd:: FILE quantdConfig.cmake DESTINATION ${cmake_files})
 install(FILES ${CMAKE_CURRENT_BINARY_DIR}/quantdConfigVersion.cmake DESTINATION ${cmake_files})
-install(FILES ${CMAKE_CURRENT_BINARY_DIR}/quantd.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/quantd.pc ${CMAKE_CURRENT_BINARY_DIR}/quantd-solver.pc
+        DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/core/include/quantd TYPE INCLUDE)
 install(FILES ${PROJECT_SOURCE_DIR}/LICENSE TYPE DOC RENAME copyright)
 

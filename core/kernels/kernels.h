@@ -52,6 +52,11 @@ struct qd_kernels {
     /* Compares the inputs `x` with their dequantized values `y`, and updates `signal`, `noise` and `max_abs`. */
     void (*measure)(size_t n, const float *x, const float *y, qd_report *report);
 
+    /* For a search among scales. `x` has `rows` rows of QD_SHORT_ROW finite values, and each column is a group. Sets a
+     * group's error to the sum, from the first row on, of importance[row] * (v - (q - after))^2, which is in units of
+     * a code's step. Of the plan's arrays it reads only `factor`, to multiply by, and `after`. */
+    void (*weighted_errors)(const qd_plan *plan, size_t rows, const float *x, const float *importance, float *errors);
+
     /* These convert `n` codes of 2 or 4 bits between one to a byte and packed. The first code is in a byte's lowest
      * bits, and the unused bits of the last byte are written as 0. */
     void (*pack)(unsigned bits, size_t n, const uint8_t *codes, uint8_t *packed);

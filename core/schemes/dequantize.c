@@ -147,7 +147,23 @@ static qd_status read_packed(const qd_context *context, given_codes *given, qd_e
     return status;
 }
 
-static qd_status read_scale(const qd_context *context, given_codes *given, qd_error *err)
+/* A signed scale is checked by its magnitude. */
+static qd_status read_signed_scale(const qd_context *context, qd_range range, given_codes *given, qd_error *err)
+{
+    qd_tensor floats, magnitudes;
+    QD_TRY(qd_shape_check(&range.scale->shape, "scale", err));
+    QD_TRY(qd_tensor_to_floats(context, range.scale, &floats, err));
+    float *values = QD_TRY_NEW(qd_tensor_new(context->arena, QD_F32, &floats.shape, &magnitudes, err));
+    for (size_t at = 0, count = qd_tensor_count(&floats); at < count; at++)
+        values[at] = fabsf(((const float *)floats.data)[at]);
+    range.scale = &magnitudes;
+    QD_TRY(qd_range_read_scale(context, &given->quantized->scheme, &range, &given->layout->group_shape,
+                               &given->plan.step, &given->plan.zero, err));
+    given->plan.step = floats.data;
+    return QD_OK;
+}
+
+static qd_status read_scale(const qd_context *context, bool is_signed, given_codes *given, qd_error *err)
 {
     const qd_quantized *quantized = given->quantized;
     /* A scale with no elements may have NULL data without being missing. */
@@ -155,11 +171,14 @@ static qd_status read_scale(const qd_context *context, given_codes *given, qd_er
         return qd_fail(err, QD_INVALID, "scale", "is missing; send the one that the codes were made with");
     const qd_range range = {.scale = &quantized->scale,
                             .zero_point = quantized->zero_point.data ? &quantized->zero_point : NULL};
+    if (is_signed)
+        return read_signed_scale(context, range, given, err);
     return qd_range_read_scale(context, &quantized->scheme, &range, &given->layout->group_shape, &given->plan.step,
                                &given->plan.zero, err);
 }
 
-qd_status qd_dequantize(const qd_context *context, const qd_quantized *quantized, qd_tensor *output, qd_error *err)
+static qd_status dequantize(const qd_context *context, const qd_quantized *quantized, bool signed_scales,
+                            qd_tensor *output, qd_error *err)
 {
     const qd_scheme *scheme = &quantized->scheme;
     const qd_tensor *values = &quantized->values;
@@ -174,7 +193,7 @@ qd_status qd_dequantize(const qd_context *context, const qd_quantized *quantized
         QD_TRY(read_packed(context, &given, err));
     else if (!qd_dtype_is_float(scheme->dtype) || values->element != QD_U8)
         given.plan.codes = values->element;
-    QD_TRY(read_scale(context, &given, err));
+    QD_TRY(read_scale(context, signed_scales, &given, err));
     if (!needs_no_check(&given))
         QD_TRY(check_codes(context->workers, &given, err));
 
@@ -185,4 +204,15 @@ qd_status qd_dequantize(const qd_context *context, const qd_quantized *quantized
         /* If a code itself is NaN, saying so helps more than blaming the scale. */
         QD_TRY(check_codes(context->workers, &given, err));
     return status;
+}
+
+qd_status qd_dequantize(const qd_context *context, const qd_quantized *quantized, qd_tensor *output, qd_error *err)
+{
+    return dequantize(context, quantized, false, output, err);
+}
+
+qd_status qd_dequantize_signed(const qd_context *context, const qd_quantized *quantized, qd_tensor *output,
+                               qd_error *err)
+{
+    return dequantize(context, quantized, true, output, err);
 }

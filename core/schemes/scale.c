@@ -92,24 +92,12 @@ static inline float usable_scale(bool pytorch, float scale)
     return scale == 0 ? 1 : scale;
 }
 
-/* Rounds a scale to float16 or bfloat16: to nearest, but upwards among the subnormal numbers. Those are so far apart
- * that rounding down could clip half of a group's range, or give a scale of 0. */
-static inline float narrow_scale(qd_element element, float scale)
-{
-    const uint32_t bits = qd_float_bits(scale);
-    if (element == QD_BF16)
-        return qd_float_from_bits((scale < FLT_MIN ? (bits + 0xffff) >> 16 : qd_bfloat16_bits(scale)) << 16);
-    if (scale < 0x1p-14F)
-        return ceilf(scale * 0x1p24F) * 0x1p-24F;
-    return scale < 65520 ? qd_float_from_bits(qd_round_off(bits, 13) << 13) : INFINITY;
-}
-
 static qd_status narrow_scales(qd_element element, size_t groups, float *scale, qd_error *err)
 {
     if (element == QD_F32)
         return QD_OK;
     for (size_t group = 0; group < groups; group++)
-        scale[group] = narrow_scale(element, scale[group]);
+        scale[group] = qd_round_scale(element, scale[group]);
     return check_overflow(groups, scale, "it overflows its type; choose scale_dtype=float32", err);
 }
 
@@ -132,7 +120,7 @@ static qd_status derive_affine(const qd_quant_format *format, size_t groups, con
     return QD_OK;
 }
 
-static float symmetric_zero_point(const qd_scheme *scheme)
+float qd_symmetric_zero_point(const qd_scheme *scheme)
 {
     const int bits = scheme->dtype.bits;
     if (scheme->dtype.kind != QD_DTYPE_UINT || scheme->is_unsigned)
@@ -147,7 +135,7 @@ static float symmetric_steps(const qd_scheme *scheme)
     const qd_plan codes = qd_scheme_codes(scheme);
     if (scheme->convention == QD_PYTORCH && !scheme->is_unsigned)
         return (codes.high - codes.low) / 2;
-    return codes.high - (scheme->convention == QD_PYTORCH_QUANTIZATION ? 0 : symmetric_zero_point(scheme));
+    return codes.high - (scheme->convention == QD_PYTORCH_QUANTIZATION ? 0 : qd_symmetric_zero_point(scheme));
 }
 
 qd_status qd_scaling_for_format(qd_arena *arena, const qd_quant_format *format, size_t groups, const float *min,
@@ -158,11 +146,9 @@ qd_status qd_scaling_for_format(qd_arena *arena, const qd_quant_format *format, 
     if (affine && qd_dtype_is_float(scheme->dtype))
         return qd_fail(err, QD_INVALID, "symmetric", "%s has no zero point to derive; leave this out, or give a scale",
                        qd_dtype_name(scheme->dtype));
-    const float middle = symmetric_zero_point(scheme);
+    const float middle = qd_symmetric_zero_point(scheme);
     const bool has_zero_point = affine || middle != 0;
-    float *scale = qd_arena_alloc(arena, groups, (has_zero_point ? 2 : 1) * sizeof(float), err);
-    if (!scale)
-        return qd_failure(err);
+    float *scale = QD_TRY_NEW(qd_arena_alloc(arena, groups, (has_zero_point ? 2 : 1) * sizeof(float), err));
     float *zero_point = has_zero_point ? scale + groups : NULL;
 
     if (affine) {

@@ -2,7 +2,27 @@
 #ifndef QD_CORE_SCHEMES_SCALE_H
 #define QD_CORE_SCHEMES_SCALE_H
 
+#include <float.h>
+#include <math.h>
+
 #include "core/schemes/quant_format.h"
+
+/* Rounds a positive scale to its type: to nearest, but upwards among the subnormal numbers. Those are so far apart
+ * that rounding down could clip half of a group's range, or give a scale of 0. */
+static inline float qd_round_scale(qd_element element, float scale)
+{
+    const uint32_t bits = qd_float_bits(scale);
+    if (element == QD_F32)
+        return scale;
+    if (element == QD_BF16)
+        return qd_float_from_bits((scale < FLT_MIN ? (bits + 0xffff) >> 16 : qd_bfloat16_bits(scale)) << 16);
+    if (scale < 0x1p-14F)
+        return ceilf(scale * 0x1p24F) * 0x1p-24F;
+    return scale < 65520 ? qd_float_from_bits(qd_round_off(bits, 13) << 13) : INFINITY;
+}
+
+/* The zero point of a symmetric scheme, which is 0 but for a `uint` dtype. */
+float qd_symmetric_zero_point(const qd_scheme *scheme);
 
 /* The arrays have one value for each group, and are in the arena or borrowed from the arguments. */
 typedef struct qd_scaling {

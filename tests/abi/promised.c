@@ -12,6 +12,7 @@
 #include "quantd/export.h"
 #include "quantd/quantize.h"
 #include "quantd/scheme.h"
+#include "quantd/solver.h"
 #include "quantd/tensor.h"
 #include "quantd/version.h"
 
@@ -206,3 +207,17 @@ qd_status qd_calibrator_merge(qd_calibrator *calibrator, const qd_calibrator *ot
 qd_status qd_calibrator_range(const qd_context *context, const qd_calibrator *calibrator, qd_range *out, qd_error *err);
 void qd_calibrator_free(qd_calibrator *calibrator);
 const char *qd_version(void);
+qd_status qd_dequantize_signed(const qd_context *context, const qd_quantized *quantized, qd_tensor *output,
+                               qd_error *err);
+
+/* The functions from here on are in libquantd-solver. */
+qd_status qd_moments_new(size_t inputs, qd_moments **out, qd_error *err);
+qd_status qd_moments_collect(const qd_context *context, qd_moments *moments, const qd_tensor *batch, qd_error *err);
+qd_status qd_moments_merge(qd_moments *moments, const qd_moments *other, qd_error *err);
+void qd_moments_free(qd_moments *moments);
+qd_status qd_solver_new(const qd_context *context, const qd_moments *moments, double damping, const qd_solver **out,
+                        qd_error *err);
+double qd_solver_damping(const qd_solver *solver);
+qd_status qd_solver_quantize(const qd_context *context, const qd_solver *solver, const qd_tensor *weights,
+                             const qd_scheme *scheme, qd_element scale_element, bool signed_scales, qd_quantized *out,
+                             double *output_sqnr_db, qd_error *err);

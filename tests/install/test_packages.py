@@ -11,6 +11,8 @@ import pytest
 from support.daemon import ROOT, Daemon
 
 PACKAGES = ROOT / "build" / "packages"
+# In the second example, the middle weights add up to 2.8. Their codes add up to 3, where rounding each would give 2.
+C_OUTPUTS = {"calibrate": "scale 0.02, codes 50 -25 127\n", "solve": "scale 1.0, codes -8 1 2 7\n"}
 CLIENT_JOB = """
 import sys, numpy, quantd
 assert "site-packages" in quantd.__file__
@@ -54,25 +56,26 @@ def test_the_man_page_has_every_flag(prefix):
     assert re.findall(r"^\.B (--[\w-]+)", page, re.MULTILINE) == flags
 
 
-def test_the_library_exports_what_its_headers_declare(prefix):
+def test_the_libraries_export_what_their_headers_declare(prefix):
     headers = "".join(path.read_text() for path in (prefix / "include" / "quantd").iterdir())
-    [library] = prefix.rglob("libquantd.so")
-    exported = [line.split()[-1] for line in run("nm", "--dynamic", "--defined-only", library).splitlines()]
+    symbols = "".join(run("nm", "--dynamic", "--defined-only", library) for library in prefix.rglob("libquantd*.so"))
+    exported = [line.split()[-1] for line in symbols.splitlines()]
     assert sorted(exported) == sorted(re.findall(r"^QD_API [^(]*?(\w+)\(", headers, re.MULTILINE))
     assert "qd_quantize" in exported
 
 
-def test_the_c_example_builds_with_pkg_config(prefix, tmp_path):
-    [description] = prefix.rglob("quantd.pc")
-    flags = run("pkg-config", "--cflags", "--libs", description).split()
-    run("cc", "-std=c17", "-Wall", "-Werror", ROOT / "examples/c/calibrate.c", *flags, cwd=tmp_path)
-    assert run(tmp_path / "a.out", env={"LD_LIBRARY_PATH": description.parents[1]}) == "scale 0.02, codes 50 -25 127\n"
+@pytest.mark.parametrize(("example", "package"), [("calibrate", "quantd"), ("solve", "quantd-solver")])
+def test_the_c_examples_build_with_pkg_config(prefix, tmp_path, example, package):
+    [description] = prefix.rglob(f"{package}.pc")
+    flags = run("pkg-config", "--cflags", "--libs", package, env={**os.environ, "PKG_CONFIG_PATH": description.parent})
+    run("cc", "-std=c17", "-Wall", "-Werror", ROOT / f"examples/c/{example}.c", *flags.split(), cwd=tmp_path)
+    assert run(tmp_path / "a.out", env={"LD_LIBRARY_PATH": description.parents[1]}) == C_OUTPUTS[example]
 
 
-def test_the_c_example_builds_with_cmake(prefix, tmp_path):
+def test_the_c_examples_build_with_cmake(prefix, tmp_path):
     run("cmake", "-S", ROOT / "examples/c", "-B", tmp_path, f"-DCMAKE_PREFIX_PATH={prefix}")
     run("cmake", "--build", tmp_path)
-    assert run(tmp_path / "calibrate") == "scale 0.02, codes 50 -25 127\n"
+    assert {example: run(tmp_path / example) for example in C_OUTPUTS} == C_OUTPUTS
 
 
 def test_cpp_can_link_the_library(prefix, tmp_path):

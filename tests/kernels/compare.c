@@ -149,6 +149,24 @@ static uint64_t run_measure(const qd_kernels *kernels, const test_case *c, void 
     return 1;
 }
 
+static uint64_t run_weighted_errors(const qd_kernels *kernels, const test_case *c, void *out)
+{
+    const size_t rows = c->n / QD_SHORT_ROW;
+    if (rows == 0 || !qd_kernels_scalar.all_finite(c->n, c->x) || !qd_kernels_scalar.all_finite(c->n, c->g))
+        return 0;
+    float factor[QD_SHORT_ROW], after[QD_SHORT_ROW], *errors = out;
+    qd_plan plan = {.factor = factor, .after = after, .low = c->plan.low, .high = c->plan.high, .codes = c->plan.codes};
+    plan.rounding = c->plan.rounding == QD_ROUND_TO_FORMAT ? QD_ROUND_TO_FORMAT : QD_ROUND_EVEN;
+    for (size_t group = 0; group < QD_SHORT_ROW; group++) {
+        factor[group] = (group % 2 ? -1.0F : 1.0F) / c->plan.factor[group % c->groups];
+        after[group] = plan.rounding == QD_ROUND_EVEN ? (float)(group % 3) : 0;
+    }
+    kernels->weighted_errors(&plan, rows, c->x, c->g, errors);
+    for (size_t group = 0; group < QD_SHORT_ROW; group++)
+        errors[group] = isnan(errors[group]) ? NAN : errors[group];
+    return 1;
+}
+
 static uint64_t run_pack(const qd_kernels *kernels, const test_case *c, void *out)
 {
     kernels->pack(2, c->n, c->raw, out);
@@ -200,6 +218,7 @@ static const struct {
     {"gradient, learnable", run_learnable},
     {"gradient, outside", run_outside},
     {"measure", run_measure},
+    {"weighted_errors", run_weighted_errors},
     {"pack", run_pack},
     {"unpack", run_unpack},
     {"binarize", run_binarize},

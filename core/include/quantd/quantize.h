@@ -59,6 +59,10 @@ QD_API qd_status qd_quantize(const qd_context *context, const qd_tensor *input, 
 QD_API qd_status qd_dequantize(const qd_context *context, const qd_quantized *quantized, qd_tensor *output,
                                qd_error *err);
 
+/* qd_dequantize for codes whose scales may be negative, as those of quantd/solver.h are under `signed_scales`. */
+QD_API qd_status qd_dequantize_signed(const qd_context *context, const qd_quantized *quantized, qd_tensor *output,
+                                      qd_error *err);
+
 /* Quantizes and dequantizes in one pass. `report` may be NULL. */
 QD_API qd_status qd_fake_quantize(const qd_context *context, const qd_tensor *input, const qd_scheme *scheme,
                                   const qd_range *range, qd_report *report, qd_tensor *output, qd_error *err);

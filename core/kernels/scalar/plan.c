@@ -125,6 +125,20 @@ bool qd_scalar_fake_quantize(const qd_plan *plan, const qd_patch *patch, const f
     return true;
 }
 
+void qd_scalar_weighted_errors(const qd_plan *plan, size_t rows, const float *x, const float *importance, float *errors)
+{
+    for (size_t group = 0; group < QD_SHORT_ROW; group++) {
+        const float low = plan->low - plan->after[group], high = plan->high - plan->after[group];
+        errors[group] = 0;
+        for (size_t row = 0; row < rows; row++) {
+            const float v = x[row * QD_SHORT_ROW + group] * plan->factor[group];
+            const float error =
+                v - (plan->rounding == QD_ROUND_TO_FORMAT ? code_of(plan, v) : clamp(rintf(v), low, high));
+            errors[group] += importance[row] * (error * error);
+        }
+    }
+}
+
 static inline void gradient_at(const qd_plan *plan, size_t group, const qd_gradient_arrays *arrays, size_t at)
 {
     const float x = arrays->x[at], g = arrays->g[at];

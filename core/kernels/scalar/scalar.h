@@ -19,6 +19,8 @@ size_t qd_scalar_count_buckets(size_t n, const float *x, uint32_t *counts);
 bool qd_scalar_quantize(const qd_plan *plan, const qd_patch *patch, const float *x, void *codes);
 bool qd_scalar_dequantize(const qd_plan *plan, const qd_patch *patch, const void *codes, float *y);
 bool qd_scalar_fake_quantize(const qd_plan *plan, const qd_patch *patch, const float *x, float *y, uint64_t *clipped);
+void qd_scalar_weighted_errors(const qd_plan *plan, size_t rows, const float *x, const float *importance,
+                               float *errors);
 bool qd_scalar_gradient(const qd_plan *plan, const qd_patch *patch, const qd_gradient_arrays *arrays);
 
 /* `measure` adds element i to partial sum i % QD_SUM_LANES, and then adds the partial sums in order. Vector kernels

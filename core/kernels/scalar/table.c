@@ -11,6 +11,7 @@ const qd_kernels qd_kernels_scalar = {
     .fake_quantize = qd_scalar_fake_quantize,
     .gradient = qd_scalar_gradient,
     .measure = qd_scalar_measure,
+    .weighted_errors = qd_scalar_weighted_errors,
     .pack = qd_scalar_pack,
     .unpack = qd_scalar_unpack,
     .binarize = qd_scalar_binarize,

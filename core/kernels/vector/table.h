@@ -4,13 +4,14 @@
 
 #include "core/kernels/vector/plan.h"
 #include "core/kernels/vector/reduce.h"
+#include "core/kernels/vector/search.h"
 
 #define QD_VECTOR_TABLE(table_name, own_quantize, own_matmul)                                                          \
     {                                                                                                                  \
         .name = (table_name), .widen = widen, .all_finite = all_finite, .range = range,                                \
         .range_skipping = range_skipping, .quantize = (own_quantize), .dequantize = dequantize,                        \
-        .fake_quantize = fake_quantize, .gradient = gradient, .measure = measure, .pack = pack, .unpack = unpack,      \
-        .binarize = binarize, .count_buckets = count_buckets, .matmul = (own_matmul)                                   \
+        .fake_quantize = fake_quantize, .gradient = gradient, .measure = measure, .weighted_errors = weighted_errors,  \
+        .pack = pack, .unpack = unpack, .binarize = binarize, .count_buckets = count_buckets, .matmul = (own_matmul)   \
     }
 
 #endif

@@ -1,0 +1,105 @@
+#include "core/solver/scale_search.h"
+
+#include <float.h>
+#include <math.h>
+
+#include "core/schemes/scale.h"
+
+enum { GROUPS = QD_SHORT_ROW, EVEN_TRIALS = 32, LONG_GROUP = 128 };
+
+qd_scale_search qd_scale_search_for(const qd_quant_format *format, bool signed_scales, size_t group_length)
+{
+    const qd_scheme *scheme = &format->scheme;
+    qd_scale_search search = {
+        .codes = qd_scheme_codes(scheme),
+        .scale_element = format->scale_element,
+        .is_symmetric = scheme->symmetric,
+        .signed_scales = signed_scales,
+        .zero_point = scheme->symmetric ? qd_symmetric_zero_point(scheme) : 0,
+        .trial_count = EVEN_TRIALS,
+    };
+    /* `reach` is how many steps lead from the middle of the codes to their end. A signed scale puts the group's largest
+     * weight on the longer side. At 4 bits the trials are then 6.5 to 10 steps: some leave room, and some clip. With
+     * more bits clipping pays less, so the trials lie relatively closer together. A float's codes repeat their pattern
+     * in each octave, so its trials cover one. */
+    const float reach = signed_scales ? -search.codes.low : (search.codes.high - search.codes.low) / 2;
+    const float spread = exp2f((float)(scheme->dtype.bits - 4) / 2);
+    const bool is_float = qd_dtype_is_float(scheme->dtype);
+    const float fewest = is_float ? 0.55F * reach : fmaxf(reach - 1.5F * spread, 0.75F);
+    const float most = is_float ? 1.1F * reach : reach + 2 * spread;
+    const float sides = scheme->symmetric ? 1 : 2;
+    for (size_t trial = 0; trial < EVEN_TRIALS; trial++)
+        search.steps[trial] = sides * (fewest + (most - fewest) * (float)trial / (EVEN_TRIALS - 1));
+
+    /* A long group may have a far outlier, and with few codes even a near one is worth clipping hard. These further
+     * trials go on, ever more thinly, to a tenth of the scale. */
+    if (is_float || (group_length <= LONG_GROUP && scheme->dtype.bits >= 4))
+        return search;
+    for (size_t trial = EVEN_TRIALS; trial < QD_MOST_TRIALS; trial++)
+        search.steps[trial] = search.steps[trial - 1] * (1 + 0.02F * (float)(trial - EVEN_TRIALS + 1));
+    search.trial_count = QD_MOST_TRIALS;
+    return search;
+}
+
+/* What the trials divide into steps, with the sign that the scale gets. The range of an asymmetric group includes 0. */
+static float extent_of(const qd_scale_search *search, float min, float max)
+{
+    if (!search->is_symmetric)
+        return max - min;
+    if (max > -min)
+        return search->signed_scales ? -max : max;
+    return -min;
+}
+
+static float trial_scale(const qd_scale_search *search, float extent, size_t trial)
+{
+    const float size = fabsf(extent) / search->steps[trial];
+    /* Any scale holds a group of zeros. A subnormal one would have no finite reciprocal. */
+    if (extent == 0)
+        return 1;
+    return copysignf(qd_round_scale(search->scale_element, size > FLT_MIN ? size : FLT_MIN), extent);
+}
+
+/* Puts the middle of the range on the middle of the codes, as nearly as a code can. */
+static float centred_zero_point(const qd_plan *codes, float min, float max, float scale)
+{
+    const float zero_point = rintf((codes->low + codes->high) / 2 - (min / 2 + max / 2) / scale);
+    return fminf(fmaxf(zero_point, codes->low), codes->high) + 0.0F; /* Adding 0 turns -0 into +0. */
+}
+
+bool qd_search_scales(const qd_kernels *kernels, const qd_scale_search *search, size_t length, const float *weights,
+                      const float *importance, float *scales, float *zero_points)
+{
+    float min[GROUPS] = {0}, max[GROUPS] = {0}, extents[GROUPS];
+    double least[GROUPS];
+    kernels->range(&(qd_patch){.rows = length, .length = GROUPS, .strided = true}, weights, min, max);
+    for (size_t group = 0; group < GROUPS; group++) {
+        extents[group] = extent_of(search, min[group], max[group]);
+        least[group] = INFINITY;
+        if (!isfinite(extents[group]) || !isfinite(trial_scale(search, extents[group], 0)))
+            return false;
+    }
+
+    float scale[GROUPS], reciprocal[GROUPS], zero_point[GROUPS], errors[GROUPS];
+    qd_plan plan = search->codes;
+    plan.factor = reciprocal;
+    plan.after = zero_point;
+    for (size_t trial = 0; trial < search->trial_count; trial++) {
+        for (size_t group = 0; group < GROUPS; group++) {
+            scale[group] = trial_scale(search, extents[group], trial);
+            reciprocal[group] = 1 / scale[group];
+            zero_point[group] = search->is_symmetric ? search->zero_point
+                                                     : centred_zero_point(&plan, min[group], max[group], scale[group]);
+        }
+        kernels->weighted_errors(&plan, length, weights, importance, errors);
+        for (size_t group = 0; group < GROUPS; group++) {
+            const double error = (double)errors[group] * scale[group] * scale[group];
+            if (error < least[group]) {
+                least[group] = error;
+                scales[group] = scale[group];
+                zero_points[group] = zero_point[group];
+            }
+        }
+    }
+    return true;
+}

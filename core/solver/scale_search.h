@@ -1,0 +1,28 @@
+/* Chooses each group's scale and zero point by trying many, for the least error weighted by the inputs' importance.
+ * This is the one part of the solver that knows what kind of codes there are. */
+#ifndef QD_CORE_SOLVER_SCALE_SEARCH_H
+#define QD_CORE_SOLVER_SCALE_SEARCH_H
+
+#include "core/kernels/kernels.h"
+#include "core/schemes/quant_format.h"
+
+enum { QD_MOST_TRIALS = 48 };
+
+typedef struct qd_scale_search {
+    qd_plan codes; /* The lowest and highest code, and the rounding. */
+    qd_element scale_element;
+    bool is_symmetric;
+    bool signed_scales;
+    float zero_point; /* Of a symmetric scheme. */
+    size_t trial_count;
+    float steps[QD_MOST_TRIALS]; /* Each trial's scale is the group's extent divided by one of these, which rise. */
+} qd_scale_search;
+
+qd_scale_search qd_scale_search_for(const qd_quant_format *format, bool signed_scales, size_t group_length);
+
+/* Searches for QD_SHORT_ROW groups at once. `weights` has `length` rows, with a column for each group, and `importance`
+ * has a number for each row. Returns false if a scale would overflow its type. */
+bool qd_search_scales(const qd_kernels *kernels, const qd_scale_search *search, size_t length, const float *weights,
+                      const float *importance, float *scales, float *zero_points);
+
+#endif
