@@ -12,7 +12,7 @@ add_custom_command(
 
 # This library calls the functions of store.h and does not define them, so a program must link a store as well.
 add_library(quantd_api STATIC ${sources} openapi.c)
-target_link_libraries(quantd_api PUBLIC quantd_core PkgConfig::API_LIBRARIES ${UNISTRING_LIBRARY})
+target_link_libraries(quantd_api PUBLIC quantd_solver PkgConfig::API_LIBRARIES ${UNISTRING_LIBRARY})
 target_compile_options(quantd_api PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-fno-exceptions>)
 # Without this, CMake leaves out -std=c++17 where it is the compiler's default, and clang-tidy assumes an older standard.
 set_target_properties(quantd_api PROPERTIES CXX_EXTENSIONS OFF)

@@ -8,6 +8,7 @@
 
 typedef struct qd_route qd_route;
 typedef struct qd_calibrator_locks qd_calibrator_locks;
+typedef struct qd_long_calls qd_long_calls;
 typedef struct qd_weight_cache qd_weight_cache;
 typedef struct qd_threshold_cache qd_threshold_cache;
 
@@ -20,7 +21,10 @@ typedef struct qd_host {
     qd_status (*check_ready)(void *state, qd_error *err);                   /* Fails once the process is stopping. */
     qd_status (*write_metrics)(void *state, qd_buffer *out, qd_error *err); /* Writes Prometheus' text format. */
     void (*put_limits)(void *state, qd_value *limits);                      /* Adds the process's limits to /info. */
+    /* Fails once the client has gone, or the process can wait no longer for the call. Any thread may ask. */
+    qd_status (*check_wanted)(void *state, qd_error *err);
     void *state;
+    const char *request_id; /* As in the log. May be NULL. */
 } qd_host;
 
 /* The resources that calls share. The struct does not change while a call runs. */
@@ -32,6 +36,8 @@ typedef struct qd_service {
     qd_store *store;
     qd_calibrator_locks *calibrator_locks;
     qd_weight_cache *weight_cache;
+    qd_weight_cache *factor_cache; /* For the solver's factors, which would crowd weights out of the other. */
+    qd_long_calls *long_calls;
     qd_threshold_cache *threshold_cache; /* May be NULL. */
     qd_limits limits;
     qd_host host;

@@ -32,6 +32,10 @@ enum {
     QD_BINARY_RATIO_FROM_BYTES = 128 << 20,
 };
 
+/* The numbers in all the triangles of moments that one call adds. One row of a batch makes a whole triangle, so the
+ * limit on a body's size does not bound them. */
+#define QD_MAX_CALL_MOMENTS (INT64_C(1) << 33)
+
 #define QD_MAX_TTL_SECONDS (INT64_C(100) * 366 * 24 * 60 * 60)
 
 /* The bounds that an operator sets. Both count inflated bytes. */

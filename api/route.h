@@ -31,8 +31,8 @@ typedef enum qd_route_flag {
  * pieces of each tensor in order (never for an empty tensor), and then the route's handler. Bodies that had to be
  * buffered, such as JSON, reach the route in the same way. */
 typedef struct qd_route_sink {
-    /* `tensors` are those of the QD_FIELD_NAMED field, or else the main tensor with a NULL name. Their `data` must not
-     * be read. */
+    /* `tensors` are those of the QD_FIELD_NAMED field, or else the main tensor with a NULL name. A route that reads a
+     * file gets all of the file's. Their `data` must not be read. */
     qd_status (*begin)(qd_call *call, const void *args, const qd_tensors_arg *tensors, qd_error *err);
     qd_status (*elements)(qd_call *call, size_t tensor, const void *elements, size_t count, qd_error *err);
 } qd_route_sink;
@@ -69,6 +69,11 @@ struct qd_call {
     void *state;      /* Whatever the route's sink leaves for its handler. */
     qd_value *reply;  /* An object, to which the handler adds members. */
 };
+
+/* Heavy work goes between these two. The call takes a work slot for it, unless it holds one already, as a call with a
+ * large buffered body does in its handler. Beginning may wait, and fails with QD_BUSY if the wait is too long. */
+qd_status qd_call_begin_work(qd_call *call, qd_error *err);
+void qd_call_end_work(qd_call *call);
 
 /* Adds a header to the response. `value` is copied, and `name` is borrowed. */
 qd_status qd_call_add_header(qd_call *call, const char *name, const char *value, qd_error *err);
@@ -125,6 +130,10 @@ typedef struct qd_write {
 /* Runs `write` as one transaction. Routes change a session in no other way, and a handler returns as soon as its write
  * has succeeded. */
 qd_status qd_call_write(qd_call *call, const qd_write *write, qd_error *err);
+
+/* If the call is a retry whose first try succeeded, answers it from the receipt and sets `*is_answered`. qd_call_write
+ * does so anyway, so this is only for a handler that would first do long work in vain. */
+qd_status qd_call_replay(qd_call *call, const char *session, bool *is_answered, qd_error *err);
 
 /* Makes an id for a session that the client did not name. A retry with the same Idempotency-Key gets the same id, which
  * depends on the whole body, so call this from the handler and not from a sink. */

@@ -31,6 +31,18 @@ static qd_status check_ready(void *state, qd_error *err)
     return server->phase == QD_SERVING ? QD_OK : qd_fail(err, QD_UNAVAILABLE, NULL, "the daemon is stopping");
 }
 
+static qd_status check_wanted(void *state, qd_error *err)
+{
+    const qd_caller *caller = state;
+    if (caller->server->phase == QD_CLOSED)
+        return qd_fail(err, QD_UNAVAILABLE, NULL, "the daemon is stopping; nothing changed, so retry shortly");
+    if (qd_connection_has_hung_up(caller->connection))
+        return qd_fail(err, QD_BUSY, NULL,
+                       "the client hung up, so the work was stopped; retry, and keep the connection open until the "
+                       "reply has come");
+    return QD_OK;
+}
+
 static qd_status write_metrics(void *state, qd_buffer *out, qd_error *err)
 {
     qd_server *server = ((qd_caller *)state)->server;
@@ -81,5 +93,6 @@ static void put_limits(void *state, qd_value *limits)
 
 qd_host qd_caller_host(qd_caller *caller)
 {
-    return (qd_host){take_work_slot, release_work_slot, check_ready, write_metrics, put_limits, caller};
+    return (qd_host){take_work_slot, release_work_slot, check_ready, write_metrics,
+                     put_limits,     check_wanted,      caller,      caller->request_id};
 }

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "server/clock.h"
+#include "api/clock.h"
 #include "server/health_check.h"
 #include "server/http/http.h"
 #include "server/store/open.h"

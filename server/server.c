@@ -10,6 +10,7 @@
 
 #include "api/calibration/calibrator_locks.h"
 #include "api/calibration/threshold_cache.h"
+#include "api/call/long_calls.h"
 #include "api/routes/routes.h"
 #include "api/weights/cache.h"
 #include "core/weights/blas.h"
@@ -22,6 +23,10 @@ enum {
     CLOSING_SOCKETS = 128, /* Sockets that we have shut down, but whose threads have not yet closed them. */
     OTHER_FILES = 128,     /* Descriptors that are not client sockets, such as standard error. */
 };
+
+/* A factor is wanted again at once or never, so a larger cache would only fill with stale ones. This holds one for the
+ * 8,192 inputs that the attention of a 70B model shares. */
+enum { FACTOR_CACHE_BYTES = 192 << 20 };
 
 /* Past this many sockets, each new connection makes the daemon close one that has no call in progress. */
 static size_t soft_socket_limit(const qd_options *options)
@@ -73,7 +78,8 @@ static qd_status open_service(qd_server *server, qd_error *err)
 
     QD_TRY(qd_workers_start(options->threads, &service->workers, err));
     if (!(service->calibrator_locks = qd_calibrator_locks_new(err)) ||
-        !(service->threshold_cache = qd_threshold_cache_new(err)) ||
+        !(service->threshold_cache = qd_threshold_cache_new(err)) || !(service->long_calls = qd_long_calls_new(err)) ||
+        !(service->factor_cache = qd_weight_cache_new(qd_min_size(options->weight_cache, FACTOR_CACHE_BYTES), err)) ||
         !(service->weight_cache = qd_weight_cache_new(options->weight_cache, err)))
         return qd_failure(err);
     return QD_OK;
@@ -144,6 +150,8 @@ void qd_server_close(qd_server *server)
     qd_store_close(server->service.store);
     free(server->service.calibrator_locks);
     free(server->service.threshold_cache);
+    free(server->service.long_calls);
+    qd_weight_cache_free(server->service.factor_cache);
     qd_weight_cache_free(server->service.weight_cache);
     qd_workers_stop(server->service.workers);
     qd_memory_release_idle(&server->memory, INFINITY);

@@ -30,6 +30,7 @@ static qd_status open_record(qd_txn *txn, const qd_calibrator_query *query, cons
 {
     *out = (qd_calibrator_record){.name = record->name, .version = record->version};
     const qd_bytes *state = query->depth >= QD_READ_SUMMARY ? &record->state : NULL;
+    out->blob = state ? record->blob : 0;
     qd_status status = qd_calibrator_decode(query->arena, record->header, state, &out->stored, err);
     if (status == QD_OK && query->depth == QD_READ_AMAXS && out->stored.track_amax)
         status = read_amaxs(txn, query, out, err);
@@ -54,10 +55,18 @@ qd_status qd_find_calibrator(qd_txn *txn, const qd_calibrator_query *query, cons
     return status == QD_NOT_FOUND ? QD_OK : status;
 }
 
+qd_status qd_lease_calibrator(qd_lease *lease, qd_arena *arena, const char *session, const char *name,
+                              qd_calibrator_record *out, qd_error *err)
+{
+    qd_record record;
+    QD_TRY(qd_store_lease_record(lease, arena, QD_RECORD_CALIBRATOR, session, name, true, &record, err));
+    return open_record(NULL, &(qd_calibrator_query){arena, session, QD_READ_SUMMARY}, &record, out, err);
+}
+
 qd_status qd_put_calibrator(qd_txn *txn, qd_arena *arena, const char *session, qd_calibrator_record *record,
                             qd_error *err)
 {
-    qd_record raw = {.name = record->name};
+    qd_record raw = {.name = record->name, .blob = record->blob};
     QD_TRY(qd_calibrator_encode(arena, &record->stored, &raw.header, &raw.state, err));
     QD_TRY(qd_store_put_record(txn, QD_RECORD_CALIBRATOR, session, &raw, err));
     record->version = raw.version;

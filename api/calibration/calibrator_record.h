@@ -9,6 +9,7 @@ typedef struct qd_calibrator_record {
     int64_t version;
     qd_stored_calibrator stored;
     qd_bytes amaxs; /* The history that track_amax keeps. Empty unless it was read with QD_READ_AMAXS. */
+    int64_t blob;   /* Has its moments, or is 0. It belongs to the summary, and is read with that. */
 } qd_calibrator_record;
 
 /* How much of a calibrator to read. Each depth includes those before it. */
@@ -23,6 +24,11 @@ typedef struct qd_calibrator_query {
 /* A missing calibrator is no error, and sets `*found` to false. */
 qd_status qd_find_calibrator(qd_txn *txn, const qd_calibrator_query *query, const char *name, qd_calibrator_record *out,
                              bool *found, qd_error *err);
+
+/* Reads a calibrator's summary in a transaction of its own, and adds its blob to `lease`. QD_NOT_FOUND if it or the
+ * session is missing. */
+qd_status qd_lease_calibrator(qd_lease *lease, qd_arena *arena, const char *session, const char *name,
+                              qd_calibrator_record *out, qd_error *err);
 
 /* Stores the settings and the summary, but not the history, and sets `record->version`. */
 qd_status qd_put_calibrator(qd_txn *txn, qd_arena *arena, const char *session, qd_calibrator_record *record,

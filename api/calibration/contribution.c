@@ -34,14 +34,19 @@ qd_status qd_plan_batch(const char *name, const qd_settings_args *asked, const q
     qd_layout layout;
     QD_TRY(resolve(asked, stored, shape->rank, &target, err));
     QD_TRY(qd_batch_layout(&target.settings.scheme, shape, &layout, err));
-    *out = (qd_contribution){.name = name, .asked = asked, .reduced_with = target.settings, .is_batch = true};
+    size_t inputs = 0;
+    if (qd_keeps_moments(&target.settings))
+        QD_TRY(qd_batch_inputs(shape, &inputs, err));
+    *out = (qd_contribution){
+        .name = name, .asked = asked, .reduced_with = target.settings, .is_batch = true, .moments.inputs = inputs};
     return qd_count_channels(&layout.group_shape, call_channels, err);
 }
 
 bool qd_batch_fits(const qd_contribution *batch, const qd_calibrator_settings *settings)
 {
     return qd_same_axes(&settings->scheme, &batch->reduced_with.scheme, batch->summary.rank) &&
-           (!qd_keeps_histogram(settings) || qd_keeps_histogram(&batch->reduced_with));
+           (!qd_keeps_histogram(settings) || qd_keeps_histogram(&batch->reduced_with)) &&
+           (!qd_keeps_moments(settings) || qd_keeps_moments(&batch->reduced_with));
 }
 
 static qd_status check_entry_fits(const qd_contribution *added, const qd_stored_calibrator *target, qd_error *err)
@@ -52,6 +57,13 @@ static qd_status check_entry_fits(const qd_contribution *added, const qd_stored_
                        qd_axes_text(&added->reduced_with.scheme).text, qd_axes_text(&settings->scheme).text);
     if (qd_keeps_histogram(settings) && !qd_keeps_histogram(&added->reduced_with))
         return qd_fail(err, QD_CONFLICT, "histogram", "the calibrator keeps one, and the file has none; add buckets");
+    if (qd_keeps_moments(settings) && added->summary.inputs == 0)
+        return qd_fail(err, QD_CONFLICT, "inputs", "the calibrator keeps moments, and the file has none; add them");
+    if (!qd_keeps_moments(settings) && added->summary.inputs > 0)
+        return qd_fail(err, QD_CONFLICT, "method",
+                       "the file has moments, which method=%s does not keep; give the entry the method moments, and a "
+                       "name that no other calibrator has",
+                       qd_method_names[settings->method]);
     if (target->track_amax && !added->amaxs)
         return qd_fail(err, QD_CONFLICT, "amaxs", "the calibrator has track_amax, and the file has no amaxs; add them");
     if (qd_keeps_average(settings) && !added->summary.peak)

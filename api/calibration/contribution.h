@@ -4,6 +4,7 @@
 #define QD_API_CALIBRATION_CONTRIBUTION_H
 
 #include "api/calibration/calibrator_record.h"
+#include "api/moments/blob.h"
 
 /* The `ttl_seconds` of a session whose id the daemon chose. */
 enum { QD_UNNAMED_SESSION_TTL = 24 * 60 * 60 };
@@ -14,8 +15,12 @@ typedef struct qd_contribution {
     /* How the data was reduced: over the axes of this scheme, and with a histogram if this method keeps one. */
     qd_calibrator_settings reduced_with;
     qd_summary summary;
-    bool is_batch;      /* True for a batch that the daemon reduced, false for an entry of a state file. */
-    const float *amaxs; /* The history in a state file's entry, or NULL. A batch has its own in `summary`. */
+    bool is_batch;             /* True for a batch that the daemon reduced, false for an entry of a state file. */
+    const float *amaxs;        /* The history in a state file's entry, or NULL. A batch has its own in `summary`. */
+    qd_stored_moments moments; /* The data's own moments. `moments.blob` is 0 if it has none, or has no rows. */
+    /* The update adds those to the calibrator's before its transaction. These are the blobs that it read and wrote. */
+    int64_t base_blob;
+    qd_stored_moments sum;
 } qd_contribution;
 
 /* Adds one calibrator's channels to `*call_total`. Fails with QD_TOO_LARGE if the calibrator, or the call as a whole,
@@ -27,7 +32,8 @@ qd_status qd_count_channels(const qd_shape *channels, size_t *call_total, qd_err
 qd_status qd_plan_batch(const char *name, const qd_settings_args *asked, const qd_stored_calibrator *stored,
                         const qd_shape *shape, size_t *call_channels, qd_contribution *out, qd_error *err);
 
-/* Whether a reduced batch has the axes, and the histogram if any, that a calibrator with `settings` needs. */
+/* Whether a reduced batch has the axes, and the histogram or moments if any, that a calibrator with `settings` needs.
+ */
 bool qd_batch_fits(const qd_contribution *batch, const qd_calibrator_settings *settings);
 
 /* Merges `added` and the calibrator `stored` into `out`, in memory. `stored` is NULL for a new calibrator, and may

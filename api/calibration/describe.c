@@ -38,6 +38,10 @@ qd_status qd_put_progress(qd_arena *arena, qd_value *object, const qd_summary *s
     qd_put_int(object, "batches", (int64_t)summary->batches);
     qd_put_int(object, "count", (int64_t)summary->count);
     qd_put_int(object, "skipped", (int64_t)summary->skipped);
+    if (summary->inputs > 0) {
+        qd_put_int(object, "inputs", (int64_t)summary->inputs);
+        qd_put_int(object, "rows", (int64_t)qd_summary_rows(summary));
+    }
     put_channels(object, "min", summary, min);
     put_channels(object, "max", summary, max);
     put_channels(object, "observed_amax", summary, observed);

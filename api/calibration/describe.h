@@ -10,7 +10,8 @@ float *qd_observed_amaxs(qd_arena *arena, const qd_summary *summary, qd_error *e
 
 /* Each qd_put_ function below adds members to `object`. */
 
-/* Adds `batches`, `count`, `skipped`, `min`, `max` and `observed_amax`. The values are copied into `arena`. */
+/* Adds `batches`, `count`, `skipped`, `min`, `max` and `observed_amax`, and for moments `inputs` and `rows`. The values
+ * are copied into `arena`. */
 qd_status qd_put_progress(qd_arena *arena, qd_value *object, const qd_summary *summary, qd_error *err);
 
 /* Adds the progress, the settings, and the `amax`, `scale` and `zero_point` that `settings` choose from the stored

@@ -4,7 +4,8 @@ static const char *const non_finite_names[] = {[false] = "error", [true] = "skip
 
 const qd_field qd_method_fields[] = {
     {QD_FIELD(qd_method_args, method, CHOICE), .choices = qd_method_names, .fallback = "max",
-     .help = "How the calibrator chooses its range. The last three keep a histogram, and take no axis."},
+     .help = "How the calibrator chooses its range. percentile, entropy and mse keep a histogram, and take no axis. "
+             "moments is for method=gptq of the weights."},
     {QD_FIELD(qd_method_args, percentile, DOUBLE), .fallback = "99.99",
      .help = "The percentile of magnitudes that method=percentile clips at: above 0, and at most 100."},
     {QD_FIELD(qd_method_args, averaging_constant, FLOAT), .fallback = "0.01",
@@ -116,11 +117,12 @@ static qd_status apply_reading(const qd_reading_args *reading, qd_calibrator_set
     if (reading->method.given)
         settings->method = (qd_calibration_method)reading->method.value;
     QD_TRY(check_given_alone(settings, err));
-    if (settings->method == stored.method || (qd_keeps_histogram(&stored) && !qd_keeps_average(settings)))
+    if (settings->method == stored.method ||
+        (qd_keeps_histogram(&stored) && !qd_keeps_average(settings) && !qd_keeps_moments(settings)))
         return QD_OK;
     return qd_fail(err, QD_CONFLICT, reading->method.given ? "method" : "percentile",
                    "%s cannot be read from what method=%s keeps; only a histogram (percentile, entropy, mse) answers "
-                   "for other methods, and none for moving_average",
+                   "for other methods, and none for moving_average or moments",
                    qd_method_names[settings->method], qd_method_names[stored.method]);
 }
 

@@ -5,10 +5,11 @@
 #include "api/calibration/contribution.h"
 
 #define QD_STATE_MARK "quantd_state"
-#define QD_STATE_VERSION "1"
+/* The name of an entry's moments is this and then the entry's position in the manifest. */
+#define QD_STATE_MOMENTS "moments."
 
-/* The file's tensors. Each is a vector: the manifest is JSON text, and the others join the data of all calibrators end
- * to end. */
+/* The file's tensors, but for moments. Each is a vector: the manifest is JSON text, and the others join the data of all
+ * calibrators end to end. */
 typedef enum qd_state_part {
     QD_STATE_MIN,
     QD_STATE_MAX,
@@ -26,12 +27,23 @@ static inline qd_element qd_state_part_element(qd_state_part part)
     return part >= QD_STATE_HISTOGRAM ? QD_U8 : QD_F32;
 }
 
-/* Adds the file's tensors and metadata to `file`. `list` must have been read with QD_READ_AMAXS. */
-qd_status qd_put_state_file(const qd_context *context, qd_value *file, const qd_calibrator_list *list, qd_error *err);
+/* Answers the call with the calibrators of `list`, which were read with QD_READ_AMAXS. Their blobs need a lease. */
+qd_status qd_send_state_file(qd_call *call, const qd_calibrator_list *list, qd_error *err);
+
+/* A file that has arrived. Moments may be far larger than memory, so each went to a blob. */
+typedef struct qd_state_upload {
+    qd_buffer parts[QD_STATE_PARTS];
+    size_t buffered_bytes;      /* Of all the parts. */
+    qd_stored_moments *moments; /* By the entry's position. `inputs` is 0 where the file has none. */
+    size_t moments_count;
+} qd_state_upload;
+
+/* Takes a file as it arrives, and leaves a qd_state_upload in the call's `state`. */
+extern const qd_route_sink qd_state_sink;
 
 /* Gives one contribution for each entry. Fails with QD_INVALID for a summary that no real batches could have
  * produced. */
-qd_status qd_read_state_file(const qd_context *context, const qd_body *body, qd_contribution **out, size_t *count,
+qd_status qd_read_state_file(const qd_call *call, const qd_state_upload *file, qd_contribution **out, size_t *count,
                              qd_error *err);
 
 #endif

@@ -17,6 +17,7 @@ typedef struct entry_args {
     qd_bool_arg amaxs;
     qd_int_arg buckets;
     qd_int_arg zeros;
+    qd_int_arg inputs;
 } entry_args;
 
 static const qd_field entry_fields[] = {
@@ -30,6 +31,7 @@ static const qd_field entry_fields[] = {
     {QD_FIELD(entry_args, amaxs, BOOL)},
     {QD_FIELD(entry_args, buckets, INT), .max = QD_BUCKETS},
     {QD_FIELD(entry_args, zeros, INT), .max = QD_MAX_COUNT},
+    {QD_FIELD(entry_args, inputs, INT), .max = QD_MAX_INPUTS},
     {0},
 };
 
@@ -38,39 +40,6 @@ typedef struct state_reader {
     qd_bytes parts[QD_STATE_PARTS]; /* The bytes of each of the file's tensors that no entry has taken yet. */
     size_t channels;
 } state_reader;
-
-static qd_status check_version(const qd_body *body, qd_error *err)
-{
-    const char *version = qd_find_metadata(&body->entries, QD_STATE_MARK);
-    if (!version)
-        return qd_fail(err, QD_INVALID, "body",
-                       "is not a state file, which is safetensors with " QD_STATE_MARK
-                       " in its metadata; get one from export?to=state, and send tensors to /calibrate");
-    if (strcmp(version, QD_STATE_VERSION) != 0)
-        return qd_fail(err, QD_INVALID, QD_STATE_MARK,
-                       "version '%.20s' is unknown, and this quantd reads version " QD_STATE_VERSION "; upgrade it",
-                       version);
-    return QD_OK;
-}
-
-static qd_status find_part(const qd_entry *entry, state_reader *reader, qd_error *err)
-{
-    for (qd_state_part part = 0; part < QD_STATE_PARTS; part++) {
-        if (strcmp(entry->name, qd_state_part_names[part]) != 0)
-            continue;
-        const qd_tensor *tensor = &entry->tensor;
-        if (tensor->element != qd_state_part_element(part) || tensor->shape.rank != 1)
-            return qd_fail(err, QD_INVALID, entry->name, "is %s of shape %s; write it as a %s vector",
-                           qd_element_name(tensor->element), qd_shape_text(&tensor->shape).text,
-                           qd_element_name(qd_state_part_element(part)));
-        reader->parts[part] = (qd_bytes){tensor->data, qd_tensor_size(tensor)};
-        return QD_OK;
-    }
-    return qd_fail(err, QD_INVALID, "body",
-                   "holds a tensor '%.100s'; a state file has only manifest, min, max, observed_amax, amaxs and "
-                   "histogram",
-                   entry->name);
-}
 
 /* Takes the part's next `rows * groups` numbers, as a copy in which -0 has become +0. */
 static qd_status take_floats(state_reader *reader, qd_state_part part, uint64_t rows, size_t groups, const float **out,
@@ -188,6 +157,7 @@ static qd_status read_summary(state_reader *reader, const entry_args *entry, qd_
         .count = (uint64_t)entry->count.value,
         .skipped = (uint64_t)entry->skipped.value,
         .rank = (size_t)entry->rank.value,
+        .inputs = (size_t)entry->inputs.value,
         .histogram = {.zeros = (uint64_t)entry->zeros.value, .buckets = (size_t)entry->buckets.value},
     };
     if (entry->zeros.value > 0 && !entry->buckets.given)
@@ -195,7 +165,7 @@ static qd_status read_summary(state_reader *reader, const entry_args *entry, qd_
     if (entry->batches.value > 0)
         return read_arrays(reader, entry, out, err);
     if (entry->count.value || entry->skipped.value || entry->rank.value || entry->channels.count ||
-        entry->buckets.value || entry->zeros.value)
+        entry->buckets.value || entry->zeros.value || entry->inputs.value)
         return qd_fail(err, QD_INVALID, "batches", "is 0, yet the entry describes data; say how many batches made it");
     return QD_OK;
 }
@@ -257,23 +227,47 @@ static qd_status read_manifest(state_reader *reader, qd_entries *out, qd_error *
     return QD_OK;
 }
 
-qd_status qd_read_state_file(const qd_context *context, const qd_body *body, qd_contribution **out, size_t *count,
+/* Gives the entry at `index` its moments, which it has exactly if it has `inputs` and has seen a row. */
+static qd_status attach_moments(const qd_state_upload *file, size_t index, qd_contribution *entry, qd_error *err)
+{
+    const qd_summary *summary = &entry->summary;
+    if (index < file->moments_count)
+        entry->moments = file->moments[index];
+    if (summary->inputs > 0 && summary->count % summary->inputs != 0)
+        return qd_fail(err, QD_INVALID, "count", "%" PRIu64 " is no multiple of %zu inputs; give rows times inputs",
+                       summary->count, summary->inputs);
+    const size_t expected = summary->count > 0 ? summary->inputs : 0;
+    if (entry->moments.inputs != expected)
+        return qd_fail(err, QD_INVALID, "inputs",
+                       "the entry calls for %zu numbers in " QD_STATE_MOMENTS
+                       "%zu, and the file has %zu; write the lower "
+                       "triangle for an entry with inputs and a count, and for no other",
+                       qd_triangle_count(expected), index, qd_triangle_count(entry->moments.inputs));
+    return QD_OK;
+}
+
+qd_status qd_read_state_file(const qd_call *call, const qd_state_upload *file, qd_contribution **out, size_t *count,
                              qd_error *err)
 {
-    QD_TRY(check_version(body, err));
+    const qd_context *context = &call->context;
     state_reader reader = {.context = context};
-    for (size_t i = 0; i < body->entries.count; i++)
-        if (body->entries.items[i].kind == QD_ENTRY_TENSOR)
-            QD_TRY(find_part(&body->entries.items[i], &reader, err));
-
+    for (qd_state_part part = 0; part < QD_STATE_PARTS; part++)
+        reader.parts[part] = qd_buffer_bytes(&file->parts[part]);
     qd_entries manifest;
     QD_TRY(read_manifest(&reader, &manifest, err));
     *count = manifest.count;
     *out = qd_arena_alloc(context->arena, *count, sizeof **out, err);
     if (!*out)
         return qd_failure(err);
-    for (size_t i = 0; i < *count; i++)
-        QD_TRY(read_entry(&reader, manifest.items[i].text, &(*out)[i], err));
+    if (file->moments_count > *count)
+        return qd_fail(err, QD_INVALID, "body",
+                       "holds " QD_STATE_MOMENTS "%zu, and the manifest has %zu entries; number them from 0",
+                       file->moments_count - 1, *count);
+    for (size_t i = 0; i < *count; i++) {
+        qd_contribution *entry = &(*out)[i];
+        QD_TRY(read_entry(&reader, manifest.items[i].text, entry, err));
+        QD_TRY(qd_about_calibrator(entry->name, attach_moments(file, i, entry, err), err));
+    }
     for (qd_state_part part = 0; part < QD_STATE_PARTS; part++)
         if (reader.parts[part].size > 0)
             return qd_fail(err, QD_INVALID, qd_state_part_names[part],

@@ -1,5 +1,6 @@
 /* Writes calibrators as a state file. */
 #include "api/calibration/state_file.h"
+#include "api/formats/text/text.h"
 #include "api/formats/write.h"
 
 static void put_entry(qd_value *entry, const qd_calibrator_record *record)
@@ -14,6 +15,8 @@ static void put_entry(qd_value *entry, const qd_calibrator_record *record)
     qd_put_int(entry, "count", (int64_t)summary->count);
     qd_put_int(entry, "skipped", (int64_t)summary->skipped);
     qd_put_bool(entry, "amaxs", stored->track_amax);
+    if (qd_keeps_moments(&stored->settings))
+        qd_put_int(entry, "inputs", (int64_t)summary->inputs);
     if (qd_keeps_histogram(&stored->settings)) {
         qd_put_int(entry, "buckets", (int64_t)summary->histogram.buckets);
         qd_put_int(entry, "zeros", (int64_t)summary->histogram.zeros);
@@ -44,8 +47,77 @@ static qd_status append_manifest(const qd_context *context, const qd_calibrator_
     return qd_json_append_raw(out, "\n", err);
 }
 
-qd_status qd_put_state_file(const qd_context *context, qd_value *file, const qd_calibrator_list *list, qd_error *err)
+/* A file with moments is sent as it is read from the store: the header, the moments, and then the parts. */
+typedef struct file_stream {
+    qd_bytes ready; /* These bytes are the next to be sent. */
+    qd_moments_reader reader;
+    const qd_calibrator_record *next, *end;
+    const qd_buffer *next_part;
+} file_stream;
+
+static qd_status make_more(file_stream *stream, qd_error *err)
 {
+    qd_moments_reader *reader = &stream->reader;
+    if (reader->end_row < reader->moments.inputs) {
+        QD_TRY(qd_moments_read_chunk(reader, err));
+        stream->ready = (qd_bytes){(const uint8_t *)reader->numbers, reader->count * sizeof(float)};
+    } else if (stream->next < stream->end) {
+        const qd_calibrator_record *record = stream->next++;
+        const qd_stored_moments moments = {record->blob != 0 ? record->stored.summary.inputs : 0, record->blob};
+        *reader = (qd_moments_reader){reader->call, moments, .numbers = reader->numbers};
+    } else {
+        stream->ready = qd_buffer_bytes(stream->next_part++);
+    }
+    return QD_OK;
+}
+
+static qd_status read_stream(void *state, uint8_t *out, size_t capacity, size_t *written, qd_error *err)
+{
+    file_stream *stream = state;
+    while (stream->ready.size == 0)
+        QD_TRY(make_more(stream, err));
+    *written = qd_min_size(capacity, stream->ready.size);
+    memcpy(out, stream->ready.data, *written);
+    stream->ready = qd_bytes_after(stream->ready, *written);
+    return QD_OK;
+}
+
+static qd_status stream_file(qd_call *call, const qd_calibrator_list *list, const qd_buffer *parts, qd_error *err)
+{
+    qd_arena *arena = call->context.arena;
+    file_stream *stream = QD_TRY_NEW(qd_arena_alloc(arena, 1, sizeof *stream, err));
+    *stream = (file_stream){.reader.call = call, .next = list->items, .end = list->items + list->count};
+    stream->reader.numbers = QD_TRY_NEW(qd_arena_alloc(arena, 1, QD_CHUNK_BYTES, err));
+    stream->next_part = QD_TRY_NEW(qd_arena_copy(arena, parts, QD_STATE_PARTS, sizeof *parts, err));
+    QD_TRY(qd_value_check(call->reply, err));
+    QD_TRY(qd_write_safetensors_header(&call->context, call->reply, &stream->ready, err));
+    uint64_t size = stream->ready.size;
+    for (const qd_value *member = call->reply->as.children.first; member; member = member->next)
+        size += member->kind == QD_VALUE_TENSOR ? qd_tensor_size(member->as.tensor) : 0;
+    qd_call_stream(call, "application/x-safetensors", (qd_stream){size, read_stream, stream});
+    return QD_OK;
+}
+
+/* Adds the version, and the tensors of moments without their data. A file is version 2 only if it has to be. */
+static qd_status put_moments(qd_call *call, const qd_calibrator_list *list, bool *has_moments, qd_error *err)
+{
+    *has_moments = false;
+    for (size_t i = 0; i < list->count; i++) {
+        const qd_calibrator_record *record = &list->items[i];
+        *has_moments |= qd_keeps_moments(&record->stored.settings);
+        if (record->blob == 0)
+            continue;
+        const char *name = QD_TRY_NEW(qd_arena_format(call->context.arena, err, QD_STATE_MOMENTS "%zu", i));
+        const qd_shape shape = qd_vector_shape(qd_triangle_count(record->stored.summary.inputs));
+        qd_put_tensor(call->reply, name, &(qd_tensor){QD_F32, shape, NULL});
+    }
+    qd_put_text(call->reply, QD_STATE_MARK, *has_moments ? "2" : "1");
+    return QD_OK;
+}
+
+qd_status qd_send_state_file(qd_call *call, const qd_calibrator_list *list, qd_error *err)
+{
+    const qd_context *context = &call->context;
     if (list->count > QD_MAX_TENSORS)
         return qd_fail(err, QD_CONFLICT, "include",
                        "a state file holds %d calibrators, and these are %zu; export them in parts", QD_MAX_TENSORS,
@@ -57,12 +129,13 @@ qd_status qd_put_state_file(const qd_context *context, qd_value *file, const qd_
         QD_TRY(append_arrays(parts, &list->items[i], err));
     QD_TRY(append_manifest(context, list, &parts[QD_STATE_MANIFEST], err));
 
-    qd_put_text(file, QD_STATE_MARK, QD_STATE_VERSION);
+    bool has_moments = false;
+    QD_TRY(put_moments(call, list, &has_moments, err));
     for (qd_state_part part = 0; part < QD_STATE_PARTS; part++) {
         const qd_element element = qd_state_part_element(part);
         const qd_shape shape = qd_vector_shape(parts[part].size / qd_element_size(element));
         if (parts[part].size > 0)
-            qd_put_tensor(file, qd_state_part_names[part], &(qd_tensor){element, shape, parts[part].data});
+            qd_put_tensor(call->reply, qd_state_part_names[part], &(qd_tensor){element, shape, parts[part].data});
     }
-    return QD_OK;
+    return has_moments ? stream_file(call, list, parts, err) : qd_call_encode_as(call, QD_REPLY_SAFETENSORS, err);
 }

@@ -2,7 +2,11 @@
 
 #include "api/calibration/calibrator_locks.h"
 #include "api/calibration/describe.h"
+#include "api/moments/batch.h"
 #include "core/calibrate/reducer.h"
+
+/* How often moments are summed again because another replica wrote first, before the client is asked to retry. */
+enum { MOST_MOMENTS_TRIES = 16 };
 
 typedef struct pending_update {
     qd_call *call;
@@ -14,6 +18,16 @@ typedef struct pending_update {
     qd_calibrator_record assumed;
     bool is_outdated; /* The transaction found that assumption wrong, and changed nothing. */
 } pending_update;
+
+static qd_status sum_batch(qd_call *call, const qd_tensor *batch, qd_stored_moments *out, qd_error *err)
+{
+    qd_moments_batches *batches = QD_TRY_NEW(qd_arena_alloc(call->context.arena, 1, sizeof *batches, err));
+    /* This takes no work slot, since it may hold a lock that the calls with the slots are waiting for. */
+    *batches = (qd_moments_batches){.call = call};
+    QD_TRY(qd_moments_batch_begin(batches, &batch->shape, err));
+    QD_TRY(qd_moments_batch_add(batches, qd_whole_piece(batch), err));
+    return qd_moments_batch_end(batches, out, err);
+}
 
 /* Reduces the update's batch to a summary, unless it has one that fits. If the update has an `answer`, this also
  * builds the reply from a trial merge. `stored` is the calibrator, or NULL if none exists. */
@@ -28,6 +42,8 @@ static qd_status prepare(const pending_update *pending, const qd_stored_calibrat
     const bool is_reduced = item->summary.batches > 0;
     if (!is_reduced || !qd_batch_fits(item, &planned.reduced_with)) {
         QD_TRY(qd_reduce(&call->context, &planned.reduced_with, update->batch, update->field, &planned.summary, err));
+        if (qd_summary_rows(&planned.summary) > 0)
+            QD_TRY(qd_about_calibrator(item->name, sum_batch(call, update->batch, &planned.moments, err), err));
         *item = planned;
     }
     if (!update->answer)
@@ -46,6 +62,12 @@ static bool is_quick(const qd_update *update, const qd_calibrator_record *record
     return qd_tensor_count(update->batch) <= MOST_VALUES && !may_search;
 }
 
+static qd_status give_up(pending_update *pending, qd_error *err)
+{
+    pending->is_outdated = true;
+    return qd_fail(err, QD_BUSY, NULL, "other calls keep changing the calibrator; send the batch again");
+}
+
 /* Checks, inside the transaction, that the prepared work is valid for `record`, which is NULL if none exists. */
 static qd_status confirm(pending_update *pending, const qd_calibrator_record *record, qd_error *err)
 {
@@ -58,20 +80,22 @@ static qd_status confirm(pending_update *pending, const qd_calibrator_record *re
     if (is_valid)
         return QD_OK;
 
-    /* Slow work is redone here only if the exclusive lock failed to keep a writer out, which means that the writer is
-     * another replica. That replica could overtake this call for ever. Replicas share PostgreSQL, where a transaction
-     * delays only the writers of its own session. */
+    const qd_calibration_method asked = (qd_calibration_method)update->items->asked->method.method.value;
+    if (qd_methods[record ? record->stored.settings.method : asked].keeps == QD_KEEPS_MOMENTS)
+        return give_up(pending, err);
+    /* Other slow work is redone here only if the exclusive lock failed to keep a writer out, which means that the
+     * writer is another replica. That replica could overtake this call for ever. Replicas share PostgreSQL, where a
+     * transaction delays only the writers of its own session. */
     if (is_quick(update, record) || (record && pending->lock.is_exclusive))
         return prepare(pending, record ? &record->stored : NULL, err);
-    pending->is_outdated = true;
-    return qd_fail(err, QD_BUSY, NULL, "the calibrator has changed; send the batch again");
+    return give_up(pending, err);
 }
 
 static qd_status commit_item(pending_update *pending, qd_txn *txn, const qd_contribution *item, qd_error *err)
 {
     qd_arena *scratch QD_SCOPED = QD_TRY_NEW(qd_arena_sibling(pending->call->context.arena, err));
     const qd_calibrator_query query = {scratch, pending->update->session, QD_READ_SUMMARY};
-    qd_calibrator_record record;
+    qd_calibrator_record record = {0};
     bool found = false;
     QD_TRY(qd_find_calibrator(txn, &query, item->name, &record, &found, err));
     record.name = item->name;
@@ -79,6 +103,11 @@ static qd_status commit_item(pending_update *pending, qd_txn *txn, const qd_cont
         QD_TRY(confirm(pending, found ? &record : NULL, err));
     const qd_status status = qd_apply_contribution(scratch, item, found ? &record.stored : NULL, &record.stored, err);
     QD_TRY(qd_about_calibrator(item->name, status, err));
+    if (item->moments.blob != 0 && qd_keeps_moments(&record.stored.settings)) {
+        if (record.blob != item->base_blob)
+            return give_up(pending, err);
+        record.blob = item->sum.blob;
+    }
     QD_TRY(qd_store_contribution(txn, scratch, query.session, item, &record, err));
     if (!pending->calibrators)
         return QD_OK;
@@ -124,20 +153,69 @@ static qd_status prepare_outside_transaction(pending_update *pending, qd_error *
     return prepare(pending, pending->exists ? &pending->assumed.stored : NULL, err);
 }
 
+static bool has_moments(const qd_update *update)
+{
+    for (size_t i = 0; i < update->count; i++)
+        if (update->items[i].moments.blob != 0)
+            return true;
+    return false;
+}
+
+static qd_status add_to_stored_moments(const pending_update *pending, qd_arena *arena, qd_lease *lease,
+                                       qd_blob_writer *blobs, qd_contribution *item, qd_error *err)
+{
+    item->base_blob = 0;
+    item->sum = item->moments;
+    qd_calibrator_record record;
+    qd_status status = qd_lease_calibrator(lease, arena, pending->update->session, item->name, &record, err);
+    if (status == QD_NOT_FOUND || (status == QD_OK && record.blob == 0))
+        return QD_OK;
+    QD_TRY(status);
+    item->base_blob = record.blob;
+    const qd_stored_moments base = {record.stored.summary.inputs, record.blob};
+    /* This merge is only a trial, which refuses other inputs or a frozen calibrator before the long work. */
+    status = qd_apply_contribution(arena, item, &record.stored, &record.stored, err);
+    if (status == QD_OK)
+        status = qd_moments_add(pending->call, blobs, base, item->moments, &item->sum, err);
+    return qd_about_calibrator(item->name, status, err);
+}
+
+/* The sums are kept until `arena` is freed. */
+static qd_status add_all_moments(const pending_update *pending, qd_arena *arena, qd_error *err)
+{
+    const qd_update *update = pending->update;
+    qd_store *store = pending->call->service->store;
+    qd_lease *lease;
+    qd_blob_writer *blobs;
+    QD_TRY(qd_lease_in_arena(arena, store, &lease, err));
+    QD_TRY(qd_blob_writer_new(arena, store, &blobs, err));
+    for (size_t i = 0; i < update->count; i++)
+        if (update->items[i].moments.blob != 0)
+            QD_TRY(add_to_stored_moments(pending, arena, lease, blobs, &update->items[i], err));
+    return QD_OK;
+}
+
 static qd_status try_update(pending_update *pending, qd_error *err)
 {
     const qd_update *update = pending->update;
     qd_calibrator_locks *locks = pending->call->service->calibrator_locks;
     /* A call that was overtaken once keeps the other writers out while it prepares again. Otherwise a stream of quick
      * writes could starve it. */
-    pending->lock.is_exclusive = pending->is_outdated;
+    const bool locks_first = pending->lock.is_exclusive = pending->is_outdated;
     pending->is_outdated = false;
 
-    if (pending->lock.is_exclusive)
+    if (locks_first)
         qd_lock_calibrator(locks, &pending->lock);
     qd_status status = update->batch ? prepare_outside_transaction(pending, err) : QD_OK;
-    if (!pending->lock.is_exclusive)
+    const bool adds_moments = status == QD_OK && has_moments(update);
+    if (!locks_first) {
+        /* Of several calls that added to the same moments at once, all but one would have worked in vain. */
+        pending->lock.is_exclusive = adds_moments;
         qd_lock_calibrator(locks, &pending->lock);
+    }
+    qd_arena *sums QD_SCOPED = adds_moments ? qd_arena_sibling(pending->call->context.arena, err) : NULL;
+    if (adds_moments)
+        status = sums ? add_all_moments(pending, sums, err) : qd_failure(err);
 
     const qd_write write = {QD_WRITE_CREATING, update->session, update->ttl_seconds, commit_items, pending};
     if (status == QD_OK)
@@ -154,15 +232,17 @@ qd_status qd_update_calibrators(qd_call *call, const qd_update *update, qd_error
         .call = call,
         .update = update,
         .lock = {.session = update->session, .name = update->count == 1 ? update->items[0].name : NULL}};
-    if (!update->answer) {
-        qd_put_text(call->reply, "session", update->session);
-        pending.calibrators = qd_put_object(call->reply, "calibrators");
+    for (int tries = 1;; tries++) {
+        if (!update->answer) {
+            qd_put_text(call->reply, "session", update->session);
+            pending.calibrators = qd_put_object(call->reply, "calibrators");
+        }
+        const qd_status status = try_update(&pending, err);
+        if (status != QD_BUSY || !pending.is_outdated || (tries == MOST_MOMENTS_TRIES && has_moments(update)))
+            return status;
+        /* The items before the outdated one are in the reply already. */
+        QD_TRY(qd_call_restart_reply(call, err));
     }
-    qd_status status = QD_OK;
-    do {
-        status = try_update(&pending, err);
-    } while (status == QD_BUSY && pending.is_outdated);
-    return status;
 }
 
 static qd_status refuse(qd_call *call, qd_txn *txn, const qd_session *session, void *state, qd_error *err)

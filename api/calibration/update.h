@@ -2,7 +2,10 @@
  *
  * Reducing and quantizing come before the transaction, and rest on an assumption about what is stored. The transaction
  * checks the assumption, merges and writes. If the assumption was wrong, the work is redone: on the spot if it is
- * trivial, and otherwise after the transaction has been given up, before a second one. */
+ * trivial, and otherwise after the transaction has been given up, before a second one.
+ *
+ * Moments are too large to merge in a transaction. Their sum is written as a new blob beforehand, and the transaction
+ * only points the record to it, provided that the record still has the blob that the sum began from. */
 #ifndef QD_API_CALIBRATION_UPDATE_H
 #define QD_API_CALIBRATION_UPDATE_H
 

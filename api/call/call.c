@@ -31,7 +31,14 @@ static qd_status bind_body(qd_exchange *exchange, qd_error *err)
 static qd_status open_sink(qd_exchange *exchange, qd_error *err)
 {
     qd_call *call = &exchange->call;
-    QD_TRY(qd_bound_tensors(&exchange->binder, &exchange->tensors, err));
+    if (call->route->flags & QD_ROUTE_READS_FILE) {
+        const qd_entries *entries = &call->body.entries;
+        exchange->tensors.items = entries->items;
+        for (size_t i = 0; i < entries->count; i++)
+            exchange->tensors.count += entries->items[i].kind == QD_ENTRY_TENSOR;
+    } else {
+        QD_TRY(qd_bound_tensors(&exchange->binder, &exchange->tensors, err));
+    }
     return call->route->sink->begin(call, call->args, &exchange->tensors, err);
 }
 
@@ -152,17 +159,31 @@ static qd_status answer(qd_exchange *exchange, qd_error *err)
     return qd_call_encode_reply(call, err);
 }
 
+qd_status qd_call_begin_work(qd_call *call, qd_error *err)
+{
+    const qd_host *host = &call->service->host;
+    if (host->take_work_slot && qd_exchange_of(call)->work_depth == 0)
+        QD_TRY(host->take_work_slot(host->state, err));
+    qd_exchange_of(call)->work_depth++;
+    return QD_OK;
+}
+
+void qd_call_end_work(qd_call *call)
+{
+    const qd_host *host = &call->service->host;
+    if (--qd_exchange_of(call)->work_depth == 0 && host->take_work_slot)
+        host->release_work_slot(host->state);
+}
+
 /* The work slot is taken before the body is parsed, since parsing a large text is much of a call's work. */
 static qd_status finish(qd_exchange *exchange, qd_error *err)
 {
-    const qd_host *host = &exchange->call.service->host;
-    const bool is_heavy =
-        (exchange->call.route->flags & QD_ROUTE_ALWAYS_HEAVY) || qd_body_reader_has_much_work(exchange->reader);
-    if (!host->take_work_slot || !is_heavy)
+    qd_call *call = &exchange->call;
+    if (!(call->route->flags & QD_ROUTE_ALWAYS_HEAVY) && !qd_body_reader_has_much_work(exchange->reader))
         return answer(exchange, err);
-    QD_TRY(host->take_work_slot(host->state, err));
+    QD_TRY(qd_call_begin_work(call, err));
     const qd_status status = answer(exchange, err);
-    host->release_work_slot(host->state);
+    qd_call_end_work(call);
     return status;
 }
 

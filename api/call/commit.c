@@ -104,6 +104,31 @@ static qd_status replay(qd_exchange *exchange, const qd_receipt *receipt, qd_err
     return qd_call_send_bytes(&exchange->call, receipt->content_type, receipt->body, err);
 }
 
+typedef struct receipt_search {
+    qd_exchange *exchange;
+    const char *session;
+} receipt_search;
+
+/* QD_NOT_FOUND if the call's key has no receipt. */
+static qd_status replay_receipt(qd_txn *txn, void *state, qd_error *err)
+{
+    const receipt_search *search = state;
+    qd_exchange *exchange = search->exchange;
+    qd_receipt receipt;
+    QD_TRY(qd_store_get_receipt(txn, exchange->call.context.arena, search->session, exchange->retry_key->text, &receipt,
+                                err));
+    return replay(exchange, &receipt, err);
+}
+
+qd_status qd_call_replay(qd_call *call, const char *session, bool *is_answered, qd_error *err)
+{
+    receipt_search search = {qd_exchange_of(call), session};
+    const qd_status status =
+        search.exchange->retry_key ? qd_store_read(call->service->store, replay_receipt, &search, err) : QD_NOT_FOUND;
+    *is_answered = status == QD_OK;
+    return status == QD_NOT_FOUND ? QD_OK : status;
+}
+
 static qd_status keep_receipt(const qd_exchange *exchange, qd_txn *txn, const char *session, qd_error *err)
 {
     const qd_response *response = &exchange->response;
@@ -140,13 +165,9 @@ static qd_status run_write(qd_txn *txn, void *state, qd_error *err)
     qd_session session;
     QD_TRY(qd_store_lock_session(txn, write->session, write->kind == QD_WRITE_CREATING, write->ttl_seconds, &session,
                                  err));
-    if (key) {
-        qd_receipt receipt;
-        const qd_status found =
-            qd_store_get_receipt(txn, exchange->call.context.arena, session.id, key->text, &receipt, err);
-        if (found != QD_NOT_FOUND)
-            return found == QD_OK ? replay(exchange, &receipt, err) : found;
-    }
+    const qd_status replayed = key ? replay_receipt(txn, &(receipt_search){exchange, session.id}, err) : QD_NOT_FOUND;
+    if (replayed != QD_NOT_FOUND)
+        return replayed;
 
     QD_TRY(write->work(&exchange->call, txn, &session, write->state, err));
     QD_TRY(qd_call_encode_reply(&exchange->call, err));

@@ -18,6 +18,7 @@ typedef struct qd_exchange {
     qd_body_reader *reader;
     qd_tensors_arg tensors;  /* Those that the route's sink is given. */
     bool is_streamed;        /* The route's sink took the body as it arrived. */
+    unsigned work_depth;     /* How many calls of qd_call_begin_work have not ended. */
     qd_retry_key *retry_key; /* NULL without an Idempotency-Key. */
     const qd_write *write;   /* The write that qd_call_write is running. */
     qd_response response;    /* `response.content_type` is NULL until the response has a body. */

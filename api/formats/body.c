@@ -17,10 +17,7 @@
 #include "api/formats/text/number_text.h"
 #include "api/formats/text/text.h"
 
-enum {
-    PREVIEW_FROM_BYTES = 512 << 10,  /* A smaller tensor is still in the CPU's cache when the handler reads it. */
-    MUCH_WORK_FROM_BYTES = 64 << 10, /* A smaller body is dealt with in less time than a wait for a work slot takes. */
-};
+enum { PREVIEW_FROM_BYTES = 512 << 10 }; /* A smaller tensor is still in the CPU's cache when the handler reads it. */
 
 typedef enum stage { STAGE_SNIFF, STAGE_HEADER, STAGE_BUFFER, STAGE_STREAM } stage;
 
@@ -265,7 +262,7 @@ bool qd_body_reader_has_much_work(const qd_body_reader *reader)
 {
     /* An .npz file is inflated only once it is whole, so even a small one may hold large tensors. */
     return reader->stage == STAGE_BUFFER &&
-           (reader->size >= MUCH_WORK_FROM_BYTES || reader->container == QD_CONTAINER_ZIP);
+           (reader->size >= QD_MUCH_WORK_FROM_BYTES || reader->container == QD_CONTAINER_ZIP);
 }
 
 static bool is_one_json_number(qd_bytes text)

@@ -71,6 +71,9 @@ qd_status qd_body_reader_new(const qd_context *context, const qd_body_options *o
 /* Takes the next bytes, split anywhere. After a failure the reader must not be used again. */
 qd_status qd_body_reader_feed(qd_body_reader *reader, qd_bytes bytes, qd_error *err);
 
+/* A smaller body is dealt with in less time than a wait for a work slot takes. */
+enum { QD_MUCH_WORK_FROM_BYTES = 64 << 10 };
+
 /* Whether finishing the body, and computing on it, is enough work to need a work slot. A streamed body never is,
  * because its work was done as it arrived. */
 bool qd_body_reader_has_much_work(const qd_body_reader *reader);

@@ -1,7 +1,5 @@
 #include "api/params/scheme_args.h"
 
-#include <math.h>
-
 #include "core/schemes/scheme.h"
 
 const qd_field qd_scheme_fields[] = {
@@ -113,14 +111,14 @@ void qd_put_scheme(qd_value *object, const qd_scheme *scheme)
     qd_put_text(object, "convention", qd_convention_names[scheme->convention]);
 }
 
-void qd_put_report(qd_value *object, const qd_report *report)
+qd_value *qd_put_report(qd_value *object, const qd_report *report)
 {
     qd_value *members = qd_put_object(object, "report");
-    /* With nothing lost the ratio is infinite, which JSON shows as null. */
-    qd_put_double(members, "sqnr_db", report->noise > 0 ? 10 * log10(report->signal / report->noise) : INFINITY);
+    qd_put_double(members, "sqnr_db", qd_decibels(report->signal, report->noise));
     qd_put_double(members, "max_abs", report->max_abs);
     qd_put_double(members, "mse", report->count > 0 ? report->noise / (double)report->count : 0);
     qd_put_int(members, "clipped", (int64_t)report->clipped);
+    return members;
 }
 
 void qd_put_quantized(qd_value *object, const qd_quantized *quantized)

@@ -25,7 +25,7 @@ qd_status qd_scheme_from_args(const qd_scheme_args *args, const qd_scheme *base,
 
 /* Each adds members to `object`. Those of qd_put_scheme, sent back as parameters, give the same scheme. */
 void qd_put_scheme(qd_value *object, const qd_scheme *scheme);
-void qd_put_report(qd_value *object, const qd_report *report);          /* Adds the member `report`. */
+qd_value *qd_put_report(qd_value *object, const qd_report *report);     /* Adds the member `report`, and returns it. */
 void qd_put_quantized(qd_value *object, const qd_quantized *quantized); /* Adds all that /quantize answers. */
 
 #endif

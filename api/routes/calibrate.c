@@ -2,6 +2,7 @@
  * summaries that were made elsewhere. */
 #include "api/calibration/state_file.h"
 #include "api/calibration/update.h"
+#include "api/moments/batch.h"
 #include "api/routes/routes.h"
 #include "core/calibrate/reducer.h"
 
@@ -30,6 +31,7 @@ typedef struct arrivals {
     qd_tensors_arg tensors;
     qd_contribution *batches;
     qd_reducer reducer;
+    qd_moments_batches moments;
     size_t current; /* The index of the tensor that `reducer` is working on. */
     qd_buffer kept; /* The elements of a small batch, for which `reducer` is not used. Else `kept.data` is NULL. */
     /* A conflict with the stored settings. The handler reports it, since only the whole body shows whether the call is
@@ -64,7 +66,7 @@ static qd_status plan_batches(qd_txn *txn, void *state, qd_error *err)
     arrivals *in = state;
     const calibrate_args *args = in->args;
     const qd_calibrator_query query = {in->call->context.arena, args->session.value, QD_READ_SETTINGS};
-    size_t channels = 0;
+    size_t channels = 0, moments = 0;
     for (size_t i = 0; i < in->tensors.count; i++) {
         const qd_entry *item = &in->tensors.items[i];
         const char *name = name_of(in, i);
@@ -75,14 +77,31 @@ static qd_status plan_batches(qd_txn *txn, void *state, qd_error *err)
         const qd_status status = qd_plan_batch(name, &args->settings, found ? &record.stored : NULL,
                                                &item->tensor.shape, &channels, &in->batches[i], err);
         QD_TRY(qd_about_calibrator(name, status, err));
+        QD_TRY(qd_count_moments(in->batches[i].moments.inputs, &moments, err));
     }
     return QD_OK;
 }
 
+static bool sums_moments(const arrivals *in)
+{
+    return in->batches[in->current].moments.inputs > 0 && qd_tensor_count(&in->tensors.items[in->current].tensor) > 0;
+}
+
 static qd_status begin_current(arrivals *in, qd_error *err)
 {
-    return qd_reducer_begin(&in->reducer, &in->batches[in->current].reduced_with,
-                            &in->tensors.items[in->current].tensor.shape, field_of(in, in->current), err);
+    const qd_shape *shape = &in->tensors.items[in->current].tensor.shape;
+    QD_TRY(
+        qd_reducer_begin(&in->reducer, &in->batches[in->current].reduced_with, shape, field_of(in, in->current), err));
+    const qd_status status = sums_moments(in) ? qd_moments_batch_begin(&in->moments, shape, err) : QD_OK;
+    return qd_about_calibrator(in->batches[in->current].name, status, err);
+}
+
+static qd_status end_current(arrivals *in, qd_error *err)
+{
+    qd_contribution *batch = &in->batches[in->current];
+    QD_TRY(qd_reducer_end(&in->reducer, &batch->summary, err));
+    const qd_status status = sums_moments(in) ? qd_moments_batch_end(&in->moments, &batch->moments, err) : QD_OK;
+    return qd_about_calibrator(batch->name, status, err);
 }
 
 /* Finishes the summary of each tensor before number `tensor`. Empty tensors, for which no elements arrive, get their
@@ -90,7 +109,7 @@ static qd_status begin_current(arrivals *in, qd_error *err)
 static qd_status advance_to(arrivals *in, size_t tensor, qd_error *err)
 {
     while (in->current < tensor) {
-        QD_TRY(qd_reducer_end(&in->reducer, &in->batches[in->current].summary, err));
+        QD_TRY(end_current(in, err));
         if (++in->current < in->tensors.count)
             QD_TRY(begin_current(in, err));
     }
@@ -108,12 +127,14 @@ static qd_status begin_batches(qd_call *call, const void *untyped, const qd_tens
         return qd_fail(err, QD_INVALID, "name", "is for a lone tensor, and these %zu have their own; leave it out",
                        tensors->count);
 
-    qd_contribution *batches = qd_arena_alloc(call->context.arena, tensors->count, sizeof *batches, err);
-    arrivals *in = batches ? qd_arena_alloc(call->context.arena, 1, sizeof *in, err) : NULL;
-    if (!in)
-        return qd_failure(err);
-    *in = (arrivals){
-        .call = call, .args = args, .tensors = *tensors, .batches = batches, .reducer = {.context = &call->context}};
+    qd_contribution *batches = QD_TRY_NEW(qd_arena_alloc(call->context.arena, tensors->count, sizeof *batches, err));
+    arrivals *in = QD_TRY_NEW(qd_arena_alloc(call->context.arena, 1, sizeof *in, err));
+    *in = (arrivals){.call = call,
+                     .args = args,
+                     .tensors = *tensors,
+                     .batches = batches,
+                     .reducer = {.context = &call->context},
+                     .moments = {.call = call, .takes_work_slots = true}};
     call->state = in;
     if (is_small(tensors)) {
         batches[0] = (qd_contribution){.name = name_of(in, 0), .asked = &args->settings};
@@ -140,7 +161,8 @@ static qd_status take_elements(qd_call *call, size_t tensor, const void *element
     if (in->kept.data)
         return qd_buffer_append(&in->kept, elements, count * qd_element_size(element), err);
     QD_TRY(advance_to(in, tensor, err));
-    return qd_reducer_add(&in->reducer, element, elements, count, err);
+    QD_TRY(qd_reducer_add(&in->reducer, element, elements, count, err));
+    return sums_moments(in) ? qd_moments_batch_add(&in->moments, (qd_piece){element, elements, 0, count}, err) : QD_OK;
 }
 
 static const qd_route_sink calibrate_sink = {.begin = begin_batches, .elements = take_elements};
@@ -175,12 +197,23 @@ static const qd_field merge_fields[] = {
     {0},
 };
 
+static qd_status merge(qd_call *call, const char *session, qd_error *err)
+{
+    qd_update update = {.session = session};
+    QD_TRY(qd_read_state_file(call, call->state, &update.items, &update.count, err));
+    return qd_update_calibrators(call, &update, err);
+}
+
 static qd_status handle_merge(qd_call *call, const void *untyped, qd_error *err)
 {
     const calibrate_args *args = untyped;
-    qd_update update = {.session = args->session.value};
-    QD_TRY(qd_read_state_file(&call->context, &call->body, &update.items, &update.count, err));
-    return qd_update_calibrators(call, &update, err);
+    const qd_state_upload *file = call->state;
+    if (file->buffered_bytes < QD_MUCH_WORK_FROM_BYTES)
+        return merge(call, args->session.value, err);
+    QD_TRY(qd_call_begin_work(call, err));
+    const qd_status status = merge(call, args->session.value, err);
+    qd_call_end_work(call);
+    return status;
 }
 
 const qd_route qd_calibrate_routes[] = {
@@ -200,6 +233,7 @@ const qd_route qd_calibrate_routes[] = {
         .flags = QD_ROUTE_READS_FILE,
         .fields = merge_fields,
         .args_size = sizeof(calibrate_args),
+        .sink = &qd_state_sink,
         .handle = handle_merge,
     },
     {0},

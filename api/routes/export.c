@@ -125,6 +125,40 @@ static qd_status choose_ranges(qd_call *call, const qd_calibrator_list *list, co
     return QD_OK;
 }
 
+/* Whether each blob of `list` is that of one of `leased`. Both are in the order of their names. */
+static bool are_leased(const qd_calibrator_list *list, const qd_record *leased, size_t leased_count)
+{
+    for (size_t i = 0, at = 0; i < list->count; i++) {
+        while (list->items[i].blob != 0 && at < leased_count && leased[at].blob != list->items[i].blob)
+            at++;
+        if (list->items[i].blob != 0 && at == leased_count)
+            return false;
+    }
+    return true;
+}
+
+/* Moments are read while the file is sent, so they need a lease. That is taken in a transaction of its own, and the
+ * calibrators are then read again, until a snapshot has only blobs that were leased. */
+static qd_status export_state(qd_call *call, const export_args *args, qd_error *err)
+{
+    enum { MOST_TRIES = 16 };
+    qd_arena *arena = call->context.arena;
+    qd_lease *lease = NULL;
+    qd_record *leased = NULL;
+    size_t leased_count = 0;
+    for (int tries = 0; tries < MOST_TRIES; tries++) {
+        qd_calibrator_list list;
+        QD_TRY(read_selected(call, args, &list, err));
+        if (are_leased(&list, leased, leased_count))
+            return qd_send_state_file(call, &list, err);
+        if (!lease)
+            QD_TRY(qd_lease_in_arena(arena, call->service->store, &lease, err));
+        QD_TRY(qd_store_lease_records(lease, arena, QD_RECORD_CALIBRATOR, args->session.value, false, &leased,
+                                      &leased_count, err));
+    }
+    return qd_fail(err, QD_BUSY, NULL, "other calls keep changing the moments; retry, or freeze the session first");
+}
+
 /* With `merges`, the call's body is the model's config.json. */
 static qd_status export_checkpoint(qd_call *call, const export_args *args, bool merges, qd_error *err)
 {
@@ -160,13 +194,11 @@ static qd_status handle_export(qd_call *call, const void *untyped, qd_error *err
         return qd_fail(err, QD_INVALID, "to", "only compressed-tensors takes a body; ask for %s with GET",
                        target_names[args->to.value]);
 
+    if (args->to.value == STATE)
+        return export_state(call, args, err);
+
     qd_calibrator_list list;
     QD_TRY(read_selected(call, args, &list, err));
-    if (args->to.value == STATE) {
-        QD_TRY(qd_put_state_file(&call->context, call->reply, &list, err));
-        return qd_call_encode_as(call, QD_REPLY_SAFETENSORS, err);
-    }
-
     qd_chosen_range *ranges;
     QD_TRY(choose_ranges(call, &list, &args->reading, &ranges, err));
     if (args->to.value == ONNXRUNTIME)

@@ -140,8 +140,8 @@ static qd_status open_operand(qd_call *call, bool with_data, prepared_weight *op
         is_panels ? qd_panels_size(weight->shape.dims[0], weight->shape.dims[1]) : qd_weight_measure(weight).stored;
     const qd_cache_build build = is_panels ? build_panels : build_chunks;
     const void *value;
-    QD_TRY(qd_weight_cache_get(call->service->weight_cache, (qd_cache_key){&operand->source.record, is_panels}, size,
-                               with_data ? build : NULL, operand, call->context.arena, &value, err));
+    QD_TRY(qd_weight_cache_get(call->service->weight_cache, (qd_cache_key){&operand->source.record, is_panels, NULL},
+                               size, with_data ? build : NULL, operand, call->context.arena, &value, err));
     if (is_panels)
         operand->panels = value;
     else if (value)

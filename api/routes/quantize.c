@@ -15,6 +15,7 @@ typedef struct quantize_args {
     qd_text_arg session, name;
     qd_bool_arg report;
     qd_bool_arg packed;
+    qd_bool_arg signed_scales;
     qd_ints_arg shape;
     qd_bool_arg learnable;
     qd_bool_arg observe;
@@ -182,7 +183,8 @@ static qd_status dequantize(qd_call *call, const void *raw_args, const qd_scheme
         QD_TRY(qd_derive_scale(&call->context, scheme, range, &quantized.scale, &quantized.zero_point, err));
     }
     qd_tensor output;
-    QD_TRY(qd_dequantize(&call->context, &quantized, &output, err));
+    QD_TRY(
+        (args->signed_scales.value ? qd_dequantize_signed : qd_dequantize)(&call->context, &quantized, &output, err));
     qd_put_tensor(call->reply, "output", &output);
     return QD_OK;
 }
@@ -262,6 +264,7 @@ static const qd_field dequantize_fields[] = {
     {QD_FIELD(quantize_args, packed, BOOL), .help = "The values are bytes of packed 2- or 4-bit codes."},
     {QD_FIELD(quantize_args, shape, INTS), .min = 0, .max = INT64_MAX,
      .help = "The shape that packed codes unpack to."},
+    {QD_FIELD(quantize_args, signed_scales, BOOL), .help = "Scales may be negative, as a solved weight's are."},
     {.name = "report",
      .type = QD_FIELD_IGNORED,
      .help = "Ignored, so that any reply of /quantize can be sent as it is."},

@@ -1,7 +1,9 @@
 /* The routes that describe the daemon itself: health, limits, metrics, the reference and the page. */
+#include "api/call/long_calls.h"
 #include "api/routes/routes.h"
 #include "core/calibrate/summary.h"
 #include "core/layout.h"
+#include "core/solver/triangle.h"
 #include "core/weights/blas.h"
 
 static qd_status handle_health(qd_call *call, const void *args, qd_error *err)
@@ -42,6 +44,8 @@ static void put_limits(qd_value *limits, const qd_service *service)
     qd_put_int(limits, "max_tensors", QD_MAX_TENSORS);
     qd_put_int(limits, "max_channels", QD_MAX_CHANNELS);
     qd_put_int(limits, "max_call_channels", QD_MAX_CALL_CHANNELS);
+    qd_put_int(limits, "max_inputs", QD_MAX_INPUTS);
+    qd_put_int(limits, "max_call_moments", QD_MAX_CALL_MOMENTS);
     qd_put_int(limits, "max_empty_extent", QD_MAX_EMPTY_EXTENT);
     qd_put_int(limits, "max_empty_groups", QD_MAX_EMPTY_GROUPS);
     qd_put_int(limits, "max_empty_arrays", QD_MAX_EMPTY_ARRAYS);
@@ -78,6 +82,12 @@ static qd_status handle_metrics(qd_call *call, const void *args, qd_error *err)
     if (host->write_metrics)
         QD_TRY(host->write_metrics(host->state, &text, err));
     return qd_call_send_bytes(call, "text/plain; version=0.0.4; charset=utf-8", qd_buffer_bytes(&text), err);
+}
+
+static qd_status handle_calls(qd_call *call, const void *args, qd_error *err)
+{
+    (void)args;
+    return qd_put_long_calls(call, err);
 }
 
 static qd_status handle_reference(qd_call *call, const void *args, qd_error *err)
@@ -117,5 +127,10 @@ const qd_route qd_status_routes[] = {
      .summary = "Metrics for Prometheus",
      .flags = QD_ROUTE_NEVER_SHED,
      .handle = handle_metrics},
+    {.methods = QD_GET,
+     .path = "/calls",
+     .summary = "The solves that this process is running, with their progress",
+     .flags = QD_ROUTE_NEVER_SHED,
+     .handle = handle_calls},
     {0},
 };

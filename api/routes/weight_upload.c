@@ -5,7 +5,7 @@
 #include "api/params/globs.h"
 #include "api/params/scheme_args.h"
 #include "api/routes/routes.h"
-#include "api/weights/upload.h"
+#include "api/weights/solving.h"
 
 enum { WORST_SHOWN = 5 };
 
@@ -22,6 +22,9 @@ typedef struct upload_args {
     qd_scheme_args scheme;
     qd_int_arg method;
     qd_int_arg scale_dtype; /* A qd_element, or SCALE_DTYPE_ORIGINAL. */
+    qd_text_arg calibrator;
+    qd_number_arg damping;
+    qd_bool_arg signed_scales;
     qd_bool_arg linear;
     qd_texts_arg include;
     qd_texts_arg exclude;
@@ -33,6 +36,10 @@ typedef struct upload_state {
     qd_weight *weights;
     size_t count;
     qd_upload *upload;
+    qd_solving *solving; /* NULL without a calibrator. */
+    /* Why the calibrator cannot be used. The handler reports it, since only the whole body shows whether the call is a
+     * retry that must get its first reply instead. */
+    qd_error refusal;
 } upload_state;
 
 /* `curl -T model.safetensors .../weights/` appends the file's name to the URL, where it looks like a weight's name. */
@@ -40,6 +47,21 @@ static bool is_checkpoint(const qd_call *call, const upload_args *args)
 {
     return !args->name.given ||
            (call->body.format == QD_BODY_SAFETENSORS && fnmatch("*.safetensors", args->name.value, 0) == 0);
+}
+
+static qd_status read_solver_settings(const upload_args *args, qd_weight *out, qd_error *err)
+{
+    if (out->method != QD_CLIP_GPTQ && (args->damping.given || args->signed_scales.given))
+        return qd_fail(err, QD_INVALID, args->damping.given ? "damping" : "signed_scales",
+                       "is read only by method=gptq; add that, or leave this out");
+    if (out->method != QD_CLIP_GPTQ)
+        return QD_OK;
+    if (!args->calibrator.given)
+        return qd_fail(err, QD_INVALID, "calibrator",
+                       "is missing; feed the layer's inputs to /calibrate?method=moments, and name that calibrator");
+    out->signed_scales =
+        args->signed_scales.given ? args->signed_scales.value : qd_gains_from_signed_scales(&out->format.scheme);
+    return qd_check_damping(args->damping.value, err);
 }
 
 static qd_status read_settings(const upload_args *args, bool has_rows, qd_weight *out, qd_error *err)
@@ -52,7 +74,7 @@ static qd_status read_settings(const upload_args *args, bool has_rows, qd_weight
         out->format.scheme.axis_count = 1;
         out->format.scheme.axes[0] = 0;
     }
-    return QD_OK;
+    return read_solver_settings(args, out, err);
 }
 
 /* Whether `include` explicitly asks for a tensor that `defaults`, the default of `exclude`, would leave unquantized. A
@@ -93,6 +115,8 @@ static void describe_weight(const upload_args *args, bool in_checkpoint, const q
     weight->shape = named->tensor.shape;
     weight->kept = in_checkpoint && is_kept(args, named);
     if (weight->kept) {
+        weight->method = weight->method == QD_CLIP_GPTQ ? QD_CLIP_MAX : weight->method;
+        weight->signed_scales = false;
         weight->opaque_dtype = named->opaque_dtype;
         weight->excluded_by = args->exclude.given ? qd_globs_match(&args->exclude, weight->name) : NULL;
         return;
@@ -127,15 +151,28 @@ static qd_status name_tensor_in_error(const upload_state *state, const qd_weight
     return status;
 }
 
-/* Returns the host from which the upload must take work slots, or NULL if it needs none. For a buffered body, the whole
- * call already has a slot. A streamed body, which is recognized by tensors without `data`, has no slot yet. */
-static const qd_host *host_for_work_slots(const qd_call *call, const qd_tensors_arg *tensors)
+/* Refuses a scheme that does not fit the weight's shape, before any data arrives. */
+static qd_status check_weight(const upload_args *args, const qd_weight *weight, qd_error *err)
 {
-    const qd_host *host = &call->service->host;
-    size_t elements = 0;
-    for (size_t i = 0; i < tensors->count; i++)
-        elements += qd_tensor_count(&tensors->items[i].tensor);
-    return host->take_work_slot && !tensors->items[0].tensor.data && elements >= SMALL_UPLOAD_ELEMENTS ? host : NULL;
+    if (args->calibrator.given && !weight->kept && weight->shape.rank != 2)
+        return qd_fail(err, QD_INVALID, "calibrator",
+                       "is for matrices of [outputs, inputs], and this has shape %s; send it in a call without one",
+                       qd_shape_text(&weight->shape).text);
+    if (weight->method == QD_CLIP_GPTQ)
+        QD_TRY(qd_check_solvable(&weight->format.scheme, weight->signed_scales, &weight->shape, err));
+    qd_tiling tiling;
+    return qd_weight_tiling(weight, &tiling, err);
+}
+
+static qd_status begin_solving(qd_call *call, const upload_args *args, upload_state *state, qd_error *err)
+{
+    const qd_solving_request request = {args->session.value, args->calibrator.value, args->damping.value,
+                                        state->weights, state->count};
+    const qd_status status = qd_solving_new(call, &request, &state->solving, err);
+    if (status != QD_NOT_FOUND && status != QD_CONFLICT)
+        return status;
+    state->refusal = *err;
+    return QD_OK;
 }
 
 static qd_status begin(qd_call *call, const void *arguments, const qd_tensors_arg *tensors, qd_error *err)
@@ -150,31 +187,39 @@ static qd_status begin(qd_call *call, const void *arguments, const qd_tensors_ar
     QD_TRY(read_settings(args, state->is_checkpoint || tensors->items[0].tensor.shape.rank > 0, &state->settings, err));
 
     state->count = tensors->count;
-    state->weights = qd_arena_alloc(call->context.arena, state->count, sizeof(*state->weights), err);
-    if (!state->weights)
-        return qd_failure(err);
+    state->weights = QD_TRY_NEW(qd_arena_alloc(call->context.arena, state->count, sizeof(*state->weights), err));
+    size_t elements = 0;
     for (size_t i = 0; i < state->count; i++) {
         qd_weight *weight = &state->weights[i];
         *weight = state->settings;
         describe_weight(args, state->is_checkpoint, &tensors->items[i], weight);
-        /* The tiling is made here only to refuse a scheme that does not fit the shape, before any data arrives. */
-        qd_tiling tiling;
-        QD_TRY(name_tensor_in_error(state, weight, qd_weight_tiling(weight, &tiling, err), err));
+        QD_TRY(name_tensor_in_error(state, weight, check_weight(args, weight, err), err));
+        elements += qd_shape_count(&weight->shape);
     }
-    return qd_upload_new(&call->context, call->service->store, host_for_work_slots(call, tensors), &state->upload, err);
+    if (args->calibrator.given)
+        QD_TRY(begin_solving(call, args, state, err));
+    return qd_upload_new(call, elements >= SMALL_UPLOAD_ELEMENTS, &state->upload, err);
 }
 
 static qd_status take_elements(qd_call *call, size_t tensor, const void *elements, size_t count, qd_error *err)
 {
     const upload_state *state = call->state;
     qd_weight *weight = &state->weights[tensor];
-    return name_tensor_in_error(state, weight, qd_upload_add(state->upload, weight, elements, count, err), err);
+    if (state->refusal.status != QD_OK)
+        return QD_OK;
+    if (!state->solving || weight->kept)
+        return name_tensor_in_error(state, weight, qd_upload_add(state->upload, weight, elements, count, err), err);
+    qd_solving_add(state->solving, tensor, elements, count);
+    return QD_OK;
 }
 
 static const qd_route_sink upload_sink = {begin, take_elements};
 
+/* Of the layer's output where moments have shown that, and else of the weight. */
 static double noise_to_signal(const qd_weight *weight)
 {
+    if (weight->moments.output.signal > 0)
+        return weight->moments.output.noise / weight->moments.output.signal;
     return weight->kept || weight->report.noise == 0 ? 0 : weight->report.noise / weight->report.signal;
 }
 
@@ -196,17 +241,25 @@ static void put_worst(qd_value *reply, const upload_state *state)
     for (size_t i = 0; i < count; i++) {
         qd_value *item = qd_put_object(list, NULL);
         qd_put_text(item, "name", worst[i]->name);
-        qd_put_report(item, &worst[i]->report);
+        qd_put_weight_report(item, worst[i]);
     }
 }
 
 static void put_checkpoint(qd_value *reply, const upload_state *state)
 {
-    qd_report report = {0};
+    /* The quantized weights have one method and one calibrator, and their errors add up. */
+    qd_weight all = state->settings;
     size_t kept = 0;
-    for (size_t i = 0; i < state->count; i++) {
-        qd_report_merge(&report, &state->weights[i].report);
-        kept += state->weights[i].kept;
+    for (const qd_weight *weight = state->weights; weight < state->weights + state->count; weight++) {
+        kept += weight->kept;
+        if (weight->kept)
+            continue;
+        const qd_output_error earlier = all.moments.output;
+        all.method = weight->method;
+        all.moments = weight->moments;
+        all.moments.output.signal += earlier.signal;
+        all.moments.output.noise += earlier.noise;
+        qd_report_merge(&all.report, &weight->report);
     }
     qd_put_int(reply, "quantized", (int64_t)(state->count - kept));
     qd_put_int(reply, "kept", (int64_t)kept);
@@ -217,9 +270,9 @@ static void put_checkpoint(qd_value *reply, const upload_state *state)
             qd_put_text(non_finite, NULL, state->weights[i].name);
         }
     qd_put_scheme(reply, &state->settings.format.scheme);
-    qd_put_text(reply, "method", qd_clip_method_names[state->settings.method]);
+    qd_put_weight_method(reply, &all);
     qd_put_weight_sizes(reply, state->weights, state->count);
-    qd_put_report(reply, &report);
+    qd_put_weight_report(reply, &all);
     put_worst(reply, state);
 }
 
@@ -240,8 +293,22 @@ static qd_status publish(qd_call *call, qd_txn *txn, const qd_session *session, 
 static qd_status handle_upload(qd_call *call, const void *arguments, qd_error *err)
 {
     const upload_args *args = arguments;
+    const upload_state *state = call->state;
+    if (state->solving) {
+        bool is_answered = false;
+        QD_TRY(qd_call_replay(call, args->session.value, &is_answered, err));
+        if (is_answered)
+            return QD_OK;
+        *err = state->refusal;
+        QD_TRY(err->status);
+        QD_TRY(qd_solving_run(state->solving, state->upload, err));
+    }
     const qd_write write = {
-        .kind = QD_WRITE_CREATING, .session = args->session.value, .work = publish, .state = call->state};
+        /* A session that was deleted during a long solve must not come back with these weights alone. */
+        .kind = state->solving ? QD_WRITE_EXISTING : QD_WRITE_CREATING,
+        .session = args->session.value,
+        .work = publish,
+        .state = call->state};
     return qd_call_write(call, &write, err);
 }
 
@@ -254,7 +321,16 @@ static const qd_field checkpoint_fields[] = {
      .help = "A checkpoint's tensors, by name: a safetensors or .npz body, or a JSON object."},
     {.type = QD_FIELD_GROUP, .offset = offsetof(upload_args, scheme), .fields = qd_scheme_fields},
     {QD_FIELD(upload_args, method, CHOICE), .choices = qd_clip_method_names, .fallback = "max",
-     .help = "max spans each group's whole range; mse clips it to where the squared error is least."},
+     .help = "max spans each group's whole range; mse clips it to where the squared error is least; gptq chooses the "
+             "codes for the least error in the layer's output, and needs a calibrator."},
+    {QD_FIELD(upload_args, calibrator, NAME), .help = "The session's calibrator with the moments of the layer's "
+                                                      "inputs. With any method, the report gains output_sqnr_db."},
+    {QD_FIELD(upload_args, damping, DOUBLE), .fallback = "0.1",
+     .help = "For gptq: the share by which the moments' diagonal is raised, from 0 to 1000. It rises if they do not "
+             "factor."},
+    {QD_FIELD(upload_args, signed_scales, BOOL),
+     .help =
+         "For gptq: lets a scale be negative, so that all codes are used. True by default for a symmetric int dtype."},
     {QD_FIELD(upload_args, scale_dtype, CHOICE), .choices = scale_dtypes,
      .help = "Rounds each scale to this type before the codes are chosen, and exports it so. original is each tensor's "
              "own."},

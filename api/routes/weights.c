@@ -58,6 +58,8 @@ static void put_views(qd_value *object, const weight_reply *reply, bool quantize
     } else {
         qd_put_quantized(
             object, &(qd_quantized){weight->format.scheme, weight->shape, false, tensors[0], tensors[1], tensors[2]});
+        if (weight->signed_scales)
+            qd_put_bool(object, "signed_scales", true);
     }
 }
 

@@ -5,6 +5,8 @@
 #include <string.h>
 #include <sys/queue.h>
 
+#include "api/clock.h"
+
 /* Each entry counts as this much larger than its value, for its arena's overhead. That also limits the number of
  * entries, so a linear search is fast enough. */
 enum { ENTRY_OVERHEAD = 64 << 10 };
@@ -82,8 +84,12 @@ static entry *find_entry(qd_weight_cache *cache, qd_cache_key key)
 static entry *use_entry(qd_weight_cache *cache, qd_cache_key key)
 {
     entry *found;
-    while ((found = find_entry(cache, key)) && !found->value)
-        pthread_cond_wait(&cache->built, &cache->lock);
+    while ((found = find_entry(cache, key)) && !found->value) {
+        if (!qd_advance(key.monitor, 0))
+            return NULL;
+        const struct timespec until = qd_deadline_after(100);
+        pthread_cond_clockwait(&cache->built, &cache->lock, CLOCK_MONOTONIC, &until);
+    }
     if (found) {
         found->users++;
         TAILQ_REMOVE(&cache->entries, found, link);
@@ -159,7 +165,7 @@ qd_status qd_weight_cache_get(qd_weight_cache *cache, qd_cache_key key, size_t s
 {
     pthread_mutex_lock(&cache->lock);
     entry *used = use_entry(cache, key);
-    const bool is_new = !used && build && make_room(cache, size + ENTRY_OVERHEAD);
+    const bool is_new = !used && build && qd_advance(key.monitor, 0) && make_room(cache, size + ENTRY_OVERHEAD);
     if (is_new)
         used = add_entry(cache, key, size + ENTRY_OVERHEAD, err);
     pthread_mutex_unlock(&cache->lock);

@@ -1,8 +1,10 @@
-/* A cache of weights that have been prepared for /linear. When it is full, the least recently used are dropped. */
+/* A cache of what has been prepared from stored records: weights for /linear, or factors for the solver. When it is
+ * full, the least recently used are dropped. */
 #ifndef QD_API_WEIGHTS_CACHE_H
 #define QD_API_WEIGHTS_CACHE_H
 
 #include "api/api.h"
+#include "core/solver/monitor.h"
 
 /* Returns an empty cache that all threads may share, or NULL. */
 qd_weight_cache *qd_weight_cache_new(size_t capacity_bytes, qd_error *err);
@@ -14,6 +16,7 @@ void qd_weight_cache_free(qd_weight_cache *cache); /* Accepts NULL. */
 typedef struct qd_cache_key {
     const qd_record *record;
     int form;
+    const qd_monitor *monitor; /* If not NULL, it can end the wait for an entry that another call is building. */
 } qd_cache_key;
 
 /* Builds an entry's value in `arena`, which the cache frees when it drops the entry. */

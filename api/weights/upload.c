@@ -30,7 +30,8 @@ typedef struct incoming_tensor {
 struct qd_upload {
     const qd_context *context;
     qd_store *store;
-    const qd_host *host;
+    qd_call *slot_holder; /* NULL if the upload takes no work slots. */
+    float *restored;      /* If not NULL, the current tensor is dequantized into this. */
     qd_blob_writer *writer;
     qd_buffer elements; /* The current slab, or with MODE_BUFFERED the whole tensor so far. */
     incoming_tensor tensor;
@@ -46,12 +47,15 @@ static void end_tensor(void *state)
     upload->elements.size = 0;
 }
 
-qd_status qd_upload_new(const qd_context *context, qd_store *store, const qd_host *host, qd_upload **out, qd_error *err)
+qd_status qd_upload_new(qd_call *call, bool takes_work_slots, qd_upload **out, qd_error *err)
 {
-    qd_upload *upload = qd_arena_alloc(context->arena, 1, sizeof(*upload), err);
-    if (!upload)
-        return qd_failure(err);
-    *upload = (qd_upload){.context = context, .store = store, .host = host, .elements = {.arena = context->arena}};
+    const qd_context *context = &call->context;
+    qd_store *store = call->service->store;
+    qd_upload *upload = QD_TRY_NEW(qd_arena_alloc(context->arena, 1, sizeof(*upload), err));
+    *upload = (qd_upload){.context = context,
+                          .store = store,
+                          .slot_holder = takes_work_slots ? call : NULL,
+                          .elements = {.arena = context->arena}};
     *out = upload;
     QD_TRY(qd_blob_writer_new(context->arena, store, &upload->writer, err));
     return qd_arena_defer(context->arena, end_tensor, upload, err);
@@ -105,11 +109,23 @@ static qd_status write_scales(qd_upload *upload, size_t set, const qd_quantized 
     return QD_OK;
 }
 
+static qd_status restore_slab(const qd_upload *upload, const qd_slab *slab, const qd_quantized *quantized,
+                              qd_error *err)
+{
+    qd_arena *scratch QD_SCOPED = QD_TRY_NEW(qd_arena_sibling(upload->context->arena, err));
+    qd_tensor floats;
+    QD_TRY(qd_dequantize(&(qd_context){upload->context->kernels, scratch, NULL}, quantized, &floats, err));
+    memcpy(upload->restored + slab->start, floats.data, qd_tensor_size(&floats));
+    return QD_OK;
+}
+
 static qd_status write_slab(void *state, size_t index, const qd_quantized *quantized, qd_error *err)
 {
     qd_upload *upload = state;
     qd_weight *weight = upload->tensor.weight;
     const qd_slab slab = qd_tiling_slab(&upload->tensor.tiling, index);
+    if (upload->restored)
+        QD_TRY(restore_slab(upload, &slab, quantized, err));
     const size_t size = qd_weight_codes_size(weight, slab.count);
     uint8_t *room;
     QD_TRY(qd_blob_writer_add(upload->writer, &weight->blob, qd_codes_chunk(index), size, &room, err));
@@ -127,12 +143,11 @@ static qd_status quantize_slab_set(qd_upload *upload, size_t set, qd_error *err)
     qd_weight *weight = upload->tensor.weight;
     const qd_slab_job job = {
         &weight->format, &upload->tensor.tiling, weight->element, weight->method, read_slab, write_slab, upload};
-    const qd_host *host = upload->host;
-    if (host)
-        QD_TRY(host->take_work_slot(host->state, err));
+    if (upload->slot_holder)
+        QD_TRY(qd_call_begin_work(upload->slot_holder, err));
     const qd_status status = qd_quantize_slab_set(upload->context, &job, set, &weight->report, err);
-    if (host)
-        host->release_work_slot(host->state);
+    if (upload->slot_holder)
+        qd_call_end_work(upload->slot_holder);
     return status;
 }
 
@@ -201,6 +216,43 @@ qd_status qd_upload_add(qd_upload *upload, qd_weight *weight, const void *elemen
             return finish_tensor(upload, err);
         tensor->missing_bytes = slab_size(tensor, tensor->next_slab);
     }
+    return QD_OK;
+}
+
+qd_status qd_upload_add_whole(qd_upload *upload, qd_weight *weight, const void *elements, float *restored,
+                              qd_error *err)
+{
+    upload->restored = restored;
+    const qd_status status = qd_upload_add(upload, weight, elements, qd_shape_count(&weight->shape), err);
+    upload->restored = NULL;
+    return status;
+}
+
+/* The part of `whole` that belongs to some rows of a matrix with `all_rows`. */
+static qd_tensor rows_of(const qd_tensor *whole, size_t all_rows, size_t first, size_t count)
+{
+    qd_tensor part = *whole;
+    part.shape.dims[0] = count;
+    part.data = (const uint8_t *)whole->data + qd_tensor_size(whole) / all_rows * first;
+    return part;
+}
+
+/* No row of a solved weight is longer than a slab, and no group spans rows. So each slab is some whole rows, with
+ * scales of its own. */
+qd_status qd_upload_add_solved(qd_upload *upload, qd_weight *weight, const qd_quantized *solved, qd_error *err)
+{
+    _Static_assert((size_t)QD_MAX_INPUTS <= QD_SLAB_ELEMENTS, "a row fits in a slab");
+    QD_TRY(begin_tensor(upload, weight, err));
+    const size_t all_rows = weight->shape.dims[0];
+    for (size_t index = 0, first = 0; index < upload->tensor.tiling.slab_count; index++) {
+        const size_t rows = qd_tiling_slab(&upload->tensor.tiling, index).shape.dims[0];
+        const qd_quantized slab = {.values = rows_of(&solved->values, all_rows, first, rows),
+                                   .scale = rows_of(&solved->scale, all_rows, first, rows),
+                                   .zero_point = rows_of(&solved->zero_point, all_rows, first, rows)};
+        QD_TRY(write_slab(upload, index, &slab, err));
+        first += rows;
+    }
+    end_tensor(upload);
     return QD_OK;
 }
 

@@ -2,20 +2,26 @@
 #ifndef QD_API_WEIGHTS_UPLOAD_H
 #define QD_API_WEIGHTS_UPLOAD_H
 
-#include "api/api.h"
+#include "api/route.h"
 #include "api/weights/weight_record.h"
 
-/* An upload lives in the context's arena. After any failure it must not be used again. */
+/* An upload lives in the call's arena. After any failure it must not be used again. */
 typedef struct qd_upload qd_upload;
 
-/* With a `host`, the upload takes a work slot for each slab set that it quantizes, so that it has no slot while it
- * waits for the client. Pass NULL if the call already has a slot, or needs none. */
-qd_status qd_upload_new(const qd_context *context, qd_store *store, const qd_host *host, qd_upload **out,
-                        qd_error *err);
+/* With `takes_work_slots`, the upload holds a work slot for each slab set that it quantizes, and none while it waits
+ * for the client. */
+qd_status qd_upload_new(qd_call *call, bool takes_work_slots, qd_upload **out, qd_error *err);
 
 /* Takes the next `count` elements of `weight`; all of one weight's elements must come before the next weight's. This
  * updates `weight->report`. `weight->blob` may be set as late as qd_upload_publish, so `weight` must stay valid. */
 qd_status qd_upload_add(qd_upload *upload, qd_weight *weight, const void *elements, size_t count, qd_error *err);
+
+/* Takes all of a weight's elements, and also writes to `restored` what its codes stand for. */
+qd_status qd_upload_add_whole(qd_upload *upload, qd_weight *weight, const void *elements, float *restored,
+                              qd_error *err);
+
+/* Takes the codes that the solver chose for `weight`, in place of its elements. */
+qd_status qd_upload_add_solved(qd_upload *upload, qd_weight *weight, const qd_quantized *solved, qd_error *err);
 
 /* Stores the last chunks and the weights' records. `txn` must have locked the session. */
 qd_status qd_upload_publish(qd_upload *upload, qd_txn *txn, const char *session, const qd_weight *weights, size_t count,

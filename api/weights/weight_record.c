@@ -29,16 +29,23 @@ typedef struct stored_extension {
     uint64_t size; /* A later release may append words. If they are 0, this one can still read the weight. */
     uint64_t opaque_dtype, has_scale_dtype, is_linear;
     uint64_t format[QD_FORMAT_FIELDS - FORMAT_FIELDS];
+    uint64_t signed_scales;
+    qd_weight_moments moments;
 } stored_extension;
 
-const char *const qd_clip_method_names[] = {[QD_CLIP_MAX] = "max", [QD_CLIP_MSE] = "mse", NULL};
+_Static_assert(offsetof(stored_extension, signed_scales) == 5 * sizeof(uint64_t), "a new word must go at the end");
+
+const char *const qd_clip_method_names[] = {
+    [QD_CLIP_MAX] = "max", [QD_CLIP_MSE] = "mse", [QD_CLIP_GPTQ] = "gptq", NULL};
 
 qd_status qd_weight_encode(qd_arena *arena, const qd_weight *weight, qd_record *out, qd_error *err)
 {
     const qd_encoded_format encoded = qd_format_encode(&weight->format);
-    stored_extension extension = {0, weight->opaque_dtype, weight->has_scale_dtype, weight->is_linear, {0}};
+    stored_extension extension = {0,   weight->opaque_dtype,  weight->has_scale_dtype, weight->is_linear,
+                                  {0}, weight->signed_scales, weight->moments};
     memcpy(extension.format, encoded.fields + FORMAT_FIELDS, sizeof extension.format);
-    const bool is_extended = weight->excluded_by || memcmp(&extension, &(stored_extension){0}, sizeof extension) != 0;
+    const bool is_extended = weight->excluded_by || weight->moments.is_known ||
+                             memcmp(&extension, &(stored_extension){0}, offsetof(stored_extension, moments)) != 0;
     extension.size = sizeof extension;
     stored_header header = {
         .version = is_extended ? 2 : 1,
@@ -80,6 +87,8 @@ static qd_status read_extension(qd_bytes bytes, qd_encoded_format *encoded, qd_w
     out->opaque_dtype = extension.opaque_dtype;
     out->has_scale_dtype = extension.has_scale_dtype;
     out->is_linear = extension.is_linear;
+    out->signed_scales = extension.signed_scales;
+    out->moments = extension.moments;
     out->excluded_by = bytes.data[extension.size] ? (const char *)bytes.data + extension.size : NULL;
     return extension.opaque_dtype < QD_COUNT(qd_opaque_dtypes) ? QD_OK : QD_CONFLICT;
 }
@@ -203,6 +212,27 @@ void qd_put_weight_sizes(qd_value *object, const qd_weight *weights, size_t coun
     qd_put_double(object, "compression_ratio", sizes.stored != 0 ? (double)sizes.original / (double)sizes.stored : 1);
 }
 
+void qd_put_weight_method(qd_value *object, const qd_weight *weight)
+{
+    qd_put_text(object, "method", qd_clip_method_names[weight->method]);
+    if (weight->method == QD_CLIP_GPTQ) {
+        qd_put_double(object, "damping", weight->moments.damping);
+        qd_put_bool(object, "signed_scales", weight->signed_scales);
+    }
+    if (weight->moments.is_known) {
+        qd_put_int(object, "rows", (int64_t)weight->moments.rows);
+        qd_put_int(object, "dead_inputs", (int64_t)weight->moments.dead_inputs);
+    }
+}
+
+void qd_put_weight_report(qd_value *object, const qd_weight *weight)
+{
+    qd_value *report = qd_put_report(object, &weight->report);
+    const qd_output_error *output = &weight->moments.output;
+    if (weight->moments.is_known)
+        qd_put_double(report, "output_sqnr_db", qd_decibels(output->signal, output->noise));
+}
+
 void qd_put_weight(qd_value *object, const qd_weight *weight)
 {
     const qd_shape shape = qd_opaque_shape(weight->opaque_dtype, &weight->shape);
@@ -212,7 +242,7 @@ void qd_put_weight(qd_value *object, const qd_weight *weight)
     qd_put_bool(object, "kept", weight->kept);
     if (!weight->kept) {
         qd_put_scheme(object, &weight->format.scheme);
-        qd_put_text(object, "method", qd_clip_method_names[weight->method]);
+        qd_put_weight_method(object, weight);
         if (weight->has_scale_dtype)
             qd_put_text(object, "scale_dtype", qd_element_name(weight->format.scale_element));
         if (weight->is_linear)
@@ -220,5 +250,5 @@ void qd_put_weight(qd_value *object, const qd_weight *weight)
     }
     qd_put_weight_sizes(object, weight, 1);
     if (!weight->kept)
-        qd_put_report(object, &weight->report);
+        qd_put_weight_report(object, weight);
 }

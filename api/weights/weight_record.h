@@ -11,10 +11,20 @@
 
 #include "api/formats/value.h"
 #include "api/store.h"
+#include "core/solver/solve.h"
 #include "core/weights/slab_quantize.h"
 
 /* The most elements in a slab. A slab fits in one chunk even as float64, and so do its scales and zero points. */
 enum { QD_SLAB_ELEMENTS = QD_CHUNK_BYTES / 8 };
+
+/* What a calibrator's moments showed about a weight. It is stored as it is, so every member has 64 bits. */
+typedef struct qd_weight_moments {
+    uint64_t is_known; /* The upload named a calibrator. If that had seen nothing but zeros, `output` is zero. */
+    uint64_t rows;
+    uint64_t dead_inputs; /* How many inputs were always 0. */
+    double damping;
+    qd_output_error output;
+} qd_weight_moments;
 
 typedef struct qd_weight {
     const char *name; /* It comes first, for qd_compare_names. */
@@ -33,7 +43,9 @@ typedef struct qd_weight {
     bool has_scale_dtype; /* The caller chose `format.scale_element`, so an export must not round the scales. */
     bool is_linear;       /* The caller has vouched that it is the weight of a Linear layer. */
     qd_clip_method method;
+    bool signed_scales; /* Its scales may be negative. */
     qd_report report;
+    qd_weight_moments moments;
 } qd_weight;
 
 extern const char *const qd_clip_method_names[]; /* Ends with NULL. */
@@ -84,5 +96,7 @@ qd_weight_sizes qd_weight_measure(const qd_weight *weight);
 /* Each adds members to `object`. */
 void qd_put_weight_sizes(qd_value *object, const qd_weight *weights, size_t count); /* The totals. */
 void qd_put_weight(qd_value *object, const qd_weight *weight);
+void qd_put_weight_method(qd_value *object, const qd_weight *weight); /* With what the solver adds to it. */
+void qd_put_weight_report(qd_value *object, const qd_weight *weight);
 
 #endif

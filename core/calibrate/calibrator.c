@@ -15,6 +15,8 @@ struct qd_calibrator {
 qd_status qd_calibrator_new(const qd_calibrator_settings *settings, qd_calibrator **out, qd_error *err)
 {
     QD_TRY(qd_settings_check_new(settings, err));
+    if (qd_keeps_moments(settings))
+        return qd_fail(err, QD_INVALID, "method", "moments are collected by qd_moments_new, in quantd/solver.h");
     *out = calloc(1, sizeof **out);
     if (!*out)
         return qd_fail(err, QD_NO_MEMORY, NULL, "there is no memory for a calibrator");

@@ -32,7 +32,7 @@ qd_status qd_reducer_add(qd_reducer *reducer, qd_element element, const void *el
     const qd_piece piece = {element, elements, reducer->taken, count};
     const qd_status status =
         qd_extremes_add(reducer->context, &reducer->layout, piece, reducer->field, &reducer->extremes, err);
-    if (status == QD_NOT_FINITE)
+    if (status == QD_NOT_FINITE && !qd_keeps_moments(reducer->settings))
         return qd_fail(err, QD_NOT_FINITE, NULL, "%s, or use a calibrator with non_finite=skip", err->detail);
     QD_TRY(status);
     reducer->taken += count;
@@ -51,6 +51,8 @@ qd_status qd_reducer_end(qd_reducer *reducer, qd_summary *out, qd_error *err)
         .min = reducer->extremes.min,
         .max = reducer->extremes.max,
     };
+    if (qd_keeps_moments(reducer->settings))
+        out->inputs = reducer->layout.shape.dims[out->rank - 1];
     if (qd_keeps_histogram(reducer->settings))
         QD_TRY(qd_tally_take(reducer->context->arena, &reducer->tally, &out->histogram, err));
     return qd_summary_check_values(reducer->settings, out, reducer->field, err);

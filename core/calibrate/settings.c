@@ -27,6 +27,12 @@ qd_status qd_settings_check(const qd_calibrator_settings *settings, qd_error *er
         return qd_fail(err, QD_INVALID, "axis",
                        "percentile, entropy and mse keep one histogram for the whole tensor; leave axis out, or use "
                        "method=max");
+    if (qd_keeps_moments(settings) && scheme->axis_count > 0)
+        return qd_fail(err, QD_INVALID, "axis", "moments are always of the last dimension's inputs; leave axis out");
+    if (qd_keeps_moments(settings) && settings->skip_non_finite)
+        return qd_fail(err, QD_INVALID, "non_finite",
+                       "moments need whole rows, and cannot skip a value; leave this out, and leave such rows out of "
+                       "the batch");
     if (qd_methods[settings->method].needs_integer_codes && qd_dtype_is_float(scheme->dtype))
         return qd_fail(err, QD_INVALID, "method", "%s needs evenly spaced codes, which %s lacks; use mse or percentile",
                        qd_method_names[settings->method], qd_dtype_name(scheme->dtype));

@@ -1,15 +1,20 @@
-/* The stored form of a calibrator, version 1. Numbers are varints, and floats are little-endian.
+/* The stored form of a calibrator. Numbers are varints, and floats are little-endian.
  *
  *     header  version, dtype kind, bits, convention, method, flags, axis count, each axis as 32 unsigned bits,
  *             percentile (float64), averaging constant (float32)
  *     state   batches; then, unless that is 0: count, skipped, rank, each kept dimension, min, max,
- *             for a moving average: peak; for a histogram: zeros, bucket count, the buckets
- */
+ *             for a moving average: peak; for a histogram: zeros, bucket count, the buckets;
+ *             for moments: inputs
+ *
+ * Version 2 adds moments, whose matrix is in the record's blob (api/moments/blob.h). Any other calibrator is written as
+ * version 1, which a replica that has not been upgraded yet can read. */
 #include "core/calibrate/stored.h"
+
+#include "core/solver/triangle.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "floats are stored as they lie in memory");
 
-enum { VERSION = 1 };
+enum { NEWEST_VERSION = 2 };
 
 /* Where the format's fields go: these follow the version, and these are the lowest bits of the flags. */
 static const qd_format_field leading_fields[] = {QD_FORMAT_DTYPE_KIND, QD_FORMAT_BITS, QD_FORMAT_CONVENTION};
@@ -37,7 +42,7 @@ static uint8_t *write_header(uint8_t *at, const qd_stored_calibrator *calibrator
     for (size_t bit = 0; bit < QD_COUNT(flag_fields); bit++)
         flags |= fields[flag_fields[bit]] << bit;
 
-    at = qd_varint_write(at, VERSION);
+    at = qd_varint_write(at, qd_keeps_moments(settings) ? 2 : 1);
     for (size_t i = 0; i < QD_COUNT(leading_fields); i++)
         at = qd_varint_write(at, fields[leading_fields[i]]);
     at = qd_varint_write(at, settings->method);
@@ -65,6 +70,8 @@ static uint8_t *write_state(uint8_t *at, const qd_calibrator_settings *settings,
     at = write_raw(at, summary->max, array_size);
     if (qd_keeps_average(settings))
         at = write_raw(at, summary->peak, array_size);
+    if (qd_keeps_moments(settings))
+        at = qd_varint_write(at, summary->inputs);
     if (!qd_keeps_histogram(settings))
         return at;
     at = qd_varint_write(at, summary->histogram.zeros);
@@ -118,7 +125,7 @@ static qd_status refuse_newer(qd_error *err)
 
 static qd_status read_header(reader *in, qd_stored_calibrator *out, qd_error *err)
 {
-    if (read_number(in, INT64_MAX) > VERSION)
+    if (read_number(in, INT64_MAX) > NEWEST_VERSION)
         return refuse_newer(err);
     qd_encoded_format encoded = {0};
     for (size_t i = 0; i < QD_COUNT(leading_fields); i++)
@@ -169,6 +176,10 @@ static qd_status read_summary(qd_arena *arena, reader *in, const qd_calibrator_s
     out->min = arrays;
     out->max = arrays + groups;
     out->peak = qd_keeps_average(settings) ? arrays + 2 * groups : NULL;
+    if (qd_keeps_moments(settings)) {
+        out->inputs = (size_t)read_number(in, QD_MAX_INPUTS);
+        in->damaged |= out->inputs == 0;
+    }
     if (!qd_keeps_histogram(settings))
         return QD_OK;
 

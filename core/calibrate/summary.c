@@ -41,6 +41,11 @@ static qd_status check_mergeable(const qd_summary *earlier, const qd_summary *la
                        "keeps channels of shape %s here, but %s in the earlier batches; send the same channels, or "
                        "reset the calibrator",
                        qd_shape_text(&later->channels).text, qd_shape_text(&earlier->channels).text);
+    if (earlier->inputs > 0 && earlier->inputs != later->inputs)
+        return qd_fail(err, QD_CONFLICT, "inputs",
+                       "the rows have %zu here, but %zu in the earlier batches; use another calibrator for another "
+                       "layer, or reset this one",
+                       later->inputs, earlier->inputs);
     if (later->peak)
         return qd_fail(err, QD_CONFLICT, "method",
                        "a moving average depends on the order of its batches, so it merges only into an empty "
@@ -93,6 +98,7 @@ qd_status qd_summary_merge(qd_arena *arena, const qd_calibrator_settings *settin
         .skipped = earlier->skipped + later->skipped,
         .rank = latest->rank,
         .channels = latest->channels,
+        .inputs = qd_keeps_moments(settings) ? latest->inputs : 0,
     };
     if (merged.batches > 0)
         QD_TRY(merge_groups(arena, settings, earlier, later, &merged, err));

@@ -21,11 +21,18 @@ typedef struct qd_summary {
     const float *min, *max;
     const float *peak;      /* For a moving average, each group's largest magnitude ever. Otherwise NULL. */
     qd_histogram histogram; /* Empty unless the method keeps a histogram. */
+    size_t inputs;          /* If the method keeps moments, the length of the batches' rows. Otherwise 0. */
 } qd_summary;
 
 static inline size_t qd_summary_groups(const qd_summary *summary)
 {
     return summary->batches > 0 ? qd_shape_count(&summary->channels) : 0;
+}
+
+/* How many rows the moments have seen. */
+static inline uint64_t qd_summary_rows(const qd_summary *summary)
+{
+    return summary->inputs > 0 ? summary->count / summary->inputs : 0;
 }
 
 bool qd_group_has_values(const qd_summary *summary, size_t group);

@@ -11,6 +11,7 @@ typedef enum qd_clip_method {
     /* Those extremes times whichever of some ratios gives the least squared error. One ratio is 1, so this is never
      * worse. */
     QD_CLIP_MSE,
+    QD_CLIP_GPTQ, /* The solver chose the scales and the codes. It is not a method of this file. */
 } qd_clip_method;
 
 typedef struct qd_slab_job {

@@ -6,7 +6,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-#include "server/clock.h"
+#include "api/clock.h"
 
 static void cut(qd_connection *connection)
 {

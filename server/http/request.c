@@ -7,9 +7,9 @@
 #include <strings.h>
 #include <unistd.h>
 
+#include "api/clock.h"
 #include "api/formats/text/number_text.h"
 #include "api/route.h"
-#include "server/clock.h"
 #include "server/host.h"
 #include "server/http/head.h"
 #include "server/http/send.h"
@@ -139,7 +139,7 @@ static qd_status begin_call(http_request *request, const qd_head *head, qd_error
     request->allocator = qd_account_allocator(&request->account);
     request->service = request->server->service;
     request->service.allocator = &request->allocator;
-    request->caller = (qd_caller){request->server, request->connection};
+    request->caller = (qd_caller){request->server, request->connection, request->id};
     request->service.host = qd_caller_host(&request->caller);
     request->call = qd_call_begin(&request->service, &head->request, err);
     return request->call ? QD_OK : qd_failure(err);

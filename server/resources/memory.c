@@ -6,7 +6,7 @@
 #include <string.h>
 #include <sys/mman.h>
 
-#include "server/clock.h"
+#include "api/clock.h"
 
 enum { HUGE_PAGES_FROM = 4 << 20 };
 

@@ -1,6 +1,6 @@
 #include "server/resources/work_slots.h"
 
-#include "server/clock.h"
+#include "api/clock.h"
 
 typedef struct qd_work_slot_waiter {
     TAILQ_ENTRY(qd_work_slot_waiter) link;

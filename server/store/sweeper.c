@@ -1,6 +1,6 @@
 #include "server/store/sweeper.h"
 
-#include "server/clock.h"
+#include "api/clock.h"
 #include "server/store/tables/blobs.h"
 #include "server/store/tables/leases.h"
 #include "server/store/tables/sessions.h"

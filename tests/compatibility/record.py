@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 from support.daemon import Daemon
+from support.moments import NARROW_INPUTS, WIDE_INPUTS
 from support.postgres import Postgres
 
 CALIBRATORS: dict[str, dict[str, Any]] = {
@@ -35,6 +36,8 @@ WEIGHTS: dict[str, dict[str, Any]] = {
     "float8": {"dtype": "float8_e5m2"},
     "float4": {"dtype": "float4_e2m1fn", "block_size": 8},
     "narrow_scales": {"scale_dtype": "bfloat16", "symmetric": False, "linear": True},
+    "solved": {"dtype": "int4", "block_size": 4, "method": "gptq", "calibrator": "moments"},
+    "measured": {"calibrator": "moments"},
 }
 
 
@@ -46,6 +49,8 @@ def fill(daemon: Daemon) -> None:
     daemon.post("/calibrate", [float("nan"), 0], session="s", name="percentile").ok()
     daemon.put("/sessions/s/calibrators/empty%2F%C3%A9", {"num_bits": 6, "unsigned": True}).ok()
     daemon.post("/sessions/s/freeze", name="entropy").ok()
+    daemon.post("/calibrate", NARROW_INPUTS, session="s", name="moments", method="moments").ok()
+    daemon.post("/calibrate", WIDE_INPUTS, session="wide", name="x", method="moments").ok()
     for name, scheme in WEIGHTS.items():
         daemon.put(f"/sessions/s/weights/{name}", random.standard_normal((3, 10)), **scheme).ok()
     # This weight fills several chunks. Its values repeat, so that the recorded files compress well.

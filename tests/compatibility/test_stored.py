@@ -8,8 +8,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support.moments import NARROW_INPUTS, WIDE_INPUTS, gram, stored_moments
 
 FOLDERS = sorted(path.parent for path in Path(__file__).parent.glob("*/answers.jsonl"))
+BEFORE_MOMENTS = {"v1", "v2"}
 each_version = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 
 
@@ -45,6 +47,10 @@ def check_opens_and_takes_more(daemon, folder, answers):
     assert (progress["batches"], progress["max"]) == (4, 100)
     daemon.post("/calibrate", [1], session="s", name="entropy").refused(409, "frozen")
 
+    if folder.name not in BEFORE_MOMENTS:
+        daemon.post("/calibrate", WIDE_INPUTS, session="wide", name="x").ok()
+        assert np.array_equal(stored_moments(daemon, "wide"), 2 * gram(WIDE_INPUTS))
+
 
 @each_version
 def test_the_sqlite_store_opens_and_takes_more(folder, start_daemon, tmp_path):
@@ -76,3 +82,5 @@ def test_the_state_file_merges(folder, start_daemon):
     for path, expected in recorded(folder / "answers.jsonl").items():
         if "/calibrators" in path:
             assert cut_to(expected, daemon.get(path).json()) == expected, path
+    if folder.name not in BEFORE_MOMENTS:
+        assert np.array_equal(stored_moments(daemon, "s", "moments"), gram(NARROW_INPUTS))

@@ -2,7 +2,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "server/clock.h"
+#include "api/clock.h"
 #include "server/resources/memory.h"
 
 #define MIB ((size_t)1 << 20)

@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "api/calibration/calibrator_locks.h"
+#include "api/call/long_calls.h"
 #include "api/routes/routes.h"
 #include "api/weights/cache.h"
 #include "server/store/open.h"
@@ -31,7 +32,9 @@ static inline qd_service test_service_open(const qd_allocator *allocator)
     qd_error err;
     service.weight_cache = qd_weight_cache_new(1 << 20, &err);
     service.calibrator_locks = qd_calibrator_locks_new(&err);
-    if (!service.weight_cache || !service.calibrator_locks ||
+    service.factor_cache = qd_weight_cache_new(1 << 20, &err);
+    service.long_calls = qd_long_calls_new(&err);
+    if (!service.weight_cache || !service.factor_cache || !service.long_calls || !service.calibrator_locks ||
         qd_store_open(&(qd_store_options){.location = "memory"}, &service.store, &err) != QD_OK)
         abort();
     return service;
@@ -40,6 +43,8 @@ static inline qd_service test_service_open(const qd_allocator *allocator)
 static inline void test_service_close(qd_service *service)
 {
     free(service->calibrator_locks);
+    free(service->long_calls);
+    qd_weight_cache_free(service->factor_cache);
     qd_weight_cache_free(service->weight_cache);
     qd_store_close(service->store);
 }
@@ -99,6 +104,7 @@ static inline void test_fill_session(const qd_service *service)
         "/calibrate?session=s&name=max&axis=-1&track_amax=true",
         "/calibrate?session=s&name=histogram&method=percentile",
         "/calibrate?session=s&name=average&method=moving_average",
+        "/calibrate?session=s&name=moments&method=moments",
         "/sessions/s/weights/a.weight",
         "/sessions/s/weights/b.weight",
     };

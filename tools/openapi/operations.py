@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from schemas import FILE, NUMBERS, STRING, Schema, about, record, ref, tensors
+from schemas import FILE, NUMBERS, STRING, Schema, about, list_of, record, ref, tensors
 
 
 @dataclass(frozen=True)
@@ -132,6 +132,7 @@ OPERATIONS = [
     Operation("get", "/readyz", "Status", "readiness", ref("Status")),
     Operation("get", "/info", "Status", "info", ref("Info")),
     Operation("get", "/metrics", "Status", "metrics", None, other_replies={"text/plain": STRING}),
+    Operation("get", "/calls", "Status", "calls", record({"calls": list_of(ref("Call"))})),
     Operation("get", "/openapi.json", "Status", "openapi", {"type": "object"}),
     Operation("get", "/", "Status", "page", None, other_replies={"text/html": STRING}),
 ]

@@ -59,6 +59,18 @@ PROGRESS: Schema = {
     "observed_amax": about(nullable(NUMBERS), "The largest magnitude so far."),
 }
 
+MOMENTS: Schema = {
+    "inputs": about(INTEGER, "For moments: the length of a row."),
+    "rows": about(INTEGER, "For moments: how many rows were summed."),
+}
+
+SOLVED: Schema = {
+    "rows": about(INTEGER, "With a calibrator: how many rows it had seen."),
+    "dead_inputs": about(INTEGER, "With a calibrator: how many inputs were always 0."),
+    "damping": about(NUMBER, "For gptq: the damping that was used."),
+    "signed_scales": about(BOOLEAN, "For gptq: whether scales may be negative."),
+}
+
 SIZES: Schema = {"original_bytes": INTEGER, "stored_bytes": INTEGER, "compression_ratio": NUMBER}
 
 
@@ -92,19 +104,23 @@ SCHEMAS: dict[str, Schema] = {
             "max_abs": about(nullable(NUMBER), "The largest error."),
             "mse": about(nullable(NUMBER), "The mean squared error."),
             "clipped": about(INTEGER, "Elements beyond the lowest or highest code."),
-        }
+        },
+        output_sqnr_db=about(
+            nullable(NUMBER), "For a weight stored with a calibrator: the same ratio for the layer's output."
+        ),
     ),
     "Quantized": record(
         {"values": NUMBERS, **SCHEME},
         scale=about(NUMBERS, "Absent for the binary dtype, as is zero_point."),
         zero_point=NUMBERS,
         packed=BOOLEAN,
+        signed_scales=about(BOOLEAN, "Present if scales may be negative."),
         shape=about(SHAPE, "Of the tensor, where values does not show it: packed, or empty in JSON."),
         report=ref("Report"),
     ),
     "Output": record({"output": NUMBERS}, report=ref("Report")),
     "Gradients": record({"input_gradient": NUMBERS}, scale_gradient=NUMBERS, zero_point_gradient=NUMBERS),
-    "Progress": record({"session": STRING, "calibrators": by_name(record(PROGRESS, frozen=BOOLEAN))}),
+    "Progress": record({"session": STRING, "calibrators": by_name(record(PROGRESS, frozen=BOOLEAN, **MOMENTS))}),
     "Calibrator": record(
         {
             "amax": about(nullable(NUMBERS), "The method's threshold; null while the calibrator is empty."),
@@ -122,6 +138,7 @@ SCHEMAS: dict[str, Schema] = {
         name=STRING,
         percentile=NUMBER,
         averaging_constant=NUMBER,
+        **MOMENTS,
         amaxs=about(list_of(NUMBERS), "Each batch's amax, with track_amax."),
         histogram=about(
             record({"zeros": INTEGER, "low": list_of(NUMBER), "high": list_of(NUMBER), "counts": list_of(INTEGER)}),
@@ -152,6 +169,7 @@ SCHEMAS: dict[str, Schema] = {
         linear=about(BOOLEAN, "Present if the upload vouched for it."),
         **SCHEME,
         method=STRING,
+        **SOLVED,
         report=ref("Report"),
     ),
     "WeightValues": {
@@ -174,6 +192,17 @@ SCHEMAS: dict[str, Schema] = {
             "worst": about(list_of(record({"name": STRING, "report": ref("Report")})), "Those that lost most."),
         },
         non_finite=about(list_of(STRING), "The kept tensors that hold a NaN or an infinity. Absent if there are none."),
+        **SOLVED,
+    ),
+    "Call": record(
+        {
+            "id": about(STRING, "The request's X-Request-Id."),
+            "session": STRING,
+            "stage": about(STRING, "factoring or rounding."),
+            "name": about(STRING, "The calibrator that is being factored, or the weight that is being rounded."),
+            "progress": about(NUMBER, "From 0 to 1. It grows for as long as the work goes on."),
+            "seconds": about(NUMBER, "Since the work began."),
+        }
     ),
     "Status": record({"status": {"const": "ok"}}),
     "Info": record(

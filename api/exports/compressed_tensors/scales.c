@@ -9,6 +9,8 @@ enum { RUN = 16384 }; /* How many values are read at a time. */
 /* There is no case for signs or for overflow, since a scale is positive and well below the largest weight. */
 uint16_t qd_narrow_scale(float scale, qd_element element)
 {
+    const uint32_t sign = scale < 0 ? 0x8000 : 0;
+    scale = fabsf(scale);
     uint32_t bits;
     if (element == QD_BF16)
         bits = qd_bfloat16_bits(scale);
@@ -16,7 +18,7 @@ uint16_t qd_narrow_scale(float scale, qd_element element)
         bits = qd_round_off(qd_float_bits(scale) - ((127U - 15) << 23), 13);
     else
         bits = (uint32_t)rintf(scale * 0x1p24F);
-    return bits != 0 ? (uint16_t)bits : 1;
+    return (uint16_t)(sign | (bits != 0 ? bits : 1));
 }
 
 /* The cursors that serve one weight after another. */
@@ -47,6 +49,7 @@ static qd_status sum_rounding_noise(probe *at, bool is_exact, double *out, qd_er
             for (size_t i = 0; i < count; i++)
                 steps += pow(((const float *)run)[i] / scale, 2);
         }
+        scale = fabsf(scale);
         if (scale < 0x1p-14F)
             *out += steps * pow(qd_narrow_scale(scale, QD_F16) * 0x1p-24 - (double)scale, 2);
     }

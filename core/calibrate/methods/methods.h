@@ -37,6 +37,7 @@ typedef enum qd_statistic {
     QD_KEEPS_EXTREMES,  /* The least and greatest value of each channel. */
     QD_KEEPS_AVERAGE,   /* Moving averages of each batch's extremes. */
     QD_KEEPS_HISTOGRAM, /* The extremes and a histogram, both of the whole tensor. */
+    QD_KEEPS_MOMENTS,   /* The whole tensor's extremes, and the matrix of core/solver/gram.h, which is stored apart. */
 } qd_statistic;
 
 typedef struct qd_method_traits {
@@ -53,6 +54,11 @@ extern const size_t qd_method_count;
 static inline bool qd_keeps_histogram(const qd_calibrator_settings *settings)
 {
     return qd_methods[settings->method].keeps == QD_KEEPS_HISTOGRAM;
+}
+
+static inline bool qd_keeps_moments(const qd_calibrator_settings *settings)
+{
+    return qd_methods[settings->method].keeps == QD_KEEPS_MOMENTS;
 }
 
 static inline bool qd_keeps_average(const qd_calibrator_settings *settings)

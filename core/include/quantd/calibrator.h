@@ -14,6 +14,7 @@ typedef enum qd_calibration_method {
     QD_CALIBRATE_PERCENTILE,
     QD_CALIBRATE_ENTROPY,
     QD_CALIBRATE_MSE,
+    QD_CALIBRATE_MOMENTS, /* Only the daemon takes this. A program uses the qd_moments of quantd/solver.h. */
 } qd_calibration_method;
 
 typedef struct qd_calibrator_settings {

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "server/clock.h"
+#include "api/clock.h"
 #include "server/store/drivers/postgres_link.h"
 
 #define NOW_US "CAST(extract(epoch FROM clock_timestamp()) * 1000000 AS bigint)"

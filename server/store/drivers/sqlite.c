@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "server/clock.h"
+#include "api/clock.h"
 #include "server/store/drivers/driver.h"
 #include "server/store/drivers/sqlite_space.h"
 

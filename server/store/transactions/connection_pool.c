@@ -3,7 +3,7 @@
 #include <errno.h>
 #include <unistd.h>
 
-#include "server/clock.h"
+#include "api/clock.h"
 
 enum { WAIT_MS = 20000 };
 

@@ -1,6 +1,6 @@
 #include "server/store/transactions/dispatch.h"
 
-#include "server/clock.h"
+#include "api/clock.h"
 
 enum {
     SHORT_OF_SPACE_MS = 60000, /* The store counts as short of space for this long after it has answered QD_FULL. */

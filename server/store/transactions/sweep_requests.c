@@ -1,6 +1,6 @@
 #include "server/store/transactions/sweep_requests.h"
 
-#include "server/clock.h"
+#include "api/clock.h"
 
 enum {
     LONGEST_PAUSE_MS = 1000, /* The sweeper runs this often even if nobody asks. */

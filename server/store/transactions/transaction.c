@@ -2,7 +2,7 @@
 
 #include <inttypes.h>
 
-#include "server/clock.h"
+#include "api/clock.h"
 
 qd_status qd_txn_begin(qd_txn *txn, const qd_txn_job *first, qd_error *err)
 {

@@ -37,8 +37,8 @@ static const int64_t *add_for(qd_arena *user, int64_t version, size_t size)
 {
     const qd_record stored = record(version);
     const void *value;
-    cr_assert_eq(qd_weight_cache_get(cache, (qd_cache_key){&stored, 0}, size, build, &version, user, &value, &err),
-                 QD_OK);
+    cr_assert_eq(
+        qd_weight_cache_get(cache, (qd_cache_key){&stored, 0, NULL}, size, build, &version, user, &value, &err), QD_OK);
     return value;
 }
 
@@ -54,7 +54,8 @@ static bool has(qd_record stored, int form)
 {
     qd_arena *user = qd_arena_new(NULL, &err);
     const void *value;
-    cr_assert_eq(qd_weight_cache_get(cache, (qd_cache_key){&stored, form}, 0, NULL, NULL, user, &value, &err), QD_OK);
+    cr_assert_eq(qd_weight_cache_get(cache, (qd_cache_key){&stored, form, NULL}, 0, NULL, NULL, user, &value, &err),
+                 QD_OK);
     cr_assert(!value || *(const int64_t *)value == stored.version);
     qd_arena_free(user);
     return value != NULL;
@@ -93,7 +94,8 @@ Test(weight_cache, a_failed_build_gives_its_room_back)
     int64_t version = -1;
     const qd_record stored = record(version);
     const void *value;
-    cr_assert_eq(qd_weight_cache_get(cache, (qd_cache_key){&stored, 0}, ENTRY, build, &version, NULL, &value, &err),
-                 QD_UNAVAILABLE);
+    cr_assert_eq(
+        qd_weight_cache_get(cache, (qd_cache_key){&stored, 0, NULL}, ENTRY, build, &version, NULL, &value, &err),
+        QD_UNAVAILABLE);
     cr_assert(!has(stored, 0) && add(1, ENTRY) && add(2, ENTRY) && has(record(1), 0));
 }

@@ -1,6 +1,6 @@
 /* The clocks for timeouts, for durations and for expiry. */
-#ifndef QD_SERVER_CLOCK_H
-#define QD_SERVER_CLOCK_H
+#ifndef QD_API_CLOCK_H
+#define QD_API_CLOCK_H
 
 #include <stdint.h>
 #include <time.h>

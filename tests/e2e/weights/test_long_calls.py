@@ -1,0 +1,83 @@
+"""A solve is listed while it runs, takes its memory first, and stops when nobody waits for it."""
+
+import numpy as np
+import pytest
+from support.checkpoints import gaussian
+from support.daemon import npy
+from support.moments import correlated_inputs
+from support.wire import log_line, read_reply, send_head, wait_for
+
+pytestmark = pytest.mark.concurrent
+
+INPUTS = 3072
+SOLVE = "/sessions/s/weights/w?dtype=int4&method=gptq&calibrator=x"
+
+
+def calibrated(start_daemon, *flags):
+    daemon = start_daemon(*flags, store="memory")
+    daemon.post("/calibrate", correlated_inputs(8, INPUTS), session="s", name="x", method="moments").ok()
+    return daemon
+
+
+def calls(daemon):
+    return daemon.get("/calls").json()["calls"]
+
+
+def begin_solve(daemon, outputs=8192):
+    """Returns the connection, once the solve is listed. It takes some hundred billion operations."""
+    body = npy(np.tile(gaussian((64, INPUTS), np.float16), (outputs // 64, 1)))
+    connection = send_head(daemon, f"PUT {SOLVE}", f"Content-Length: {len(body)}", "X-Request-Id: mine")
+    connection.sendall(body)
+    wait_for(lambda: calls(daemon))
+    return connection
+
+
+def weight_count(daemon):
+    return daemon.get("/sessions/s").json()["weight_count"]
+
+
+def test_a_solve_is_listed_with_growing_progress(start_daemon):
+    daemon, seen = calibrated(start_daemon), []
+    assert calls(daemon) == []
+    with begin_solve(daemon, 2048) as connection:
+        wait_for(lambda: seen.extend(listed := calls(daemon)) or not listed, 300)
+        read_reply(connection).ok()
+    progress = [call["progress"] for call in seen]
+    assert progress == sorted(progress) and 0 <= progress[0] < progress[-1] < 1
+    assert {(call["id"], call["session"]) for call in seen} == {("mine", "s")}
+    assert (seen[-1]["stage"], seen[-1]["name"]) == ("rounding", "w")
+
+
+@pytest.mark.parametrize("stage", ["factoring", "rounding"])
+def test_a_solve_stops_when_its_client_goes(start_daemon, stage):
+    daemon = calibrated(start_daemon)
+    with begin_solve(daemon):
+        wait_for(lambda: stage == "factoring" or calls(daemon)[0]["stage"] == stage, 300)
+    assert "hung up" in log_line(daemon, "mine")
+    assert calls(daemon) == [] and weight_count(daemon) == 0
+    # A factoring that was stopped must not be found in the cache.
+    report = daemon.put(SOLVE, gaussian((2, INPUTS))).json()["report"]
+    assert report["output_sqnr_db"] > report["sqnr_db"]
+
+
+def test_a_solve_stops_when_the_drain_ends(start_daemon):
+    daemon = calibrated(start_daemon, "--drain-timeout=1ms", "--threads=1")
+    with begin_solve(daemon) as connection:
+        daemon.process.terminate()
+        read_reply(connection).refused(503, "stopping", "nothing changed")
+    assert daemon.process.wait(60) == 0
+
+
+def test_a_session_that_is_deleted_meanwhile_stays_deleted(start_daemon):
+    daemon = calibrated(start_daemon, "--threads=1")
+    with begin_solve(daemon, 1024) as connection:
+        daemon.delete("/sessions/s").ok()
+        read_reply(connection).refused(404, "session")
+    daemon.get("/sessions/s").refused(404)
+
+
+def test_a_matrix_past_the_memory_budget_is_refused(start_daemon):
+    daemon = calibrated(start_daemon, "--max-memory=64M")
+    body = npy(np.zeros((8192, INPUTS), np.float16))
+    daemon.put(SOLVE, body).refused(413, "--max-memory")
+    assert weight_count(daemon) == 0
