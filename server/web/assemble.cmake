@@ -14,7 +14,7 @@ function(policy_hash text result)
 endfunction()
 
 set(SCRIPT "\"use strict\";\n")
-foreach(part dom api charts calibrator session compare main)
+foreach(part dom api charts calibrator session compare calls main)
     file(READ ${CMAKE_CURRENT_LIST_DIR}/${part}.js text)
     string(APPEND SCRIPT "${text}")
 endforeach()

@@ -44,6 +44,10 @@ async function histogramCard(path) {
 async function rangeCard(path, calibrator) {
   if (calibrator.amax === null) return card("No values yet", muted("Send it a batch, then reload."));
   if (HISTOGRAM_METHODS.includes(calibrator.method)) return histogramCard(path);
+  if (calibrator.method === "moments") {
+    const sums = `${counted(calibrator.rows, "row")} of ${counted(calibrator.inputs, "input")}`;
+    return card("Second moments", muted(`It has summed ${sums}. Name it as the calibrator of an upload with method=gptq.`));
+  }
   if (Array.isArray(calibrator.min))
     return card("Range of each channel", channelChart(flattened(calibrator.min), flattened(calibrator.max)));
   return card("", muted("It keeps only its range. Calibrate with method=percentile to see a histogram here."));

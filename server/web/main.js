@@ -11,6 +11,7 @@ async function homeView() {
 async function chooseView() {
   const [kind, session, , name] = location.hash.slice(2).split("/").map(decodeURIComponent);
   if (kind === "compare") return compareView();
+  if (kind === "calls") return callsView();
   if (kind !== "sessions" || !session) return homeView();
   return name ? calibratorView(session, name) : sessionView(session);
 }

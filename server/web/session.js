@@ -42,8 +42,11 @@ function calibratorsCard(session, calibrators) {
 }
 
 function weightCards({ weights, original_bytes, stored_bytes, compression_ratio }) {
-  // Converts SQNR to the root mean square of the error, divided by the root mean square of the weight.
-  const errorOf = ({ report }) => (report && report.sqnr_db !== null ? 10 ** (-report.sqnr_db / 20) : 0);
+  // The error in a layer's output is what harms a model, so it comes first wherever a calibrator has shown it.
+  const outputSqnrOf = ({ report }) => report?.output_sqnr_db ?? null;
+  const sqnrOf = (weight) => outputSqnrOf(weight) ?? weight.report?.sqnr_db ?? null;
+  // Converts SQNR to the root mean square of the error, divided by the root mean square of the signal.
+  const errorOf = (weight) => (sqnrOf(weight) === null ? 0 : 10 ** (-sqnrOf(weight) / 20));
   const ranked = Object.entries(weights).sort(([, a], [, b]) => errorOf(b) - errorOf(a));
   const worst = errorOf(ranked[0][1]);
   const sizes = facts([
@@ -56,7 +59,7 @@ function weightCards({ weights, original_bytes, stored_bytes, compression_ratio 
     name,
     weight.shape.join(" × "),
     weight.kept ? `kept as ${weight.original_dtype}` : schemeText(weight),
-    weight.kept ? "exact" : decibels(weight.report.sqnr_db),
+    weight.kept ? "exact" : decibels(sqnrOf(weight)) + (outputSqnrOf(weight) === null ? "" : " in the output"),
     percent(errorOf(weight)),
     bar(errorOf(weight) / worst),
   ]);

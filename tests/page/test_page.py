@@ -10,6 +10,7 @@ import pytest
 import safetensors.numpy
 from playwright.sync_api import expect, sync_playwright
 from support.daemon import npy
+from support.wire import send_head
 
 MARKUP = "<img src=x onerror=alert(1)>\"'&/%2F.."
 RANDOM = np.random.default_rng(3)
@@ -119,6 +120,37 @@ def test_weights_are_ranked_by_error(page, daemon):
     ranking = page.locator("section", has_text="Weights, by error").locator("td:first-child")
     expect(ranking).to_have_text(["spiked.weight", "a.weight", "embed.weight"])
     check_both_widths(page, "session")
+
+
+def test_weights_with_a_calibrator_are_ranked_by_the_outputs_error(page, daemon):
+    inputs = ACTIVATIONS[:, :16].repeat(16, 1)
+    daemon.post("/calibrate", inputs, session="model", name="x", method="moments").ok()
+    reports = {
+        method: daemon.put(f"/sessions/model/weights/{method}", WEIGHT, method=method, calibrator="x").json()["report"]
+        for method in ("gptq", "mse")
+    }
+    assert reports["gptq"]["sqnr_db"] < reports["mse"]["sqnr_db"]
+    page.goto(daemon.url)
+    ranking = page.locator("section", has_text="Weights, by error")
+    expect(ranking.locator("td:first-child")).to_have_text(["mse", "gptq"])
+    expect(ranking).to_contain_text(f"{reports['gptq']['output_sqnr_db']:.1f} dB in the output")
+    page.get_by_role("link", name="x", exact=True).click()
+    expect(page.get_by_text("24 rows of 256 inputs")).to_be_visible()
+
+
+def test_a_solve_comes_and_goes_with_no_reload(page, start_daemon):
+    daemon = start_daemon("--threads=1", "--kernels=scalar", store="memory")
+    daemon.post("/calibrate", ACTIVATIONS[:, :6000], session="model", name="x", method="moments").ok()
+    page.goto(daemon.url)
+    page.get_by_role("link", name="Running calls").click()
+    expect(page.get_by_text("Nothing is being solved")).to_be_visible()
+    body = npy(np.ones((16_000, 6000), np.float16))
+    solve = "PUT /sessions/model/weights/w?method=gptq&calibrator=x"
+    with send_head(daemon, solve, f"Content-Length: {len(body)}", "X-Request-Id: mine") as connection:
+        connection.sendall(body)
+        expect(page.get_by_role("row", name="mine")).to_contain_text("%")
+        check_both_widths(page, "calls")
+    expect(page.get_by_text("Nothing is being solved")).to_be_visible()
 
 
 def test_a_dropped_file_and_its_curl_line(page, daemon, tmp_path):
