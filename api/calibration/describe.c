@@ -81,6 +81,8 @@ qd_status qd_put_description(const qd_call *call, qd_value *object, const qd_sto
     qd_put_tensor(object, "amax", chosen ? &chosen->amax : NULL);
     QD_TRY(put_scale(&call->context, object, &settings->scheme, chosen, err));
     QD_TRY(qd_put_progress(call->context.arena, object, summary, err));
+    if (qd_keeps_moments(settings) && summary->inputs == 0)
+        qd_put_int(object, "rows", 0);
     qd_put_int_or_null(object, "rank", summary->batches > 0, (int64_t)summary->rank);
     qd_put_bool(object, "frozen", stored->frozen);
     qd_put_settings(object, settings, stored->track_amax);

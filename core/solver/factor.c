@@ -71,6 +71,8 @@ static qd_status order_inputs(qd_arena *scratch, factoring *work, qd_error *err)
     const bool has_data = dead < size;
     work->factor->unit = has_data ? ldexp(1, ilogbf(ranked[size - 1].squares)) : 1;
     const double median = has_data ? ranked[(dead + size) / 2].squares / work->factor->unit : 1;
+    work->factor->dead = dead;
+    work->factor->median = (float)median;
     work->floor = fmax(1e-6 * median, 1e-20);
     return QD_OK;
 }

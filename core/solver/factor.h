@@ -25,6 +25,8 @@ typedef struct qd_factor {
     float *importance; /* D: what a squared error costs there, once the later inputs have made up for it. */
     float *added;      /* What damping added to the diagonal. */
 
+    size_t dead;    /* How many inputs were always 0. They have the first positions. */
+    float median;   /* Of the other inputs' elements on the diagonal. */
     double unit;    /* The moments were divided by this, so that the work stays far from overflow. */
     double damping; /* The damping that was used, which is more than was asked for if that did not factor. */
 } qd_factor;

@@ -5,7 +5,7 @@
 
 #include "core/schemes/scale.h"
 
-enum { GROUPS = QD_SHORT_ROW, EVEN_TRIALS = 32, LONG_GROUP = 128 };
+enum { GROUPS = QD_SHORT_ROW, EVEN_TRIALS = 32, CLIPPING_TRIALS = 16, LONG_GROUP = 128 };
 
 qd_scale_search qd_scale_search_for(const qd_quant_format *format, bool signed_scales, size_t group_length)
 {
@@ -33,11 +33,16 @@ qd_scale_search qd_scale_search_for(const qd_quant_format *format, bool signed_s
 
     /* A long group may have a far outlier, and with few codes even a near one is worth clipping hard. These further
      * trials go on, ever more thinly, to a tenth of the scale. */
-    if (is_float || (group_length <= LONG_GROUP && scheme->dtype.bits >= 4))
-        return search;
-    for (size_t trial = EVEN_TRIALS; trial < QD_MOST_TRIALS; trial++)
+    if (!is_float && (group_length > LONG_GROUP || scheme->dtype.bits < 4))
+        search.trial_count += CLIPPING_TRIALS;
+    for (size_t trial = EVEN_TRIALS; trial < search.trial_count; trial++)
         search.steps[trial] = search.steps[trial - 1] * (1 + 0.02F * (float)(trial - EVEN_TRIALS + 1));
-    search.trial_count = QD_MOST_TRIALS;
+
+    /* Weights that were quantized before lie on a grid, and the scale that reaches exactly to the last code finds it.
+     */
+    search.steps[search.trial_count++] = sides * reach;
+    if (scheme->symmetric && !is_float)
+        search.steps[search.trial_count++] = search.codes.high - search.zero_point;
     return search;
 }
 

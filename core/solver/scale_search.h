@@ -6,7 +6,7 @@
 #include "core/kernels/kernels.h"
 #include "core/schemes/quant_format.h"
 
-enum { QD_MOST_TRIALS = 48 };
+enum { QD_MOST_TRIALS = 50 };
 
 typedef struct qd_scale_search {
     qd_plan codes; /* The lowest and highest code, and the rounding. */
@@ -15,7 +15,7 @@ typedef struct qd_scale_search {
     bool signed_scales;
     float zero_point; /* Of a symmetric scheme. */
     size_t trial_count;
-    float steps[QD_MOST_TRIALS]; /* Each trial's scale is the group's extent divided by one of these, which rise. */
+    float steps[QD_MOST_TRIALS]; /* Each trial's scale is the group's extent divided by one of these. */
 } qd_scale_search;
 
 qd_scale_search qd_scale_search_for(const qd_quant_format *format, bool signed_scales, size_t group_length);

@@ -326,7 +326,10 @@ static qd_status run_sweep(sweep *work, qd_report *report, qd_output_error *outp
     const qd_factor *factor = job->factor;
     for (size_t position = 0; position < factor->lower.size; position++) {
         job->room->positions[factor->inputs[position]] = (uint32_t)position;
-        job->room->importance[factor->inputs[position]] = factor->importance[position];
+        /* An input that the data never showed may fire later. If it counted for nothing, the search for scales would
+         * clip its weight freely. */
+        job->room->importance[factor->inputs[position]] =
+            position < factor->dead ? factor->median : factor->importance[position];
     }
     qd_run_parts(job->context->workers, job->room->threads, sweep_bands, work);
     QD_TRY(qd_check_not_stopped(job->monitor, err));

@@ -87,12 +87,12 @@ def _nearest(values: Array, scale: Array, zero: Array, bits: int | None) -> Arra
 
 def _trial_steps(bits: int | None, symmetric: bool, signed: bool, length: int) -> Array:
     if bits is None:
-        return np.linspace(0.55, 1.1, 32) * 448
+        return np.append(np.linspace(0.55, 1.1, 32), 1) * 448
     reach, spread = 2 ** (bits - 1) - (0 if signed else 0.5), 2 ** (bits / 2 - 2)
     steps = np.linspace(max(reach - 1.5 * spread, 0.75), reach + 2 * spread, 32)
     if length > 128 or bits < 4:
         steps = np.concatenate([steps, steps[-1] * np.cumprod(1 + 0.02 * np.arange(1, 17))])
-    return steps if symmetric else 2 * steps
+    return np.append(steps, [reach, 2 ** (bits - 1) - 1]) if symmetric else 2 * np.append(steps, reach)
 
 
 def reference_gptq(

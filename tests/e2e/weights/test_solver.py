@@ -176,11 +176,33 @@ def test_an_input_that_is_always_zero_is_rounded_to_nearest(quantd, session):
     assert (stored["values"] != nearest).any() and nearest[:, [5, 40]].any()
 
 
+@pytest.mark.parametrize("scheme", [{}, INT4], ids=str)
+def test_a_large_weight_of_such_an_input_is_not_clipped_away(quantd, session, scheme):
+    inputs, weights = correlated_inputs(400, 256), np.random.default_rng(0).standard_normal((32, 256), np.float32)
+    inputs[:, 5], weights[:, 5] = 0, 30
+    feed(quantd, session, inputs)
+    put(quantd, session, weights, **scheme).ok()
+    np.testing.assert_allclose(restored(quantd, session)[:, 5], 30, rtol=0.2)
+
+
+@pytest.mark.parametrize("symmetric", [True, False])
+@pytest.mark.parametrize("dtype", ["int2", "int4", "int8", "float8_e4m3fn"])
+@pytest.mark.parametrize("grouping", [{}, {"block_size": 32}], ids=str)
+def test_weights_that_were_quantized_before_come_back(quantd, session, dtype, symmetric, grouping):
+    scheme = {"dtype": dtype, "symmetric": symmetric or "float" in dtype, **grouping}
+    feed(quantd, session, correlated_inputs(200, 160))
+    quantd.put(f"/sessions/{session}/weights/first", gaussian((20, 160)), **scheme).ok()
+    weights = restored(quantd, session, "first")
+    put(quantd, session, weights, **scheme).ok()
+    np.testing.assert_allclose(restored(quantd, session), weights, rtol=1e-5)
+
+
 @pytest.mark.parametrize("rows", [None, 0, 3])
 def test_moments_with_nothing_to_teach_lead_to_rounding(quantd, session, rows):
     quantd.put(f"/sessions/{session}/calibrators/x", {"method": "moments"}).ok()
     if rows is not None:
         feed(quantd, session, np.zeros((rows, 64), np.float32))
+    assert quantd.get(f"/sessions/{session}/calibrators/x").json()["rows"] == (rows or 0)
     reply = put(quantd, session, gaussian((8, 64)), **INT4).json()
     assert (reply["method"], reply["rows"], reply["report"]["output_sqnr_db"]) == ("mse", rows or 0, None)
     quantd.put(f"/sessions/{session}/weights/plain", gaussian((8, 64)), method="mse", **INT4).ok()
