@@ -48,6 +48,11 @@ qd_status qd_blob_writer_new(qd_arena *arena, qd_store *store, qd_blob_writer **
     return qd_lease_in_arena(arena, store, &writer->lease, err);
 }
 
+qd_status qd_blob_writer_reserve(qd_blob_writer *writer, size_t size, qd_error *err)
+{
+    return qd_buffer_reserve(&writer->bytes, qd_min_size(size, BATCH_BYTES - writer->bytes.size), err);
+}
+
 qd_status qd_blob_writer_add(qd_blob_writer *writer, int64_t *blob, int64_t index, size_t size, uint8_t **room,
                              qd_error *err)
 {

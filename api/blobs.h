@@ -26,6 +26,9 @@ typedef struct qd_blob_writer qd_blob_writer;
 /* The writer ends when `arena` is freed. Do not free the arena inside a transaction. */
 qd_status qd_blob_writer_new(qd_arena *arena, qd_store *store, qd_blob_writer **out, qd_error *err);
 
+/* Takes at once the memory that writing `size` more bytes will need, which is never over a few MiB. */
+qd_status qd_blob_writer_reserve(qd_blob_writer *writer, size_t size, qd_error *err);
+
 /* Sets `*room` to space for a chunk, which the caller must fill before it calls the writer again. If `*blob` is 0, the
  * writer creates a blob when it stores the chunk, and puts the id in `*blob`. That happens later, so the pointer must
  * stay valid until the next flush. */

@@ -160,7 +160,7 @@ static qd_status quantize_weight(qd_solving *solving, const qd_factor *factor, s
     const qd_tensor tensor = held_tensor(solving, index);
     const qd_solver_job job = {&solving->call->context, factor, solving->room, &solving->running.monitor, &tensor};
     if (weight->method != QD_CLIP_GPTQ) {
-        QD_TRY(qd_upload_add_whole(upload, weight, tensor.data, solving->restored, err));
+        QD_TRY(qd_upload_add_whole(upload, weight, tensor.data, solving->restored, job.monitor, err));
         return factor ? qd_measure_output_error(&job, solving->restored, &weight->moments.output, err) : QD_OK;
     }
     qd_solution *solution = &solving->held[index].solution;
@@ -208,13 +208,19 @@ qd_status qd_solving_run(qd_solving *solving, qd_upload *upload, qd_error *err)
     running->name = request->calibrator;
     running->stage = "factoring";
     running->operations = 1 + qd_factor_operations(solving->source.inputs);
+    size_t stored_bytes = 0;
     for (size_t i = 0; i < request->count; i++) {
         if (request->weights[i].kept)
             continue;
         const qd_tensor tensor = held_tensor(solving, i);
         QD_TRY(about_weight(solving, i, qd_tensor_check_finite(&call->context, &tensor, "input", err), err));
-        running->operations += qd_solve_operations(&tensor.shape);
+        if (solving->room)
+            running->operations += qd_solve_operations(&tensor.shape);
+        if (request->weights[i].method != QD_CLIP_GPTQ)
+            running->operations += (double)qd_tensor_count(&tensor) * QD_ROUNDING_OPERATIONS;
+        stored_bytes += qd_weight_measure(&request->weights[i]).stored;
     }
+    QD_TRY(qd_upload_reserve(upload, stored_bytes, err));
     QD_TRY(qd_call_begin_work(call, err));
     qd_long_call_begin(running);
     const qd_status status = qd_long_call_end(running, quantize_all(solving, upload, err), err);

@@ -30,8 +30,9 @@ typedef struct incoming_tensor {
 struct qd_upload {
     const qd_context *context;
     qd_store *store;
-    qd_call *slot_holder; /* NULL if the upload takes no work slots. */
-    float *restored;      /* If not NULL, the current tensor is dequantized into this. */
+    qd_call *slot_holder;      /* NULL if the upload takes no work slots. */
+    float *restored;           /* If not NULL, the current tensor is dequantized into this. */
+    const qd_monitor *monitor; /* May be NULL. */
     qd_blob_writer *writer;
     qd_buffer elements; /* The current slab, or with MODE_BUFFERED the whole tensor so far. */
     incoming_tensor tensor;
@@ -85,6 +86,7 @@ static qd_status read_slab(void *state, size_t slab, const void **elements, qd_e
 {
     qd_upload *upload = state;
     const incoming_tensor *tensor = &upload->tensor;
+    QD_TRY(qd_check_not_stopped(upload->monitor, err));
     size_t offset = 0;
     if (tensor->mode == MODE_BUFFERED)
         offset = qd_tiling_slab(&tensor->tiling, slab).start * qd_element_size(tensor->weight->element);
@@ -124,6 +126,7 @@ static qd_status write_slab(void *state, size_t index, const qd_quantized *quant
     qd_upload *upload = state;
     qd_weight *weight = upload->tensor.weight;
     const qd_slab slab = qd_tiling_slab(&upload->tensor.tiling, index);
+    qd_advance(upload->monitor, (double)slab.count * QD_ROUNDING_OPERATIONS);
     if (upload->restored)
         QD_TRY(restore_slab(upload, &slab, quantized, err));
     const size_t size = qd_weight_codes_size(weight, slab.count);
@@ -219,12 +222,19 @@ qd_status qd_upload_add(qd_upload *upload, qd_weight *weight, const void *elemen
     return QD_OK;
 }
 
+qd_status qd_upload_reserve(qd_upload *upload, size_t size, qd_error *err)
+{
+    return qd_blob_writer_reserve(upload->writer, size, err);
+}
+
 qd_status qd_upload_add_whole(qd_upload *upload, qd_weight *weight, const void *elements, float *restored,
-                              qd_error *err)
+                              const qd_monitor *monitor, qd_error *err)
 {
     upload->restored = restored;
+    upload->monitor = monitor;
     const qd_status status = qd_upload_add(upload, weight, elements, qd_shape_count(&weight->shape), err);
     upload->restored = NULL;
+    upload->monitor = NULL;
     return status;
 }
 

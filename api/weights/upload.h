@@ -4,6 +4,7 @@
 
 #include "api/route.h"
 #include "api/weights/weight_record.h"
+#include "core/solver/monitor.h"
 
 /* An upload lives in the call's arena. After any failure it must not be used again. */
 typedef struct qd_upload qd_upload;
@@ -16,9 +17,16 @@ qd_status qd_upload_new(qd_call *call, bool takes_work_slots, qd_upload **out, q
  * updates `weight->report`. `weight->blob` may be set as late as qd_upload_publish, so `weight` must stay valid. */
 qd_status qd_upload_add(qd_upload *upload, qd_weight *weight, const void *elements, size_t count, qd_error *err);
 
-/* Takes all of a weight's elements, and also writes to `restored` what its codes stand for. */
+/* Takes at once the memory for storing `size` bytes of codes and scales, so that a solve cannot fail for it at its end.
+ */
+qd_status qd_upload_reserve(qd_upload *upload, size_t size, qd_error *err);
+
+/* About how many operations it takes to round one element, as qd_upload_add_whole tells its monitor. */
+enum { QD_ROUNDING_OPERATIONS = 200 };
+
+/* Takes all of a weight's elements. Unless `restored` is NULL, it gets the numbers that the codes stand for. */
 qd_status qd_upload_add_whole(qd_upload *upload, qd_weight *weight, const void *elements, float *restored,
-                              qd_error *err);
+                              const qd_monitor *monitor, qd_error *err);
 
 /* Takes the codes that the solver chose for `weight`, in place of its elements. */
 qd_status qd_upload_add_solved(qd_upload *upload, qd_weight *weight, const qd_quantized *solved, qd_error *err);

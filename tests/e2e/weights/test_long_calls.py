@@ -23,10 +23,10 @@ def calls(daemon):
     return daemon.get("/calls").json()["calls"]
 
 
-def begin_solve(daemon, outputs=8192):
+def begin_solve(daemon, outputs=8192, target=SOLVE):
     """Returns the connection, once the solve is listed. It takes some hundred billion operations."""
     body = npy(np.tile(gaussian((64, INPUTS), np.float16), (outputs // 64, 1)))
-    connection = send_head(daemon, f"PUT {SOLVE}", f"Content-Length: {len(body)}", "X-Request-Id: mine")
+    connection = send_head(daemon, f"PUT {target}", f"Content-Length: {len(body)}", "X-Request-Id: mine")
     connection.sendall(body)
     wait_for(lambda: calls(daemon))
     return connection
@@ -58,6 +58,16 @@ def test_a_solve_stops_when_its_client_goes(start_daemon, stage):
     # A factoring that was stopped must not be found in the cache.
     report = daemon.put(SOLVE, gaussian((2, INPUTS))).json()["report"]
     assert report["output_sqnr_db"] > report["sqnr_db"]
+
+
+def test_rounding_with_a_calibrator_makes_progress_and_stops_too(start_daemon):
+    daemon = start_daemon("--threads=1", "--kernels=scalar", store="memory")
+    daemon.put("/sessions/s/calibrators/x", {"method": "moments"}).ok()
+    with begin_solve(daemon, target=SOLVE + "&block_size=32"):
+        seen = set()
+        wait_for(lambda: seen.add(calls(daemon)[0]["progress"]) or len(seen) == 3, 300)
+    wait_for(lambda: not seen.update(call["progress"] for call in calls(daemon)) and not calls(daemon), 300)
+    assert max(seen) < 0.9 and "hung up" in log_line(daemon, "mine") and weight_count(daemon) == 0
 
 
 def test_a_solve_stops_when_the_drain_ends(start_daemon):
