@@ -14,8 +14,8 @@ qd_status qd_moments_batch_begin(qd_moments_batches *batches, const qd_shape *sh
         QD_TRY(qd_arena_defer(call->context.arena, free_sums, batches, err));
         QD_TRY(qd_blob_writer_new(call->context.arena, call->service->store, &batches->blobs, err));
     }
-    batches->context = call->context;
-    batches->context.arena = QD_TRY_NEW(qd_arena_sibling(call->context.arena, err));
+    qd_arena *own = QD_TRY_NEW(qd_arena_sibling(call->context.arena, err));
+    batches->context = (qd_context){call->context.kernels, own, call->context.workers};
     QD_TRY(qd_triangle_new(batches->context.arena, shape->dims[shape->rank - 1], &batches->sums, err));
     return qd_gram_begin(&batches->gram, &batches->context, &batches->sums, qd_shape_count(shape), err);
 }

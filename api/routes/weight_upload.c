@@ -249,6 +249,7 @@ static void put_checkpoint(qd_value *reply, const upload_state *state)
 {
     /* The quantized weights have one method and one calibrator, and their errors add up. */
     qd_weight all = state->settings;
+    all.method = state->weights[0].method; /* This stands if all are kept, and is then never gptq. */
     size_t kept = 0;
     for (const qd_weight *weight = state->weights; weight < state->weights + state->count; weight++) {
         kept += weight->kept;

@@ -46,7 +46,7 @@ qd_status qd_weight_encode(qd_arena *arena, const qd_weight *weight, qd_record *
     memcpy(extension.format, encoded.fields + FORMAT_FIELDS, sizeof extension.format);
     const bool is_extended = weight->excluded_by || weight->moments.is_known ||
                              memcmp(&extension, &(stored_extension){0}, offsetof(stored_extension, moments)) != 0;
-    extension.size = sizeof extension;
+    extension.size = weight->moments.is_known ? sizeof extension : offsetof(stored_extension, signed_scales);
     stored_header header = {
         .version = is_extended ? 2 : 1,
         .element = weight->element,
@@ -65,7 +65,7 @@ qd_status qd_weight_encode(qd_arena *arena, const qd_weight *weight, qd_record *
     QD_TRY(qd_buffer_append(&bytes, encoded.axes, weight->format.scheme.axis_count * sizeof(int64_t), err));
     if (is_extended) {
         const char *glob = weight->excluded_by ? weight->excluded_by : "";
-        QD_TRY(qd_buffer_append(&bytes, &extension, sizeof extension, err));
+        QD_TRY(qd_buffer_append(&bytes, &extension, extension.size, err));
         QD_TRY(qd_buffer_append(&bytes, glob, strlen(glob) + 1, err));
     }
     *out = (qd_record){.name = weight->name, .header = qd_buffer_bytes(&bytes), .blob = weight->blob};

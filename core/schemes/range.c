@@ -106,8 +106,9 @@ qd_status qd_range_read_scale(const qd_context *context, const qd_scheme *scheme
         has_fault |= (*scale)[at] <= 0;
     for (size_t at = 0; has_fault && at < groups; at++) {
         if ((*scale)[at] <= 0)
-            return qd_fail(err, QD_INVALID, "scale", "%s is not above 0; send a positive float32",
-                           describe(range->scale, at, (*scale)[at]).text);
+            return qd_fail(err, QD_INVALID, "scale", "%s is not above 0; send a positive float32%s",
+                           describe(range->scale, at, (*scale)[at]).text,
+                           (*scale)[at] < 0 ? ", or to dequantize a solved weight, say signed_scales=true" : "");
     }
     *zero_point = NULL;
     if (!range->zero_point)

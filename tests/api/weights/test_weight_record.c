@@ -100,6 +100,17 @@ Test(weight_record, version_2_is_written_and_read)
 
     for (size_t cut = 0; cut < size; cut++)
         cr_assert_eq(decode(words, cut, &weight), QD_INTERNAL, "%zu bytes", cut);
-    words[QD_COUNT(version_1)] = 42; /* The glob's bytes now pass for something that a later release has appended. */
-    cr_assert_eq(decode(words, size, &weight), QD_CONFLICT);
+}
+
+Test(weight_record, a_word_that_a_later_release_has_appended_must_be_zero)
+{
+    /* An extension of 31 words, and then an empty glob. */
+    uint64_t words[QD_COUNT(version_1) + 32] = {0}, *extension = words + QD_COUNT(version_1);
+    memcpy(words, version_1, sizeof(version_1));
+    words[0] = 2;
+    extension[0] = 31 * sizeof(uint64_t);
+    qd_weight weight;
+    cr_assert_eq(decode(words, sizeof(words), &weight), QD_OK, "%s", err.detail);
+    extension[30] = 1;
+    cr_assert_eq(decode(words, sizeof(words), &weight), QD_CONFLICT);
 }
