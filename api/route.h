@@ -29,7 +29,8 @@ typedef enum qd_route_flag {
 
 /* A sink lets a route take tensors that are too large for memory. `begin` is called first, then `elements` for the
  * pieces of each tensor in order (never for an empty tensor), and then the route's handler. Bodies that had to be
- * buffered, such as JSON, reach the route in the same way. */
+ * buffered, such as JSON, reach the route in the same way. Unless the sink is only a preview, the first member of the
+ * route's arguments must be its session. */
 typedef struct qd_route_sink {
     /* `tensors` are those of the QD_FIELD_NAMED field, or else the main tensor with a NULL name. A route that reads a
      * file gets all of the file's. Their `data` must not be read. */
@@ -134,6 +135,10 @@ qd_status qd_call_write(qd_call *call, const qd_write *write, qd_error *err);
 /* If the call is a retry whose first try succeeded, answers it from the receipt and sets `*is_answered`. qd_call_write
  * does so anyway, so this is only for a handler that would first do long work in vain. */
 qd_status qd_call_replay(qd_call *call, const char *session, bool *is_answered, qd_error *err);
+
+/* Fails with the error in `err`, unless the call is a retry whose first try succeeded: that call gets its first reply.
+ * A batch that was once accepted may be refused later, for instance after its calibrator is frozen. */
+qd_status qd_call_refuse_unless_retried(qd_call *call, const char *session, qd_error *err);
 
 /* Makes an id for a session that the client did not name. A retry with the same Idempotency-Key gets the same id, which
  * depends on the whole body, so call this from the handler and not from a sink. */

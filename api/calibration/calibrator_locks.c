@@ -20,12 +20,21 @@ qd_calibrator_locks *qd_calibrator_locks_new(qd_error *err)
     return locks;
 }
 
+static bool share_a_name(const qd_calibrator_lock *a, const qd_calibrator_lock *b)
+{
+    for (size_t i = 0; i < a->name_count; i++)
+        for (size_t k = 0; k < b->name_count; k++)
+            if (strcmp(a->names[i], b->names[k]) == 0)
+                return true;
+    return a->name_count == 0 || b->name_count == 0;
+}
+
 static bool must_wait(const qd_calibrator_locks *locks, const qd_calibrator_lock *lock)
 {
     for (const qd_calibrator_lock *earlier = TAILQ_FIRST(&locks->requests); earlier != lock;
          earlier = TAILQ_NEXT(earlier, link)) {
         if ((earlier->is_exclusive || lock->is_exclusive) && strcmp(earlier->session, lock->session) == 0 &&
-            (!earlier->name || !lock->name || strcmp(earlier->name, lock->name) == 0))
+            share_a_name(earlier, lock))
             return true;
     }
     return false;

@@ -14,10 +14,11 @@
 
 qd_calibrator_locks *qd_calibrator_locks_new(qd_error *err); /* Returns NULL on failure. Release it with free. */
 
-/* One call's request for a lock. The caller sets the first three members, and keeps the struct until it unlocks. */
+/* One call's request for a lock. The caller sets the first four members, and keeps the struct until it unlocks. */
 typedef struct qd_calibrator_lock {
     const char *session;
-    const char *name; /* NULL stands for all of the session's calibrators. */
+    const char *const *names;
+    size_t name_count; /* 0 stands for all of the session's calibrators. */
     bool is_exclusive;
     pthread_cond_t *granted; /* Set while the call waits. */
     TAILQ_ENTRY(qd_calibrator_lock) link;

@@ -129,7 +129,7 @@ static qd_status read_calibrator(qd_txn *txn, void *state, qd_error *err)
 {
     pending_update *pending = state;
     const qd_calibrator_query query = {pending->call->context.arena, pending->update->session, QD_READ_SUMMARY};
-    return qd_find_calibrator(txn, &query, pending->lock.name, &pending->assumed, &pending->exists, err);
+    return qd_find_calibrator(txn, &query, pending->update->items->name, &pending->assumed, &pending->exists, err);
 }
 
 /* Whether a refusal may be due to the calibrator's settings or state, so that another calibrator might accept the
@@ -195,6 +195,26 @@ static qd_status add_all_moments(const pending_update *pending, qd_arena *arena,
     return QD_OK;
 }
 
+static qd_status commit(pending_update *pending, qd_error *err)
+{
+    const qd_update *update = pending->update;
+    const qd_write write = {QD_WRITE_CREATING, update->session, update->ttl_seconds, commit_items, pending};
+    return qd_call_write(pending->call, &write, err);
+}
+
+static qd_status commit_with_moments(pending_update *pending, qd_error *err)
+{
+    /* The commit would also know a retry, but only after the sums had been rewritten in vain. */
+    bool is_answered = false;
+    QD_TRY(qd_call_replay(pending->call, pending->update->session, &is_answered, err));
+    if (is_answered)
+        return QD_OK;
+    qd_arena *sums QD_SCOPED = QD_TRY_NEW(qd_arena_sibling(pending->call->context.arena, err));
+    if (add_all_moments(pending, sums, err) != QD_OK)
+        return qd_call_refuse_unless_retried(pending->call, pending->update->session, err);
+    return commit(pending, err);
+}
+
 static qd_status try_update(pending_update *pending, qd_error *err)
 {
     const qd_update *update = pending->update;
@@ -213,25 +233,22 @@ static qd_status try_update(pending_update *pending, qd_error *err)
         pending->lock.is_exclusive = adds_moments;
         qd_lock_calibrator(locks, &pending->lock);
     }
-    qd_arena *sums QD_SCOPED = adds_moments ? qd_arena_sibling(pending->call->context.arena, err) : NULL;
-    if (adds_moments)
-        status = sums ? add_all_moments(pending, sums, err) : qd_failure(err);
-
-    const qd_write write = {QD_WRITE_CREATING, update->session, update->ttl_seconds, commit_items, pending};
     if (status == QD_OK)
-        status = qd_call_write(pending->call, &write, err);
-    else if (depends_on_calibrator(status))
-        status = qd_refuse_unless_retried(pending->call, update->session, err);
+        status = adds_moments ? commit_with_moments(pending, err) : commit(pending, err);
+    else if (depends_on_calibrator(status) || status == QD_FULL)
+        status = qd_call_refuse_unless_retried(pending->call, update->session, err);
     qd_unlock_calibrator(locks, &pending->lock);
     return status;
 }
 
 qd_status qd_update_calibrators(qd_call *call, const qd_update *update, qd_error *err)
 {
-    pending_update pending = {
-        .call = call,
-        .update = update,
-        .lock = {.session = update->session, .name = update->count == 1 ? update->items[0].name : NULL}};
+    /* Comparing longer lists of names would cost more than it saves, so such a call locks the whole session. */
+    const char *names[64];
+    const size_t name_count = update->count <= QD_COUNT(names) ? update->count : 0;
+    for (size_t i = 0; i < name_count; i++)
+        names[i] = update->items[i].name;
+    pending_update pending = {.call = call, .update = update, .lock = {update->session, names, name_count}};
     for (int tries = 1;; tries++) {
         if (!update->answer) {
             qd_put_text(call->reply, "session", update->session);
@@ -243,23 +260,4 @@ qd_status qd_update_calibrators(qd_call *call, const qd_update *update, qd_error
         /* The items before the outdated one are in the reply already. */
         QD_TRY(qd_call_restart_reply(call, err));
     }
-}
-
-static qd_status refuse(qd_call *call, qd_txn *txn, const qd_session *session, void *state, qd_error *err)
-{
-    (void)call, (void)txn, (void)session;
-    *err = *(const qd_error *)state;
-    return qd_failure(err);
-}
-
-qd_status qd_refuse_unless_retried(qd_call *call, const char *session, qd_error *err)
-{
-    qd_error refusal = *err;
-    const qd_write write = {.kind = QD_WRITE_EXISTING, .session = session, .work = refuse, .state = &refusal};
-    const qd_status status = qd_call_write(call, &write, err);
-    if (status != QD_NOT_FOUND)
-        return status;
-    /* A session that does not exist has no receipts, so the refusal stands. */
-    *err = refusal;
-    return qd_failure(err);
 }

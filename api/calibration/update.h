@@ -31,8 +31,4 @@ typedef struct qd_update {
 /* Commits all of the items or none, making the session and the calibrators if need be. */
 qd_status qd_update_calibrators(qd_call *call, const qd_update *update, qd_error *err);
 
-/* Fails with the error in `err`, unless the call is a retry whose first try succeeded: that call gets its first reply.
- * A batch that was once accepted may be refused later, for instance after its calibrator is frozen. */
-qd_status qd_refuse_unless_retried(qd_call *call, const char *session, qd_error *err);
-
 #endif

@@ -57,7 +57,16 @@ static qd_status begin_streamed_body(void *state, const qd_body *body, qd_error 
 static qd_status take_streamed_elements(void *state, size_t tensor, const void *elements, size_t count, qd_error *err)
 {
     qd_call *call = state;
-    return count > 0 ? call->route->sink->elements(call, tensor, elements, count, err) : QD_OK;
+    qd_exchange *exchange = state;
+    if (count == 0 || exchange->is_store_full)
+        return QD_OK;
+    const qd_status status = call->route->sink->elements(call, tensor, elements, count, err);
+    if (status != QD_FULL || !exchange->retry_key)
+        return status;
+    /* A retry needs no room, since it gets its first reply. Only the whole body shows whether this call is one. */
+    exchange->is_store_full = true;
+    exchange->store_full = *err;
+    return QD_OK;
 }
 
 /* A sink also takes the formats that cannot stream, so that its route needs no second code path for them. */
@@ -146,6 +155,21 @@ void qd_call_feed(qd_call *call, qd_bytes piece)
     exchange->error.status = qd_body_reader_feed(exchange->reader, piece, &exchange->error);
 }
 
+static qd_status handle(qd_exchange *exchange, qd_error *err)
+{
+    qd_call *call = &exchange->call;
+    if (exchange->is_store_full)
+        *err = exchange->store_full;
+    const qd_status status = exchange->is_store_full ? QD_FULL : call->route->handle(call, call->args, err);
+    if (status != QD_FULL || !call->route->sink || (call->route->flags & QD_ROUTE_PREVIEWS))
+        return status;
+    const qd_text_arg *given = call->args;
+    const char *session = given->value;
+    if (!given->given)
+        QD_TRY(qd_call_new_session_id(call, &session, err));
+    return qd_call_refuse_unless_retried(call, session, err);
+}
+
 static qd_status answer(qd_exchange *exchange, qd_error *err)
 {
     qd_call *call = &exchange->call;
@@ -155,7 +179,7 @@ static qd_status answer(qd_exchange *exchange, qd_error *err)
         if (call->route->sink && !(call->route->flags & QD_ROUTE_PREVIEWS))
             QD_TRY(feed_buffered_body(exchange, err));
     }
-    QD_TRY(call->route->handle(call, call->args, err));
+    QD_TRY(handle(exchange, err));
     return qd_call_encode_reply(call, err);
 }
 

@@ -129,6 +129,15 @@ qd_status qd_call_replay(qd_call *call, const char *session, bool *is_answered, 
     return status == QD_NOT_FOUND ? QD_OK : status;
 }
 
+qd_status qd_call_refuse_unless_retried(qd_call *call, const char *session, qd_error *err)
+{
+    const qd_error refusal = *err;
+    bool is_answered = false;
+    QD_TRY(qd_call_replay(call, session, &is_answered, err));
+    *err = refusal;
+    return is_answered ? QD_OK : qd_failure(err);
+}
+
 static qd_status keep_receipt(const qd_exchange *exchange, qd_txn *txn, const char *session, qd_error *err)
 {
     const qd_response *response = &exchange->response;

@@ -18,6 +18,7 @@ typedef struct qd_exchange {
     qd_body_reader *reader;
     qd_tensors_arg tensors;  /* Those that the route's sink is given. */
     bool is_streamed;        /* The route's sink took the body as it arrived. */
+    bool is_store_full;      /* The sink of a keyed call found no room, and `store_full` says so. */
     unsigned work_depth;     /* How many calls of qd_call_begin_work have not ended. */
     qd_retry_key *retry_key; /* NULL without an Idempotency-Key. */
     const qd_write *write;   /* The write that qd_call_write is running. */
@@ -26,6 +27,7 @@ typedef struct qd_exchange {
     char allow[QD_ALLOW_SIZE];
     /* A route may recover from an error and leave it here, so `status` is set from what each step returns. */
     qd_error error;
+    qd_error store_full;
     qd_problem problem;
 } qd_exchange;
 

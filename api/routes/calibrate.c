@@ -174,7 +174,7 @@ static qd_status handle_calibrate(qd_call *call, const void *untyped, qd_error *
     const char *session = args->session.value;
     if (in->refusal.status != QD_OK) {
         *err = in->refusal;
-        return qd_refuse_unless_retried(call, session, err);
+        return qd_call_refuse_unless_retried(call, session, err);
     }
     if (!in->kept.data)
         QD_TRY(advance_to(in, in->tensors.count, err));

@@ -183,7 +183,7 @@ static qd_status freeze_calibrators(qd_call *call, qd_txn *txn, const qd_session
 static qd_status handle_write(qd_call *call, const void *untyped, qd_error *err)
 {
     const calibrator_args *args = untyped;
-    qd_calibrator_lock lock = {.session = args->session.value, .name = args->name.value};
+    qd_calibrator_lock lock = {args->session.value, &args->name.value, .name_count = args->name.value ? 1 : 0};
     qd_lock_calibrator(call->service->calibrator_locks, &lock);
     const qd_status status = qd_handle_write(call, args, err);
     qd_unlock_calibrator(call->service->calibrator_locks, &lock);

@@ -234,3 +234,25 @@ SOUND = np.array([[4.0, 1], [1, 9]])
 def test_a_wrong_state_file_is_refused_by_name(quantd, session, file, status, words):
     quantd.post(f"/sessions/{session}/merge", file).refused(status, *words)
     quantd.get(f"/sessions/{session}").refused(404)
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/calibrate?session=s&name=x&method=moments", np.ones((2, 400), np.float32)),
+        ("/calibrate?method=moments", np.ones((2, 400), np.float32)),
+        ("/calibrate?session=s&name=x&method=moments", np.ones((1, 250), np.float32)),
+        ("/fake-quantize?session=s&name=x&method=moments&observe=true", np.ones((2, 400), np.float32)),
+        ("/sessions/s/merge", state_file(np.eye(400), 1)),
+        ("/sessions/s/weights", safetensors.numpy.save({"kept": np.zeros(5 << 20, np.uint8)})),
+    ],
+    ids=range(6),
+)
+def test_a_retry_gets_its_first_reply_from_a_full_store(start_daemon, tmp_path, path, body):
+    store, key = str(tmp_path / "full.db"), {"Idempotency-Key": "k"}
+    roomy = start_daemon(store=store)
+    first = roomy.post(path, body, headers=key).ok()
+    roomy.kill()
+    full = start_daemon("--max-stored=1K", store=store)
+    assert full.post(path, body, headers=key).ok().body == first.body
+    full.post(path, body, headers={"Idempotency-Key": "new"}).refused(507, "--max-stored")
