@@ -11,8 +11,9 @@ enum {
     SMALL_ALIGNMENT = 16,
     ALIGNED_FROM = 256,
     SHARED_BLOCK_SIZE = 32768,
-    /* After this many shared blocks, an arena switches to larger ones. The daemon's allocator keeps large blocks for
-     * the next call, whereas malloc would return the many small ones to the system. */
+    /* A shared block holds many small allocations. After this many such blocks, an arena switches to larger ones. The
+     * daemon's allocator keeps large blocks for the next call, whereas malloc would return the many small ones to the
+     * system. */
     SMALL_SHARED_BLOCKS = 16,
     LARGE_SHARED_BLOCK_SIZE = (256 << 10) - BLOCK_ALIGNMENT,
 };

@@ -12,7 +12,7 @@
 #define QD_COUNT(array) (sizeof(array) / sizeof((array)[0]))
 #define QD_PRINTF(format_index, first_argument) __attribute__((format(printf, format_index, first_argument)))
 
-/* A borrowed run of bytes, with no NUL after it. */
+/* A borrowed run of bytes, which need not be followed by a NUL. */
 typedef struct qd_bytes {
     const uint8_t *data;
     size_t size;
@@ -21,7 +21,7 @@ typedef struct qd_bytes {
 /* Writes "field: message" to `err`, or the message alone if `field` is NULL. */
 void qd_set_error(qd_error *err, qd_status status, const char *field, const char *format, ...) QD_PRINTF(4, 5);
 
-/* Puts "context: " before the detail of an error that is already set, such as the name of a tensor. */
+/* Puts the formatted text, such as a tensor's name, and ": " before the detail of an error that is already set. */
 void qd_prefix_error(qd_error *err, const char *format, ...) QD_PRINTF(2, 3);
 
 /* Sets the error and gives its status, as in `return qd_fail(err, QD_INVALID, "axis", "...")`. It is a macro so that

@@ -1,4 +1,5 @@
-/* Converts tensors of any element type to float32, in which all the arithmetic is done. */
+/* Converts elements of any type to float32, in which quantization is computed, or to integers or doubles. Also checks
+ * that they are finite. */
 #ifndef QD_CORE_CONVERT_H
 #define QD_CORE_CONVERT_H
 
@@ -34,8 +35,8 @@ qd_status qd_tensor_to_floats(const qd_context *context, const qd_tensor *tensor
 
 /* Converts `tensor` to the integer type `element`, copying it only if its type differs. The values do not pass through
  * float32, which would round large qint32 codes. Returns QD_UNUSABLE, with the index, for a value that `element` cannot
- * hold. That error reads "VALUE at INDEX `complaint` from LOW to HIGH". `element` must be an 8-bit or 16-bit integer,
- * or QD_I32. */
+ * hold, or QD_NOT_FINITE if that value is a NaN or an infinity. The error reads "VALUE at INDEX `complaint` from LOW to
+ * HIGH". `element` must be an 8-bit or 16-bit integer, or QD_I32. */
 qd_status qd_tensor_to_integers(const qd_context *context, const qd_tensor *tensor, qd_element element,
                                 const char *field, const char *complaint, qd_tensor *out, qd_error *err);
 

@@ -22,7 +22,7 @@ void qd_set_error(qd_error *err, qd_status status, const char *field, const char
 
 void qd_prefix_error(qd_error *err, const char *format, ...)
 {
-    /* The context gets at most half of the room, so that a long name cannot push the cause out. */
+    /* The prefix gets at most half of the room, so that a long name cannot push the cause out. */
     char context[QD_DETAIL_SIZE / 2];
     va_list arguments;
     va_start(arguments, format);

@@ -13,8 +13,8 @@ static bool is_reduced(const qd_level *level)
     return level->groups == 1;
 }
 
-/* Adds the next level outwards. It is merged into the previous level if both are kept or both are reduced, which gives
- * the kernels longer rows. */
+/* Adds the next level outwards. It is merged into the previous level if both are kept or both are reduced (see
+ * qd_level), which gives the kernels longer rows. */
 static void add_level(qd_layout *layout, size_t length, size_t block)
 {
     if (length == 1)

@@ -23,7 +23,7 @@ typedef struct qd_layout {
     qd_shape group_shape; /* The shape of the tensor of scales. */
     size_t count;         /* The number of elements. */
     size_t groups;
-    size_t blocks[QD_MAX_RANK]; /* How many indices in a row share their groups, along each dimension. */
+    size_t blocks[QD_MAX_RANK]; /* Along each dimension, how many consecutive indices fall in one group. */
     size_t period;              /* Elements this far apart are in the same group. */
     size_t level_count;
     qd_level levels[QD_MAX_RANK + 1]; /* Innermost first; at least two. */
@@ -47,7 +47,8 @@ qd_layout qd_layout_whole(const qd_shape *shape);
 /* The layout of `count` elements in rows of `width`, with one group for each column. The last row may be short. */
 qd_layout qd_layout_columns(size_t count, size_t width);
 
-/* The length of a patch's rows when nothing cuts them short. */
+/* The length of the rows of this layout's patches (see qd_patch), except where a limit or a partial block makes one
+ * shorter. */
 size_t qd_layout_row_length(const qd_layout *layout);
 
 /* A patch is `rows * length` consecutive elements in which either each row or each column is one group. */

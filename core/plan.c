@@ -224,16 +224,17 @@ static bool should_prefetch(const qd_tensor *input)
     return input && input->element == QD_F32 && qd_tensor_size(input) > MOST_CACHED_BYTES;
 }
 
-/* The sizes of a tensor, as float32, from which its codes or its output floats are written past the cache. Once the
- * input alone fills the cache, codes that are kept there only push it out. */
+/* Once a tensor would take this many bytes as float32, its codes, or its output floats, may be written straight to
+ * memory and not to the cache. When the input alone fills the cache, codes that are kept there only push it out. */
 enum { BYPASS_CODES_FROM = 16 << 20, BYPASS_FLOATS_FROM = 32 << 20 };
 
-/* An ordinary store first reads the cache line that it will overwrite, which is wasted on an output too large to
- * stay in the cache. The rows must be whole multiples of the kernels' step, or some lines would be written both
- * ways, which is slow. */
+/* An ordinary store first reads the cache line that it will overwrite, which is wasted on an output too large to stay
+ * in the cache. The rows must be whole multiples of the kernels' step of QD_SHORT_ROW elements, or some cache lines
+ * would get both ordinary and bypassing stores, which is slow. */
 static bool should_bypass_cache(const pass *self)
 {
-    /* Codes that will be packed, and floats that a report measures, are read again at once, so they stay cached. */
+    /* Codes that will be packed, and floats that a report measures, are read again at once, so they stay cached. Other
+     * codes bypass the cache only if the input is float32 and large enough to be prefetched. */
     if (self->reports || (self->codes_out && (self->needs_tiles || !self->plan.prefetch)))
         return false;
     const qd_layout *layout = self->job->layout;

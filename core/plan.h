@@ -16,7 +16,8 @@
  *
  *     onnx                  / s, after z; zero z, step s
  *     pytorch               * (1 / s), after z; zero z, step s. Learnable: before z, and no after
- *     pytorch_quantization  * m; / step m. A dead group has factor 0 and step 1. Passes gradients within +-amax
+ *     pytorch_quantization  * m; / step m. Passes gradients within +-amax
+ *                           Where amax <= 2^-24: factor 0 and step 1
  *     TF MIN_COMBINED       input lo..hi, origin lo, * s; unsigned: HALF_UP; signed: before L, AWAY
  *                           back: zero L, step s, base lo
  *     TF MIN_FIRST          * s, AWAY, after -m; for qint32, high 2147483520
@@ -24,7 +25,7 @@
  *     TF SCALED             input lo2..hi2, * s, AWAY or EVEN
  *                           back: step s
  *     TF fake_quant         input nlo..nhi, origin nlo, * inv or / step, before -z, HALF_UP, infinite low and high
- *                           back: step. Where min == max == 0: factor 1, and 0 for the rest
+ *                           back: step. Where min == max == 0: factor 1, step 1, and 0 for the rest
  *     TF's gradients        pass nlo..nhi (infinite where min == max == 0), signed_zeros, QD_SUM_OUTSIDE
  *     OneFlow symmetric     / scale; step scale. Cambricon likewise, with the power of two
  *     OneFlow affine        / scale, before z; zero z, step scale
@@ -68,8 +69,8 @@ typedef struct qd_plan {
     bool divide_by_factor;
     bool divide_by_step;
     bool signed_zeros; /* A gradient that is stopped becomes g * 0, which may be -0. Otherwise it is +0. */
-    /* Speed hints that the functions below give the kernels: the input is too large for the cache, so fetch it
-     * ahead; and the output is too large for the cache, so write it straight to memory. */
+    /* Speed hints for the kernels, which the functions below set themselves. `prefetch` fetches ahead an input that is
+     * too large for the cache, and `bypass_cache` writes such an output straight to memory. */
     bool prefetch;
     bool bypass_cache;
     bool after_is_zero; /* Another hint: `after` holds only +0, so it need not take up room in the cache. */

@@ -1,5 +1,5 @@
-/* The float dtypes of one byte or less. The names, the kernels' cases, the files' types and the tests all follow from
- * the one list here, so that a new dtype is one row. docs/contributing.md has the steps. */
+/* The float dtypes of one byte or less. Their names, their cases in the kernels, their types in tensor files and the
+ * tests all follow from the one list here, so that a new dtype is one row. docs/contributing.md has the steps. */
 #ifndef QD_CORE_SMALL_FLOATS_H
 #define QD_CORE_SMALL_FLOATS_H
 

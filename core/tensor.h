@@ -28,8 +28,8 @@ static inline bool qd_element_is_float(qd_element element)
     return qd_elements[element].is_float;
 }
 
-/* QD_TOO_LARGE if the product of the non-zero dimensions, in bytes of any element, could overflow.
- * Every shape from a client passes here before anything multiplies it. */
+/* QD_TOO_LARGE if the rank is above QD_MAX_RANK, or if the product of the non-zero dimensions is so large that a size
+ * in bytes could overflow. Every shape from a client passes here before anything multiplies it. */
 qd_status qd_shape_check(const qd_shape *shape, const char *field, qd_error *err);
 
 bool qd_shape_equal(const qd_shape *a, const qd_shape *b);

@@ -9,8 +9,9 @@
 #include "core/float_bits.h"
 #include "core/kernels/kernels.h"
 
-/* `bytes` lists the occupied buckets by rising key. Each is two varints: the difference from the key before, and the
- * count. Memory, the store and the state file all use this form. */
+/* Values that are exactly 0 are counted in `zeros`, and in no bucket. `bytes` lists the occupied buckets by rising key.
+ * Each is two varints: the difference from the key before, and the count. Memory, the store and the state file all use
+ * this form. */
 typedef struct qd_histogram {
     uint64_t zeros;
     size_t buckets;
@@ -28,7 +29,7 @@ static inline uint32_t qd_key_of(float value)
     return qd_float_bits(value) >> QD_BUCKET_SHIFT;
 }
 
-/* The key that the same magnitudes have when positive. */
+/* The key without its sign bit. */
 static inline uint32_t qd_key_magnitude(uint32_t key)
 {
     return key % QD_KEY_SIGN;

@@ -16,7 +16,7 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "floats are stored as 
 
 enum { NEWEST_VERSION = 2 };
 
-/* Where the format's fields go: these follow the version, and these are the lowest bits of the flags. */
+/* In the header, `leading_fields` follow the version, and `flag_fields` are the lowest bits of the flags. */
 static const qd_format_field leading_fields[] = {QD_FORMAT_DTYPE_KIND, QD_FORMAT_BITS, QD_FORMAT_CONVENTION};
 static const qd_format_field flag_fields[] = {QD_FORMAT_SYMMETRIC, QD_FORMAT_UNSIGNED, QD_FORMAT_NARROW_RANGE};
 enum { SKIP_NON_FINITE = 8, TRACK_AMAX = 16, FROZEN = 32, KNOWN_FLAGS = 63 };

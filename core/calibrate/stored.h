@@ -7,7 +7,8 @@
 
 typedef struct qd_stored_calibrator {
     qd_calibrator_settings settings;
-    /* If so, a history is stored beside it: each batch's largest magnitude in each group, as little-endian float32. */
+    /* If true, a history is stored beside the calibrator: each batch's largest magnitude in each group, as
+     * little-endian float32. */
     bool track_amax;
     bool frozen;
     qd_summary summary; /* This goes in the record's state, and the other members in its header. */

@@ -45,8 +45,8 @@ qd_status qd_summary_check_values(const qd_calibrator_settings *settings, const 
                                   qd_error *err);
 
 /* Makes the summary of `earlier`'s batches followed by `later`'s. It borrows from neither, and `out` may be either.
- * QD_CONFLICT if their channels differ, or if both hold moving averages, which cannot be combined: an average can
- * only take in the plain extremes of one more batch. */
+ * QD_CONFLICT if their channels or `inputs` differ, if a count would pass QD_MAX_COUNT, or if both hold moving
+ * averages: an average can only take in the plain extremes of one more batch. QD_NOT_FINITE if an average overflows. */
 qd_status qd_summary_merge(qd_arena *arena, const qd_calibrator_settings *settings, const qd_summary *earlier,
                            const qd_summary *later, qd_summary *out, qd_error *err);
 

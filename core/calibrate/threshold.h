@@ -16,8 +16,8 @@ typedef struct qd_chosen_range {
 qd_status qd_choose_range(const qd_context *context, const qd_calibrator_settings *settings, const qd_summary *summary,
                           qd_chosen_range *out, qd_error *err);
 
-/* The two steps of qd_choose_range, for a caller that caches the threshold. A method that clips nothing has an
- * infinite one. */
+/* The two steps of qd_choose_range, for a caller that caches the threshold. The threshold is the magnitude at which
+ * values are clipped. It is infinite if the method clips nothing, or if all values are 0. */
 qd_status qd_find_threshold(const qd_context *context, const qd_calibrator_settings *settings,
                             const qd_summary *summary, float *out, qd_error *err);
 qd_status qd_range_within(qd_arena *arena, const qd_summary *summary, float threshold, qd_chosen_range *out,

@@ -6,7 +6,7 @@
 
 enum { QD_VARINT_SIZE = 9 }; /* Enough for 63 bits. */
 
-/* `value` is below 2^63. Returns where it ends. */
+/* Writes `value`, which must be below 2^63, and returns the address after its last byte. */
 static inline uint8_t *qd_varint_write(uint8_t *out, uint64_t value)
 {
     for (; value > 127; value >>= 7)

@@ -1,7 +1,8 @@
 /* OneFlow's four quantization modules, matching its float32 CPU kernels on x86-64 bit for bit.
  *
- * Tensors are borrowed, and results live in the context's arena. `input` may have any element type. Every other tensor
- * is float32, even codes and zero points, as in OneFlow. Errors use OneFlow's names for the arguments. */
+ * Tensors are borrowed, and results live in the context's arena. `input` and `current_train_step` may have any element
+ * type. Every other tensor is float32, even codes and zero points, as in OneFlow. Errors use OneFlow's names for the
+ * arguments. */
 #ifndef QD_CORE_DIALECTS_ONEFLOW_H
 #define QD_CORE_DIALECTS_ONEFLOW_H
 
@@ -44,8 +45,8 @@ typedef struct qd_oneflow_average {
     qd_tensor moving_min;
 } qd_oneflow_average;
 
-/* Moves `average` towards the extremes of `input`, unless `schedule` says that updates have stopped. Then derives the
- * scale and zero point from `average`. */
+/* Moves `average` towards the extremes of `input`, if `schedule` is training and its step is not past
+ * `stop_update_after_iters`. Then derives the scale and zero point from `average`. */
 qd_status qd_oneflow_moving_average_observer(const qd_context *context, const qd_tensor *input,
                                              const qd_oneflow_scheme *scheme, const qd_oneflow_schedule *schedule,
                                              qd_oneflow_average *average, qd_oneflow_scales *out, qd_error *err);

@@ -95,7 +95,8 @@ static qd_status read_codes(const qd_context *context, const qd_tensor *given, q
 
 /* quantize */
 
-/* The mode MIN_FIRST has one group. Its plans take the range as it is given, and point into `terms`. */
+/* The plan that quantizes in the mode MIN_FIRST, which has only one group. `range` is not widened here. The plan points
+ * into `terms`. */
 static qd_plan to_min_first(qd_tf_type type, interval range, const qd_terms *terms)
 {
     *terms->factor = range.high == range.low ? 0 : divide_in_double(types[type].steps, range.high - range.low);
@@ -117,8 +118,8 @@ static void find_scaled_terms(float lowest, float highest, size_t groups, const 
         const float factor =
             fminf(lowest * low > 0 ? lowest / low : FLT_MAX, highest * high > 0 ? highest / high : FLT_MAX);
         terms->factor[i] = factor;
-        /* An unsigned narrow range that ends at 0 makes this 1 / FLT_MAX. That is subnormal, and TensorFlow flushes
-         * subnormals to 0. */
+        /* With an unsigned type, `narrow_range` and a range whose top is 0, lowest / factor is 1 / FLT_MAX. That is
+         * subnormal, and TensorFlow flushes subnormals to 0. */
         terms->input_low[i] = fabsf(lowest / factor) < FLT_MIN ? 0 : lowest / factor;
         terms->input_high[i] = highest / factor;
     }

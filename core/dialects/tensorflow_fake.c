@@ -12,7 +12,8 @@
 typedef struct nudged_range {
     float low, high;
     float step;
-    /* TensorFlow divides levels by width for this, which may differ from 1 / step in the last bit. */
+    /* TensorFlow computes this as the number of steps divided by max - min, which may differ from 1 / step in the last
+     * bit. */
     float inverse_step;
 } nudged_range;
 

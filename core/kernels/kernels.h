@@ -1,9 +1,9 @@
 /* The table of inner loops. The scalar table is the definition, and every other table gives the same bits.
  *
  * Counts are in elements and may be 0. Kernels need no alignment beyond the element's, stay within their counts, and
- * check only what is stated here. Outputs do not overlap inputs. A kernel returns false when it meets a NaN or an
- * infinity, and its outputs are then unspecified. Rows shorter than QD_SHORT_ROW give right results but are slow, so
- * core/walk.h and core/schemes/extremes.c rearrange them into longer ones. */
+ * check only what is stated here. Outputs do not overlap inputs. A kernel that returns a bool gives false when it meets
+ * a NaN or an infinity, and its outputs are then unspecified. Rows shorter than QD_SHORT_ROW give right results but are
+ * slow, so core/walk.h and core/schemes/extremes.c rearrange them into longer ones. */
 #ifndef QD_CORE_KERNELS_KERNELS_H
 #define QD_CORE_KERNELS_KERNELS_H
 
@@ -37,7 +37,7 @@ struct qd_kernels {
     void (*widen)(qd_element element, size_t n, const void *source, float *out);
     bool (*all_finite)(size_t n, const float *x);
 
-    /* Both lower `min` and raise `max`, which are indexed by group, to cover the patch; -0 counts as +0.
+    /* These two extend `min` and `max`, which are indexed by group, to cover the patch's values; -0 counts as +0.
      * `range_skipping` leaves out NaN and infinities, and returns how many there were. */
     bool (*range)(const qd_patch *patch, const float *x, float *min, float *max);
     size_t (*range_skipping)(const qd_patch *patch, const float *x, float *min, float *max);
@@ -53,8 +53,9 @@ struct qd_kernels {
     void (*measure)(size_t n, const float *x, const float *y, qd_report *report);
 
     /* For a search among scales. `x` has `rows` rows of QD_SHORT_ROW finite values, and each column is a group. Sets a
-     * group's error to the sum, from the first row on, of importance[row] * (v - (q - after))^2, which is in units of
-     * a code's step. Of the plan's arrays it reads only `factor`, to multiply by, and `after`. */
+     * group's error to the sum, from the first row on, of importance[row] * (v - (q - after))^2, with v and q as in
+     * core/plan.h. That error is not yet multiplied by the square of the scale. Of the plan's arrays it reads only
+     * `factor`, to multiply by, and `after`. */
     void (*weighted_errors)(const qd_plan *plan, size_t rows, const float *x, const float *importance, float *errors);
 
     /* These convert `n` codes of 2 or 4 bits between one to a byte and packed. The first code is in a byte's lowest
@@ -80,7 +81,8 @@ extern const qd_kernels qd_kernels_scalar;
 extern const qd_kernels qd_kernels_avx2, qd_kernels_avx2_vnni, qd_kernels_avx512, qd_kernels_avx512_vnni;
 extern const qd_kernels qd_kernels_neon, qd_kernels_neon_dot;
 
-/* The names of all tables that quantd has for any CPU, slowest first; NULL past the last. */
+/* The name of table `index`, or NULL past the last. All tables are listed, even those that this CPU cannot run. Within
+ * an architecture the slowest comes first. */
 const char *qd_kernels_known(size_t index);
 
 #endif

@@ -116,8 +116,9 @@ static qd_status check_codes(const qd_workers *workers, given_codes *given, qd_e
     return check_tiles(given, qd_run_split(workers, split, screen_part, given), split.count, err);
 }
 
-/* True if the codes come in the dtype's own element and width. Every bit pattern is then either a valid code, or a
- * NaN or an infinity, which the dequantizing kernel notices by itself. */
+/* True if the codes come in the dtype's own element type and fill its width, and narrow_range excludes none of them.
+ * Every bit pattern is then either a valid code, or a NaN or an infinity, which the dequantizing kernel notices by
+ * itself. */
 static bool needs_no_check(const given_codes *given)
 {
     const qd_scheme *scheme = &given->quantized->scheme;
@@ -147,7 +148,8 @@ static qd_status read_packed(const qd_context *context, given_codes *given, qd_e
     return status;
 }
 
-/* A signed scale is checked by its magnitude. */
+/* Reads scales that may be negative. Their magnitudes must pass the usual checks, and the plan gets the signed
+ * values. */
 static qd_status read_signed_scale(const qd_context *context, qd_range range, given_codes *given, qd_error *err)
 {
     qd_tensor floats, magnitudes;

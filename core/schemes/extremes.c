@@ -34,7 +34,8 @@ static inline void merge_group(qd_extremes *into, size_t group, float min, float
     into->max[group] = max > into->max[group] ? max : into->max[group];
 }
 
-/* This and the next two return false if they meet a NaN or an infinity that is not to be skipped. */
+/* This function, add_by_folding and add_part return false if they meet a NaN or an infinity that is not to be
+ * skipped. */
 static bool add_by_patches(const qd_kernels *kernels, const qd_layout *layout, qd_piece piece, qd_extremes *extremes)
 {
     float room[QD_TILE];

@@ -9,7 +9,7 @@
 typedef struct qd_extremes {
     float *min;
     float *max;
-    bool skip_non_finite; /* Leaves NaN and infinities out, where they would be refused. */
+    bool skip_non_finite; /* If true, NaN and infinities are left out and counted. If false, they are refused. */
     uint64_t skipped;
 } qd_extremes;
 

@@ -9,20 +9,21 @@
 
 typedef struct qd_quant_format {
     qd_scheme scheme;
-    qd_element scale_element; /* QD_F32, QD_F16 or QD_BF16, which holds every scale exactly. */
+    qd_element scale_element; /* Every scale is rounded to this type: QD_F32, QD_F16 or QD_BF16. */
 } qd_quant_format;
 
-/* The format that a bare scheme stands for. */
+/* The format that a scheme has by default, with float32 scales. */
 static inline qd_quant_format qd_format_of(const qd_scheme *scheme)
 {
     return (qd_quant_format){*scheme, QD_F32};
 }
 
-/* Axes are compared for a tensor of some rank, since -1 is the same as 1 for a matrix. With this rank, no negative axis
- * equals a positive one. */
+/* Axes are compared for a tensor of some rank, since -1 is the same as 1 for a matrix. Pass this if the rank is not
+ * known. Axes are then equal only if they are the same number. */
 #define QD_UNKNOWN_RANK SIZE_MAX
 
-/* Whether both schemes keep the same dimensions of a tensor of `rank`, however they spell and order them. */
+/* Whether both schemes' axes name the same dimensions of a tensor of `rank`, in any order and counted from either
+ * end. */
 bool qd_same_axes(const qd_scheme *a, const qd_scheme *b, size_t rank);
 
 /* The axes for a message: "[0, 2]", or "none". */
@@ -32,7 +33,8 @@ qd_label qd_axes_text(const qd_scheme *scheme);
  * Unless `value` is NULL, it gets the text of that parameter in `a`. */
 const char *qd_format_difference(const qd_quant_format *a, const qd_quant_format *b, size_t rank, qd_label *value);
 
-/* For functions like the one above: prints the text into `value`, unless that is NULL, and returns `parameter`. */
+/* A helper for functions like qd_format_difference. It prints the text into `value`, unless that is NULL, and returns
+ * `parameter`. */
 const char *qd_differs_in(const char *parameter, qd_label *value, const char *format, ...) QD_PRINTF(3, 4);
 
 /* A format as 64-bit numbers with no padding, to store or to hash. Stores hold the fields in this order, so a new one

@@ -1,4 +1,5 @@
-/* The public functions that quantize a tensor, fake-quantize it, or give that operation's gradient. */
+/* The public functions that quantize a tensor, fake-quantize it, give the gradient of fake quantization, or derive a
+ * scale. */
 #include "quantd/quantize.h"
 
 #include "core/convert.h"
@@ -75,7 +76,7 @@ static qd_status quantize(const qd_context *context, const qd_tensor *input, con
     QD_TRY(
         qd_scaling_tensors(context->arena, scheme, &scaling, &layout.group_shape, &out->scale, &out->zero_point, err));
     scaling.plan.packed_bits = packed_bits;
-    /* Where all zero points are 0 this is NULL, and the kernels add nothing. */
+    /* If there are no zero points, `after` becomes NULL, and the kernels skip the addition. */
     scaling.plan.after = scaling.zero_point;
 
     out->packed = asked.packed;

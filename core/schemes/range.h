@@ -4,15 +4,17 @@
 
 #include "core/schemes/scale.h"
 
-/* Gives one of the tensors that the range has, and sets `field` to its name. NULL if the range is NULL or empty. */
+/* Gives one of the tensors that the range has, and sets `field` to its name. Returns NULL if the range is NULL, or is
+ * empty, which means that all its members are NULL. */
 const qd_tensor *qd_range_first(const qd_range *range, const char **field);
 
-/* Derives the scaling from a range that is not empty. Its tensors must have `shape`, with one value for each group. */
+/* Derives the scaling from a range that has at least one tensor. Its tensors must have `shape`, with one value for each
+ * group. */
 qd_status qd_range_resolve(const qd_context *context, const qd_scheme *scheme, const qd_range *range,
                            const qd_shape *shape, qd_scaling *out, qd_error *err);
 
-/* Finds the layout of `input`, and the scaling as qd_range_resolve does. If the range is empty or NULL, the extremes of
- * `input` are used. Either way, negative input is refused if the scheme is unsigned. */
+/* Finds the layout of `input`, and the scaling as qd_range_resolve does. If the range is NULL or has no tensors, the
+ * extremes of `input` are used. Either way, negative input is refused if the scheme is unsigned. */
 qd_status qd_range_resolve_for(const qd_context *context, const qd_scheme *scheme, const qd_range *range,
                                const qd_tensor *input, qd_layout *layout, qd_scaling *out, qd_error *err);
 

@@ -3,7 +3,8 @@
 #include <float.h>
 #include <math.h>
 
-/* pytorch_quantization takes a group whose amax is at most this for all zeros, and gives every element the code 0. */
+/* If a group's amax is at most this, pytorch_quantization treats the group as all zeros, and gives every element the
+ * code 0. Such a group is called dead. */
 #define DEAD_AMAX 0x1p-24F
 
 static inline float lesser(float a, float b)

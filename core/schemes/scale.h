@@ -7,8 +7,9 @@
 
 #include "core/schemes/quant_format.h"
 
-/* Rounds a positive scale to its type: to nearest, but upwards among the subnormal numbers. Those are so far apart
- * that rounding down could clip half of a group's range, or give a scale of 0. */
+/* Rounds a positive scale to a value of `element`, or to infinity if it is too large. It rounds to nearest, but upwards
+ * among that type's subnormal numbers. Those are so far apart that rounding down could clip half of a group's range, or
+ * give a scale of 0. */
 static inline float qd_round_scale(qd_element element, float scale)
 {
     const uint32_t bits = qd_float_bits(scale);
@@ -21,19 +22,20 @@ static inline float qd_round_scale(qd_element element, float scale)
     return scale < 65520 ? qd_float_from_bits(qd_round_off(bits, 13) << 13) : INFINITY;
 }
 
-/* The zero point of a symmetric scheme, which is 0 but for a `uint` dtype. */
+/* The zero point of a symmetric scheme. It is the middle of the codes for a `uint` dtype without `is_unsigned`, and
+ * otherwise 0. */
 float qd_symmetric_zero_point(const qd_scheme *scheme);
 
 /* The arrays have one value for each group, and are in the arena or borrowed from the arguments. */
 typedef struct qd_scaling {
     qd_plan plan;
     const float *scale;      /* The scales as the caller sees them. The plan may use their reciprocals. */
-    const float *zero_point; /* NULL if all are 0. */
+    const float *zero_point; /* NULL stands for all zeros. */
 } qd_scaling;
 
-/* Derives the scaling from each group's `min` and `max`, which are finite. The scales are rounded to the format's type
- * first, so that zero points and codes are chosen for the very scales that are stored. QD_NOT_FINITE if one overflows.
- */
+/* Derives the scaling from each group's `min` and `max`, which are finite. The scales are rounded to the format's
+ * `scale_element` first, so that zero points and codes are chosen for the very scales that are stored. QD_NOT_FINITE if
+ * a scale overflows. */
 qd_status qd_scaling_for_format(qd_arena *arena, const qd_quant_format *format, size_t groups, const float *min,
                                 const float *max, qd_scaling *out, qd_error *err);
 

@@ -34,7 +34,8 @@ typedef struct ranked_input {
     uint32_t input;
 } ranked_input;
 
-/* Positions are rounded from the last to the first, so of two equal inputs the earlier one gets the later position. */
+/* Sorts by rising sum of squares. In a tie the input with the lower index gets the higher position, so that the solver,
+ * which goes from the last position to the first, rounds it first. */
 static int compare_inputs(const void *left, const void *right)
 {
     const ranked_input *a = left, *b = right;
@@ -48,8 +49,8 @@ typedef struct factoring {
     const qd_moments_source *source;
     const qd_monitor *monitor;
     qd_factor *factor;
-    uint32_t *positions; /* By input. */
-    float *diagonal;     /* By position, damped. */
+    uint32_t *positions; /* Indexed by input. */
+    float *diagonal;     /* The damped diagonal, indexed by position. */
     double floor;        /* Added to the whole diagonal, so that an input that was always 0 has a pivot too. */
     size_t step;         /* The strip whose square on the diagonal, and the columns below it, are being factored. */
     bool has_failed;
@@ -114,7 +115,8 @@ static bool factor_square(const factoring *work, qd_strip strip)
     return is_sound;
 }
 
-/* Subtracts, from one square in the step's columns, all that the columns to its left explain. */
+/* Updates the square that lies `index` strips below the diagonal in the step's columns, by subtracting the products of
+ * the columns to its left, which are already factored. The square on the diagonal is then factored as well. */
 static void update_square(void *argument, size_t index)
 {
     factoring *work = argument;

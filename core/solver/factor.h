@@ -21,12 +21,14 @@ typedef struct qd_moments_source {
 typedef struct qd_factor {
     qd_triangle lower; /* L. */
     /* These three have an item for each position. */
-    uint32_t *inputs;  /* The input that stands there. */
-    float *importance; /* D: what a squared error costs there, once the later inputs have made up for it. */
-    float *added;      /* What damping added to the diagonal. */
+    uint32_t *inputs; /* The input that stands there. */
+    /* D: what a squared error there adds to the output's, once the weights at the lower positions have made up for
+     * it. */
+    float *importance;
+    float *added; /* What damping added to the diagonal. */
 
     size_t dead;    /* How many inputs were always 0. They have the first positions. */
-    float median;   /* Of the other inputs' elements on the diagonal. */
+    float median;   /* The median sum of squares of the inputs that are not dead, divided by `unit`. */
     double unit;    /* The moments were divided by this, so that the work stays far from overflow. */
     double damping; /* The damping that was used, which is more than was asked for if that did not factor. */
 } qd_factor;

@@ -5,8 +5,9 @@
 #include "core/common.h"
 
 typedef struct qd_monitor {
-    /* Is told that so many more floating-point operations are done, several times a second and from any thread. Once it
-     * has returned false it must always do so, and the computation soon fails with QD_BUSY. */
+    /* Is called several times a second, from any thread, with the floating-point operations to add to the work done so
+     * far. It returns whether to go on. Once it has returned false it must always do so, and the computation soon fails
+     * with QD_BUSY. */
     bool (*advance)(void *state, double operations);
     void *state;
 } qd_monitor;

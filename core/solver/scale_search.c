@@ -18,10 +18,12 @@ qd_scale_search qd_scale_search_for(const qd_quant_format *format, bool signed_s
         .zero_point = scheme->symmetric ? qd_symmetric_zero_point(scheme) : 0,
         .trial_count = EVEN_TRIALS,
     };
-    /* `reach` is how many steps lead from the middle of the codes to their end. A signed scale puts the group's largest
-     * weight on the longer side. At 4 bits the trials are then 6.5 to 10 steps: some leave room, and some clip. With
-     * more bits clipping pays less, so the trials lie relatively closer together. A float's codes repeat their pattern
-     * in each octave, so its trials cover one. */
+    /* A trial is the number of code steps that a group's largest magnitude is to span. At `reach` steps it lands on the
+     * end of the codes; fewer leave codes unused, and more clip it. A signed scale puts that weight on the negative
+     * side, which has one more code, so for int4 `reach` is then 8 and the trials run from 6.5 to 10. With more bits
+     * clipping pays less, so the trials lie relatively closer together. A float dtype's values repeat their pattern
+     * with each doubling, so its trials cover one doubling. In an asymmetric scheme the steps span max - min, so there
+     * are twice as many. */
     const float reach = signed_scales ? -search.codes.low : (search.codes.high - search.codes.low) / 2;
     const float spread = exp2f((float)(scheme->dtype.bits - 4) / 2);
     const bool is_float = qd_dtype_is_float(scheme->dtype);
@@ -32,21 +34,22 @@ qd_scale_search qd_scale_search_for(const qd_quant_format *format, bool signed_s
         search.steps[trial] = sides * (fewest + (most - fewest) * (float)trial / (EVEN_TRIALS - 1));
 
     /* A long group may have a far outlier, and with few codes even a near one is worth clipping hard. These further
-     * trials go on, ever more thinly, to a tenth of the scale. */
+     * trials, at growing intervals, shrink the scale to about a tenth of the smallest one above. */
     if (!is_float && (group_length > LONG_GROUP || scheme->dtype.bits < 4))
         search.trial_count += CLIPPING_TRIALS;
     for (size_t trial = EVEN_TRIALS; trial < search.trial_count; trial++)
         search.steps[trial] = search.steps[trial - 1] * (1 + 0.02F * (float)(trial - EVEN_TRIALS + 1));
 
-    /* Weights that were quantized before lie on a grid, and the scale that reaches exactly to the last code finds it.
-     */
+    /* Weights that were quantized before are multiples of their old scale. These last trials can find that scale again,
+     * by putting the largest weight exactly on the last code. */
     search.steps[search.trial_count++] = sides * reach;
     if (scheme->symmetric && !is_float)
         search.steps[search.trial_count++] = search.codes.high - search.zero_point;
     return search;
 }
 
-/* What the trials divide into steps, with the sign that the scale gets. The range of an asymmetric group includes 0. */
+/* A group's extent, which a trial divides by its steps to get a scale. If the scheme is asymmetric it is max - min, of
+ * a range that includes 0. Otherwise it is the largest magnitude, negated where the scale is to be negative. */
 static float extent_of(const qd_scale_search *search, float min, float max)
 {
     if (!search->is_symmetric)
@@ -59,7 +62,8 @@ static float extent_of(const qd_scale_search *search, float min, float max)
 static float trial_scale(const qd_scale_search *search, float extent, size_t trial)
 {
     const float size = fabsf(extent) / search->steps[trial];
-    /* Any scale holds a group of zeros. A subnormal one would have no finite reciprocal. */
+    /* A group of zeros is exact with any scale, so it gets 1. Other scales are at least FLT_MIN, since the reciprocal
+     * of a subnormal one may overflow. */
     if (extent == 0)
         return 1;
     return copysignf(qd_round_scale(search->scale_element, size > FLT_MIN ? size : FLT_MIN), extent);

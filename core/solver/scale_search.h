@@ -1,5 +1,4 @@
-/* Chooses each group's scale and zero point by trying many, for the least error weighted by the inputs' importance.
- * This is the one part of the solver that knows what kind of codes there are. */
+/* Chooses each group's scale and zero point by trying many, for the least error weighted by the inputs' importance. */
 #ifndef QD_CORE_SOLVER_SCALE_SEARCH_H
 #define QD_CORE_SOLVER_SCALE_SEARCH_H
 
@@ -15,7 +14,9 @@ typedef struct qd_scale_search {
     bool signed_scales;
     float zero_point; /* Of a symmetric scheme. */
     size_t trial_count;
-    float steps[QD_MOST_TRIALS]; /* Each trial's scale is the group's extent divided by one of these. */
+    /* Each trial's scale is the group's largest magnitude, or max - min if it is asymmetric, divided by one of
+     * these. */
+    float steps[QD_MOST_TRIALS];
 } qd_scale_search;
 
 qd_scale_search qd_scale_search_for(const qd_quant_format *format, bool signed_scales, size_t group_length);

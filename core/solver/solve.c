@@ -18,14 +18,16 @@
 enum {
     BAND_ROWS = 256, /* Fixed, so that no float sum's order depends on the number of threads. */
     PANEL_ROWS = QD_SHORT_ROW,
-    RUN = 32, /* Errors are carried one position at a time within a run, and out of it by a matrix product. */
+    /* A run is this many positions. Errors are carried one position at a time within a run, and out of it by a matrix
+     * product. */
+    RUN = 32,
     MOST_BITS = 8,
 };
 
 /* One thread's memory. Each array but the last two has a line for each position. */
 typedef struct band_room {
-    float *lines;   /* X. */
-    float *carried; /* -C. Until the rounding begins, it serves as scratch space. */
+    float *lines;   /* The errors X, and in the second half of each line the weights. */
+    float *carried; /* -C, for both halves. Until the rounding begins, it serves as scratch space. */
     uint8_t *codes;
     float *scales, *zero_points; /* A line for each group of a row. */
 } band_room;
@@ -40,13 +42,15 @@ struct qd_solver_room {
     size_t threads;
     band_room *bands;
     band_result *results; /* One for each band of a matrix. */
-    float *importance;    /* By input. */
-    uint32_t *positions;  /* By input. */
+    float *importance;    /* Indexed by input. */
+    uint32_t *positions;  /* Indexed by input. */
 };
 
 typedef struct sweep {
     const qd_solver_job *job;
-    const float *restored; /* Set if the codes have been chosen already. The members below are set if not. */
+    /* The dequantized weights, if their error is only being measured. If this is NULL, codes are being chosen, and the
+     * members below up to `out` are set. */
+    const float *restored;
     qd_scale_search search;
     size_t group_length, groups; /* Of one row. */
     const qd_quantized *out;
@@ -59,7 +63,7 @@ typedef struct band {
     const qd_factor *factor;
     band_room room;
     size_t first, rows;
-    size_t lanes; /* `rows`, rounded up to whole panels with rows of zeros. A line of X has twice as many floats. */
+    size_t lanes; /* `rows`, padded with rows of zeros to a multiple of PANEL_ROWS. A line has twice as many floats. */
     band_result *result;
 } band;
 
@@ -144,7 +148,8 @@ static float *line_at(const band *own, float *lines, size_t position)
     return lines + position * 2 * own->lanes;
 }
 
-/* Gives the band's rows from `lane` on as a panel: PANEL_ROWS floats for each input, in the inputs' own order. */
+/* Gives up to PANEL_ROWS of the band's rows, from row `lane` on, transposed into a "panel": PANEL_ROWS floats for each
+ * input, in the inputs' own order. Missing rows are zeros. */
 static const float *read_panel(const band *own, qd_element element, const void *matrix, size_t lane)
 {
     const size_t inputs = own->factor->lower.size, rows = qd_min_size(PANEL_ROWS, own->rows - lane);
@@ -225,7 +230,8 @@ static bool round_line(const band *own, size_t position)
     return true;
 }
 
-/* What one position adds to the output's sum of squares, for the half of its line that starts at `lane`. */
+/* What one position adds to the output's squared error if `lane` is 0, or to the output's squared size if `lane` is
+ * `own->lanes`, where the weights' half of the line starts. */
 static double share_of_output(const band *own, size_t position, size_t lane)
 {
     qd_report sums = {0};
@@ -326,8 +332,8 @@ static qd_status run_sweep(sweep *work, qd_report *report, qd_output_error *outp
     const qd_factor *factor = job->factor;
     for (size_t position = 0; position < factor->lower.size; position++) {
         job->room->positions[factor->inputs[position]] = (uint32_t)position;
-        /* An input that the data never showed may fire later. If it counted for nothing, the search for scales would
-         * clip its weight freely. */
+        /* An input that was always 0 during calibration may not be 0 in use, so it gets the median's importance. With
+         * almost none, the search for scales would clip its weight freely. */
         job->room->importance[factor->inputs[position]] =
             position < factor->dead ? factor->median : factor->importance[position];
     }
@@ -347,7 +353,7 @@ static qd_status run_sweep(sweep *work, qd_report *report, qd_output_error *outp
     if (has_overflowed || !isfinite(output->signal + output->noise))
         return qd_fail(err, QD_NOT_FINITE, "input",
                        "is so large that a scale or a sum overflows; choose scale_dtype=float32, or scale it down");
-    /* Each is a difference, which rounding can take below 0 where the truth is 0. */
+    /* Both sums have had the damping's part subtracted, so rounding can take them below 0 where the true value is 0. */
     *output = (qd_output_error){fmax(output->signal, 0), fmax(output->noise, 0)};
     return QD_OK;
 }

@@ -27,14 +27,15 @@ static inline bool qd_gains_from_signed_scales(const qd_scheme *scheme)
     return scheme->symmetric && scheme->dtype.kind == QD_DTYPE_INT && !scheme->narrow_range;
 }
 
-/* QD_INVALID unless the solver can choose codes of `scheme`, with such scales, for a tensor of `shape`. */
+/* QD_INVALID unless the solver can choose codes of `scheme`, with negative scales allowed if `signed_scales`, for a
+ * tensor of `shape`. */
 qd_status qd_check_solvable(const qd_scheme *scheme, bool signed_scales, const qd_shape *shape, qd_error *err);
 
 /* About how many floating-point operations a matrix takes, whether it is solved or measured. */
 double qd_solve_operations(const qd_shape *shape);
 
-/* Makes room in the context's arena for matrices of up to `largest` rows, all of its width. They are solved for
- * `scheme`, or only measured if that is NULL. */
+/* Makes room in the context's arena for matrices with the columns of the shape `largest`, and at most its rows. They
+ * are solved for `scheme`, or only measured if that is NULL. */
 qd_status qd_solver_room_new(const qd_context *context, const qd_shape *largest, const qd_scheme *scheme,
                              qd_solver_room **out, qd_error *err);
 
@@ -54,7 +55,8 @@ typedef struct qd_solver_job {
 qd_status qd_solve(const qd_solver_job *job, const qd_quant_format *format, bool signed_scales, qd_solution *out,
                    qd_error *err);
 
-/* Measures what it costs to multiply with `restored`, which has the weights' shape, in their place. */
+/* Measures the error in the layer's output when `restored`, a matrix of the same shape, takes the place of the
+ * weights. */
 qd_status qd_measure_output_error(const qd_solver_job *job, const float *restored, qd_output_error *out, qd_error *err);
 
 #endif

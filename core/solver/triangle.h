@@ -10,7 +10,8 @@
 enum {
     QD_MAX_INPUTS = 32768, /* The most rows that a triangle has, and so the most inputs that a solved layer has. */
     QD_STRIP_ROWS = 256,
-    /* Rows that lie a multiple of 1 KiB apart would compete for the same few lines of the cache. */
+    /* Each row has this many spare floats, since rows that lie a multiple of 1 KiB apart would compete for the same few
+     * lines of the cache. */
     QD_STRIP_PADDING = 16,
 };
 

@@ -34,7 +34,8 @@ typedef struct qd_activations {
     const int64_t *code_sums;
 } qd_activations;
 
-/* Quantizes a matrix that is not empty: as ONNX's DynamicQuantizeLinear, or symmetrically with a scale for each row. */
+/* Quantizes a matrix that is not empty to uint8. With `per_row` it is symmetric, with a scale for each row. Without, it
+ * has one scale and zero point, as in ONNX's DynamicQuantizeLinear. */
 qd_status qd_quantize_activations(const qd_context *context, const qd_tensor *input, bool per_row, qd_activations *out,
                                   qd_error *err);
 

@@ -8,9 +8,9 @@
 #include "core/schemes/extremes.h"
 #include "core/schemes/scale.h"
 
-/* The search for the least squared error has two rounds. It tries each coarse ratio on a group's range, and then
- * each fine ratio on the best of those. On Gaussian groups of 128 this comes within 0.1 dB of trying 200 ratios, at
- * 2, 4 and 8 bits. */
+/* The search for the least squared error has two rounds. The first multiplies a group's range by each coarse ratio. The
+ * second multiplies the best coarse ratio by each fine one, but never goes above 1. On Gaussian groups of 128 this
+ * comes within 0.1 dB of trying 200 ratios, at 2, 4 and 8 bits. */
 static const float coarse_ratios[] = {1, .95F, .9F, .85F, .8F, .75F, .68F, .6F, .5F, .4F, .3F, .2F, .1F};
 static const float fine_ratios[] = {.93F, .96F, .975F, .99F, 1.01F, 1.025F, 1.04F, 1.07F};
 
@@ -97,8 +97,8 @@ static qd_status extend_extremes(set_work *work, const slab_work *slab, qd_error
     return QD_OK;
 }
 
-/* qd_scaling_for_format for the set's groups. If a scale overflows, the error numbers its group in the whole tensor.
- */
+/* qd_scaling_for_format for the set's groups. If a scale overflows, the error gives the group's index in the whole
+ * tensor, and not in the set. */
 static qd_status scale_groups(const set_work *work, qd_arena *arena, const float *min, const float *max,
                               qd_scaling *out, qd_error *err)
 {
@@ -225,7 +225,7 @@ static qd_status write_codes(set_work *work, const slab_work *slab, qd_error *er
     QD_TRY(
         qd_scaling_tensors(arena, scheme, &scaling, &work->group_shape, &quantized.scale, &quantized.zero_point, err));
     void *codes = QD_TRY_NEW(qd_tensor_new(arena, scaling.plan.codes, &quantized.shape, &quantized.values, err));
-    scaling.plan.after = scaling.zero_point; /* Where all zero points are 0, the kernels need not add them. */
+    scaling.plan.after = scaling.zero_point; /* NULL if there are no zero points, so the kernels add nothing. */
     qd_report report;
     QD_TRY(qd_plan_quantize(&(qd_plan_job){&slab->context, &scaling.plan, &slab->layout, "input"}, &slab->tensor, codes,
                             &report, err));

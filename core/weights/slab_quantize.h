@@ -8,10 +8,10 @@
 /* Where a group's range comes from. The numbers are stored, so they are append-only. */
 typedef enum qd_clip_method {
     QD_CLIP_MAX, /* The group's own least and greatest value. */
-    /* Those extremes times whichever of some ratios gives the least squared error. One ratio is 1, so this is never
-     * worse. */
+    /* Those extremes times whichever of some ratios gives the least squared error. One ratio is 1, so the error is
+     * never above that of QD_CLIP_MAX. */
     QD_CLIP_MSE,
-    QD_CLIP_GPTQ, /* The solver chose the scales and the codes. It is not a method of this file. */
+    QD_CLIP_GPTQ, /* The solver chose the scales and the codes. qd_quantize_slab_set does not do this. */
 } qd_clip_method;
 
 typedef struct qd_slab_job {

@@ -3,8 +3,9 @@
  * A slab is contiguous in memory: it has one index in each outer dimension, a range of indices in the next, and the
  * whole of the inner ones. It keeps the tensor's rank, so the tensor's scheme applies to it unchanged.
  *
- * A group too large for one slab spreads over several. Slabs that share groups form a slab set, and no group is in
- * two sets. The slabs in order make up the tensor, and the sets in order make up its scales. */
+ * A group spreads over several slabs if its elements do not lie together in one, as with a very long row, or a column
+ * of a large matrix. Slabs that share groups form a slab set, and no group is in two sets. The slabs in order make up
+ * the tensor, and the sets in order make up its scales. */
 #ifndef QD_CORE_WEIGHTS_TILING_H
 #define QD_CORE_WEIGHTS_TILING_H
 
@@ -17,7 +18,7 @@ typedef struct qd_tiling {
     size_t set_count;
     /* How many outer dimensions are cut. The last of them is cut into ranges, and the others into single indices. */
     size_t levels;
-    size_t step; /* The length of a whole range. */
+    size_t step; /* How many indices a range has, unless it is cut short. */
     /* A new range starts at each multiple of this, so that a slab never has parts of two groups along that
      * dimension. */
     size_t span;

@@ -24,8 +24,8 @@ typedef struct bins {
     uint16_t known_end[2][BINS];
 } bins;
 
-/* Converts the histogram to BINS equal bins from 0 to `largest`, sharing each bucket among the bins that it
- * overlaps. */
+/* Converts the histogram to BINS equal bins from 0 to `largest`, sharing each bucket among the bins that it overlaps.
+ * The first bin's count is then replaced by the second's, so that a spike near 0 has no say. */
 static void fill_bins(const qd_histogram *histogram, double largest, double *count)
 {
     qd_bucket bucket = {0};
@@ -83,7 +83,7 @@ static double divergence(bins *b, size_t kept, int bits)
     const size_t levels = (size_t)1 << bits;
     const double total = b->mass[BINS], last = b->count[kept - 1], tail = total - b->mass[kept];
     double loss = 0, last_mean = last;
-    /* With a level for every bin, rounding loses nothing. */
+    /* Rounding loses something only if there are fewer levels than bins, so that some bins share a code. */
     if (levels < kept) {
         size_t first = 0, end = 0;
         for (size_t level = 1; level <= levels; level++) {

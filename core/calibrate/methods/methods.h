@@ -7,7 +7,7 @@
 #include "core/calibrate/histogram.h"
 #include "quantd/calibrator.h"
 
-/* All that a search may know of the data. At least one value is not 0. */
+/* The data as a method's search for a threshold sees it. At least one value is not 0. */
 typedef struct qd_distribution {
     const qd_histogram *histogram;
     uint64_t count;

@@ -9,8 +9,9 @@ enum {
     /* Each candidate threshold's bit pattern is this much lower than the one before. That gives 64 candidates for
      * each halving (an octave), over 12 octaves. */
     CANDIDATE_STEP = 1 << 17,
-    /* Values this many octaves below the largest are left out, since every candidate rounds them to 0 at the same
-     * cost. Candidates span 12 octaves, and the dtype with the widest range, float8_e5m2, spans 33 more. */
+    /* Values this many octaves below the largest are left out, since every candidate rounds them to 0 at the same cost.
+     * Candidates span 12 octaves, and the dtype with the widest range, float8_e5m2, spans 33 more. The last 2 are a
+     * margin. */
     OCTAVES_THAT_COUNT = 12 + 35,
     CHUNK = 512,
 };
@@ -57,8 +58,8 @@ static double squared_error(size_t n, const float *x, const float *y, const doub
     return (sums[0] + sums[1]) + (sums[2] + sums[3]);
 }
 
-/* The squared error of one candidate, or any number from `bound` up if it is worse than that. The largest values
- * come first, so a threshold that clips too much is given up early. */
+/* The squared error of one candidate. The summing stops once it has reached `bound`, so a result that high may be only
+ * a part of the error. The largest values come first, so a threshold that clips too much is given up early. */
 static double cost_of(const qd_kernels *kernels, const qd_plan *plan, const samples *sampled, double bound)
 {
     float rounded[CHUNK];

@@ -1,4 +1,5 @@
-/* A percentile of the magnitudes, interpolated as numpy does by default. Each value counts as its bucket's middle. */
+/* A percentile of the magnitudes, interpolated as numpy does by default. Zeros and the largest magnitude are exact. Any
+ * other value counts as its bucket's middle, or as the largest magnitude if that is less. */
 #include <math.h>
 
 #include "core/calibrate/methods/methods.h"

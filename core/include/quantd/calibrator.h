@@ -7,7 +7,8 @@
 
 #include "quantd/quantize.h"
 
-/* A method keeps its number for ever. Percentile, entropy and mse keep a histogram, and take no axis. */
+/* The numbers of these methods never change. Percentile, entropy and mse keep one histogram for the whole tensor, so
+ * their scheme must have no axis. */
 typedef enum qd_calibration_method {
     QD_CALIBRATE_MAX,
     QD_CALIBRATE_MOVING_AVERAGE,
@@ -21,7 +22,7 @@ typedef struct qd_calibrator_settings {
     qd_scheme scheme; /* It must have no `block_size`, and its dtype must not be `binary`. */
     qd_calibration_method method;
     double percentile;        /* In (0, 100]. */
-    float averaging_constant; /* A new batch's weight, in (0, 1]. */
+    float averaging_constant; /* A new batch's weight in the moving average, in (0, 1]. */
     bool skip_non_finite;     /* Leaves out NaN and infinities, which are otherwise refused. */
 } qd_calibrator_settings;
 
@@ -43,8 +44,9 @@ QD_API qd_status qd_calibrator_collect(const qd_context *context, qd_calibrator 
  * both hold a moving average. */
 QD_API qd_status qd_calibrator_merge(qd_calibrator *calibrator, const qd_calibrator *other, qd_error *err);
 
-/* Sets the `min` and `max` of `out`, to give to qd_quantize with the calibrator's scheme. They live in the context's
- * arena. A channel that has seen no value has 0 for both. QD_CONFLICT if no channel has seen a value. */
+/* Sets `out` to a range of only `min` and `max`, to give to qd_quantize with the calibrator's scheme. Those tensors
+ * live in the context's arena. A channel that has seen no value has 0 for both. QD_CONFLICT if no channel has seen a
+ * value. */
 QD_API qd_status qd_calibrator_range(const qd_context *context, const qd_calibrator *calibrator, qd_range *out,
                                      qd_error *err);
 

@@ -24,7 +24,7 @@ typedef enum qd_status {
     QD_NOT_FOUND,
     QD_WRONG_METHOD,
     QD_FROZEN,
-    QD_KEY_REUSED,      /* An idempotency key came back with another request. */
+    QD_KEY_REUSED,      /* An idempotency key was used again for a different request. */
     QD_BUSY,            /* The same call may succeed shortly. */
     QD_UNAVAILABLE,     /* The store cannot be reached. */
     QD_OUTCOME_UNKNOWN, /* The store was lost during a commit, which may or may not have happened. */

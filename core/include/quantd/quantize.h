@@ -1,11 +1,11 @@
 /* Quantization under the `onnx`, `pytorch` and `pytorch_quantization` conventions.
  *
- * Inputs are borrowed, and may have any element; the arithmetic is float32. Results live in the context's arena.
- * An argument may point into the result's own struct, as when a call reuses the scale that the last one left there.
- * A NaN or an infinity, given or arising, is QD_NOT_FINITE. After a failure the result is unspecified.
+ * Inputs are borrowed, and may have any element type; the arithmetic is float32. Results live in the context's arena.
+ * An argument may point into the result's own struct, as when a call reuses the scale that the last one left there. A
+ * NaN or an infinity, given or arising, is QD_NOT_FINITE. After a failure the result is unspecified.
  *
- * The bits are exact in C's default floating-point environment: rounding to nearest, with subnormals kept. Linking a
- * program with -ffast-math leaves it. */
+ * The bits are exact in C's default floating-point environment: rounding to nearest, with subnormals kept. A program
+ * that is linked with -ffast-math flushes subnormals to zero, and so may get other bits. */
 #ifndef QUANTD_QUANTIZE_H
 #define QUANTD_QUANTIZE_H
 
@@ -27,7 +27,7 @@ typedef struct qd_range {
 /* How much quantizing has changed the values. The sums are made in double. */
 typedef struct qd_report {
     uint64_t count;
-    uint64_t clipped; /* Elements beyond the lowest or highest code. */
+    uint64_t clipped; /* Elements whose code had to be clamped to the lowest or highest one. */
     double signal;    /* The sum of x^2. */
     double noise;     /* The sum of (x - y)^2, where y is the dequantized code. */
     double max_abs;   /* The largest |x - y|. */
@@ -39,7 +39,7 @@ typedef struct qd_quantized {
     bool packed;          /* `values` is a flat uint8 vector of 2- or 4-bit codes, the first in a byte's lowest bits. */
     qd_tensor values;     /* The codes, in the narrowest element that holds them. */
     qd_tensor scale;      /* float32. */
-    qd_tensor zero_point; /* Has the element of unpacked codes. For a float dtype it is int8 zeros. */
+    qd_tensor zero_point; /* In the element type of unpacked codes. For a float dtype it is int8 zeros. */
 } qd_quantized;
 
 typedef struct qd_quantize_options {
@@ -53,9 +53,9 @@ QD_API qd_status qd_quantize(const qd_context *context, const qd_tensor *input, 
                              qd_error *err);
 
 /* Takes what qd_quantize gave, or the same fields from elsewhere: `values`, `scale` and `zero_point` may have any
- * element, `zero_point.data` may be NULL, and `shape` is read only if `packed`. For a float dtype, uint8 `values` are
- * bit patterns and wider ones are the numbers themselves. QD_UNUSABLE for a value that is no code of the dtype.
- * `output` is float32, as are the results of the next two. */
+ * element type, `zero_point.data` may be NULL, and `shape` is read only if `packed`. For a float dtype, uint8 `values`
+ * are bit patterns and wider ones are the numbers themselves. QD_UNUSABLE for a value that is no code of the dtype.
+ * `output` is float32, here and in qd_dequantize_signed and qd_fake_quantize. */
 QD_API qd_status qd_dequantize(const qd_context *context, const qd_quantized *quantized, qd_tensor *output,
                                qd_error *err);
 
@@ -78,8 +78,8 @@ QD_API qd_status qd_fake_quantize_gradient(const qd_context *context, const qd_t
                                            const qd_tensor *output_gradient, const qd_scheme *scheme,
                                            const qd_range *range, bool learnable, qd_gradients *out, qd_error *err);
 
-/* Gives the scale and zero point that qd_quantize would derive from `range`, without a tensor to quantize. The range
- * must not be empty, and the results have its shape. */
+/* Gives the scale and zero point that qd_quantize would derive from `range`, without a tensor to quantize. `range` must
+ * give `scale`, `amax`, or `min` and `max`, and the results have the shape of those tensors. */
 QD_API qd_status qd_derive_scale(const qd_context *context, const qd_scheme *scheme, const qd_range *range,
                                  qd_tensor *scale, qd_tensor *zero_point, qd_error *err);
 

@@ -4,7 +4,7 @@
 
 #include "quantd/tensor.h"
 
-/* Stores hold the numbers of both enums, so new values are added at the end. */
+/* The daemon saves the numbers of the next two enums in its store, so new values are added at the end. */
 typedef enum qd_dtype_kind {
     QD_DTYPE_INT,
     QD_DTYPE_UINT,
@@ -24,7 +24,7 @@ typedef struct qd_dtype {
 typedef struct qd_scheme {
     qd_dtype dtype;
     qd_convention convention;
-    bool symmetric;        /* False derives a zero point from the range. */
+    bool symmetric;        /* If false, the zero point is derived from the range, unless `is_unsigned`. */
     bool is_unsigned;      /* With a `uint` dtype: keeps the zero point at 0, and refuses negative data. */
     bool narrow_range;     /* Drops the lowest code of an `int` dtype. */
     size_t axis_count;     /* 0 for one scale over the whole tensor. */

@@ -25,7 +25,8 @@ QD_API qd_status qd_moments_merge(qd_moments *moments, const qd_moments *other, 
 
 QD_API void qd_moments_free(qd_moments *moments); /* Accepts NULL. */
 
-/* Factored moments, for all the weights that take those inputs. Constant, so any number of threads may share one. */
+/* Moments after their factoring. One solver serves every weight matrix that is multiplied by the same inputs. It is
+ * constant, so any number of threads may share it. */
 typedef struct qd_solver qd_solver;
 
 /* Makes a solver that lives in the context's arena, and does not borrow `moments`. `damping` is from 0 to 1000, and 0.1
@@ -37,9 +38,10 @@ QD_API qd_status qd_solver_new(const qd_context *context, const qd_moments *mome
 QD_API double qd_solver_damping(const qd_solver *solver);
 
 /* Quantizes a matrix of [outputs, inputs] to a dtype of up to 8 bits, with a scale for each row (`axes` is {0}) or for
- * each block of a row. `scale_element` is QD_F32, QD_F16 or QD_BF16: the scales are float32, but fit it exactly.
- * `signed_scales` suits a symmetric `int` dtype, and lets scales be negative; read such codes with
- * qd_dequantize_signed. Unless `output_sqnr_db` is NULL, it gets the ratio of the layer's output to its error. */
+ * each block of a row. The scales are returned as float32, but are rounded to `scale_element`, which is QD_F32, QD_F16
+ * or QD_BF16. `signed_scales` lets scales be negative, and needs a symmetric `int` dtype without `narrow_range`; read
+ * such codes with qd_dequantize_signed. Unless `output_sqnr_db` is NULL, it gets the ratio in dB of the layer's squared
+ * outputs to their squared errors, over the inputs that the moments saw. */
 QD_API qd_status qd_solver_quantize(const qd_context *context, const qd_solver *solver, const qd_tensor *weights,
                                     const qd_scheme *scheme, qd_element scale_element, bool signed_scales,
                                     qd_quantized *out, double *output_sqnr_db, qd_error *err);

@@ -7,7 +7,7 @@
 
 #include "quantd/context.h"
 
-/* The type of one element in memory. Stores hold these numbers, so new ones are added at the end. */
+/* The type of one element in memory. The daemon saves these numbers in its store, so new ones are added at the end. */
 typedef enum qd_element {
     QD_F32,
     QD_F16,

@@ -1,8 +1,9 @@
 /* The integer matrix product for AVX2 without VNNI.
  *
  * For any number c, sum(a * w) = c * sum(w) + sum((a - c) * w). Each row's c, its "centre", is about the mean of its
- * activations, so most a - c are small. Small values can take the fast path of matmul_bytes.h, and matmul_words.h
- * handles the rest. A partial sum may wrap around 32 bits, but the final sum fits and is exact. */
+ * activations, so most a - c are small. The depth is taken in stretches. One in which nearly all a - c are small takes
+ * the fast path of matmul_bytes.h, and any other goes to matmul_words.h. A partial sum may wrap around 32 bits, but the
+ * final sum fits and is exact. */
 #include <assert.h>
 
 #include "core/kernels/avx2/matmul_bytes.h"

@@ -2,10 +2,10 @@
  * so 32 products take three instructions.
  *
  * The instruction adds neighbouring products in pairs, and saturates each pair's sum at 16 bits, which must not happen.
- * The weights plus 128 are its unsigned operand, and the centred activations its signed one. If two neighbouring
- * activations and their sum all lie within 127 of zero, the pair's sum is at most 255 * 127 in magnitude, which fits. A
- * quad of activations that breaks this rule is an "outlier": the main loop sees zeros in its place, and it is
- * multiplied separately in 16 bits. */
+ * The weights plus 128 are its unsigned operand, and its signed one is the activations less their row's centre (see
+ * matmul.c). If two neighbouring values of that operand and their sum all lie within 127 of zero, the pair's sum is at
+ * most 255 * 127 in magnitude, which fits. A quad of activations that breaks this rule is an "outlier": the main loop
+ * sees zeros in its place, and it is multiplied separately in 16 bits. */
 #ifndef QD_CORE_KERNELS_AVX2_MATMUL_BYTES_H
 #define QD_CORE_KERNELS_AVX2_MATMUL_BYTES_H
 

@@ -20,7 +20,7 @@ typedef struct word_tile {
     size_t sums_stride;
 } word_tile;
 
-/* Widens a row to 16 bits and subtracts its centre. The last quad is padded with zeros. */
+/* Widens a row to 16 bits and subtracts its centre (see matmul.c). The last quad is padded with zeros. */
 static void widen_row(size_t depth, const uint8_t *codes, uint8_t centre, int16_t *out)
 {
     size_t k = 0;

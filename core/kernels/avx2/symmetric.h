@@ -28,7 +28,7 @@ INLINE void divide_to_ints(const float *factors, const float *inverses, place he
 }
 
 /* Packs a block's 16-bit codes into bytes, and clamps them to the plan's bounds. Packing saturates, so the clamp can
- * come afterwards, when the whole block fits in one vector. */
+ * come after it. By then the whole block is one vector, and is clamped at once. */
 INLINE __m256i clamp_to_bytes(const qd_plan *plan, __m256i first, __m256i second)
 {
     const __m256i low = _mm256_set1_epi8((char)(int)plan->low), high = _mm256_set1_epi8((char)(int)plan->high);
@@ -37,9 +37,9 @@ INLINE __m256i clamp_to_bytes(const qd_plan *plan, __m256i first, __m256i second
     return in_order(_mm256_max_epu8(low, _mm256_min_epu8(high, _mm256_packus_epi16(first, second))));
 }
 
-/* Returns false if an input may not be finite. NaN, infinities and values beyond int32 all convert to INT32_MIN, which
- * packs to INT16_MIN, so that is what the loop looks for. A finite but very negative value also gives false, and the
- * general kernel then redoes the patch. */
+/* Returns false if an input might be NaN or infinite. NaN, infinities and values beyond int32 all convert to INT32_MIN,
+ * which packs to INT16_MIN, so that is what the loop looks for. A finite but very negative value also gives false, and
+ * the general kernel then redoes the patch. */
 INLINE bool symmetric_loop(place here, const qd_plan plan, const qd_patch patch, const float *inverses, const float *x,
                            uint8_t *out)
 {
@@ -100,8 +100,8 @@ static bool divide_with_inverses(qd_plan plan, qd_patch patch, size_t groups, co
     return run_symmetric(plan, true, &patch, inverses, x, codes);
 }
 
-/* Returns false if the shortcut does not suit the plan, or met a value that may not be finite. The caller then runs the
- * general kernel. */
+/* Returns false if the shortcut does not suit the plan, or met a value that might be NaN or infinite. The caller then
+ * runs the general kernel. */
 static bool try_symmetric(const qd_plan *plan, const qd_patch *patch, const float *x, void *codes)
 {
     if (patch->length < BLOCK || !is_plain(plan) || plan->after || (plan->codes != QD_I8 && plan->codes != QD_U8))

@@ -3,8 +3,8 @@
 
 #include "core/kernels/vector/table.h"
 
-/* This table borrows the AVX2 matrix product. CPUs without VNNI have fewer execution ports for 512-bit vectors than for
- * 256-bit ones, so a wider version would gain little. */
+/* The table without VNNI borrows the AVX2 matrix product. CPUs without VNNI have fewer execution ports for 512-bit
+ * vectors than for 256-bit ones, so a wider version would gain little. */
 const qd_kernels qd_kernels_avx512 = QD_VECTOR_TABLE("avx512", quantize, qd_matmul_avx2);
 
 const qd_kernels qd_kernels_avx512_vnni = QD_VECTOR_TABLE("avx512-vnni", quantize, qd_matmul_avx512_vnni);

@@ -1,4 +1,5 @@
-/* The members of the scalar table. Vector tables call them for what is too short for a vector. */
+/* The members of the scalar table. Vector tables call them for runs that are too short for their loops, and for element
+ * types that have no vector load. */
 #ifndef QD_CORE_KERNELS_SCALAR_SCALAR_H
 #define QD_CORE_KERNELS_SCALAR_SCALAR_H
 

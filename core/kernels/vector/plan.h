@@ -1,8 +1,9 @@
 /* The formulas of core/plan.h, applied to BLOCK elements at a time.
  *
- * The compiler makes several copies of each loop, with some choices fixed as constants. One choice is whether the
- * patch is strided. Another is whether the plan is plain, which means that it has none of the steps that only
- * TensorFlow and OneFlow use, so that the common conventions do not pay for those. */
+ * The compiler makes several copies of each loop, with some choices fixed as constants. One choice is whether the patch
+ * is strided. Another is whether the plan is plain, which means that it has none of the rarer steps that is_plain
+ * lists, so that the common plans do not pay for those. Only TensorFlow, OneFlow and PyTorch's learnable gradient use
+ * them. */
 #ifndef QD_CORE_KERNELS_VECTOR_PLAN_H
 #define QD_CORE_KERNELS_VECTOR_PLAN_H
 
@@ -224,7 +225,8 @@ INLINE bool quantize_loop(place here, const qd_plan plan, const qd_patch patch, 
     return is_silent(alarm);
 }
 
-/* The copies of the loop for one-byte integer codes, the commonest case, with every choice made at compile time. */
+/* The copies of the loop for one-byte integer codes, the commonest case, with the rounding, the type of the codes and
+ * whether to divide all fixed at compile time. */
 INLINE bool quantize_to_bytes(qd_plan plan, bool divide, const qd_patch *patch, const float *x, void *codes)
 {
     plan.codes = QD_U8; /* Signed codes are stored the same way. */
@@ -233,8 +235,9 @@ INLINE bool quantize_to_bytes(qd_plan plan, bool divide, const qd_patch *patch, 
         plan.rounding = QD_ROUND_EVEN;
         return FOR_PATCH(quantize_loop, true, &plan, patch, x, codes);
     }
-    /* With no zero point to add, the separate rounding step can be left out, which is what this setting does. The
-     * bounds are integers, and the conversion to integers after the clamp rounds to even anyway. */
+    /* With no zero point to add, the separate rounding step can be left out: the bounds are integers, and the
+     * conversion to integers after the clamp rounds to even anyway. QD_ROUND_TO_FORMAT is set only because it makes the
+     * loop skip that step. No float format is involved. */
     plan.rounding = QD_ROUND_TO_FORMAT;
     return FOR_PATCH(quantize_loop, true, &plan, patch, x, codes);
 }
