@@ -1,5 +1,5 @@
-/* The process's side of qd_host. Through it a route takes a work slot, and reads the process's state for /readyz, /info
- * and /metrics. */
+/* Implements qd_host (api/api.h), the callbacks through which a route reaches the server. With them it takes a work
+ * slot, asks whether its client is still there, and reads the process's state for /readyz, /info and /metrics. */
 #ifndef QD_SERVER_HOST_H
 #define QD_SERVER_HOST_H
 

@@ -45,7 +45,8 @@ static size_t printable_length(const uint8_t *text)
     return length > 0 && !is_control && !breaks_or_reorders ? (size_t)length : 0;
 }
 
-/* Appends `text` with JSON's escapes, writing each byte of an unprintable character as \u00XX. A long text is cut. */
+/* Appends `text`, writing each byte of an unprintable character as \u00XX. With `quoted`, it is put in quotes, and its
+ * own quotes and backslashes are escaped. A long text is cut, and ends in "...". */
 static void append_escaped(qd_log_line *line, const char *text, bool quoted)
 {
     const size_t end = qd_min_size(line->size + VALUE_ROOM, sizeof line->text - FIELD_ROOM);

@@ -11,7 +11,8 @@
 
 enum { EXIT_USAGE = 2, TICK_MILLISECONDS = 250, DRAIN_TICK_MILLISECONDS = 5 };
 
-/* After the drain, calls get this long to send a last reply, such as the 503 of a call that was still queued. */
+/* At shutdown, once --drain-timeout has passed, calls get this much longer to send a last reply, such as the 503 of a
+ * call that was still waiting for a work slot. */
 static const double grace_seconds = 1;
 
 static pthread_t main_thread;
@@ -50,7 +51,8 @@ static void reload_tokens(qd_server *server)
         qd_log_say(&server->log, QD_LOG_ERROR, "kept the earlier tokens: %s", err.detail);
 }
 
-/* Waits up to `milliseconds` for a signal, then does the periodic work. Returns false on SIGTERM or SIGINT. */
+/* Waits up to `milliseconds` for a signal, and reloads the tokens on SIGHUP. Then cuts late connections and frees idle
+ * memory. Returns false on SIGTERM or SIGINT. */
 static bool tick(qd_server *server, int milliseconds)
 {
     const int caught = sigtimedwait(&awaited_signals, NULL, &(struct timespec){.tv_nsec = milliseconds * 1000000L});

@@ -15,7 +15,7 @@ typedef struct qd_metrics {
 
 typedef struct qd_request_stats {
     const char *route;  /* The route's pattern, a static string; NULL if no route matched. */
-    const char *method; /* As the client sent it. Unknown methods are counted as "other". */
+    const char *method; /* As the client sent it. All but GET, HEAD, POST, PUT and DELETE are counted as "other". */
     int status;
     double seconds;
     uint64_t received_bytes;

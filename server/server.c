@@ -24,8 +24,9 @@ enum {
     OTHER_FILES = 128,     /* Descriptors that are not client sockets, such as standard error. */
 };
 
-/* A factor is wanted again at once or never, so a larger cache would only fill with stale ones. This holds one for the
- * 8,192 inputs that the attention of a 70B model shares. */
+/* The size of the cache for GPTQ's factored moments. Layers that share an input reuse its factor one after another, and
+ * then never again, so a larger cache would only fill with stale ones. This size holds the factor for 8,192 inputs, as
+ * in the attention of a 70B model. */
 enum { FACTOR_CACHE_BYTES = 192 << 20 };
 
 /* Past this many sockets, each new connection makes the daemon close one that has no call in progress. */

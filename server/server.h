@@ -15,7 +15,8 @@
 typedef enum qd_phase {
     QD_SERVING,
     QD_DRAINING, /* New connections are refused, and each open connection closes after its next reply. */
-    QD_CLOSED,   /* The drain is over, and new calls get 503. */
+    /* The wait for calls to finish is over. New calls get 503, except on routes exempt from load limits. */
+    QD_CLOSED,
 } qd_phase;
 
 typedef struct qd_server {

@@ -17,7 +17,8 @@
 #include "api/formats/text/number_text.h"
 #include "api/formats/text/text.h"
 
-enum { PREVIEW_FROM_BYTES = 512 << 10 }; /* A smaller tensor is still in the CPU's cache when the handler reads it. */
+/* Less data than this gets no preview, since it is still in the CPU's cache when the handler reads it. */
+enum { PREVIEW_FROM_BYTES = 512 << 10 };
 
 typedef enum stage { STAGE_SNIFF, STAGE_HEADER, STAGE_BUFFER, STAGE_STREAM } stage;
 
@@ -35,7 +36,7 @@ struct qd_body_reader {
     qd_buffer buffered;
     size_t header_size; /* 0 unless the file is .npy or safetensors. */
     qd_binary_file file;
-    qd_body binary;           /* The body that `file` makes. */
+    qd_body binary;           /* The format and the entries of `file`, as the sink and the caller get them. */
     qd_element_stream stream; /* `stream.sink` is NULL until a sink or a preview has begun. */
 };
 
@@ -64,7 +65,8 @@ static qd_status check_limit(const qd_body_reader *reader, bool streamed, uint64
                    streamed ? "--max-stream" : "--max-body");
 }
 
-/* Until the format is known the body might be buffered or streamed, so the larger of the two limits applies. */
+/* For use while it is not known whether the body will be streamed. If the route can stream, the larger of --max-body
+ * and --max-stream applies, and otherwise --max-body. */
 static qd_status check_either_limit(const qd_body_reader *reader, uint64_t size, qd_error *err)
 {
     const qd_limits *limits = &reader->options.limits;
@@ -85,8 +87,8 @@ static bool knows_size(const qd_body_reader *reader)
     return !reader->gzip && reader->options.declared_size >= 0;
 }
 
-/* Reserves the buffer for the whole body if Content-Length gives its size. A size in a file's own header is not trusted
- * with memory, so otherwise the buffer grows as bytes arrive. */
+/* Reserves the buffer for the whole body if Content-Length gives its size, which it does not for gzip. Otherwise the
+ * buffer grows as bytes arrive, since the size in a file's own header could be a lie that wastes memory. */
 static qd_status reserve_whole(qd_body_reader *reader, qd_error *err)
 {
     if (!knows_size(reader))

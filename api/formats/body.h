@@ -6,7 +6,7 @@
 #include "core/tensor.h"
 
 typedef enum qd_body_format {
-    QD_BODY_NONE, /* An empty body. */
+    QD_BODY_NONE, /* The body is empty, or only white space. */
     QD_BODY_JSON,
     QD_BODY_CSV,
     QD_BODY_NPY,
@@ -25,7 +25,8 @@ typedef enum qd_entry_kind {
 } qd_entry_kind;
 
 typedef struct qd_entry {
-    const char *name; /* UTF-8. NULL for the one tensor of a JSON array, a table or an .npy file. */
+    /* UTF-8. NULL if the whole body is one tensor: a JSON array or number, a CSV file or an .npy file. */
+    const char *name;
     qd_entry_kind kind;
     bool is_bare; /* The name stood in a query string with no `=` after it. */
     qd_bytes text;
@@ -59,8 +60,12 @@ typedef struct qd_body_options {
     qd_limits limits;
     int64_t declared_size; /* Content-Length, or -1. */
     bool declared_gzip;    /* Whether Content-Encoding says gzip. */
-    qd_body_sink sink;     /* All NULL for none. Formats that cannot stream are buffered even with a sink. */
-    bool is_preview;       /* The sink is given only a large binary body, and the body is buffered as well. */
+    /* All NULL for none. Even with a sink, JSON, CSV, .npz and column-major .npy bodies are buffered, and the sink is
+     * not called. */
+    qd_body_sink sink;
+    /* If set, the body is always buffered. The sink sees it too as it arrives, but only if it is one that could be
+     * streamed and has at least 512 KiB of data. */
+    bool is_preview;
 } qd_body_options;
 
 typedef struct qd_body_reader qd_body_reader; /* The reader, and all that it returns, lives in the context's arena. */
@@ -71,11 +76,11 @@ qd_status qd_body_reader_new(const qd_context *context, const qd_body_options *o
 /* Takes the next bytes, split anywhere. After a failure the reader must not be used again. */
 qd_status qd_body_reader_feed(qd_body_reader *reader, qd_bytes bytes, qd_error *err);
 
-/* A smaller body is dealt with in less time than a wait for a work slot takes. */
+/* A buffered body needs a work slot from this size on. A smaller one takes less time to handle than to queue. */
 enum { QD_MUCH_WORK_FROM_BYTES = 64 << 10 };
 
-/* Whether finishing the body, and computing on it, is enough work to need a work slot. A streamed body never is,
- * because its work was done as it arrived. */
+/* Whether parsing the body and computing on it is enough work to need a work slot. It is for a large buffered body, and
+ * for an .npz file of any size. It never is for a streamed body, whose work was done as it arrived. */
 bool qd_body_reader_has_much_work(const qd_body_reader *reader);
 
 /* Ends the body. If the sink's `begin` was called, `out` is the body that it was given. */

@@ -4,7 +4,7 @@
 
 #include "core/arena.h"
 
-typedef struct qd_gzip qd_gzip; /* All its memory, and zlib's, comes from the arena, so it is never freed. */
+typedef struct qd_gzip qd_gzip; /* All its memory, and zlib's, is freed with the arena. */
 
 qd_status qd_gzip_new(qd_arena *arena, qd_gzip **out, qd_error *err);
 
@@ -16,7 +16,8 @@ qd_status qd_gzip_inflate(qd_gzip *gzip, qd_bytes *input, qd_bytes *out, qd_erro
 qd_status qd_gzip_finish(const qd_gzip *gzip, qd_error *err);
 
 /* Refuses a gzip bomb, with which a small request would cause much work. It fails if the `inflated` size is both over
- * `allowance` and over QD_MAX_GZIP_RATIO times the `compressed` size. No real tensor compresses that well. */
+ * `allowance` and over QD_MAX_GZIP_RATIO times the `compressed` size. Only nearly constant data compresses that
+ * well. */
 qd_status qd_check_inflation(uint64_t compressed, uint64_t inflated, uint64_t allowance, qd_error *err);
 
 #endif

@@ -43,8 +43,8 @@ static qd_status refuse_if_known(qd_bytes bytes, const known_start *known, size_
     return QD_OK;
 }
 
-/* A CSV file's title may be in a legacy code page, so any byte from a tab upwards can be text. No title starts with
- * two 0xFF bytes, though raw numbers such as -1 do. */
+/* Only bytes below 9, the tab, count as binary, because a CSV file's title may be in a legacy code page. So does a
+ * start of two 0xFF bytes, which no title has, though a raw integer such as -1 does. */
 static bool looks_binary(qd_bytes start)
 {
     for (size_t i = 0; i < start.size; i++)
@@ -93,7 +93,8 @@ qd_status qd_check_may_be_csv(qd_bytes text, qd_error *err)
                        "in place of files=");
     if (memchr(text.data, 0, text.size))
         return qd_refuse_binary(text, err);
-    /* These get the status 415, where the CSV reader would give 400, and a client may depend on the status. */
+    /* Text that starts with one of these is refused here, with the HTTP status 415. The CSV reader would refuse it with
+     * 400, and a client may depend on the 415. */
     static const char *const wrapped[] = {"array(", "tensor(", "tf.Tensor(", "<tf.Tensor", "b'", "'{",
                                           "'[",     "\"{",     "\"[[",       "```",        NULL};
     if (qd_known_prefix(text, wrapped) > 0)

@@ -4,7 +4,8 @@
 
 #include "api/formats/body.h"
 
-/* Decodes `text`, and puts a NUL after the result. A `+` becomes `plus`: a space in a query, and itself in a path. */
+/* Decodes `text`, and puts a NUL after the result. Each + is replaced by the byte `plus`: pass ' ' for a query string,
+ * and '+' for a path. */
 qd_status qd_url_decode(qd_arena *arena, qd_bytes text, uint8_t plus, const char *field, qd_bytes *out, qd_error *err);
 
 /* Decodes the text after the `?` into QD_ENTRY_TEXT entries. A `+` becomes a space, a name with no `=` gets empty text,

@@ -15,7 +15,8 @@ typedef struct qd_pieces {
  * tensor, such as one of shape [1000000000, 0], whose brackets alone would be huge. */
 qd_status qd_write_json(const qd_context *context, const qd_value *root, qd_pieces *out, qd_error *err);
 
-/* These append one piece of JSON to a buffer. The first copies `text` as it is, and the second quotes it. */
+/* These append to a buffer of JSON: `text` as it is, `text` escaped and in quotes, or `value` with all that it
+ * holds. */
 qd_status qd_json_append_raw(qd_buffer *out, const char *text, qd_error *err);
 qd_status qd_json_append_string(qd_buffer *out, const char *text, qd_error *err);
 qd_status qd_json_append_value(qd_buffer *out, const qd_kernels *kernels, const qd_value *value, qd_error *err);
@@ -33,7 +34,8 @@ qd_status qd_write_npy(qd_arena *arena, const qd_tensor *tensor, qd_pieces *out,
  * QD_METADATA_MARK there must add it to `root`. */
 qd_status qd_write_safetensors(const qd_context *context, const qd_value *root, qd_pieces *out, qd_error *err);
 
-/* Writes only the header of that file. The caller then streams each tensor's bytes, in the order of the members. */
+/* Writes only the header of such a file, with the tensors in the order of the members, where qd_write_safetensors sorts
+ * them by element size. The caller then streams each tensor's bytes in that order. */
 qd_status qd_write_safetensors_header(const qd_context *context, const qd_value *root, qd_bytes *out, qd_error *err);
 
 typedef struct qd_header_entry {

@@ -15,8 +15,8 @@ typedef struct qd_binding {
 typedef struct qd_binder {
     const qd_context *context;
     size_t count;
-    const qd_binding *main;  /* That of the field with `main` set, or NULL. */
-    const qd_binding *named; /* That of the QD_FIELD_NAMED field, or NULL. */
+    const qd_binding *main;  /* The binding of the field that has `main` set, or NULL. */
+    const qd_binding *named; /* The binding of the QD_FIELD_NAMED field, or NULL. */
     qd_binding bindings[QD_MAX_FIELDS];
 } qd_binder;
 

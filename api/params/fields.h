@@ -46,24 +46,25 @@ typedef struct qd_tensor_arg {
 typedef struct qd_tensors_arg {
     bool given;
     size_t count;
-    qd_entry *items; /* Each has its `tensor`, and a valid `name`, which is NULL in a list. */
+    /* Each has its `tensor`. For QD_FIELD_NAMED each has a checked `name` too; otherwise `name` is NULL. */
+    qd_entry *items;
 } qd_tensors_arg;
 
 typedef enum qd_field_type {
-    QD_FIELD_BOOL,    /* qd_bool_arg */
-    QD_FIELD_INT,     /* qd_int_arg, within `min` and `max` unless both are 0 */
-    QD_FIELD_CHOICE,  /* qd_int_arg: an index into `choices` */
-    QD_FIELD_FLOAT,   /* qd_number_arg, rounded to float32 once */
-    QD_FIELD_DOUBLE,  /* qd_number_arg */
-    QD_FIELD_TEXT,    /* qd_text_arg */
-    QD_FIELD_SESSION, /* qd_text_arg: a valid session id */
-    QD_FIELD_NAME,    /* qd_text_arg: a valid tensor name */
-    QD_FIELD_INTS,    /* qd_ints_arg: one integer or a list, each within `min` and `max` */
-    QD_FIELD_TEXTS,   /* qd_texts_arg: a JSON list, or comma-separated */
-    QD_FIELD_TENSOR,  /* qd_tensor_arg, in the element that it came in; text becomes float32 */
-    QD_FIELD_FLOATS,  /* qd_tensor_arg, converted to float32 */
-    QD_FIELD_CODES,   /* qd_tensor_arg, in the element that it came in; text becomes float64, which holds any code */
-    QD_FIELD_FLOATS_LIST, /* qd_tensors_arg: a JSON list, `name.0`, `name.1`..., or one vector of scalars */
+    QD_FIELD_BOOL,        /* qd_bool_arg */
+    QD_FIELD_INT,         /* qd_int_arg, within `min` and `max` unless both are 0 */
+    QD_FIELD_CHOICE,      /* qd_int_arg: an index into `choices` */
+    QD_FIELD_FLOAT,       /* qd_number_arg, rounded to float32 once */
+    QD_FIELD_DOUBLE,      /* qd_number_arg */
+    QD_FIELD_TEXT,        /* qd_text_arg */
+    QD_FIELD_SESSION,     /* qd_text_arg: a valid session id */
+    QD_FIELD_NAME,        /* qd_text_arg: a valid tensor name */
+    QD_FIELD_INTS,        /* qd_ints_arg: one integer or a list, each bounded as an INT is */
+    QD_FIELD_TEXTS,       /* qd_texts_arg: a JSON list, or comma-separated */
+    QD_FIELD_TENSOR,      /* qd_tensor_arg: a binary file keeps its element type; JSON or a URL gives float32 */
+    QD_FIELD_FLOATS,      /* qd_tensor_arg, converted to float32 */
+    QD_FIELD_CODES,       /* qd_tensor_arg: like TENSOR, but JSON or a URL gives float64, which holds any code */
+    QD_FIELD_FLOATS_LIST, /* qd_tensors_arg: a JSON list, tensors `name.0`, `name.1`..., or the rows of one tensor */
     QD_FIELD_CODES_LIST,  /* qd_tensors_arg: spelt like FLOATS_LIST, with each item read like CODES */
     QD_FIELD_NAMED,       /* qd_tensors_arg: a JSON object of tensors, or every tensor of a safetensors or .npz body */
     QD_FIELD_IGNORED,     /* Accepted, and stored nowhere. */
@@ -78,7 +79,9 @@ struct qd_field {
     size_t offset;
     qd_field_type type;
     bool required;
-    bool main;            /* A tensor that has no name, or is alone in the body, goes to this field. */
+    /* A tensor that has no name goes to this field. So does the only tensor of a safetensors or .npz body, unless the
+     * route has a QD_FIELD_NAMED field. */
+    bool main;
     bool exact_case;      /* For a choice: letter case must match. */
     bool verbatim;        /* For a text: `null` and `None` in a URL are text, and do not mean absent. */
     const char *fallback; /* The default, as a query string would spell it. */

@@ -7,8 +7,8 @@
 
 #include "api/params/fields.h"
 
-/* Unless an upload gives `exclude`, embeddings and the output layer stay unquantized, because model loaders expect them
- * as floats. */
+/* The default of an upload's `exclude`. It leaves embeddings and the output layer unquantized, because model loaders
+ * expect them as floats. */
 #define QD_DEFAULT_EXCLUDE "*embed*,*lm_head*,*wte.weight,*wpe.weight,*shared.weight"
 
 /* A glob also matches its own text, so a name such as "layers[0]" can be given without escaping its brackets. */

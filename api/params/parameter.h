@@ -26,8 +26,8 @@ qd_status qd_read_tensor_arg(const qd_context *context, const qd_field *field, c
 qd_status qd_read_tensor(const qd_context *context, const qd_field *field, const qd_entry *entry, const char *label,
                          qd_tensor *out, qd_error *err);
 
-/* Whether the entry means that the field is absent: JSON's null, or `null` or `None` in a URL where that cannot be a
- * name. */
+/* Whether the entry means that the field is absent. JSON's null always does. So do `null` and `None`, in any letter
+ * case, in a URL or in safetensors metadata, unless the field is a SESSION, a NAME, a TEXTS or `verbatim`. */
 bool qd_entry_is_null(const qd_field *field, const qd_entry *entry);
 
 bool qd_args_equal(qd_field_type type, const void *earlier, const qd_arg *later);

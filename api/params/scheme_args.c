@@ -131,7 +131,7 @@ void qd_put_quantized(qd_value *object, const qd_quantized *quantized)
     qd_put_scheme(object, &quantized->scheme);
     if (quantized->packed)
         qd_put_bool(object, "packed", true);
-    /* `values` alone does not show the shape if it is packed, or if it is empty: in JSON, [0, 3] is just []. */
+    /* `values` alone does not show the shape if it is packed, or empty: in JSON, a tensor of shape [0, 3] is []. */
     if (quantized->packed || (quantized->shape.rank > 1 && qd_shape_count(&quantized->shape) == 0))
         qd_put_shape(object, "shape", &quantized->shape);
 }

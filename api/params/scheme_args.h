@@ -19,13 +19,15 @@ typedef struct qd_scheme_args {
 
 extern const qd_field qd_scheme_fields[]; /* A route includes these in its own list, as a group. */
 
-/* The checked scheme that `args` ask for. What they leave out comes from `base`, or is the default if that is NULL.
- * A dtype of another kind, or another convention, brings its own defaults for the fields that depend on it. */
+/* Gives the scheme that `args` ask for, and checks it. What they leave out comes from `base`, or from the default int8
+ * scheme if `base` is NULL. The exceptions are `unsigned`, `symmetric` and `narrow_range`, which take the defaults of
+ * the resulting dtype and convention, unless `base` differs from its own default there and has the same kind of
+ * dtype. */
 qd_status qd_scheme_from_args(const qd_scheme_args *args, const qd_scheme *base, qd_scheme *out, qd_error *err);
 
 /* Each adds members to `object`. Those of qd_put_scheme, sent back as parameters, give the same scheme. */
 void qd_put_scheme(qd_value *object, const qd_scheme *scheme);
 qd_value *qd_put_report(qd_value *object, const qd_report *report);     /* Adds the member `report`, and returns it. */
-void qd_put_quantized(qd_value *object, const qd_quantized *quantized); /* Adds all that /quantize answers. */
+void qd_put_quantized(qd_value *object, const qd_quantized *quantized); /* Adds /quantize's reply, less any report. */
 
 #endif

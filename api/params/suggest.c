@@ -13,7 +13,8 @@ static bool same_letter(char a, char b)
     return tolower((unsigned char)a) == tolower((unsigned char)b);
 }
 
-/* How many insertions, deletions, changes and swaps of neighbours turn `a` into `b`, ignoring case. */
+/* How many insertions, deletions, changes and swaps of neighbours turn `a` into `b`, ignoring case. Only the first
+ * LONGEST_COMPARED bytes of each count. */
 static size_t edit_distance(const char *a, const char *b)
 {
     const size_t rows = strnlen(a, LONGEST_COMPARED);
@@ -37,7 +38,7 @@ static size_t edit_distance(const char *a, const char *b)
 void qd_suggestion_offer(qd_suggestion *suggestion, const char *name)
 {
     size_t distance = edit_distance(suggestion->word, name);
-    /* Part of a name, such as "bits" for "num_bits", counts as one wrong letter, however much is missing. */
+    /* A word of four or more letters that is part of the name, as "bits" is of "num_bits", counts as one edit away. */
     if (distance > 1 && strlen(suggestion->word) >= 4 && strcasestr(name, suggestion->word))
         distance = 1;
 

@@ -64,7 +64,8 @@ static bool comes_from_elsewhere(const qd_site_headers *headers)
 }
 
 /* Following a link from another site is allowed: the user has to click, and that site cannot read the reply. Loading a
- * frame also counts as "navigate" but takes no click, so Sec-Fetch-Dest must not show a frame. */
+ * frame also counts as "navigate" but takes no click, so Sec-Fetch-Dest must not show a frame. Without the Sec-Fetch
+ * headers the two look alike, and any request that accepts HTML counts as a link. */
 static bool follows_link(const qd_site_headers *headers)
 {
     if (!headers->fetch_site)

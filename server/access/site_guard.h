@@ -17,9 +17,9 @@ typedef struct qd_site_headers {
     const char *accept;
 } qd_site_headers;
 
-/* Returns QD_FORBIDDEN unless both of these hold. Host is an IP address, localhost, `own_host`, or one of
- * `allowed_hosts` (separated by commas; may be NULL). And the request comes from a program, from this daemon's own
- * page, or from a link that the user followed. */
+/* Returns QD_FORBIDDEN unless both of these hold. Host is absent, or is an IP address, localhost, a name that ends in
+ * .localhost, `own_host`, or one of `allowed_hosts` (separated by commas; may be NULL). And the other headers do not
+ * show that another site's page made the request, unless it was by a link that the user followed. */
 qd_status qd_check_site(const qd_site_headers *headers, const char *own_host, const char *allowed_hosts, qd_error *err);
 
 #endif

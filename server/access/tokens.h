@@ -16,7 +16,8 @@ typedef struct qd_token_list {
     size_t count;
 } qd_token_list;
 
-/* Start from `{.path = path, .lock = PTHREAD_MUTEX_INITIALIZER}`. All threads share it. Free `known.items` last. */
+/* Start from `{.path = path, .lock = PTHREAD_MUTEX_INITIALIZER}`. All threads share it. When none uses it any more,
+ * free `known.items`. */
 typedef struct qd_tokens {
     const char *path;
     pthread_mutex_t lock;

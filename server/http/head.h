@@ -20,7 +20,7 @@ typedef struct qd_head {
     const char *expect;
     const char *content_length;
     const char *transfer_encoding;
-    const char *contradicted; /* The name of a header that came twice with different values, or NULL. */
+    const char *contradicted; /* A header that must have one value but came with two, or NULL. */
 } qd_head;
 
 /* Fails if the headers are too long, contradict each other, or leave it unclear where the body ends. The connection

@@ -15,7 +15,7 @@
 #include "server/http/send.h"
 
 /* Many clients read no reply until they have sent their whole body. So that they see why a request was refused, up to
- * this much of its body is read and discarded. */
+ * this much of its body is read and discarded. take_head allows more for a longer body that it has accepted. */
 #define MAX_DISCARDED ((uint64_t)2 << 30)
 
 enum { LONGEST_ID = 64, STATUS_CLIENT_LEFT = 499 };
@@ -120,7 +120,7 @@ static qd_status admit(http_request *request, const qd_head *head, bool is_never
     else if (!request->route || !(request->route->flags & QD_ROUTE_OPEN))
         QD_TRY(qd_tokens_check(&server->tokens, head->authorization, err));
     if (is_never_shed) {
-        /* These routes are exempt from the limits on load, so bodies sent to them could fill the memory. */
+        /* Health checks and the like skip the limits on load, so bodies sent to them could fill the memory. */
         if (head->request.content_length != 0)
             return qd_fail(err, QD_INVALID, NULL, "%s takes no body; send none", request->route->path);
         return QD_OK;
@@ -177,8 +177,9 @@ static enum MHD_Result answer(http_request *request)
     return qd_sender_queue(&request->reply);
 }
 
-/* libmicrohttpd accepts a reply either now or after the whole body, and replying now closes the connection. So a
- * refusal normally waits for the body, unless the client asked first (Expect) or the body is too long to discard. */
+/* Checks the headers and begins the call. libmicrohttpd accepts a reply either now or after the whole body, and
+ * replying now closes the connection. So a refusal waits for the body, unless qd_head_read refused the headers, the
+ * client is waiting for permission to send (Expect), or the body is too long to discard. */
 static enum MHD_Result take_head(http_request *request, const char *method)
 {
     strncat(request->method, *method ? method : "-", sizeof request->method - 1);
@@ -199,8 +200,8 @@ static enum MHD_Result take_head(http_request *request, const char *method)
         return answer(request);
 
     request->length = length;
-    /* A huge body whose length was accepted may be discarded to its end, so that the client still gets the error for,
-     * say, a NaN near its start. */
+    /* A body longer than MAX_DISCARDED gets here only if nothing has failed yet. All of it may then be discarded, so
+     * that the client still gets the error for, say, a NaN near its start. */
     request->discardable = length > MAX_DISCARDED ? length : MAX_DISCARDED;
     qd_connection_expect(request->connection, 0);
     return MHD_YES;

@@ -10,8 +10,8 @@
 
 enum { HUGE_PAGES_FROM = 4 << 20 };
 
-/* Blocks of this size and up come from mmap, and smaller ones from malloc. Under AddressSanitizer every block comes
- * from malloc, where overruns are detected. */
+/* Blocks of MAPPED_FROM bytes and up come from mmap, and smaller ones from malloc. Under AddressSanitizer every block
+ * comes from malloc, where overruns are detected. */
 #ifdef QD_SEPARATE_ALLOCATIONS
 #define MAPPED_FROM SIZE_MAX
 #else

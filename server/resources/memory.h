@@ -13,7 +13,7 @@
 
 enum {
     QD_SMALL_CALL_BYTES = 512 << 10, /* A call counts as small while it uses no more than this. */
-    QD_IDLE_BLOCK_SECONDS = 10,      /* How long a freed block is kept for reuse. */
+    QD_IDLE_BLOCK_SECONDS = 10,      /* The longest that a freed block is kept for reuse. */
     QD_MAX_IDLE_BLOCKS = 256,
 };
 

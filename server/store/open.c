@@ -57,7 +57,7 @@ void qd_store_close(qd_store *store)
         return;
     qd_sweeper_stop(store);
     qd_free_leases(store);
-    /* The writer closes after the readers, because SQLite's last connection copies the log into the main file. */
+    /* The writer closes last, because SQLite's last connection copies the write-ahead log into the main file. */
     qd_connection_pool_close(&store->pool);
     qd_writer_stop(&store->writer);
     if (store->context.database)

@@ -19,7 +19,7 @@ typedef struct qd_store_options {
 typedef struct qd_store_stats {
     /* These four count from the time when the store was opened. */
     _Atomic uint64_t writes;
-    _Atomic uint64_t commits; /* This is below `writes` when several writes have shared a commit. */
+    _Atomic uint64_t commits; /* This is below `writes` when writes have shared a commit, or have failed. */
     _Atomic uint64_t failures;
     _Atomic uint64_t commit_us;
     /* These two are as the last sweep or qd_store_ping found them. */

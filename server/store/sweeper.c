@@ -8,10 +8,13 @@
 
 enum {
     STEP_ROWS = 64,
-    RENEW_EVERY_MS = 250, /* A long sweep renews leases and saves uses this often, so that nothing in use expires. */
+    /* This often during a long sweep, leases are renewed and the times of sessions' last reads are saved, so that
+     * nothing in use expires. */
+    RENEW_EVERY_MS = 250,
 };
 
-/* A step has a budget: roughly, the bytes that its deletions may make the database write. These are their costs. */
+/* A sweep works in steps of one transaction each. A step has a budget: roughly, the bytes that its deletions may make
+ * the database write. These constants are what a deletion costs from that budget. */
 enum {
     /* Deleting a chunk rewrites only the page that has its row. Its other pages are freed without being written. */
     CHUNK_COST_LIMIT = 16384,
@@ -20,7 +23,7 @@ enum {
 };
 
 typedef struct sweep {
-    int64_t step_rows;    /* The most rows that one step deletes. A full disk lowers it. */
+    int64_t step_rows;    /* A step's budget, in units of ROW_COST. A step that finds the disk full halves it. */
     int64_t budget;       /* What the current step may still spend. */
     uint64_t swept_bytes; /* The size of the chunks deleted since the driver last reclaimed space. */
     bool has_more;        /* Another step may find more to do. */
@@ -217,7 +220,8 @@ static qd_status save_batch(qd_txn *txn, void *state, qd_error *err)
 {
     const use_batch *batch = state;
     QD_TRY(exclude_other_sweepers(txn, err));
-    /* Entering a session by its id postpones its expiry, and leaving it saves the row. */
+    /* Entering a session by its id postpones its expiry by the noted read. The row is saved when the next session is
+     * entered, or when the job ends. */
     for (size_t i = 0; i < batch->count; i++)
         QD_TRY(qd_enter_session_by_id(txn, batch->items[i].session, err));
     return QD_OK;

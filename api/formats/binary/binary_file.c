@@ -61,7 +61,8 @@ static inline void reverse_each(uint8_t *data, size_t count, size_t size)
         qd_write_little_endian(__builtin_bswap64(qd_read_little_endian(data, size)) >> (64 - 8 * size), size, data);
 }
 
-/* A constant size lets the compiler turn each copy into one move. */
+/* Reverses the bytes of each element. Each branch passes `size` as a constant, so that the compiler can turn the memcpy
+ * of an element into one instruction. */
 static void swap_bytes(uint8_t *data, size_t count, size_t size)
 {
     if (size == 2)
@@ -98,8 +99,8 @@ static void to_row_major(const qd_shape *shape, size_t size, const uint8_t *sour
     const size_t columns = shape->dims[shape->rank - 1];
     const plane p = {rows, columns, count / rows, count / columns};
     for (size_t middle = 0; middle < count / rows / columns; middle++) {
-        /* `middle` counts through the middle axes in row-major order. This is the same position in column-major
-         * order. */
+        /* `middle` is a position in the axes between the first and the last, counted in row-major order. `reversed` is
+         * the same position, counted in column-major order. */
         size_t reversed = 0;
         for (size_t axis = shape->rank - 2, rest = middle; axis > 0; rest /= shape->dims[axis--])
             reversed = reversed * shape->dims[axis] + rest % shape->dims[axis];

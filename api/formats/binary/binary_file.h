@@ -6,24 +6,28 @@
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "tensors are used where they lie in little-endian files");
 
-/* The advice at the end of every error about a binary body that is cut short. The usual cause is `curl -d`, which
+/* The advice that ends the errors about a binary body that is cut short or damaged. The usual cause is `curl -d`, which
  * drops bytes. */
 #define QD_SEND_IT_WHOLE "send the whole file, with curl's --data-binary @FILE or -T FILE and not -d"
 
 typedef struct qd_binary_file {
-    qd_entries entries; /* The tensors come first, in the order of their bytes. They have no data yet. */
+    /* The tensors come first, in the order of their bytes, and then any metadata. A tensor's `data` is NULL until
+     * qd_binary_file_attach sets it. */
+    qd_entries entries;
     size_t data_size;
     bool big_endian;
-    bool column_major; /* Set only if the order makes a difference, which takes two dimensions longer than 1. */
+    /* Whether the elements are in Fortran order. It stays false if that is the same as C order, as it is for an empty
+     * tensor, or one with at most one dimension longer than 1. */
+    bool column_major;
 } qd_binary_file;
 
-/* Safetensors: a length in eight bytes, and that much JSON. */
+/* A safetensors header is a length in eight bytes, followed by that many bytes of JSON. */
 
 #define QD_SAFETENSORS_METADATA "__metadata__"
 
 enum { QD_SAFETENSORS_PREFIX = 8 };
 
-/* Sets `out` to the size of the header, given at least the file's first QD_SAFETENSORS_PREFIX bytes. */
+/* Sets `out` to the size of the header, including the eight bytes of its length. `start` must hold at least those. */
 qd_status qd_safetensors_header_size(qd_bytes start, size_t *out, qd_error *err);
 
 /* Reads the whole header. The entries are the tensors in the order of their data, and then the metadata. None of
@@ -34,7 +38,8 @@ qd_status qd_safetensors_read_header(qd_arena *arena, qd_bytes header, qd_binary
 
 #define QD_NPY_MAGIC "\x93NUMPY"
 
-/* Sets `out` to the size of the header, given at least the first 12 bytes of the file. A shorter file is refused. */
+/* Sets `out` to the size of the header, counted from the file's first byte. Fails if `start`, the beginning of the
+ * file, has fewer than 12 bytes. */
 qd_status qd_npy_header_size(qd_bytes start, const char *field, size_t *out, qd_error *err);
 
 /* Reads the whole header, which describes one unnamed tensor. */
@@ -45,8 +50,8 @@ qd_status qd_npz_read(qd_arena *arena, qd_bytes archive, size_t max_body, qd_ent
 
 /* What the readers share. */
 
-/* Refuses a shape from a file's header if its size overflows. It also bounds the other dimensions of an empty tensor,
- * which no data has to back up. */
+/* Refuses a shape that a client stated if it has too many dimensions or its size overflows. An empty tensor can claim
+ * huge dimensions without sending any data, so its nonzero ones may multiply to QD_MAX_EMPTY_EXTENT at most. */
 qd_status qd_claimed_shape_check(const qd_shape *shape, const char *field, qd_error *err);
 
 /* Fails if two of the entries have one name. */

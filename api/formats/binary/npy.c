@@ -66,7 +66,7 @@ static bool take_length(qd_bytes *text, size_t *out)
     return found;
 }
 
-/* The rank may come out above QD_MAX_RANK, with the extra lengths dropped. qd_shape_check later refuses it. */
+/* The rank may come out above QD_MAX_RANK, and `dims` is then incomplete. qd_shape_check later refuses that rank. */
 static bool take_shape(qd_bytes *text, qd_shape *out)
 {
     if (!take(text, "("))

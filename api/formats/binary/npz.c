@@ -26,8 +26,8 @@ static qd_status fail_in_libzip(zip_error_t *error, const char *field, qd_error 
                    zip_error_strerror(error));
 }
 
-/* The size of the directory that the end record at `at` claims. It is 0 if the claim is impossible, as when a
- * tensor's bytes merely look like an end record. */
+/* A zip archive closes with an end record, which gives the size of its directory of members. This returns the size that
+ * the record at `at` claims, or 0 if the claim is impossible, as when a tensor's bytes merely look like a record. */
 static uint64_t claimed_directory_size(qd_bytes archive, size_t at)
 {
     const uint8_t *record = archive.data + at;

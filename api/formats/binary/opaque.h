@@ -5,12 +5,13 @@
 
 #include "core/tensor.h"
 
-/* Stores hold the index of a row, so new rows go at the end. Row 0 stands for every type that is not opaque. */
+/* A stored weight names its type by an index into this table, so new entries go at the end. Index 0 stands for every
+ * type that is not opaque. */
 static const struct qd_opaque_dtype {
     const char *safetensors_dtype;
     const char *name;
     qd_element element;
-    size_t bits; /* Fewer than 8 are packed along the last dimension. */
+    size_t bits; /* The width of one value. Values narrower than a byte are packed along the last dimension. */
 } qd_opaque_dtypes[] = {
     {.bits = 8},
     {"F8_E8M0", "float8_e8m0fnu", QD_U8, 8},
@@ -31,7 +32,8 @@ static inline qd_status qd_check_not_opaque(size_t opaque_dtype, const char *nam
                    qd_opaque_dtypes[opaque_dtype].safetensors_dtype);
 }
 
-/* The shape that the file gives a tensor whose integers have `shape`. */
+/* Returns the shape to write in a safetensors header, given the `shape` of the unsigned integers that stand in for the
+ * tensor. The two differ only for packed types, where the header counts values and not bytes. */
 static inline qd_shape qd_opaque_shape(size_t opaque_dtype, const qd_shape *shape)
 {
     qd_shape unpacked = *shape;

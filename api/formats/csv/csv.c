@@ -19,7 +19,7 @@ typedef struct row_summary {
     size_t filled;        /* How many cells are not empty. */
     size_t last_filled;   /* The column of the last cell that is not empty, counted from 1. */
     size_t leading_empty; /* How many empty cells the row starts with. */
-    bool has_value;       /* Some cell is a number, or was meant as one. */
+    bool has_value;       /* Some cell is a number, or looks like a value, such as 12% or NA. */
 } row_summary;
 
 typedef struct place {
@@ -126,8 +126,8 @@ static qd_separator find_separator(qd_bytes text, size_t *line_count)
     }
     if (highest != QD_SEPARATOR_NONE)
         return highest;
-    /* No line of data showed a separator, which happens when rows start with names or numbers are spelt wrongly. The
-     * last line decides, since it is the least likely to be a title. */
+    /* No line of data showed a separator. That happens with a single column, with rows that start with a name and a
+     * space, and with misspelt numbers. The last line decides, since it is the least likely to be a title. */
     highest = qd_line_separator(last);
     return highest == QD_SEPARATOR_SPACES && !summarize(last, highest).has_value ? QD_SEPARATOR_NONE : highest;
 }
@@ -167,8 +167,9 @@ static size_t label_columns(const row_summary *header)
     return header->leading_empty + header->filled == end ? header->leading_empty : header->leading_empty > 0;
 }
 
-/* R puts row names in quotes and numbers without, so a quoted first cell in a row that ends unquoted is a name. The
- * exception is a cell with a comma in it, which may be a number that was quoted for its decimal comma. */
+/* R quotes its header and its row names, but not its numbers. So if the header starts with a quote, a quoted first cell
+ * in a row that ends unquoted is a name. The exception is a cell with a comma in it, which may be a number that was
+ * quoted for its decimal comma. */
 static bool starts_with_quoted_name(const csv_reader *r, qd_bytes line)
 {
     const qd_bytes cell = first_cell(line, r->separator);
@@ -177,7 +178,7 @@ static bool starts_with_quoted_name(const csv_reader *r, qd_bytes line)
 }
 
 /* Whether the first column holds row names that have no header cell, as R's write.table saves them. The header must be
- * one cell short, and every row must start with a word or a quoted name. */
+ * one cell short, and every row must start with a quoted name. Under a header of several cells, a bare word will do. */
 static bool has_unheaded_names(const csv_reader *r)
 {
     if (r->header.filled == 0 || r->header.cells != r->header.filled || r->header.cells + 1 != r->first_summary.cells)
@@ -201,11 +202,12 @@ static qd_status find_first_row(csv_reader *r, qd_bytes text, qd_error *err)
         if (!next_line(&l))
             return fail_without_numbers(text, err);
         row = summarize(l.line, r->separator);
-        /* A row with a value is data, unless its first cell is empty, as in pandas' header ",0,1". Once a header has
-         * been seen, even such a row is data, with its first value or its label missing. */
+        /* A row with a value is data, unless its first cell is empty, as in pandas' header ",0,1". Below a header that
+         * has label columns or several names, even such a row is data, with its first value or label missing. */
         if (row.has_value && (row.leading_empty == 0 || r->labels || r->header.filled > 1))
             break;
-        /* This row becomes the header, unless it only names the label columns, as pandas does below a header. */
+        /* This row becomes the header. The exception is below a header with label columns, where a row is passed over
+         * if it fills only one cell, or only those columns: pandas writes the index's names in such a row. */
         if (!r->labels || (row.filled > 1 && row.last_filled > r->labels)) {
             r->header = row;
             r->header_row = l;

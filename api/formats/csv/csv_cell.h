@@ -4,7 +4,8 @@
 
 #include "core/common.h"
 
-/* If a line contains several of these, the one that is last in this list is taken as its separator. */
+/* If a line contains several of these, the one that is last in this list is taken as its separator. A tab does not
+ * count if it only pads a comma or a semicolon. */
 typedef enum qd_separator {
     QD_SEPARATOR_NONE,
     QD_SEPARATOR_SPACES,
@@ -27,7 +28,8 @@ typedef struct qd_cells {
 /* Gives the next cell, without its padding and quotes. Returns false at the end of the line. */
 bool qd_cells_next(qd_cells *cells, qd_bytes *out);
 
-/* The decimal mark that a number's spelling implies. The last two are for a mark that could also set off thousands. */
+/* The decimal mark that a number's spelling implies. _OR_THOUSANDS means that it could also be a thousands
+ * separator. */
 typedef enum qd_mark {
     QD_MARK_NONE,
     QD_MARK_POINT,

@@ -132,8 +132,8 @@ static qd_status read_array(array_reader *r, size_t depth)
     return QD_OK;
 }
 
-/* Returns an upper bound on the count of numbers, from the count of commas. The commas of each block are counted in a
- * single byte, which lets the compiler vectorize the loop. */
+/* Returns an upper bound on the count of numbers, from the count of commas. Each block is short enough for its count to
+ * fit a uint8_t, which lets the compiler vectorize the loop. */
 static size_t most_numbers_in(qd_bytes text)
 {
     enum { BLOCK = 240 };

@@ -59,7 +59,8 @@ qd_status qd_json_append_string(qd_buffer *out, const char *text, qd_error *err)
     return QD_OK;
 }
 
-/* Looking up an int8 code takes 1 ns. to_chars takes 7 ns, which would add a quarter to a large JSON /quantize. */
+/* The decimal text of each integer from -SMALL to SMALL. Copying one from here takes 1 ns. Printing it with to_chars
+ * takes 7 ns, which would add a quarter to the time of a large JSON /quantize. */
 static struct {
     char text[7];
     uint8_t length;

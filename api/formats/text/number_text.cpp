@@ -68,8 +68,9 @@ template <typename Float> const char *parse(const char *first, const char *last,
     return at;
 }
 
-/* Prints as Python does: with an exponent below 0.0001 and from 10^16 up, and without one in between. The fixed format
- * of to_chars is not used because it prints a large float's exact digits: 999999986991104 for 1e15. */
+/* Prints as Python does: without an exponent for 0 and for magnitudes from 0.0001 to just under 10^16, and otherwise
+ * with one. The fixed format of to_chars is not used, as it prints a large float's exact digits: 999999986991104 for
+ * 1e15. */
 template <typename Float> char *print(Float value, char *out)
 {
     char *const end = std::to_chars(out, out + QD_NUMBER_TEXT_SIZE, value, std::chars_format::scientific).ptr;

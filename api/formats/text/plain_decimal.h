@@ -17,7 +17,7 @@ enum {
 #ifdef __SSE2__
 #include <emmintrin.h>
 
-/* Loads 16 bytes into `out`, each less '0'. Returns a mask in which bit i is set if byte i is a digit. */
+/* Loads 16 bytes into `out`, and subtracts '0' from each. Returns a mask in which bit i is set if byte i is a digit. */
 static inline uint64_t qd_load_digits(const char *at, __m128i *out)
 {
     const __m128i nine = _mm_set1_epi8(9);
@@ -38,9 +38,10 @@ static inline double qd_fraction_of(__m128i digits, int length)
     return parts[0] + parts[1];
 }
 
-/* Reads the number at `at` into `out`, and returns where its comma is. The result is the same as qd_parse_float's.
- * Returns NULL if the text has another form, or lies so near halfway between two floats that the shortcut cannot tell
- * which way it rounds. The caller then uses qd_parse_float. */
+/* Reads the number at `at` into `out`, and returns where the comma after it is. QD_PLAIN_DECIMAL_ROOM bytes must be
+ * readable at `at`. The result is the same as qd_parse_float's. Returns NULL if the text has another form, or lies so
+ * near halfway between two floats that the shortcut cannot tell which way it rounds. The caller then uses
+ * qd_parse_float. */
 static inline const char *qd_read_plain_decimal(const char *at, float *out)
 {
     const uint32_t negative = *at == '-';

@@ -56,7 +56,8 @@ qd_status qd_text_decode(qd_arena *arena, qd_bytes text, qd_bytes *out, qd_error
 /* For qsort: orders structs whose first member is a name, as a `const char *`. */
 int qd_compare_names(const void *a, const void *b);
 
-/* Sets `*out` to a name that two of `count` such structs have, or to NULL. The structs have `size` bytes each. */
+/* Sets `*out` to a name that occurs twice in `items`, or to NULL. `items` is `count` structs of `size` bytes each,
+ * whose first member is the name. */
 qd_status qd_find_repeated_name(qd_arena *arena, const void *items, size_t count, size_t size, const char **out,
                                 qd_error *err);
 

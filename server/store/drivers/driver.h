@@ -9,7 +9,8 @@
 typedef enum qd_access {
     QD_ACCESS_READ,
     QD_ACCESS_WRITE,
-    QD_ACCESS_REMOVE, /* A write that must succeed on a full disk, such as a deletion. */
+    /* A write, such as a deletion, that may use the space reserved for a full disk, and ignores --max-stored. */
+    QD_ACCESS_REMOVE,
     QD_ACCESS_DIRECT, /* No transaction is begun, because VACUUM and checkpoints cannot run inside one. */
 } qd_access;
 
@@ -21,8 +22,9 @@ typedef struct qd_sql_argument {
 
 enum { QD_SQL_MAX_ARGUMENTS = 12, QD_SQL_MAX_STATEMENTS = 96 };
 
-/* `text` must be a string literal, because its address is the key of the prepared statement. It uses only SQL that both
- * databases accept, with the arguments $1, $2, ..., except that it may end in " FOR UPDATE". */
+/* `text` must be a string literal, because its address is the key of the prepared statement. Its arguments are written
+ * $1, $2 and so on. A statement that runs on both databases must be SQL that both accept, with one exception: it may
+ * end in " FOR UPDATE", which the SQLite driver drops. */
 typedef struct qd_statement {
     const char *text;
     const qd_sql_argument *arguments;
@@ -35,7 +37,7 @@ typedef struct qd_driver qd_driver;
 typedef struct qd_database {
     const qd_driver *driver;
     const char *kind;
-    /* Other processes write to the database too. Otherwise one connection does all the writing. */
+    /* True for PostgreSQL, where other processes may write too. If false, one connection does all the writing. */
     bool is_shared;
     size_t default_connections; /* The size of the pool. If it is 0, the writing connection also reads. */
 } qd_database;
@@ -75,7 +77,9 @@ struct qd_driver {
     /* Gives a positive number that this database has never given before. */
     qd_status (*new_id)(qd_sql_connection *connection, int64_t *id, qd_error *err);
 
-    /* Gives some of the space of deleted rows back to the file system. Call it outside any transaction. */
+    /* Recovers the space of deleted rows: SQLite shrinks its file a little, and PostgreSQL vacuums if that is due.
+     * `swept_bytes` were deleted since the last call, and `*has_more` asks for another. Call it outside any
+     * transaction. */
     qd_status (*reclaim)(qd_sql_connection *connection, uint64_t swept_bytes, bool *has_more, qd_error *err);
 };
 

@@ -17,9 +17,10 @@ enum {
     ID_BLOCK = 64, /* The sequence `ids` rises in steps of this size, so one nextval gives this many ids. */
     CONNECTIONS = 8,
     MIGRATION_MS = 3600000,
-    VACUUM_BYTES = 1 << 20, /* A vacuum is run once this much has been swept, or the disk has been full. */
+    VACUUM_BYTES = 1 << 20, /* A vacuum is wanted once this much has been swept, or the disk has been full. */
     VACUUM_GAP_MS = 2000,
-    SHORT_OF_SPACE_MS = 60000, /* For this long after the disk was full, vacuums do not wait for VACUUM_GAP_MS. */
+    /* For this long after a vacuum for a full disk, sweeping VACUUM_BYTES starts the next one without the usual gap. */
+    SHORT_OF_SPACE_MS = 60000,
 };
 
 typedef struct postgres_database {

@@ -16,9 +16,9 @@ enum {
     BINARY = 1,
 };
 
-/* The timeouts keep a call from waiting for ever. Sequential scans are off because every statement has an index, and a
- * scan planned while a table was small would stay in use after it grew. synchronous_commit must be on, whatever the
- * server's default, or a crash could lose a commit that a client was told of. */
+/* The timeouts keep a call from waiting for ever. Sequential scans are off because every lookup has an index, and a
+ * scan planned while a table was small would stay in use after it grew. synchronous_commit is turned on if the server
+ * has it off, or a crash could lose a commit that a client was told of. */
 static const char session_settings[] =
     "SET search_path = quantd; SET client_min_messages = error;"
     "SET lock_timeout = '20s'; SET statement_timeout = '30s'; SET idle_in_transaction_session_timeout = '30s';"

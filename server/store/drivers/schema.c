@@ -1,7 +1,8 @@
 #include "server/store/drivers/driver.h"
 
-/* The two databases differ only in their names for three types: a 64-bit integer, text that sorts by its bytes, and raw
- * bytes. Large columns come last, so that SQLite can read the other columns without reading those. */
+/* The tables that both databases have. The macro's arguments are a database's names for three types: a 64-bit integer,
+ * text that sorts by its bytes, and raw bytes. Large columns come last, so that SQLite can read the other columns
+ * without reading those. */
 
 // clang-format off
 #define FIRST_TABLES(INTEGER, TEXT, BYTES)                                                                             \

@@ -9,10 +9,12 @@
 #include "server/store/drivers/sqlite_space.h"
 
 enum {
-    SPARE_PAGES = 64, /* The file is not shrunk unless it has more free pages than this. */
+    SPARE_PAGES = 64, /* Shrinking starts when the file has more free pages than this, and then releases them all. */
     READERS = 16,
     MOST_CACHED_PAGES = 256, /* This many pages make the 4 MiB of the writer's cache_size. */
-    IDS_AHEAD = 1 << 20,     /* The stored ceiling of ids is raised by this much at a time, so few commits write it. */
+    /* The table `ids` holds a ceiling above the ids in use. It is set this far ahead, so that few commits must raise
+     * it. */
+    IDS_AHEAD = 1 << 20,
 };
 
 typedef struct sqlite_database {
@@ -177,8 +179,8 @@ static qd_status prepare_commit(sqlite_connection *connection, int64_t *id_ceili
 {
     if (!connection->space.file)
         return QD_OK;
-    /* A removal skips raising the ceiling, which could need disk space. That is safe because a removal takes ids only
-     * for leases and receipts, and clients never see those ids. */
+    /* A QD_ACCESS_REMOVE transaction does not raise the stored ceiling of ids, which could need disk space. That is
+     * safe because it takes ids only for leases and receipts, and clients never see those ids. */
     if (connection->last_id > *id_ceiling && connection->base.access == QD_ACCESS_WRITE) {
         *id_ceiling = connection->last_id + IDS_AHEAD;
         const qd_sql_argument ceiling = {.type = QD_SQL_INTEGER, .integer = *id_ceiling};
@@ -198,7 +200,8 @@ static qd_status commit(qd_sql_connection *base, qd_error *err)
         connection->id_ceiling = id_ceiling;
         return QD_OK;
     }
-    /* If only the fsync failed, the commit is already in the log, and recovery after a crash might find it. */
+    /* If only the fsync failed, the commit is already in the write-ahead log, and recovery after a crash might find
+     * it. */
     if (sqlite3_extended_errcode(connection->handle) == SQLITE_IOERR_FSYNC)
         qd_set_error(err, QD_OUTCOME_UNKNOWN, NULL,
                      "the store's disk failed during the commit, so the call may or may not count; repeat it with the "
@@ -224,8 +227,8 @@ static qd_status reclaim(qd_sql_connection *base, uint64_t swept_bytes, bool *ha
     if (*has_more) {
         qd_sqlite_prepare_log(&connection->space);
         connection->has_shrunk = true;
-        /* Each page that the vacuum moves is written to the log, along with the page that points to it. On a nearly
-         * full disk, the log's reserved space has room for 48 such moves. */
+        /* Each page that the vacuum moves is written to the write-ahead log, along with the page that points to it. On
+         * a nearly full disk, the log's reserved space has room for 48 such moves. */
         const bool is_short = qd_sqlite_is_short_of_space(&connection->space);
         return run_script(connection, is_short ? "PRAGMA incremental_vacuum(48)" : "PRAGMA incremental_vacuum(256)",
                           err);
@@ -255,8 +258,8 @@ static qd_status set_up_writer(sqlite_connection *connection, qd_error *err)
 {
     int64_t version = 0;
     QD_TRY(read_number(connection, "PRAGMA user_version", &version, err));
-    /* qd_sqlite_claim checked the version in the main file, but a newer quantd that crashed may have left its version
-     * in the log alone. Closing must then not copy the log into the file. */
+    /* qd_sqlite_claim checked the version in the main file, but a newer quantd that crashed may have written its
+     * version only to the write-ahead log. Closing must then not copy that log into the file. */
     if (connection->space.file && qd_sqlite_check_version(connection->space.file->path, version, err) != QD_OK) {
         sqlite3_db_config(connection->handle, SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1, NULL);
         return qd_failure(err);

@@ -89,8 +89,8 @@ void qd_sqlite_prepare_log(qd_sqlite_space *space)
 {
     if (!space->file)
         return;
-    /* Both counts start at 0, so the first call always empties the log, where a crash may have left any number of
-     * frames. */
+    /* `log_frames` and `next_checkpoint` both start at 0, so the first call always runs a checkpoint. That is needed
+     * because a crash may have left any number of frames in the log. */
     if (space->log_frames >= space->next_checkpoint)
         empty_log(space, SQLITE_CHECKPOINT_RESTART);
     else if (space->log_frames >= LOG_RESERVE / FRAME_BYTES && qd_sqlite_is_short_of_space(space))

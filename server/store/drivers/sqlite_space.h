@@ -1,8 +1,8 @@
-/* Manages the disk space of a SQLite store, for its writing connection.
+/* Manages the disk space of a SQLite store, for its writing connection. "The log" here is SQLite's write-ahead log.
  *
- * On a full disk even a DELETE fails, since it goes through the write-ahead log first. Two rules prevent that: the log
- * file is kept longer than its contents, and no commit is made until the main file has room for it. A checkpoint can
- * therefore always empty the log into the main file, and the emptied log has room for a deletion. */
+ * On a full disk even a DELETE fails, since it goes through the log first. Two rules prevent that: the log file is kept
+ * longer than its contents, and no write but a removal (QD_ACCESS_REMOVE) is committed until the main file has room for
+ * it. A checkpoint can therefore empty the log into the main file, and the emptied log has room for a deletion. */
 #ifndef QD_SERVER_STORE_DRIVERS_SQLITE_SPACE_H
 #define QD_SERVER_STORE_DRIVERS_SQLITE_SPACE_H
 
@@ -28,8 +28,8 @@ void qd_sqlite_watch_log(qd_sqlite_space *space);
 
 bool qd_sqlite_is_short_of_space(const qd_sqlite_space *space);
 
-/* Call this before a transaction. It empties the log if the log is long or the disk is full, and extends the log file
- * to leave room for a deletion. */
+/* Call this before a transaction. It tries to empty the log if the log is long or the disk is full or nearly so, and to
+ * extend the log file to leave room for a deletion. A failure is not reported. */
 void qd_sqlite_prepare_log(qd_sqlite_space *space);
 
 /* Call this before a commit. It extends the main file to fit `pages`, and returns false if the disk is full. */

@@ -7,9 +7,11 @@
 
 /* These numbers are stored in the database, so they must not change. */
 typedef enum qd_blob_stage {
-    QD_BLOB_STAGED = 0,    /* The blob still takes chunks. Its bytes count against the quota, but in no session. */
-    QD_BLOB_PUBLISHED = 1, /* The blob is complete. Its bytes count in the size of each record that points to it. */
-    QD_BLOB_DELETING = 2,  /* The sweeper has deleted some of the blob's chunks, so no record may point to it. */
+    QD_BLOB_STAGED = 0, /* The blob still takes chunks. Its bytes count against the quota, but in no session. */
+    /* A record has pointed to the blob, and only a history's blob may still gain chunks. Its bytes count in the size of
+     * each record that points to it. */
+    QD_BLOB_PUBLISHED = 1,
+    QD_BLOB_DELETING = 2, /* The sweeper has deleted some of the blob's chunks, so no record may point to it. */
 } qd_blob_stage;
 
 /* Creates an empty blob. The sweeper deletes it unless this transaction also attaches it or leases it. */

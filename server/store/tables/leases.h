@@ -6,7 +6,7 @@
 
 #include "api/store.h"
 
-/* Deletes the leases that have ended, and renews the others. Only the sweeper may call this. */
+/* Deletes the leases that have ended and, on PostgreSQL, renews those that are due. Only the sweeper may call this. */
 qd_status qd_update_leases(qd_store *store, qd_error *err);
 
 /* Frees the memory of all leases, once the sweeper has stopped. */

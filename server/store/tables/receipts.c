@@ -1,8 +1,8 @@
 /* The table `receipts`: implements the receipt functions of api/store.h.
  *
- * The table has no column for headers. A receipt with headers has a second row, with the headers as its body, under the
- * key with a newline in front, which no client can send. A new column would need a new schema version, and older
- * replicas that share the database would then stop. As it is, they ignore the second row, and sweep it like any
+ * The table has no column for a reply's HTTP headers, so they are stored as the body of a second row. That row's key is
+ * a newline followed by the receipt's key, which no client can send. A new column would need a new schema version, and
+ * older replicas that share the database would then stop. As it is, they ignore the second row, and sweep it like any
  * other. */
 #include <stdio.h>
 

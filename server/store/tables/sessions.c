@@ -4,8 +4,8 @@
 
 #define SESSION_COLUMNS "id, name, created_ms, ttl_seconds, expires_ms, calibrators, weights, size"
 
-/* After a read of a session that would expire this soon, the sweeper is woken to save the new expiry at once. Otherwise
- * another replica, which cannot see this one's notes, might find the session expired. */
+/* A read postpones a session's expiry only in this process's memory, until the sweeper saves it. If the session would
+ * expire this soon, the sweeper is woken at once, or another replica might find the session expired. */
 enum { EXPIRING_SOON_MS = 5000 };
 
 static int64_t expiry_after(int64_t used_ms, int64_t ttl_seconds)

@@ -1,5 +1,5 @@
-/* A bounded set of connections, each opened when it is first needed. PostgreSQL runs every job on one of these, and
- * SQLite its reads. */
+/* A bounded set of connections, each opened when it is first needed. With PostgreSQL every job runs on one of these,
+ * and with a SQLite file every read does. A store in memory uses none. */
 #ifndef QD_SERVER_STORE_TRANSACTIONS_CONNECTION_POOL_H
 #define QD_SERVER_STORE_TRANSACTIONS_CONNECTION_POOL_H
 

@@ -52,10 +52,11 @@ struct qd_txn {
     int64_t now_ms;
     qd_session_row session;
     int64_t added_sessions, added_bytes; /* These are added to the table `totals` when the job ends. */
-    size_t sent_bytes;                   /* The size of all arguments so far, which bounds a group commit. */
-    bool needs_sweep;                    /* The job has left rows for the sweeper to delete. */
-    /* A failed statement may have made the database abort the transaction. Every later statement therefore fails with
-     * the same error, even if the caller ignored the first. Until then, this error's status is QD_OK. */
+    /* The bytes of text and binary arguments so far, which bound a group commit. */
+    size_t sent_bytes;
+    bool needs_sweep; /* The job has left rows for the sweeper to delete. */
+    /* The error of a statement that has failed; its status is QD_OK if none has. The failure may have made the database
+     * abort the transaction, so the job's later statements fail with the same error, even if it ignored the first. */
     qd_error breakage;
 };
 
@@ -75,8 +76,8 @@ static inline qd_sql_argument qd_sql_bytes(qd_bytes bytes)
                              .bytes = {bytes.size ? bytes.data : (const uint8_t *)"", bytes.size}};
 }
 
-/* Runs a statement up to its first row. `text` must be a string literal to compile, so nothing that a client sent can
- * become SQL. */
+/* Runs a statement up to its first row. The macro compiles only if `text` is a string literal, so nothing that a client
+ * sent can become SQL. */
 #define QD_SQL(txn, err, text, ...)                                                                                    \
     qd_sql_run(                                                                                                        \
         (txn),                                                                                                         \
@@ -93,7 +94,8 @@ static inline bool qd_sql_has_row(const qd_txn *txn)
     return txn->connection->has_row;
 }
 
-/* These read a column of the current row. A view is valid until the next row or statement; the last two copy. */
+/* These read a column of the current row. What qd_column_view gives is valid until the next row or statement.
+ * qd_column_bytes and qd_column_text copy the value into `arena`. */
 int64_t qd_column_int(qd_txn *txn, int column);
 qd_status qd_column_view(qd_txn *txn, int column, qd_bytes *out, qd_error *err);
 qd_status qd_column_bytes(qd_txn *txn, int column, qd_arena *arena, qd_bytes *out, qd_error *err);

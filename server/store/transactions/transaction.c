@@ -52,7 +52,8 @@ qd_status qd_measure_totals(qd_txn *txn, void *state, qd_error *err)
     return QD_OK;
 }
 
-/* Adds the job's `added_sessions` and `added_bytes` to the counts. Gives QD_FULL if that exceeds a quota. */
+/* Adds the job's `added_sessions` and `added_bytes` to the table `totals`. Gives QD_FULL if a count has grown and is
+ * above its quota, except that QD_ACCESS_REMOVE may exceed the quota of bytes. */
 static qd_status update_totals(qd_txn *txn, qd_error *err)
 {
     if (txn->added_sessions == 0 && txn->added_bytes == 0)

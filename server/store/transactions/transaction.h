@@ -21,11 +21,13 @@ typedef struct qd_txn_job {
     sem_t is_done;
 } qd_txn_job;
 
-/* To begin, `txn` needs its context and its connection, and is otherwise zero. Several jobs may run before the end. */
+/* Before qd_txn_begin, set the `context` and `connection` of `txn`, and zero the rest. qd_txn_run may then be called
+ * for several jobs, starting with `first`. */
 qd_status qd_txn_begin(qd_txn *txn, const qd_txn_job *first, qd_error *err);
 void qd_txn_run(qd_txn *txn, qd_txn_job *job);
 
-/* Commits if the first job is a write that has succeeded, and otherwise rolls back. A failed commit fails that job. */
+/* Commits if the first job is a write or a removal that has succeeded, and otherwise rolls back. A failed commit fails
+ * that job. Does nothing for QD_ACCESS_DIRECT, which began no transaction. */
 void qd_txn_end(qd_txn *txn, qd_txn_job *first);
 
 /* Writes any changes in `txn->session` to the database, and clears it. */

@@ -6,8 +6,8 @@
 /* A group takes no more followers once it has this many jobs, or has written this many bytes. */
 enum { GROUP_JOBS = 64, GROUP_BYTES = 2 << 20 };
 
-/* Takes the first job of the queue, or returns NULL. Any job may lead a group, but only a write may follow. If there is
- * none to lead, the writer becomes idle. */
+/* Takes the first job of the queue, or returns NULL. With `to_lead` any job will do, and an empty queue makes the
+ * writer idle. Without it the job is to join a running group, so it is taken only if it is a QD_ACCESS_WRITE. */
 static qd_txn_job *take_job(qd_writer *writer, bool to_lead)
 {
     QD_HOLD(&writer->mutex);
