@@ -12,7 +12,8 @@ typedef struct qd_long_calls qd_long_calls;
 typedef struct qd_weight_cache qd_weight_cache;
 typedef struct qd_threshold_cache qd_threshold_cache;
 
-/* What the routes need from the process that runs them. Any function may be NULL, and is then skipped. */
+/* What the routes need from the process that runs them. Any function may be NULL, and is then skipped, except that
+ * `take_work_slot` needs `release_work_slot`. */
 typedef struct qd_host {
     /* A call does heavy work between these two, so that only a bounded number of calls compute at once. Taking a slot
      * may wait, and fails with QD_BUSY if the wait is too long. */
@@ -99,7 +100,7 @@ void qd_call_feed(qd_call *call, qd_bytes piece);
 /* Why the call has failed, or NULL while it has not. */
 const qd_error *qd_call_error(const qd_call *call);
 
-/* Runs the handler and returns its response, or the problem if the call has failed. A failed call may be finished
+/* Runs the handler and returns its response, or an error response if the call has failed. A failed call may be finished
  * before its body has ended. The response lasts until the call is freed. */
 const qd_response *qd_call_finish(qd_call *call);
 

@@ -20,13 +20,13 @@ typedef struct qd_chunk {
 qd_status qd_read_chunk(qd_store *store, qd_chunk chunk, qd_error *err);
 
 /* Gathers the chunks of any number of blobs, and commits them a few MiB at a time. No client sees a blob until a record
- * points to it. The store deletes the blobs that still have no record when the writer ends. */
+ * points to it. A blob that has no record by the time the writer ends is deleted by a later sweep. */
 typedef struct qd_blob_writer qd_blob_writer;
 
 /* The writer ends when `arena` is freed. Do not free the arena inside a transaction. */
 qd_status qd_blob_writer_new(qd_arena *arena, qd_store *store, qd_blob_writer **out, qd_error *err);
 
-/* Takes at once the memory that writing `size` more bytes will need, which is never over a few MiB. */
+/* Allocates in advance the buffer that writing `size` more bytes will need. That buffer is never over a few MiB. */
 qd_status qd_blob_writer_reserve(qd_blob_writer *writer, size_t size, qd_error *err);
 
 /* Sets `*room` to space for a chunk, which the caller must fill before it calls the writer again. If `*blob` is 0, the
@@ -35,7 +35,8 @@ qd_status qd_blob_writer_reserve(qd_blob_writer *writer, size_t size, qd_error *
 qd_status qd_blob_writer_add(qd_blob_writer *writer, int64_t *blob, int64_t index, size_t size, uint8_t **room,
                              qd_error *err);
 
-/* These store the chunks that are still in memory: the first in a transaction of its own, the second in `txn`. */
+/* Both functions store all the chunks that are still in memory. qd_blob_writer_flush runs a transaction of its own, and
+ * qd_blob_writer_flush_in uses `txn`. */
 qd_status qd_blob_writer_flush(qd_blob_writer *writer, qd_error *err);
 qd_status qd_blob_writer_flush_in(qd_txn *txn, void *state, qd_error *err); /* `state` is the writer. */
 

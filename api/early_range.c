@@ -26,7 +26,8 @@ static bool takes_extremes(const qd_scheme *scheme)
 
 qd_status qd_early_range_begin(qd_call *call, const qd_scheme *scheme, qd_error *err)
 {
-    /* A file's tensors come before its metadata. Only a file with one tensor is previewed. */
+    /* `entries` lists a file's tensors before its metadata, so the second entry shows whether there are several
+     * tensors. The range is found early only if there is one. */
     const qd_entries *entries = &call->body.entries;
     if (entries->count > 1 && entries->items[1].kind == QD_ENTRY_TENSOR)
         return QD_OK;

@@ -44,8 +44,8 @@ typedef struct qd_limits {
     uint64_t max_stream; /* Of a body that is reduced or stored as it arrives. */
 } qd_limits;
 
-/* The most elements that a weight may have to be sent as JSON. The whole reply is built in memory, at about 12 bytes
- * for each element. */
+/* The most elements that a weight may have when a client asks for it as JSON. The whole reply is built in memory, at
+ * about 12 bytes for each element. */
 static inline size_t qd_max_json_weight(const qd_limits *limits)
 {
     return limits->max_body / 16;

@@ -8,7 +8,7 @@
 typedef enum qd_method { QD_GET = 1, QD_POST = 2, QD_PUT = 4, QD_DELETE = 8 } qd_method;
 
 typedef enum qd_route_flag {
-    /* The route needs no token, and is never shed under load. */
+    /* The route needs no token, and also has all the effects of QD_ROUTE_NEVER_SHED. */
     QD_ROUTE_OPEN = 1,
     /* A safetensors body may hold types that quantd cannot compute with, such as complex64, which other routes refuse.
      */
@@ -29,8 +29,8 @@ typedef enum qd_route_flag {
 
 /* A sink lets a route take tensors that are too large for memory. `begin` is called first, then `elements` for the
  * pieces of each tensor in order (never for an empty tensor), and then the route's handler. Bodies that had to be
- * buffered, such as JSON, reach the route in the same way. Unless the sink is only a preview, the first member of the
- * route's arguments must be its session. */
+ * buffered, such as JSON, reach the route in the same way. The first member of the route's arguments must be its
+ * session. These last two rules do not apply to a sink that is only a preview. */
 typedef struct qd_route_sink {
     /* `tensors` are those of the QD_FIELD_NAMED field, or else the main tensor with a NULL name. A route that reads a
      * file gets all of the file's. Their `data` must not be read. */
@@ -98,7 +98,8 @@ qd_status qd_call_encode_as(qd_call *call, qd_reply_format format, qd_error *err
 /* Discards the reply, even an encoded one, and makes `call->reply` an empty object. */
 qd_status qd_call_restart_reply(qd_call *call, qd_error *err);
 
-/* Whether tensors in the reply will be sent as .npy or safetensors, and not as JSON. */
+/* Whether the client wants tensors as .npy or safetensors: it asked for one, or it asked for no format and sent a
+ * binary body. Only a route with QD_ROUTE_TENSORS heeds that. */
 bool qd_call_wants_binary(const qd_call *call);
 
 typedef struct qd_binary_header {
@@ -144,8 +145,9 @@ qd_status qd_call_refuse_unless_retried(qd_call *call, const char *session, qd_e
  * depends on the whole body, so call this from the handler and not from a sink. */
 qd_status qd_call_new_session_id(qd_call *call, const char **out, qd_error *err);
 
-/* Handlers for a route that is one transaction. For the first, the route's `variant` points to a qd_store_work, whose
- * state is the call. For the second it is a qd_write with only `kind` and `work` set, whose state is `args`. */
+/* Handlers for a route that is one transaction. For qd_handle_read, the route's `variant` points to a qd_store_work,
+ * which gets the call as its `state`. For qd_handle_write it points to a qd_write with only `kind` and `work` set. That
+ * `work` gets `args` as its `state`, and the first member of `args` must be the session. */
 qd_status qd_handle_read(qd_call *call, const void *args, qd_error *err);
 qd_status qd_handle_write(qd_call *call, const void *args, qd_error *err);
 

@@ -106,7 +106,8 @@ qd_status qd_store_begin_lease(qd_store *store, qd_lease **out, qd_error *err);
 void qd_store_end_lease(qd_lease *lease); /* Accepts NULL. Do not call it inside a transaction. */
 
 /* Like qd_store_get_record and qd_store_list_records, but these also add the records' blobs to `lease`, and postpone
- * the session's expiry. Each runs its own transaction, and works on a full disk. */
+ * the session's expiry. Each runs its own transaction. If the lease cannot be stored, as on a full disk, they still
+ * give the records. A blob may then be deleted while it is read, which shows as a missing chunk. */
 qd_status qd_store_lease_record(qd_lease *lease, qd_arena *arena, qd_record_kind kind, const char *session,
                                 const char *name, bool with_state, qd_record *out, qd_error *err);
 qd_status qd_store_lease_records(qd_lease *lease, qd_arena *arena, qd_record_kind kind, const char *session,

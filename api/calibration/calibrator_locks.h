@@ -1,9 +1,10 @@
 /* Read-write locks on calibrators, within one process and outside the store.
  *
- * A call that writes a calibrator holds its lock shared, so that such calls still commit in groups. A call that must
- * do slow work on a calibrator's current state holds the lock exclusively. That delays the calibrator's other writers
- * alone, whereas slow work inside a transaction would delay every session. The store's transactions keep the data
- * correct with or without these locks. */
+ * Most calls that write a calibrator hold its lock shared, so that the store can still commit several of them together.
+ * A call holds it exclusively to add to the calibrator's moments, or to prepare an update again after another writer
+ * has made its first try out of date. Both are slow. Under the lock they delay only the calibrator's other writers,
+ * whereas inside a transaction they could delay every session. The store's transactions keep the data correct with or
+ * without these locks. */
 #ifndef QD_API_CALIBRATION_CALIBRATOR_LOCKS_H
 #define QD_API_CALIBRATION_CALIBRATOR_LOCKS_H
 

@@ -9,7 +9,7 @@ typedef struct qd_calibrator_record {
     int64_t version;
     qd_stored_calibrator stored;
     qd_bytes amaxs; /* The history that track_amax keeps. Empty unless it was read with QD_READ_AMAXS. */
-    int64_t blob;   /* Has its moments, or is 0. It belongs to the summary, and is read with that. */
+    int64_t blob;   /* The blob with its moments. 0 if it has none, or was read with QD_READ_SETTINGS. */
 } qd_calibrator_record;
 
 /* How much of a calibrator to read. Each depth includes those before it. */
@@ -25,12 +25,12 @@ typedef struct qd_calibrator_query {
 qd_status qd_find_calibrator(qd_txn *txn, const qd_calibrator_query *query, const char *name, qd_calibrator_record *out,
                              bool *found, qd_error *err);
 
-/* Reads a calibrator's summary in a transaction of its own, and adds its blob to `lease`. QD_NOT_FOUND if it or the
- * session is missing. */
+/* Reads a calibrator to the depth QD_READ_SUMMARY in a transaction of its own, and adds its blob to `lease`.
+ * QD_NOT_FOUND if the calibrator or the session is missing. */
 qd_status qd_lease_calibrator(qd_lease *lease, qd_arena *arena, const char *session, const char *name,
                               qd_calibrator_record *out, qd_error *err);
 
-/* Stores the settings and the summary, but not the history, and sets `record->version`. */
+/* Stores the settings, the summary and the blob's id, but not `amaxs`, and sets `record->version`. */
 qd_status qd_put_calibrator(qd_txn *txn, qd_arena *arena, const char *session, qd_calibrator_record *record,
                             qd_error *err);
 

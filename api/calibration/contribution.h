@@ -16,9 +16,10 @@ typedef struct qd_contribution {
     qd_calibrator_settings reduced_with;
     qd_summary summary;
     bool is_batch;             /* True for a batch that the daemon reduced, false for an entry of a state file. */
-    const float *amaxs;        /* The history in a state file's entry, or NULL. A batch has its own in `summary`. */
+    const float *amaxs;        /* The history in a state file's entry, or NULL. A batch's comes from `summary`. */
     qd_stored_moments moments; /* The data's own moments. `moments.blob` is 0 if it has none, or has no rows. */
-    /* The update adds those to the calibrator's before its transaction. These are the blobs that it read and wrote. */
+    /* Before its transaction, qd_update_calibrators adds `moments` to the calibrator's stored moments. `base_blob` is
+     * the stored blob that it read, or 0 if there was none, and `sum` is the result. */
     int64_t base_blob;
     qd_stored_moments sum;
 } qd_contribution;

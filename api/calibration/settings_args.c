@@ -49,8 +49,9 @@ static qd_status apply_args(const qd_settings_args *args, const qd_scheme *base,
     return QD_OK;
 }
 
-/* A request that gives `percentile` but no method, where the method would be max, has most likely forgotten the
- * method. Ignoring the parameter would hide that mistake, so it is refused. The same goes for `averaging_constant`. */
+/* A request that gives `percentile` but no method, for a calibrator that keeps no histogram, has most likely forgotten
+ * the method. Ignoring the parameter would hide that mistake, so it is refused. The same goes for `averaging_constant`
+ * and a calibrator that keeps no average. */
 static qd_status check_parameters_are_read(const qd_method_args *given, const qd_calibrator_settings *settings,
                                            qd_status refusal, qd_error *err)
 {

@@ -27,7 +27,8 @@ extern const qd_field qd_settings_fields[]; /* A route includes these in its own
 /* An empty calibrator with the settings that `args` ask for. */
 qd_status qd_calibrator_from_args(const qd_settings_args *args, qd_stored_calibrator *out, qd_error *err);
 
-/* QD_CONFLICT if `args`, which come with a tensor of `rank`, contradict what is stored. */
+/* QD_CONFLICT if `args` contradict the stored settings, and QD_INVALID if no calibrator could have them. `rank` is that
+ * of the calibrator's batches, or QD_UNKNOWN_RANK. */
 qd_status qd_check_same_settings(const qd_settings_args *args, const qd_stored_calibrator *stored, size_t rank,
                                  qd_error *err);
 

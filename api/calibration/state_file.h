@@ -5,11 +5,11 @@
 #include "api/calibration/contribution.h"
 
 #define QD_STATE_MARK "quantd_state"
-/* The name of an entry's moments is this and then the entry's position in the manifest. */
+/* An entry's moments are a tensor named by this prefix and the entry's position in the manifest, as in "moments.0". */
 #define QD_STATE_MOMENTS "moments."
 
-/* The file's tensors, but for moments. Each is a vector: the manifest is JSON text, and the others join the data of all
- * calibrators end to end. */
+/* The file's tensors, other than the moments. Each is a vector. The manifest is JSON text with one entry for each
+ * calibrator, and the others join the data of all calibrators end to end. */
 typedef enum qd_state_part {
     QD_STATE_MIN,
     QD_STATE_MAX,

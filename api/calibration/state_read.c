@@ -227,7 +227,8 @@ static qd_status read_manifest(state_reader *reader, qd_entries *out, qd_error *
     return QD_OK;
 }
 
-/* Gives the entry at `index` its moments, which it has exactly if it has `inputs` and has seen a row. */
+/* Gives the entry at `index` its moments. The file must have moments for an entry whose `inputs` and `count` are both
+ * above 0, and for no other. */
 static qd_status attach_moments(const qd_state_upload *file, size_t index, qd_contribution *entry, qd_error *err)
 {
     const qd_summary *summary = &entry->summary;

@@ -40,7 +40,7 @@ static qd_status find_destination(const char *name, destination *out, qd_error *
         out->part++;
     if (out->part < QD_STATE_PARTS)
         return QD_OK;
-    /* Printing the number again shows whether the name is spelt in the one right way. */
+    /* Printing the parsed number and comparing the names refuses other spellings, such as "moments.01". */
     char spelling[sizeof QD_STATE_MOMENTS + 20];
     const char *dot = strchr(name, '.');
     out->entry = dot ? strtoul(dot + 1, NULL, 10) : 0;

@@ -98,7 +98,8 @@ static qd_status stream_file(qd_call *call, const qd_calibrator_list *list, cons
     return QD_OK;
 }
 
-/* Adds the version, and the tensors of moments without their data. A file is version 2 only if it has to be. */
+/* Adds the version, and the tensors of moments without their data. The version is 2 if any calibrator has the method
+ * `moments`, and otherwise 1. */
 static qd_status put_moments(qd_call *call, const qd_calibrator_list *list, bool *has_moments, qd_error *err)
 {
     *has_moments = false;

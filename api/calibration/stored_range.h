@@ -11,8 +11,10 @@ typedef qd_status (*qd_range_user)(qd_call *call, const void *args, const qd_sch
 typedef struct qd_calibrated {
     const char *session;
     const char *name;
-    const qd_scheme_args *scheme; /* Overrides the calibrator's own scheme. */
-    const qd_tensor *input;       /* The tensor that the range is for. */
+    /* Overrides the calibrator's own scheme, except in qd_with_observed_range: there it must agree with a calibrator
+     * that exists, and sets the scheme of a new one. */
+    const qd_scheme_args *scheme;
+    const qd_tensor *input; /* The tensor that the range is for. */
     qd_range_user use;
     const void *args; /* Passed to `use`. */
 } qd_calibrated;

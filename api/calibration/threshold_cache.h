@@ -1,6 +1,6 @@
-/* A cache of thresholds, so that reading an unchanged calibrator does not repeat the search. The key is a hash of
- * everything that the threshold depends on, so an entry is never stale, even if another replica has changed the
- * store. */
+/* A threshold is the magnitude at which a method clips, and is found by searching a calibrator's histogram. This cache
+ * saves repeating the search when an unchanged calibrator is read. The key is a hash of everything that the threshold
+ * depends on, so an entry is never stale, even if another replica has changed the store. */
 #ifndef QD_API_CALIBRATION_THRESHOLD_CACHE_H
 #define QD_API_CALIBRATION_THRESHOLD_CACHE_H
 

@@ -5,7 +5,8 @@
 #include "api/moments/batch.h"
 #include "core/calibrate/reducer.h"
 
-/* How often moments are summed again because another replica wrote first, before the client is asked to retry. */
+/* The most tries that an update with moments makes while other writers keep changing the calibrator first. After that
+ * the client is asked to retry. */
 enum { MOST_MOMENTS_TRIES = 16 };
 
 typedef struct pending_update {
@@ -13,24 +14,27 @@ typedef struct pending_update {
     const qd_update *update;
     qd_value *calibrators; /* The reply's member of that name, or NULL if the update has its own `answer`. */
     qd_calibrator_lock lock;
-    /* For an update with a batch: what the prepared work assumes is stored. `assumed` is set only if `exists`. */
+    /* For an update with a batch: the calibrator as it was read before the transaction. `exists` is false, and
+     * `assumed` is not valid, if the calibrator was missing or was not read. */
     bool exists;
     qd_calibrator_record assumed;
-    bool is_outdated; /* The transaction found that assumption wrong, and changed nothing. */
+    bool is_outdated; /* The transaction found the prepared work out of date, and changed nothing. */
 } pending_update;
 
 static qd_status sum_batch(qd_call *call, const qd_tensor *batch, qd_stored_moments *out, qd_error *err)
 {
     qd_moments_batches *batches = QD_TRY_NEW(qd_arena_alloc(call->context.arena, 1, sizeof *batches, err));
-    /* This takes no work slot, since it may hold a lock that the calls with the slots are waiting for. */
+    /* Summing does not wait for a work slot here. This call may hold the calibrator's lock, and the calls that have the
+     * slots may be waiting for that lock. */
     *batches = (qd_moments_batches){.call = call};
     QD_TRY(qd_moments_batch_begin(batches, &batch->shape, err));
     QD_TRY(qd_moments_batch_add(batches, qd_whole_piece(batch), err));
     return qd_moments_batch_end(batches, out, err);
 }
 
-/* Reduces the update's batch to a summary, unless it has one that fits. If the update has an `answer`, this also
- * builds the reply from a trial merge. `stored` is the calibrator, or NULL if none exists. */
+/* Reduces the update's batch to a summary, unless an earlier try made one that suits the calibrator's settings. If the
+ * update has an `answer`, this also builds the reply from a trial merge. `stored` is the calibrator, or NULL if none is
+ * known to exist. */
 static qd_status prepare(const pending_update *pending, const qd_stored_calibrator *stored, qd_error *err)
 {
     qd_call *call = pending->call;
@@ -54,7 +58,8 @@ static qd_status prepare(const pending_update *pending, const qd_stored_calibrat
     return update->answer(call, &merged, update->state, err);
 }
 
-/* Whether preparing again is cheaper than a second transaction: it has few values, and no threshold to search for. */
+/* Whether preparing again inside the transaction is cheaper than a second transaction. It is if the batch has few
+ * values, and the reply needs no search of a histogram. */
 static bool is_quick(const qd_update *update, const qd_calibrator_record *record)
 {
     enum { MOST_VALUES = 4096 };
@@ -68,7 +73,8 @@ static qd_status give_up(pending_update *pending, qd_error *err)
     return qd_fail(err, QD_BUSY, NULL, "other calls keep changing the calibrator; send the batch again");
 }
 
-/* Checks, inside the transaction, that the prepared work is valid for `record`, which is NULL if none exists. */
+/* Checks, inside the transaction, that the prepared work is valid for `record`, which is NULL if none exists. If it is
+ * not, this either prepares again or gives the transaction up. */
 static qd_status confirm(pending_update *pending, const qd_calibrator_record *record, qd_error *err)
 {
     const qd_update *update = pending->update;
@@ -83,9 +89,9 @@ static qd_status confirm(pending_update *pending, const qd_calibrator_record *re
     const qd_calibration_method asked = (qd_calibration_method)update->items->asked->method.method.value;
     if (qd_methods[record ? record->stored.settings.method : asked].keeps == QD_KEEPS_MOMENTS)
         return give_up(pending, err);
-    /* Other slow work is redone here only if the exclusive lock failed to keep a writer out, which means that the
-     * writer is another replica. That replica could overtake this call for ever. Replicas share PostgreSQL, where a
-     * transaction delays only the writers of its own session. */
+    /* Work that is not quick is redone inside the transaction only if the calibrator changed although this call holds
+     * its exclusive lock. The writer is then most likely another replica, which could win every new try too. Replicas
+     * share PostgreSQL, where a long transaction delays only the writers of its own session. */
     if (is_quick(update, record) || (record && pending->lock.is_exclusive))
         return prepare(pending, record ? &record->stored : NULL, err);
     return give_up(pending, err);
@@ -173,14 +179,15 @@ static qd_status add_to_stored_moments(const pending_update *pending, qd_arena *
     QD_TRY(status);
     item->base_blob = record.blob;
     const qd_stored_moments base = {record.stored.summary.inputs, record.blob};
-    /* This merge is only a trial, which refuses other inputs or a frozen calibrator before the long work. */
+    /* This merge is only a trial. It refuses a frozen calibrator, or a different number of inputs, before the two blobs
+     * are read and added. */
     status = qd_apply_contribution(arena, item, &record.stored, &record.stored, err);
     if (status == QD_OK)
         status = qd_moments_add(pending->call, blobs, base, item->moments, &item->sum, err);
     return qd_about_calibrator(item->name, status, err);
 }
 
-/* The sums are kept until `arena` is freed. */
+/* Adds each item's moments to its calibrator's. The new blobs are leased until `arena` is freed. */
 static qd_status add_all_moments(const pending_update *pending, qd_arena *arena, qd_error *err)
 {
     const qd_update *update = pending->update;
@@ -204,7 +211,7 @@ static qd_status commit(pending_update *pending, qd_error *err)
 
 static qd_status commit_with_moments(pending_update *pending, qd_error *err)
 {
-    /* The commit would also know a retry, but only after the sums had been rewritten in vain. */
+    /* qd_call_write would also answer a retry from its receipt, but only after the moments had been added in vain. */
     bool is_answered = false;
     QD_TRY(qd_call_replay(pending->call, pending->update->session, &is_answered, err));
     if (is_answered)
@@ -219,8 +226,8 @@ static qd_status try_update(pending_update *pending, qd_error *err)
 {
     const qd_update *update = pending->update;
     qd_calibrator_locks *locks = pending->call->service->calibrator_locks;
-    /* A call that was overtaken once keeps the other writers out while it prepares again. Otherwise a stream of quick
-     * writes could starve it. */
+    /* If another writer made the previous try out of date, this try takes the exclusive lock before it prepares.
+     * Otherwise a stream of quick writes could starve it. */
     const bool locks_first = pending->lock.is_exclusive = pending->is_outdated;
     pending->is_outdated = false;
 
@@ -229,7 +236,8 @@ static qd_status try_update(pending_update *pending, qd_error *err)
     qd_status status = update->batch ? prepare_outside_transaction(pending, err) : QD_OK;
     const bool adds_moments = status == QD_OK && has_moments(update);
     if (!locks_first) {
-        /* Of several calls that added to the same moments at once, all but one would have worked in vain. */
+        /* Adding moments takes the exclusive lock. If several calls added to the same stored moments at once, only one
+         * could commit its sum. */
         pending->lock.is_exclusive = adds_moments;
         qd_lock_calibrator(locks, &pending->lock);
     }
@@ -243,7 +251,8 @@ static qd_status try_update(pending_update *pending, qd_error *err)
 
 qd_status qd_update_calibrators(qd_call *call, const qd_update *update, qd_error *err)
 {
-    /* Comparing longer lists of names would cost more than it saves, so such a call locks the whole session. */
+    /* If the items do not fit in `names`, the call locks all of the session's calibrators, since comparing so many
+     * names would cost more than it saves. */
     const char *names[64];
     const size_t name_count = update->count <= QD_COUNT(names) ? update->count : 0;
     for (size_t i = 0; i < name_count; i++)
@@ -257,7 +266,7 @@ qd_status qd_update_calibrators(qd_call *call, const qd_update *update, qd_error
         const qd_status status = try_update(&pending, err);
         if (status != QD_BUSY || !pending.is_outdated || (tries == MOST_MOMENTS_TRIES && has_moments(update)))
             return status;
-        /* The items before the outdated one are in the reply already. */
+        /* The failed try may have put some of its items in the reply, so the next try starts a new one. */
         QD_TRY(qd_call_restart_reply(call, err));
     }
 }

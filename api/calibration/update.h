@@ -1,8 +1,9 @@
 /* The one way in which data reaches stored calibrators: /calibrate, /merge and observe=true all end here.
  *
  * Reducing and quantizing come before the transaction, and rest on an assumption about what is stored. The transaction
- * checks the assumption, merges and writes. If the assumption was wrong, the work is redone: on the spot if it is
- * trivial, and otherwise after the transaction has been given up, before a second one.
+ * checks the assumption, merges and writes. If the assumption was wrong, the work is redone. Usually the transaction is
+ * given up for that, and a new one follows. The work is redone inside the transaction if it is quick, or if another
+ * replica keeps writing first.
  *
  * Moments are too large to merge in a transaction. Their sum is written as a new blob beforehand, and the transaction
  * only points the record to it, provided that the record still has the blob that the sum began from. */

@@ -63,7 +63,8 @@ static qd_status take_streamed_elements(void *state, size_t tensor, const void *
     const qd_status status = call->route->sink->elements(call, tensor, elements, count, err);
     if (status != QD_FULL || !exchange->retry_key)
         return status;
-    /* A retry needs no room, since it gets its first reply. Only the whole body shows whether this call is one. */
+    /* The store is full, but a retry can still be answered from its receipt. Only the whole body shows whether this
+     * call is a retry, so the error is kept until then, and the remaining elements are discarded. */
     exchange->is_store_full = true;
     exchange->store_full = *err;
     return QD_OK;
@@ -199,7 +200,8 @@ void qd_call_end_work(qd_call *call)
         host->release_work_slot(host->state);
 }
 
-/* The work slot is taken before the body is parsed, since parsing a large text is much of a call's work. */
+/* A call takes a work slot here if its route is always heavy, or its buffered body is large or an .npz file. It does so
+ * before the body is parsed, since parsing a large text is much of a call's work. */
 static qd_status finish(qd_exchange *exchange, qd_error *err)
 {
     qd_call *call = &exchange->call;

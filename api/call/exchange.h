@@ -14,18 +14,20 @@ typedef struct qd_retry_key qd_retry_key;
 
 typedef struct qd_exchange {
     qd_call call;
-    qd_int_arg format; /* A qd_reply_format: that of Accept, until `?format=` is bound over it. */
+    qd_int_arg format; /* A qd_reply_format: from `?format=` if that is given, and otherwise from Accept. */
     qd_body_reader *reader;
-    qd_tensors_arg tensors;  /* Those that the route's sink is given. */
-    bool is_streamed;        /* The route's sink took the body as it arrived. */
-    bool is_store_full;      /* The sink of a keyed call found no room, and `store_full` says so. */
+    qd_tensors_arg tensors; /* Those that the route's sink is given. */
+    bool is_streamed;       /* The route's sink took the body as it arrived. */
+    /* The sink failed with QD_FULL in a call with an Idempotency-Key. The error waits in `store_full`. */
+    bool is_store_full;
     unsigned work_depth;     /* How many calls of qd_call_begin_work have not ended. */
     qd_retry_key *retry_key; /* NULL without an Idempotency-Key. */
     const qd_write *write;   /* The write that qd_call_write is running. */
     qd_response response;    /* `response.content_type` is NULL until the response has a body. */
     qd_binder binder;
     char allow[QD_ALLOW_SIZE];
-    /* A route may recover from an error and leave it here, so `status` is set from what each step returns. */
+    /* A step that recovers from an error may leave it written here. `error.status` is therefore overwritten with what
+     * each step returns. */
     qd_error error;
     qd_error store_full;
     qd_problem problem;

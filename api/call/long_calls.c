@@ -72,8 +72,8 @@ static qd_status put_call(qd_arena *arena, qd_value *object, const qd_long_call 
     QD_TRY(put_copy(arena, object, "session", running->session, err));
     QD_TRY(put_copy(arena, object, "name", running->name, err));
     qd_put_text(object, "stage", running->stage);
-    /* Factoring is done again when the damping must rise, which the estimate cannot foresee. So the last hundredth is
-     * approached ever more slowly, and the figure still grows for as long as the work goes on. */
+    /* `operations` is only an estimate, and `done` can exceed it, as when the moments are factored again with more
+     * damping. So the estimate maps to a progress of 0.99, and further work moves that ever more slowly towards 1. */
     const double share = (double)running->done / running->operations;
     qd_put_double(object, "progress", share <= 1 ? 0.99 * share : 1 - 0.01 / share);
     qd_put_double(object, "seconds", (double)(qd_steady_ms() - running->started_ms) / 1000);

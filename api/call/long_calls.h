@@ -1,5 +1,5 @@
-/* The calls that may run for minutes. GET /calls lists them with their progress, and each stops when its host says so.
- */
+/* The calls that may run for minutes. GET /calls lists them with their progress. Each is stopped when
+ * qd_host.check_wanted fails, for instance because its client has gone. */
 #ifndef QD_API_CALL_LONG_CALLS_H
 #define QD_API_CALL_LONG_CALLS_H
 
@@ -10,11 +10,11 @@
 #include "core/solver/monitor.h"
 
 typedef struct qd_long_call {
-    /* The caller sets these four. */
+    /* The caller sets the members from `call` to `operations`. */
     qd_call *call;
     const char *session;
-    _Atomic(const char *) name, stage; /* What is being worked on, and how. */
-    double operations;                 /* About how many the whole call takes. */
+    _Atomic(const char *) name, stage; /* The calibrator or weight in hand, and the step, such as "factoring". */
+    double operations;                 /* An estimate of the whole call's work, which `done` counts towards. */
 
     qd_monitor monitor; /* Give this to the computation. */
     _Atomic uint64_t done;

@@ -20,7 +20,8 @@ qd_status qd_moments_batch_begin(qd_moments_batches *batches, const qd_shape *sh
     return qd_gram_begin(&batches->gram, &batches->context, &batches->sums, qd_shape_count(shape), err);
 }
 
-/* A slot is held for one product at a time, so that the call has none while it waits for its client. */
+/* Adds the moments of the buffered rows to the sums. A work slot is held for one such product at a time, and not while
+ * the call waits for its client. A small product takes none. */
 static qd_status multiply(qd_moments_batches *batches, qd_error *err)
 {
     enum { LITTLE_WORK = 1 << 22 };

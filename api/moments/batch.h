@@ -8,7 +8,7 @@
 /* Start from `{.call = call}`, in the call's arena. After a failure it must not be used again. */
 typedef struct qd_moments_batches {
     qd_call *call;
-    bool takes_work_slots; /* Whether each product waits for a work slot. */
+    bool takes_work_slots; /* Whether each large matrix product of the summing takes a work slot. */
     qd_blob_writer *blobs; /* Keeps the blobs until the call ends. */
     qd_context context;    /* Its arena holds the current batch's sums, and is NULL between batches. */
     qd_triangle sums;

@@ -28,8 +28,8 @@ qd_status qd_count_moments(size_t inputs, size_t *call_total, qd_error *err);
 /* A writer checks the numbers with qd_check_moments_row, and fails as that does. */
 typedef struct qd_moments_writer qd_moments_writer;
 
-/* The writer lives in `arena`. It sets `out->blob` at the latest when it has been given the triangle's last number,
- * and `blobs` keeps that blob for as long as it lasts. Nothing else may use `blobs` until then. */
+/* The writer lives in `arena`. Nothing else may use `blobs` until the writer has been given the triangle's last number.
+ * By then it has set `out->blob`, and that blob stays leased until `blobs` ends. */
 qd_status qd_moments_writer_new(qd_arena *arena, const qd_kernels *kernels, qd_blob_writer *blobs,
                                 qd_stored_moments *out, qd_moments_writer **writer, qd_error *err);
 

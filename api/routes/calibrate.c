@@ -33,7 +33,7 @@ typedef struct arrivals {
     qd_reducer reducer;
     qd_moments_batches moments;
     size_t current; /* The index of the tensor that `reducer` is working on. */
-    qd_buffer kept; /* The elements of a small batch, for which `reducer` is not used. Else `kept.data` is NULL. */
+    qd_buffer kept; /* The elements of a batch that is_small, which skips `reducer`. Else `kept.data` is NULL. */
     /* A conflict with the stored settings. The handler reports it, since only the whole body shows whether the call is
      * a retry that must get its first reply instead. */
     qd_error refusal;
@@ -50,8 +50,9 @@ static const char *name_of(const arrivals *in, size_t tensor)
     return own_name && !in->args->name.given ? own_name : in->args->name.value;
 }
 
-/* A small batch is kept, so it can be reduced a second time and need not wait for a read of the calibrator's settings.
- * An empty batch does not count as small, because it may have a million channels. */
+/* A call's only batch, if it is small, is kept in memory. It can then be reduced again if the stored calibrator turns
+ * out to have other settings, so those need not be read first. An empty batch does not count as small, because it may
+ * have a million channels. */
 static bool is_small(const qd_tensors_arg *tensors)
 {
     enum { MOST_ELEMENTS = 256 };
@@ -59,8 +60,8 @@ static bool is_small(const qd_tensors_arg *tensors)
     return tensors->count == 1 && count > 0 && count <= MOST_ELEMENTS;
 }
 
-/* Decides how each tensor is to be reduced. `txn` is NULL if the request names no session, so that nothing is stored
- * yet. */
+/* Decides how each tensor is to be reduced. `txn` is NULL if the request names no session, since a new session has no
+ * calibrators to read. */
 static qd_status plan_batches(qd_txn *txn, void *state, qd_error *err)
 {
     arrivals *in = state;

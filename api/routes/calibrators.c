@@ -150,7 +150,8 @@ static qd_status answer_with_changed(qd_call *call, const char *session, const q
 static qd_status reset_calibrators(qd_call *call, qd_txn *txn, const qd_session *session, void *state, qd_error *err)
 {
     const calibrator_args *args = state;
-    /* A record that is read without its summary comes back empty, so storing it again resets the calibrator. */
+    /* At this depth a record comes back with an empty summary and no blob, so storing it again resets the
+     * calibrator. */
     const qd_calibrator_query query = {call->context.arena, session->id, QD_READ_SETTINGS};
     qd_calibrator_list list;
     QD_TRY(qd_list_calibrators(txn, &query, args->name.value, &list, err));

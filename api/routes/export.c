@@ -137,8 +137,9 @@ static bool are_leased(const qd_calibrator_list *list, const qd_record *leased, 
     return true;
 }
 
-/* Moments are read while the file is sent, so they need a lease. That is taken in a transaction of its own, and the
- * calibrators are then read again, until a snapshot has only blobs that were leased. */
+/* Moments are read while the file is sent, so their blobs need a lease. Leasing is a transaction of its own, and
+ * another call may replace a blob in between. So this reads and leases in turn, until a read finds only blobs that are
+ * already leased. */
 static qd_status export_state(qd_call *call, const export_args *args, qd_error *err)
 {
     enum { MOST_TRIES = 16 };

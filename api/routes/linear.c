@@ -8,7 +8,8 @@
 #include "core/weights/blas.h"
 #include "core/weights/int8_matmul.h"
 
-/* A weight that is not cached in its final form is unpacked in bands of whole rows, each of about this size. */
+/* The size of the bands of whole rows in which a weight is unpacked and multiplied. The float product always works in
+ * bands, and the integer product does if the cache has no room for the weight. */
 enum { BAND_BYTES = 4 << 20 };
 
 typedef enum activation_mode { ACTIVATIONS_DYNAMIC, ACTIVATIONS_PER_TOKEN, ACTIVATIONS_FLOAT } activation_mode;
@@ -125,8 +126,9 @@ static qd_status build_chunks(qd_arena *arena, void *state, const void **value, 
     return status;
 }
 
-/* Finds the weight, chooses between the integer and the float product, and takes the weight's data for it from the
- * cache. `with_data` also opens the data in the store, and adds it to the cache if that lacks it. */
+/* Finds the weight, chooses between the integer and the float product, and looks in the cache for the form that this
+ * product needs. `with_data` also opens the data in the store, and adds that form to the cache if it is missing and
+ * there is room. */
 static qd_status open_operand(qd_call *call, bool with_data, prepared_weight *operand, qd_error *err)
 {
     const linear_args *args = call->args;
@@ -179,8 +181,8 @@ static qd_status multiply_floats(const qd_context *context, const prepared_weigh
     const size_t columns = operand->source.weight.shape.dims[0];
     qd_float_product product = {
         .rows = input->shape.dims[0], .depth = input->shape.dims[1], .input = input->data, .stride = columns};
-    /* With few input rows, a band is one slab, which stays in the CPU's cache. With many, OpenBLAS packs the input
-     * again for each band, so larger bands are faster. */
+    /* With few input rows, a band is only about the size of a slab, so that it stays in the CPU's cache. With many,
+     * larger bands are faster, because OpenBLAS packs the input again for each band. */
     const size_t band_floats = product.rows < 16 ? QD_SLAB_ELEMENTS : BAND_BYTES / sizeof(float);
     const size_t band_columns = qd_max_size(1, band_floats / product.depth);
     qd_cursor *cursor = NULL;
@@ -228,7 +230,8 @@ static qd_status handle_linear(qd_call *call, const void *arguments, qd_error *e
 
     prepared_weight operand = {.context = &call->context};
     QD_TRY(open_operand(call, false, &operand, err));
-    /* The cache lacks the weight. It may have been replaced in the meantime, so it is found and checked again. */
+    /* The cache lacks the weight, so it is opened again with its data. Another call may have replaced the weight since
+     * the first look, so its shape is checked again too. */
     if (!operand.panels && !operand.source.chunks)
         QD_TRY(open_operand(call, true, &operand, err));
 

@@ -107,7 +107,8 @@ static qd_status quantize(qd_call *call, const void *raw_args, const qd_scheme *
     return QD_OK;
 }
 
-/* Activations are seldom centred on 0, so they get a zero point wherever the scheme can have one. */
+/* Activations are seldom centred on 0, so signed integer codes are asymmetric by default here. That does not apply with
+ * a calibrator, which has its own scheme, or under the pytorch_quantization convention, which is always symmetric. */
 static qd_status quantize_activation(qd_call *call, const void *raw_args, const qd_scheme *scheme,
                                      const qd_range *range, qd_error *err)
 {
@@ -154,8 +155,8 @@ static qd_status handle_input(qd_call *call, const void *raw_args, qd_error *err
     return with_range(call, raw_args, *(const qd_range_user *)call->route->variant, err);
 }
 
-/* JSON writes an empty tensor as [], whatever its shape. When an empty reply of /quantize is sent back, its scales
- * therefore no longer match its axis, and must not be checked against it. */
+/* JSON can lose an empty tensor's shape: one of shape [0, 3] is written as []. When an empty reply of /quantize is sent
+ * back, its scales may therefore no longer match its axis, and must not be checked against it. */
 static bool has_lost_its_channels(const qd_call *call, const quantize_args *args, const qd_scheme *scheme)
 {
     return call->body.format == QD_BODY_JSON && (scheme->axis_count > 0 || scheme->block_size > 0) &&

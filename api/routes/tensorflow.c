@@ -2,7 +2,7 @@
 #include "core/dialects/tensorflow.h"
 #include "api/routes/routes.h"
 
-/* Each list is in the order of its enum in core/dialects/tensorflow.h. */
+/* Each of the first three lists is in the order of its enum in core/dialects/tensorflow.h. */
 static const char *const type_names[] = {"quint8", "qint8", "quint16", "qint16", "qint32", NULL};
 static const char *const mode_names[] = {"MIN_COMBINED", "MIN_FIRST", "SCALED", NULL};
 static const char *const round_mode_names[] = {"HALF_AWAY_FROM_ZERO", "HALF_TO_EVEN", NULL};

@@ -9,7 +9,8 @@
 
 enum { WORST_SHOWN = 5 };
 
-/* An upload with fewer elements takes no work slot, because quantizing it is quicker than waiting for one. */
+/* An upload with fewer elements in all takes no work slot for its slabs, because quantizing them is quicker than
+ * waiting for one. With a calibrator, qd_solving_run takes one whatever the size. */
 enum { SMALL_UPLOAD_ELEMENTS = 16384 };
 
 enum { SCALE_DTYPE_ORIGINAL = QD_BF16 + 1 };
@@ -32,7 +33,7 @@ typedef struct upload_args {
 
 typedef struct upload_state {
     bool is_checkpoint;
-    qd_weight settings; /* Only what the request chose is set. Each weight starts as a copy of this. */
+    qd_weight settings; /* The scheme and method that the call's weights share. Each starts as a copy of this. */
     qd_weight *weights;
     size_t count;
     qd_upload *upload;
@@ -77,8 +78,9 @@ static qd_status read_settings(const upload_args *args, bool has_rows, qd_weight
     return read_solver_settings(args, out, err);
 }
 
-/* Whether `include` explicitly asks for a tensor that `defaults`, the default of `exclude`, would leave unquantized. A
- * glob is explicit if it spells out the first word of one of those: `*embed*` is, and `model.*` is not. */
+/* Whether `include` explicitly asks for the tensor `name`, which overrides `defaults`, the default globs of `exclude`.
+ * A glob of `include` does so if it matches `name` and contains the first word of a default glob, such as "embed". So
+ * `*embed*` is explicit, and `model.*` is not. */
 static bool is_asked_for(const qd_texts_arg *include, const qd_texts_arg *defaults, const char *name)
 {
     for (size_t i = 0; i < include->count; i++)
@@ -215,7 +217,8 @@ static qd_status take_elements(qd_call *call, size_t tensor, const void *element
 
 static const qd_route_sink upload_sink = {begin, take_elements};
 
-/* Of the layer's output where moments have shown that, and else of the weight. */
+/* The ratio of noise to signal in the layer's output, if that was measured with a calibrator's moments, and otherwise
+ * in the weight itself. */
 static double noise_to_signal(const qd_weight *weight)
 {
     if (weight->moments.output.signal > 0)
@@ -249,7 +252,8 @@ static void put_checkpoint(qd_value *reply, const upload_state *state)
 {
     /* The quantized weights have one method and one calibrator, and their errors add up. */
     qd_weight all = state->settings;
-    all.method = state->weights[0].method; /* This stands if all are kept, and is then never gptq. */
+    /* The reply has this method if no weight is quantized. A kept weight's method is never gptq. */
+    all.method = state->weights[0].method;
     size_t kept = 0;
     for (const qd_weight *weight = state->weights; weight < state->weights + state->count; weight++) {
         kept += weight->kept;

@@ -33,8 +33,9 @@ static void choose_views(weight_reply *reply, bool quantized)
 {
     const qd_weight *weight = &reply->source.weight;
     if (weight->kept) {
-        /* Narrow floats are widened to float32, because .npy has no type for most of them. Integers and float64 are
-         * sent unchanged, because float32 would lose digits. */
+        /* Unless `quantized` asks for the tensor as it is stored, narrow floats are widened to float32, because .npy
+         * has no type for most of them. Integers and float64 are always sent unchanged, because float32 would lose
+         * digits. */
         const bool widens = qd_element_is_float(weight->element) && weight->element != QD_F64;
         add_view(reply, widens && !quantized ? QD_VIEW_FLOATS : QD_VIEW_CODES);
     } else if (quantized) {

@@ -11,8 +11,8 @@ qd_weight_cache *qd_weight_cache_new(size_t capacity_bytes, qd_error *err);
 
 void qd_weight_cache_free(qd_weight_cache *cache); /* Accepts NULL. */
 
-/* An entry belongs to one version of a weight. A caller that prepares weights in several ways numbers them in
- * `form`. */
+/* An entry is identified by `form` and by the record's version, blob and header. A caller that prepares a record in
+ * several ways numbers them in `form`. */
 typedef struct qd_cache_key {
     const qd_record *record;
     int form;
@@ -23,8 +23,9 @@ typedef struct qd_cache_key {
 typedef qd_status (*qd_cache_build)(qd_arena *arena, void *state, const void **value, qd_error *err);
 
 /* Sets `*value` to the entry's value, which does not change, and stays valid until the arena `user` is freed. A missing
- * entry, of about `size` bytes, is built by `build`. `*value` is NULL if the entry is missing and `build` is NULL, or
- * if it would not fit even after dropping every entry that is not in use. */
+ * entry, of about `size` bytes, is built by `build`. `*value` is NULL if the entry is missing and `build` is NULL, if
+ * it would not fit even after dropping every entry that is not in use, or if `key.monitor` says to stop before the
+ * entry is ready. */
 qd_status qd_weight_cache_get(qd_weight_cache *cache, qd_cache_key key, size_t size, qd_cache_build build, void *state,
                               qd_arena *user, const void **value, qd_error *err);
 

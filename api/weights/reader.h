@@ -4,7 +4,8 @@
 
 #include "api/weights/weight_record.h"
 
-/* One version of a weight. Once opened, it stays readable even if the weight is replaced or deleted. */
+/* One version of a weight. Once opened with its data, it stays readable even if the weight is replaced or deleted,
+ * unless the store could not save its lease: see qd_store_lease_record. */
 typedef struct qd_weight_source {
     qd_store *store;
     qd_record record;

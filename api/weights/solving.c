@@ -22,7 +22,7 @@ struct qd_solving {
     qd_moments_reader reader;
     qd_moments_source source;
     qd_solver_room *room;
-    float *restored; /* For the methods that round: room for the largest weight. */
+    float *restored; /* For max and mse: room for the largest weight, dequantized. */
     qd_long_call running;
 };
 
@@ -152,7 +152,7 @@ static qd_status get_factor(qd_solving *solving, const qd_factor **out, qd_error
     return QD_OK;
 }
 
-/* `factor` is NULL if the moments have no data. */
+/* `factor` is NULL if the calibrator has seen no input other than 0. */
 static qd_status quantize_weight(qd_solving *solving, const qd_factor *factor, size_t index, qd_upload *upload,
                                  qd_error *err)
 {

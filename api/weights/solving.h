@@ -1,5 +1,6 @@
-/* Quantizes the weights of an upload that names a calibrator of moments. They are held in memory until the body has
- * ended, so that the client never waits in the middle of sending. The moments are then factored once for them all. */
+/* Quantizes the weights of an upload that names a calibrator of moments. The weights are held in memory until the body
+ * has ended, so that the client never waits for the solver in the middle of sending. The moments are then factored once
+ * for all the weights. */
 #ifndef QD_API_WEIGHTS_SOLVING_H
 #define QD_API_WEIGHTS_SOLVING_H
 
@@ -9,14 +10,15 @@ typedef struct qd_solving_request {
     const char *session;
     const char *calibrator;
     double damping;
-    qd_weight *weights; /* Those that are kept are left to the caller. */
+    qd_weight *weights; /* Kept (unquantized) weights are skipped, and the caller must store them. */
     size_t count;
 } qd_solving_request;
 
 typedef struct qd_solving qd_solving; /* Lives in the call's arena. */
 
-/* Reads the calibrator, checks that it suits the weights, and takes the memory that they need. QD_NOT_FOUND or
- * QD_CONFLICT if it does not suit them. Moments of nothing but zeros have nothing to teach, so `gptq` becomes `mse`. */
+/* Reads the calibrator, checks that it suits the weights, and allocates the memory that they need. QD_NOT_FOUND if the
+ * calibrator or its session is missing, and QD_CONFLICT if it does not suit them. If the calibrator has seen no input
+ * other than 0, the solver has nothing to work from, so the method `gptq` becomes `mse`. */
 qd_status qd_solving_new(qd_call *call, const qd_solving_request *request, qd_solving **out, qd_error *err);
 
 /* Takes the next `count` elements of the weight at `index`. */

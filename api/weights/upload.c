@@ -168,7 +168,9 @@ static qd_status keep_slab(qd_upload *upload, size_t slab, qd_error *err)
     qd_weight *weight = upload->tensor.weight;
     const qd_piece piece = {weight->element, upload->elements.data, 0,
                             qd_tiling_slab(&upload->tensor.tiling, slab).count};
-    qd_error unused; /* A mask may rightly hold -infinity, so the caller is told, and the tensor is not refused. */
+    /* An attention mask may rightly hold -infinity, so a kept tensor that is not finite is only listed in the reply,
+     * and is not refused. */
+    qd_error unused;
     weight->has_non_finite |=
         qd_piece_check_finite(upload->context->kernels, &weight->shape, piece, NULL, &unused) != QD_OK;
     return write_elements(upload, upload->writer, &weight->blob, qd_codes_chunk(slab), err);

@@ -17,14 +17,14 @@ qd_status qd_upload_new(qd_call *call, bool takes_work_slots, qd_upload **out, q
  * updates `weight->report`. `weight->blob` may be set as late as qd_upload_publish, so `weight` must stay valid. */
 qd_status qd_upload_add(qd_upload *upload, qd_weight *weight, const void *elements, size_t count, qd_error *err);
 
-/* Takes at once the memory for storing `size` bytes of codes and scales, so that a solve cannot fail for it at its end.
- */
+/* Allocates in advance the buffer for storing `size` bytes of codes and scales, so that a long solve cannot fail at its
+ * end for lack of that memory. */
 qd_status qd_upload_reserve(qd_upload *upload, size_t size, qd_error *err);
 
 /* About how many operations it takes to round one element, as qd_upload_add_whole tells its monitor. */
 enum { QD_ROUNDING_OPERATIONS = 200 };
 
-/* Takes all of a weight's elements. Unless `restored` is NULL, it gets the numbers that the codes stand for. */
+/* Takes all of a weight's elements. Unless `restored` is NULL, the dequantized weight is written there. */
 qd_status qd_upload_add_whole(qd_upload *upload, qd_weight *weight, const void *elements, float *restored,
                               const qd_monitor *monitor, qd_error *err);
 

@@ -40,7 +40,7 @@ typedef struct qd_weight {
 
     /* These describe a quantized weight. */
     qd_quant_format format;
-    bool has_scale_dtype; /* The caller chose `format.scale_element`, so an export must not round the scales. */
+    bool has_scale_dtype; /* The caller chose `format.scale_element`, so an export writes scales in that type. */
     bool is_linear;       /* The caller has vouched that it is the weight of a Linear layer. */
     qd_clip_method method;
     bool signed_scales; /* Its scales may be negative. */
@@ -79,7 +79,7 @@ static inline int64_t qd_scales_chunk(size_t set)
 
 qd_element qd_weight_code_element(const qd_weight *weight); /* The element of unpacked codes, or of a kept tensor. */
 unsigned qd_weight_packed_bits(const qd_weight *weight);    /* 2 or 4, or 0 if it is not packed. */
-/* The stored bytes of one zero point, which is 0 if the scheme needs none stored. */
+/* How many bytes one zero point takes in the blob. The result is 0 if the scheme's zero points are not stored. */
 size_t qd_weight_zero_point_size(const qd_weight *weight);
 size_t qd_weight_codes_size(const qd_weight *weight, size_t count);
 
@@ -96,7 +96,8 @@ qd_weight_sizes qd_weight_measure(const qd_weight *weight);
 /* Each adds members to `object`. */
 void qd_put_weight_sizes(qd_value *object, const qd_weight *weights, size_t count); /* The totals. */
 void qd_put_weight(qd_value *object, const qd_weight *weight);
-void qd_put_weight_method(qd_value *object, const qd_weight *weight); /* With what the solver adds to it. */
+/* Adds `method`, the solver's settings for gptq, and `rows` and `dead_inputs` if the upload named a calibrator. */
+void qd_put_weight_method(qd_value *object, const qd_weight *weight);
 void qd_put_weight_report(qd_value *object, const qd_weight *weight);
 
 #endif

@@ -10,7 +10,7 @@ typedef struct qd_checkpoint {
     bool per_token;
     qd_weight *weights; /* In the order of their names' bytes. */
     size_t count;
-    bool has_blocks; /* Some tensor is in a numbered block, as in every whole model. */
+    bool has_blocks; /* Some name has a block number, like the 0 of "layers.0.fc.weight", as in every whole model. */
 
     /* What the model's config.json says. All is zero if the caller sent none. */
     size_t vocab_size;
@@ -19,9 +19,10 @@ typedef struct qd_checkpoint {
     bool is_float16;
 
     /* What qd_checkpoint_check finds. */
-    bool conv1d_names_are_linear; /* Layers have GPT-2's names and yet are Linear, as StarCoder's biases show. */
-    const char **faults;          /* For each weight, why it cannot be exported as it is stored, or NULL. */
-    const qd_weight *first;       /* The first quantized weight with no fault. All must have its scheme. */
+    /* The shape of a bias shows that layers with the names of GPT-2's Conv1D are Linear here, as in StarCoder. */
+    bool conv1d_names_are_linear;
+    const char **faults;    /* For each weight, why it cannot be exported as it is stored, or NULL. */
+    const qd_weight *first; /* The first quantized weight with no fault. All must have its scheme. */
 } qd_checkpoint;
 
 /* Reads the config.json in the call's body. Fails if that is not a JSON object, or if its model is already quantized.
@@ -35,12 +36,12 @@ qd_status qd_checkpoint_check(qd_checkpoint *checkpoint, qd_error *err);
  * loader. `*out` is NULL if there is none. */
 qd_status qd_find_harmed_weight(const qd_checkpoint *checkpoint, const qd_weight **out, qd_error *err);
 
-/* Fails if any weight has a fault, or `harmed` is not NULL, naming every cause and how to send the checkpoint instead.
- */
+/* Fails if any weight has a fault, or `harmed` is not NULL. The error names as many causes as fit, and says how to send
+ * the checkpoint instead. */
 qd_status qd_refuse_faults(const qd_checkpoint *checkpoint, const qd_weight *harmed, qd_error *err);
 
-/* These answer the call for a checkpoint that has passed the check. With `merges` the reply is the config.json that
- * was sent, each value's text unchanged, and then `quantization_config`. */
+/* These answer the call for a checkpoint that has passed the check. The config file holds only `quantization_config`.
+ * With `merges`, the members of the config.json that was sent come before that, with each value's text unchanged. */
 qd_status qd_send_model_file(const qd_checkpoint *checkpoint, qd_error *err);
 qd_status qd_send_config_file(const qd_checkpoint *checkpoint, bool merges, qd_error *err);
 
@@ -53,7 +54,8 @@ static inline bool qd_checkpoint_is_packed(const qd_checkpoint *checkpoint)
     return checkpoint->first->format.scheme.dtype.kind == QD_DTYPE_INT && !checkpoint->per_token;
 }
 
-/* The type of a weight's scales in the file. Without a scale_dtype it is the weight's own, which the loader expects. */
+/* The type of a weight's scales in the file. Without a scale_dtype it is what the loader expects: float16 or bfloat16
+ * for a weight that was sent in that type, and float32 for any other. */
 static inline qd_element qd_exported_scale_element(const qd_weight *weight)
 {
     return weight->has_scale_dtype ? weight->format.scale_element : qd_scale_element_for(weight->element);
@@ -75,13 +77,14 @@ const qd_weight *qd_checkpoint_find(const qd_checkpoint *checkpoint, const char 
 /* Whether `name` matches one of `globs`, which have commas between them. */
 bool qd_matches_any(const char *globs, const char *name);
 
-/* The first number between two dots in `name`, as in "layers.0.fc.weight", or NULL. */
+/* Points to the first number between two dots in `name`, such as the 0 of "layers.0.fc.weight", or is NULL. */
 const char *qd_block_number(const char *name);
 
 /* Whether the name is that of the layer that chooses among experts. */
 bool qd_is_router(const char *name);
 
-/* Whether it is a matrix of one numbered expert. transformers joins these as it loads, and takes them only as codes. */
+/* Whether it is a matrix of one numbered expert. transformers joins these into one tensor as it loads, and in a
+ * quantized checkpoint it cannot load one that was left in float. */
 bool qd_is_expert(const qd_weight *weight);
 
 #endif

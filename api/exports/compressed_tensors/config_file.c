@@ -7,7 +7,8 @@
 #include "api/formats/text/text.h"
 #include "api/formats/write.h"
 
-/* The text of a member's value. If the name repeats, the last one counts, as it does in Python. */
+/* The text of a member's value, or "null" if it is missing. If the name repeats, the last one counts, as it does in
+ * Python. */
 static qd_bytes member(const qd_entries *members, const char *name)
 {
     for (size_t i = members->count; i-- > 0;)
@@ -38,7 +39,8 @@ qd_status qd_read_model_config(qd_checkpoint *checkpoint, qd_error *err)
 
     const char *const tie = "tie_word_embeddings";
     checkpoint->vocab_size = strtoul(qd_excerpt_of(member(&text, "vocab_size")).text, NULL, 10);
-    /* A config leaves out a setting that has its default, and many models tie by default. */
+    /* A config leaves out a setting that has its default, and many models tie the output layer to the embeddings by
+     * default. So only an explicit `false` rules that out. */
     checkpoint->may_tie_head =
         says(whole, tie, "true") || !says(says(&text, tie, "null") ? whole : &text, tie, "false");
     checkpoint->is_encoder_decoder = says(whole, "is_encoder_decoder", "true");
@@ -64,7 +66,8 @@ static qd_status put_config(qd_arena *arena, qd_value *config, const qd_checkpoi
     qd_put_text(config, "quant_method", "compressed-tensors");
     qd_put_text(config, "quantization_status", "compressed");
     qd_put_text(config, "format", format);
-    /* Such a model's code reads its layers' float weights, so transformers must make them while it loads. */
+    /* An encoder-decoder model's code reads its layers' float weights directly, so transformers must dequantize them
+     * while it loads. */
     if (checkpoint->is_encoder_decoder)
         qd_put_bool(config, "dequantize", true);
     QD_TRY(qd_put_ignored(arena, qd_put_array(config, "ignore"), checkpoint, err));

@@ -15,8 +15,9 @@ static qd_status append_escaped(qd_buffer *pattern, const char *text, size_t len
     return QD_OK;
 }
 
-/* A tied head is not in the file, so its name is not known. This matches every layer outside the numbered blocks, but
- * for those that are quantized and those that vLLM makes by fusing others. */
+/* An output layer that is tied to the embeddings is not in the file, so its name is not known. This adds a pattern for
+ * every layer whose name has no block number, except those that are quantized and those that vLLM makes by fusing
+ * others. */
 static qd_status put_heads(qd_arena *arena, qd_value *ignore, const qd_checkpoint *checkpoint, qd_error *err)
 {
     qd_buffer pattern = {.arena = arena};
@@ -51,7 +52,8 @@ static qd_status matches_quantized(const qd_checkpoint *checkpoint, const char *
     return QD_OK;
 }
 
-/* Matches the module that is the first `length` bytes of `name`, and all in it. transformers adds and removes wrappers
+/* Adds a pattern for the module that the first `length` bytes of `name` spell, and for all that is in it. Wrappers,
+ * which are parts of a name such as `model.`, are optional in the pattern, because transformers adds and removes them
  * as it loads: LLaVA's language_model.model.layers becomes model.language_model.layers. */
 static qd_status put_branch(qd_arena *arena, qd_value *ignore, const qd_checkpoint *checkpoint, const char *name,
                             size_t length, qd_error *err)
@@ -71,8 +73,8 @@ static qd_status put_branch(qd_arena *arena, qd_value *ignore, const qd_checkpoi
         tail = is_wrapper ? at + size : tail;
     }
     QD_TRY(qd_buffer_append(&pattern, "(\\.|$)", sizeof "(\\.|$)", err));
-    /* A quantized module may differ from this one only in its wrappers. The exact names of the kept layers, which are
-     * listed too, must then serve alone. */
+    /* The pattern is left out if it also matches a quantized module, whose name may differ only in its wrappers. The
+     * exact names of the kept layers are in `ignore` either way. */
     const char *const text = (const char *)pattern.data;
     const qd_bytes needed = {(const uint8_t *)name + tail, length - tail};
     QD_TRY(matches_quantized(checkpoint, text + strlen("re:"), needed, &is_too_wide, err));
@@ -89,9 +91,9 @@ static size_t shared_length(const char *name, const qd_weight *other)
     return length;
 }
 
-/* For each kept matrix or stack of matrices, this ignores the largest module around it that holds nothing quantized,
- * so it does not matter what the loader renames inside that module. Since the names are sorted, only the nearest
- * quantized weight on each side can share a module with it. */
+/* For each kept matrix or stack of matrices, this adds to `ignore` the largest module around it that holds nothing
+ * quantized, so it does not matter what the loader renames inside that module. Since the names are sorted, it is enough
+ * to compare with the nearest quantized weight on each side. */
 static qd_status put_branches(qd_arena *arena, qd_value *ignore, const qd_checkpoint *checkpoint, qd_error *err)
 {
     const qd_weight *const end = checkpoint->weights + checkpoint->count;
@@ -129,7 +131,7 @@ qd_status qd_put_ignored(qd_arena *arena, qd_value *ignore, const qd_checkpoint 
     }
     if (!checkpoint->has_blocks)
         return QD_OK;
-    /* The loader may give a router the other of these two names, and rename the module around it. */
+    /* The loader may rename a `gate` to `router` or the reverse, and may rename the module around it too. */
     if (keeps_router && !quantizes_router)
         qd_put_text(ignore, NULL, "re:.*\\.(gate|router)$");
     QD_TRY(put_heads(arena, ignore, checkpoint, err));

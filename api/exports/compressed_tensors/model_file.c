@@ -4,7 +4,7 @@
 #include "api/exports/compressed_tensors/checkpoint.h"
 #include "api/formats/text/text.h"
 
-/* How many codes or scales are converted at a time. So many codes always fill whole 32-bit words. */
+/* The most codes or scales that are converted at a time. A full run of codes packs into whole 32-bit words. */
 enum { RUN = 16384 };
 
 /* Codes fill 32-bit words from their lowest bits, and the last word is padded with zero bits. */

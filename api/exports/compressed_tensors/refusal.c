@@ -1,4 +1,4 @@
-/* Words the refusal of a checkpoint: its causes, and the `exclude` with which it should be sent again. */
+/* Writes the error that refuses a checkpoint: its causes, and the `exclude` with which it should be sent again. */
 #include <stdio.h>
 #include <string.h>
 
@@ -51,7 +51,8 @@ static size_t count_spared(const qd_checkpoint *checkpoint, const char *globs)
 
 static bool write_globs(const qd_checkpoint *checkpoint, glob_reach reach, char *globs)
 {
-    /* Giving `exclude` replaces its default, so the advice repeats that, but for what the caller chose to quantize. */
+    /* Giving `exclude` replaces its default, so the advice repeats the default's globs. It leaves out any that matches
+     * a weight which was quantized and has no fault. */
     char defaults[] = QD_DEFAULT_EXCLUDE, *position;
     const size_t sound = count_spared(checkpoint, "");
     globs[0] = '\0';
@@ -72,8 +73,8 @@ static bool write_globs(const qd_checkpoint *checkpoint, glob_reach reach, char 
     return true;
 }
 
-/* Writes globs that keep the faulty weights and all that earlier globs kept, and that may stand in a URL. Returns false
- * if they do not fit, or would leave nothing to quantize. */
+/* Writes a value for `exclude`, safe in a URL, that matches the faulty weights and all that the upload's globs left
+ * unquantized. Returns false if the globs do not fit, or would leave nothing to quantize. */
 static bool advise_exclude(const qd_checkpoint *checkpoint, char globs[ADVICE_SIZE])
 {
     static const glob_reach preferred[] = {EVERY_BLOCK, ONE_TENSOR, EVERY_MODULE};
@@ -81,7 +82,8 @@ static bool advise_exclude(const qd_checkpoint *checkpoint, char globs[ADVICE_SI
     for (size_t i = 0; i < QD_COUNT(preferred) && sound > 0; i++)
         if (write_globs(checkpoint, preferred[i], globs) && count_spared(checkpoint, globs) == sound)
             return true;
-    /* The last resort also keeps the sound weights that have a faulty twin in another block. */
+    /* The last resort also excludes weights without a fault, if their name differs from an excluded one's only in its
+     * block numbers. */
     return write_globs(checkpoint, EVERY_BLOCK, globs) && count_spared(checkpoint, globs) > 0;
 }
 

@@ -5,7 +5,7 @@
 #include "api/params/globs.h"
 #include "core/schemes/quant_format.h"
 
-/* These are matched against the last part of a module's name. */
+/* These globs are matched against what qd_layer_name gives, such as "q_proj.weight". */
 static const char linear_names[] = "*proj*,*dense*,*linear*,*qkv*,*_lin.*,lin[0-9]*,fc*,c_*,[qkvo].*,query*,key.*,"
                                    "value.*,[Ww][qkvio0-9_]*,up.*,down.*,out*,*_out.*,attn.*,mlp.*,receptance.*,"
                                    "reduction.*,classifier.*,score.*,[0-9]*";
@@ -55,7 +55,8 @@ static bool is_transposed(const subject *at)
 {
     if (!has_bias_along(at, 1))
         return false;
-    /* The bias of a square weight fits both ways, so the model's other layers must tell. */
+    /* The bias of a square weight fits both ways. Such a weight counts as transposed if it has the name of a Conv1D,
+     * unless linear=true or the bias of another layer shows that it is Linear. */
     return !has_bias_along(at, 0) || (!at->weight->is_linear && !at->checkpoint->conv1d_names_are_linear &&
                                       qd_matches_any(conv1d_names, qd_layer_name(at->weight)));
 }
@@ -91,8 +92,8 @@ static bool has_short_block(const subject *at)
     return block_size != 0 && at->weight->shape.dims[1] % block_size != 0;
 }
 
-/* The format with only what a loader needs to know. The convention and narrow_range merely chose the codes, and the
- * rule on schemes has left one meaning for the axis. */
+/* The format with only what a loader needs to know. The convention and narrow_range mattered only while the codes were
+ * chosen. Once a weight has passed has_unknown_scheme, its axis follows from its block_size. */
 static qd_quant_format format_to_load(const qd_weight *weight)
 {
     qd_quant_format format = qd_format_of(&weight->format.scheme);
@@ -119,10 +120,11 @@ static bool has_taken_name(const subject *at)
     return false;
 }
 
-/* The rules are applied in order, so each may assume that the weight has passed the earlier ones. */
+/* The rules are applied in order, so each may assume that the weight has passed the earlier ones, other than those that
+ * linear=true skips. */
 static const struct rule {
     bool (*is_broken)(const subject *at);
-    bool goes_by_name; /* The rule spares a weight that was stored with linear=true. */
+    bool goes_by_name; /* The rule is skipped for a weight that was stored with linear=true. */
     const char *fault;
 } rules[] = {
     {is_no_linear_weight, false, "only the rank-2 *.weight of a Linear layer may be quantized"},
@@ -140,7 +142,8 @@ static const struct rule {
      "the schemes are mixed, and all must have the dtype, symmetric and block_size of the first weight"},
 };
 
-/* Gives each quantized weight the fault of the first rule that it breaks, and each kept expert a fault too. */
+/* Gives each quantized weight the fault of the first rule that it breaks. A kept expert gets a fault too, if there is a
+ * `checkpoint->first` and that was not stored with linear=true. */
 static void find_faults(qd_checkpoint *checkpoint)
 {
     const char **faults = checkpoint->faults;

@@ -6,7 +6,8 @@
 
 enum { RUN = 16384 }; /* How many values are read at a time. */
 
-/* There is no case for signs or for overflow, since a scale is positive and well below the largest weight. */
+/* There is no case for overflow. A scale is narrowed only to a type that it was already rounded to, or to the type of
+ * its weight, whose largest element is well above it. */
 uint16_t qd_narrow_scale(float scale, qd_element element)
 {
     const uint32_t sign = scale < 0 ? 0x8000 : 0;
@@ -28,7 +29,8 @@ typedef struct probe {
     qd_cursor *scales, *values;
 } probe;
 
-/* Sums the squared change in the weight's values. Unless `is_exact`, it gives an upper bound, from the scales alone. */
+/* Sums the squared change in the weight's values that comes from rounding its scales below 2^-14 to float16. Unless
+ * `is_exact`, it gives an upper bound, from the scales alone. */
 static qd_status sum_rounding_noise(probe *at, bool is_exact, double *out, qd_error *err)
 {
     const qd_scheme *scheme = &at->source.weight.format.scheme;
@@ -67,7 +69,8 @@ qd_status qd_find_harmed_weight(const qd_checkpoint *checkpoint, const qd_weight
         if (weight->kept || checkpoint->faults[i] || weight->format.scale_element == QD_F16 ||
             (qd_exported_scale_element(weight) != QD_F16 && !checkpoint->is_float16))
             continue;
-        /* The second term is what float16 may cost any scale, so that a weight with no noise at all is not refused. */
+        /* The second term allows for the error of rounding an ordinary scale to float16, so that a weight with no noise
+         * at all is not refused. */
         const double harmless = weight->report.noise / 2 + weight->report.signal * 0x1p-22;
         double noise;
         at.source.weight = *weight;
