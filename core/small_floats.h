@@ -9,7 +9,7 @@
 /* A code is a sign bit, an exponent and a mantissa, from the highest bit down, with subnormals as in IEEE 754.
  * The columns are the element, the dtype's kind, its name, a shorter name that is also accepted, its type in a
  * safetensors file, and then the members of qd_small_float in order. safetensors packs floats of under 8 bits, while
- * quantd keeps one to a byte, so those are written as U8. */
+ * quantd keeps one to a byte, so those are written as U8. So is a float that safetensors has no type for. */
 #define QD_SMALL_FLOATS(ROW)                                                                                           \
     ROW(QD_F8_E4M3, QD_DTYPE_FLOAT8_E4M3FN, "float8_e4m3fn", "f8_e4m3", "F8_E4M3", 8, 3, 7, 0x7e, 448)                 \
     ROW(QD_F8_E5M2, QD_DTYPE_FLOAT8_E5M2, "float8_e5m2", "f8_e5m2", "F8_E5M2", 8, 2, 15, 0x7b, 57344)                  \

@@ -6,8 +6,8 @@
 
 enum { RUN = 16384 }; /* How many values are read at a time. */
 
-/* There is no case for overflow. A scale is narrowed only to a type that it was already rounded to, or to the type of
- * its weight, whose largest element is well above it. */
+/* This does not check for overflow, because every scale that it is given fits the type `element`. The scale was either
+ * rounded to that type before, or is smaller than the largest value in a weight of that type, or is below 2^-14. */
 uint16_t qd_narrow_scale(float scale, qd_element element)
 {
     const uint32_t sign = scale < 0 ? 0x8000 : 0;
