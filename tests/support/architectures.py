@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import re
 import tempfile
 from collections.abc import Mapping
@@ -17,6 +18,9 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 TASKS = {
+    "": modeling_auto.MODEL_MAPPING_NAMES,  # The base model, with no head.
+    "ObjectDetection": modeling_auto.MODEL_FOR_OBJECT_DETECTION_MAPPING_NAMES,
+    "ImageTextToText": modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
     "CausalLM": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     "MaskedLM": modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
     "Seq2SeqLM": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
@@ -72,7 +76,7 @@ def small_settings(config: Any) -> dict[str, Any]:
 
 def small_model(task: str, model_type: str, **more: Any) -> Any:
     settings = small_settings(transformers.AutoConfig.for_model(model_type)) | more
-    auto = getattr(transformers, f"AutoModelFor{task}")
+    auto = getattr(transformers, f"AutoModelFor{task}" if task else "AutoModel")
     with torch.device("meta"):
         parameters = auto.from_config(transformers.AutoConfig.for_model(model_type, **settings)).num_parameters()
     if parameters > MOST_PARAMETERS:
@@ -87,7 +91,11 @@ def inputs_for(model: Any) -> dict[str, Any]:
     shapes = {"pixel_values": (2, 3, 32, 32), "input_features": (2, 80, 40), "input_values": (2, 3200)}
     shape = shapes.get(model.main_input_name)
     inputs = {model.main_input_name: torch.randn(shape, generator=random) if shape else tokens}
-    inputs |= {"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {}
+    taken = inspect.signature(model.forward).parameters
+    if model.config.is_encoder_decoder and "decoder_input_ids" in taken:
+        inputs["decoder_input_ids"] = tokens
+    if {"input_ids", "pixel_values"} <= taken.keys() and not model.can_generate():
+        inputs |= {"input_ids": tokens, "pixel_values": torch.randn(shapes["pixel_values"], generator=random)}
     return inputs | ({"use_cache": False} if model.can_generate() else {})
 
 
