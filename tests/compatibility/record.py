@@ -56,7 +56,7 @@ def fill(daemon: Daemon) -> None:
     # This weight fills several chunks. Its values repeat, so that the recorded files compress well.
     long = np.tile(random.standard_normal((3, 8)), (1, 10_000)).astype(np.float16)
     daemon.post("/sessions/s/weights", safetensors.numpy.save({"long": long, "kept": np.arange(4)})).ok()
-    kept = {"excluded": np.ones((2, 2), np.float32), "complex": np.complex64([1j, 2])}
+    kept = {"excluded": np.ones((2, 2), np.float32), "complex": np.array([1j, 2], np.complex64)}
     daemon.post("/sessions/s/weights", safetensors.numpy.save(kept), exclude="ex*").ok()
 
 
