@@ -87,7 +87,7 @@ def _nearest(values: Array, scale: Array, zero: Array, bits: int | None) -> Arra
 
 def _trial_steps(bits: int | None, symmetric: bool, signed: bool, length: int) -> Array:
     if bits is None:
-        return np.append(np.linspace(0.55, 1.1, 32), 1) * 448
+        return np.append(np.linspace(0.55, 1.1, 32) * 448, 448)
     reach, spread = 2 ** (bits - 1) - (0 if signed else 0.5), 2 ** (bits / 2 - 2)
     steps = np.linspace(max(reach - 1.5 * spread, 0.75), reach + 2 * spread, 32)
     if length > 128 or bits < 4:
