@@ -266,7 +266,11 @@ qd_status qd_update_calibrators(qd_call *call, const qd_update *update, qd_error
         const qd_status status = try_update(&pending, err);
         if (status != QD_BUSY || !pending.is_outdated || (tries == MOST_MOMENTS_TRIES && has_moments(update)))
             return status;
-        /* The failed try may have put some of its items in the reply, so the next try starts a new one. */
-        QD_TRY(qd_call_restart_reply(call, err));
+        /* An update's own `answer` decides whether its reply still holds. Any other reply already lists the items that
+         * came before the outdated one, so it is begun again. */
+        if (!update->answer) {
+            QD_TRY(qd_value_check(call->reply, err));
+            QD_TRY(qd_call_restart_reply(call, err));
+        }
     }
 }

@@ -317,6 +317,15 @@ def test_each_of_many_observers_rounds_with_the_range_that_it_committed(quantd, 
 
 
 @pytest.mark.concurrent
+def test_an_observer_that_is_overtaken_within_the_same_range_keeps_its_reply(quantd, session):
+    batch = np.linspace(0, 5, 200_000, dtype=f32)
+    with ThreadPoolExecutor(6) as pool:
+        calls = [pool.submit(quantd.post, "/fake-quantize", batch, session=session, observe=True) for _ in range(48)]
+    for call in calls:
+        same(call.result().array(), fake_symmetric(batch, f32(5)))
+
+
+@pytest.mark.concurrent
 @pytest.mark.parametrize("replicas", [1, 2])
 def test_a_large_observation_gets_through_a_stream_of_small_batches(start_daemon, postgres, replicas):
     store = "quantd.db" if replicas == 1 else postgres.new_database()
