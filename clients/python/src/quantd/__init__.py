@@ -4,6 +4,6 @@ from ._client import Client
 from ._http import Error, Unreachable
 from ._max_calibrator import MaxCalibrator
 from ._session import Session
-from ._types import Calibration, Observed, Quantized
+from ._types import Calibration, Call, Observed, Quantized
 
-__all__ = ["Calibration", "Client", "Error", "MaxCalibrator", "Observed", "Quantized", "Session", "Unreachable"]
+__all__ = ["Calibration", "Call", "Client", "Error", "MaxCalibrator", "Observed", "Quantized", "Session", "Unreachable"]

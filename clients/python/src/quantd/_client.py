@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from . import _tensors
 from ._http import Transport
 from ._session import Session
-from ._types import Floats, Quantized, SchemeAndRange, Tensor, read_quantized
+from ._types import Call, Floats, Quantized, SchemeAndRange, Tensor, read_quantized
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -21,8 +21,9 @@ _DAY = 24 * 60 * 60
 class Client:
     """Calls a daemon over keep-alive connections. Threads may share a Client, and so may processes, by fork or pickle.
 
-    `url` and `token` default to $QUANTD_URL and $QUANTD_TOKEN. `timeout` is the seconds to wait for a reply. A call
-    that finds the daemon down or busy is repeated for `retry_seconds`. `ca_file` holds the certificates to trust.
+    `url` and `token` default to $QUANTD_URL and $QUANTD_TOKEN. `timeout` is the seconds to wait for a reply, or for
+    a solve to make progress. A call that finds the daemon down or busy is repeated for `retry_seconds`. `ca_file` holds
+    the certificates to trust.
     """
 
     def __init__(
@@ -58,6 +59,10 @@ class Client:
     def info(self) -> dict[str, Any]:
         """The daemon's version, kernels and limits."""
         return dict(self._transport.read("/info"))
+
+    def calls(self) -> list[Call]:
+        """The solves that are running on the replica that answers."""
+        return list(self._transport.read("/calls")["calls"])
 
     def call(self, path: str, /, **fields: Any) -> dict[str, Any]:
         """Posts to a route that answers with tensors, such as /tf/quantize. Arrays and lists go in the body."""

@@ -6,9 +6,11 @@ import json
 import logging
 import os
 import random
+import threading
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from pathlib import Path
@@ -17,6 +19,8 @@ from urllib.parse import quote, urlencode
 
 import numpy as np
 import urllib3
+
+from ._connection import Connection, SecureConnection, Watch, current_watch
 
 
 @dataclass(frozen=True)
@@ -106,16 +110,22 @@ def _file_pieces(path: Path) -> Iterator[bytes]:
             yield piece
 
 
+def _cut(pieces: Iterable[bytes | memoryview]) -> Iterator[memoryview]:
+    """A socket's timeout is for the whole of what it is handed, so it is handed little at a time."""
+    for piece in pieces:
+        yield from (memoryview(piece)[start : start + _PIECE_BYTES] for start in range(0, len(piece), _PIECE_BYTES))
+
+
 def _payload(body: Body) -> tuple[int, bytes | Iterable[Any]]:
     """The length of `body`, and its bytes from the start."""
     if isinstance(body, Stream):
-        return body.size, body.pieces()
+        return body.size, _cut(body.pieces())
     if isinstance(body, Path):
         # An unreadable file must fail here. Inside urllib3, its error would look like a broken connection.
         body.open("rb").close()
         return body.stat().st_size, _file_pieces(body)
     size = sum(map(len, body))
-    return size, b"".join(body) if size <= _PIECE_BYTES else body
+    return size, b"".join(body) if size <= _PIECE_BYTES else _cut(body)
 
 
 def read_all(response: urllib3.BaseHTTPResponse) -> bytes:
@@ -145,6 +155,8 @@ class Request:
     body: Body = ()
     key: str | None = None  # Its Idempotency-Key.
     accept: str = "*/*"
+    is_long: bool = False  # Whether /calls lists it, so that it is waited for while it makes progress.
+    stop: threading.Event | None = None  # Setting it gives a long call up, with CancelledError.
 
 
 class Transport:
@@ -158,7 +170,7 @@ class Transport:
         self._prefix = (parts.path or "").rstrip("/")
         self._tls = {"ca_certs": ca_file} if parts.scheme == "https" else {}
         self._token = token
-        self._timeout = urllib3.Timeout(connect=min(timeout, 10), read=timeout)
+        self._timeout = urllib3.Timeout(connect=timeout, read=timeout)
         self._retry_seconds = retry_seconds
         self._owned: tuple[int, urllib3.HTTPConnectionPool] | None = None
 
@@ -176,11 +188,24 @@ class Transport:
         # each make a pool, and the extra pools are dropped after one request.
         owned = self._owned
         if owned is None or owned[0] != os.getpid():
-            pool = urllib3.connection_from_url(self.url, maxsize=_KEPT_CONNECTIONS, **self._tls)
-            owned = self._owned = (os.getpid(), pool)
+            owned = self._owned = (os.getpid(), self._new_pool())
         return owned[1]
 
-    def _open(self, request: Request) -> urllib3.BaseHTTPResponse:
+    def _new_pool(self) -> urllib3.HTTPConnectionPool:
+        pool = urllib3.connection_from_url(self.url, maxsize=_KEPT_CONNECTIONS, **self._tls)
+        pool.ConnectionCls = SecureConnection if self._tls else Connection
+        return pool
+
+    def _progress(self, request_id: str) -> Hashable:
+        """How far a call is, or None. A balancer may keep a connection on one replica, so each poll has a new one."""
+        try:
+            with self._new_pool() as pool, self._open(Request("GET", "/calls", {}), pool) as response:
+                calls = json.loads(response.data)["calls"]
+            return next(((call["stage"], call["progress"]) for call in calls if call["id"] == request_id), None)
+        except (urllib3.exceptions.HTTPError, OSError, ValueError, KeyError, TypeError):
+            return None
+
+    def _open(self, request: Request, pool: urllib3.HTTPConnectionPool) -> urllib3.BaseHTTPResponse:
         query = {name: query_text(value) for name, value in request.query.items() if value is not None}
         target = self._prefix + request.path + ("?" + urlencode(query, quote_via=quote) if query else "")
         headers = {"Accept": request.accept}
@@ -192,16 +217,24 @@ class Transport:
         if request.method in ("POST", "PUT"):
             size, payload = _payload(request.body)
             headers["Content-Length"] = str(size)
-        return self._pool().urlopen(
-            request.method,
-            target,
-            payload,
-            headers,
-            retries=False,
-            redirect=False,
-            timeout=self._timeout,
-            preload_content=False,
-        )
+        watch = None
+        if request.is_long:
+            request_id = headers["X-Request-Id"] = uuid.uuid4().hex
+            watch = Watch(lambda: self._progress(request_id), request.stop)
+        before = current_watch.set(watch)
+        try:
+            return pool.urlopen(
+                request.method,
+                target,
+                payload,
+                headers,
+                retries=False,
+                redirect=False,
+                timeout=self._timeout,
+                preload_content=False,
+            )
+        finally:
+            current_watch.reset(before)
 
     def send(self, request: Request, read: Callable[[urllib3.BaseHTTPResponse], T]) -> T:
         """Sends `request`, retrying for up to `retry_seconds`. Returns what `read` makes of the successful reply."""
@@ -211,7 +244,7 @@ class Transport:
             failure: Error | Unreachable
             asked = 0.0
             try:
-                with self._open(request) as response:
+                with self._open(request, self._pool()) as response:
                     # A retried DELETE gets 404 if an earlier attempt succeeded but its reply was lost.
                     deleted = request.method == "DELETE" and response.status == 404 and deadline is not None
                     if 200 <= response.status < 300 or deleted:
@@ -224,6 +257,8 @@ class Transport:
                 if "CERTIFICATE_VERIFY_FAILED" in str(cause):
                     raise failure from cause
 
+            if request.stop and request.stop.is_set():
+                raise CancelledError
             is_first = deadline is None
             deadline = deadline or time.monotonic() + self._retry_seconds
             left = deadline - time.monotonic()
@@ -238,7 +273,16 @@ class Transport:
         """The JSON of a GET."""
         return json.loads(self.send(Request("GET", path, query, accept="application/json"), read_all))
 
-    def write(self, method: str, path: str, query: Mapping[str, Any], body: Body = (), key: str | None = None) -> Any:
+    def write(
+        self,
+        method: str,
+        path: str,
+        query: Mapping[str, Any],
+        body: Body = (),
+        key: str | None = None,
+        stop: threading.Event | None = None,
+    ) -> Any:
         """The JSON reply to a call that changes a session. An idempotency key keeps retries from counting twice."""
-        request = Request(method, path, query, body, key or uuid.uuid4().hex, "application/json")
+        is_long = query.get("calibrator") is not None
+        request = Request(method, path, query, body, key or uuid.uuid4().hex, "application/json", is_long, stop)
         return json.loads(self.send(request, read_all) or "{}")

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from . import _state, _tensors
+from . import _moments, _state, _tensors
 from ._http import Error, Request, read_all, save_as, segment
 from ._types import (
     Calibration,
@@ -18,6 +18,7 @@ from ._types import (
     Scheme,
     Settings,
     Tensor,
+    WeightOptions,
     read_calibration,
     read_observed,
     read_quantized,
@@ -94,6 +95,25 @@ class Session:
         """Merges what `export("state")` gave, as if its batches had been sent here."""
         return _observed(self._transport.write("POST", self._path("merge"), {}, [state], key))
 
+    def merge_moments(
+        self,
+        moments: Tensor,
+        /,
+        *,
+        rows: int,
+        name: str = "input",
+        min: float | None = None,
+        max: float | None = None,
+        key: str | None = None,
+    ) -> Observed:
+        """Adds `X.T @ X`, summed elsewhere over `rows` rows of X, to a calibrator of the method "moments".
+
+        `min` and `max` are those of X. A solve does not use them, and by default they are the bounds that the diagonal
+        gives. A matrix that is not square, symmetric and finite is a ValueError.
+        """
+        state = _moments.encode([_moments.from_matrix(name, moments, rows, min, max)])
+        return _observed(self._transport.write("POST", self._path("merge"), {}, state, key))[name]
+
     def create_calibrator(self, name: str = "input", **settings: Unpack[Settings]) -> None:
         self._transport.write("PUT", self._path("calibrators", name), settings)
 
@@ -153,11 +173,14 @@ class Session:
     # Weights
 
     def quantize_weights(
-        self, name: str, tensor: Tensor, /, *, method: str | None = None, **scheme: Unpack[Scheme]
+        self, name: str, tensor: Tensor, /, *, method: str | None = None, **options: Unpack[WeightOptions]
     ) -> dict[str, Any]:
-        """Stores `tensor` quantized. Returns its scheme, sizes and error report."""
+        """Stores `tensor` quantized. Returns its scheme, sizes and error report.
+
+        With `method="gptq"`, the codes are solved for from the moments in `calibrator`.
+        """
         body = _tensors.encode({"input": tensor})
-        return dict(self._transport.write("PUT", self._path("weights", name), {"method": method, **scheme}, body))
+        return dict(self._transport.write("PUT", self._path("weights", name), {"method": method, **options}, body))
 
     def quantize_checkpoint(
         self,
@@ -167,10 +190,10 @@ class Session:
         include: str | Sequence[str] | None = None,
         exclude: str | Sequence[str] | None = None,
         method: str | None = None,
-        **scheme: Unpack[Scheme],
+        **options: Unpack[WeightOptions],
     ) -> dict[str, Any]:
         """Streams a safetensors checkpoint, or one shard of it, into the session's weights."""
-        query = {"include": include, "exclude": exclude, "method": method, **scheme}
+        query = {"include": include, "exclude": exclude, "method": method, **options}
         return dict(self._transport.write("POST", self._path("weights"), query, Path(path)))
 
     def get_weights(self, name: str) -> Floats:

@@ -80,7 +80,7 @@ def summarize(name: str, batch: Tensor, settings: Settings) -> Summary | None:
     """Reduces `batch` as the daemon would. Returns None if the daemon must get the raw batch, or must refuse it."""
     array = _tensors.to_numpy(batch)
     kept = kept_axes(settings.get("axis"), array.ndim)
-    if kept is None or array.size == 0 or settings.get("method") == "moving_average":
+    if kept is None or array.size == 0 or settings.get("method") in ("moving_average", "moments"):
         return None
     with np.errstate(over="ignore"):
         x = array.astype(np.float32, copy=False)

@@ -61,6 +61,12 @@ def to_numpy(tensor: Tensor) -> NDArray[Any]:
     return _widen_bfloat16(array) if kind == "BF16" else array
 
 
+def encode_header(header: Mapping[str, Any]) -> bytes:
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
 def encode(tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None) -> list[bytes | memoryview]:
     """A safetensors file, in pieces that point into the tensors. The safetensors library would copy each twice."""
     if "__metadata__" in tensors:
@@ -74,9 +80,7 @@ def encode(tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = N
         header[name] = {"dtype": kind, "shape": array.shape, "data_offsets": (offset, offset + array.nbytes)}
         pieces.append(np.ascontiguousarray(array, array.dtype.newbyteorder("<")).reshape(-1).view(np.uint8).data)
         offset += array.nbytes
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    return [len(text).to_bytes(8, "little") + text, *pieces]
+    return [encode_header(header), *pieces]
 
 
 def _field(text: str) -> Any:

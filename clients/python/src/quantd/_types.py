@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
 import numpy as np
@@ -45,6 +45,25 @@ class Settings(Question, total=False):
     non_finite: Literal["error", "skip"] | None
 
 
+class WeightOptions(Scheme, total=False):
+    scale_dtype: str | None
+    linear: bool | None
+    calibrator: str | None  # The moments of the weight's inputs, which `method="gptq"` needs.
+    damping: float | None
+    signed_scales: bool | None
+
+
+class Call(TypedDict):
+    """A solve that is running."""
+
+    id: str  # Its X-Request-Id.
+    session: str
+    name: str
+    stage: str
+    progress: float  # From 0 to 1.
+    seconds: float
+
+
 @dataclass(frozen=True, eq=False)
 class Quantized:
     """Codes, and all that `Client.dequantize` needs to read them."""
@@ -66,6 +85,8 @@ class Observed:
     min: Floats | None
     max: Floats | None
     observed_amax: Floats | None
+    inputs: int | None = field(default=None, kw_only=True)  # This and `rows` are None but for method="moments".
+    rows: int | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +120,8 @@ def read_quantized(reply: Mapping[str, Any]) -> Quantized:
 
 def read_observed(reply: Mapping[str, Any]) -> Observed:
     ranges = (_floats(reply[name]) for name in ("min", "max", "observed_amax"))
-    return Observed(reply["batches"], reply["count"], reply["skipped"], *ranges)
+    moments = {name: reply.get(name) for name in ("inputs", "rows")}
+    return Observed(reply["batches"], reply["count"], reply["skipped"], *ranges, **moments)
 
 
 def read_calibration(reply: Mapping[str, Any]) -> Calibration:

@@ -142,6 +142,14 @@ def _progress_bar(batches: Any, is_shown: bool) -> Any:
     return tqdm(iter(batches), total=total, bar_format=line, ascii=" #", mininterval=1, disable=not is_shown)
 
 
+def _refuse_moments(method: str | None) -> None:
+    if method == "moments":
+        raise ValueError(
+            "method='moments' is for solving weights, and an ONNX model is built from ranges; choose another method, "
+            "or use quantd.transformers with data"
+        )
+
+
 def calibrate(
     session: Session,
     model: File,
@@ -160,6 +168,7 @@ def calibrate(
     Give each worker a `key` of its own. If a worker is restarted with its key and the same batches, no batch is
     counted twice. Returns the number of batches sent.
     """
+    _refuse_moments(settings.get("method"))
     inputs, run = _open(model, op_types, providers, threads)
     batches = inputs.batches(batches)
 
@@ -290,6 +299,7 @@ def quantize(
     `per_channel` and `activation_type`.
     """
     method = method or ("max" if percentile is None else "percentile")
+    _refuse_moments(method)
     if percentile is not None and method != "percentile":
         raise ValueError(f"method={method!r} takes no percentile; leave one of them out")
     if averaging_constant is not None and method != "moving_average":

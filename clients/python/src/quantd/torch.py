@@ -75,7 +75,10 @@ def calibrate(
     under `settings`. With `weights`, `layer._weight_quantizer` gets the weight of a convolution or linear layer, once,
     by output channel. The layers are those for which `select(name, module)` is true: by default convolutions, linear
     layers and average pools. A run that repeats the passes of an earlier one with the same `key` counts them once.
+    With `method="moments"`, the default is linear layers alone, and their inputs are sent whole, padding included.
     """
+    # Moments are summed over the last axis, which for a convolution or a pool is a position and not an input.
+    kinds = (nn.Linear,) if settings.get("method") == "moments" else _WEIGHTED + _POOLS
     outbox = _Outbox(session, reduce, key)
 
     def observe(name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -86,7 +89,7 @@ def calibrate(
 
     with contextlib.ExitStack() as hooks:
         for name, module in model.named_modules():
-            if not (select(name, module) if select else isinstance(module, _WEIGHTED + _POOLS)):
+            if not (select(name, module) if select else isinstance(module, kinds)):
                 continue
             prefix = f"{name}." if name else ""
             hook = functools.partial(observe, f"{prefix}_input_quantizer")
