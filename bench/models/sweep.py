@@ -1,6 +1,6 @@
 """Quantizes a small random model of each of transformers' architectures, and counts how many work.
 
-    PYTHONPATH=clients/python/src:tests python bench/models/sweep.py [--schemes W8A16 ...] [--only MODEL_TYPE ...]
+    PYTHONPATH=clients/python/src:tests python bench/models/sweep.py [--data] [--schemes W8A16 ...] [--only TYPE ...]
 
 An architecture takes part if it can be made small by changing sizes, and then runs in float. A quantized model works
 if it loads with no key missing or unexpected, every weight is within the scheme's rounding of the float one, its output
@@ -27,6 +27,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--schemes", nargs="+", choices=list(MOST_WEIGHT_ERROR), default=list(MOST_WEIGHT_ERROR))
     parser.add_argument("--only", nargs="+", metavar="MODEL_TYPE")
+    parser.add_argument("--data", action="store_true", help="solve for the codes, from a few random inputs")
     arguments = parser.parse_args()
     # A model type is tried once, for the last of its tasks, since few BERTs are used as causal models.
     tasks = {model_type: task for task, model_types in TASKS.items() for model_type in model_types}
@@ -44,7 +45,7 @@ def main() -> int:
                     left_out += 1
                     continue
                 for scheme in arguments.schemes:
-                    verdict, cause = subject.verdict(scheme, client)
+                    verdict, cause = subject.verdict(scheme, client, arguments.data)
                     counts[scheme, verdict] += 1
                     print(model_type, scheme, verdict, cause, flush=True)
 

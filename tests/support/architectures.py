@@ -171,16 +171,24 @@ class Subject:
         error = distance(got, run(twin, inputs))
         return None if error < MOST_OUTPUT_ERROR.get(scheme, 1e-4) else f"the output is off by {error:.4f}"
 
-    def verdict(self, scheme: str, client: quantd.Client) -> tuple[str, str]:
-        """One of "works", "refused" and "wrong", with the cause."""
+    def verdict(self, scheme: str, client: quantd.Client, solves: bool = False) -> tuple[str, str]:
+        """One of "works", "refused" and "wrong", with the cause. If it works: what was not solved block by block."""
+        data = [inputs_for(self.model)] if solves else None
         with tempfile.TemporaryDirectory() as parent:
             output = Path(parent) / "quantized"
             try:
-                quantd.transformers.quantize(self.folder, output, scheme, client=client, progress=False)
+                options: dict[str, Any] = {"data": data, "client": client, "progress": False}
+                report = quantd.transformers.quantize(self.folder, output, scheme, **options)
             except ValueError as error:
                 return ("wrong", "a refusal left files") if any(Path(parent).iterdir()) else ("refused", str(error))
             try:
                 fault = self.fault(output, scheme)
             except Exception as error:
                 fault = repr(error)
-            return ("wrong", fault) if fault else ("works", "")
+            remarks = [note for note in report["notes"] if "whole model" in note]
+            # With so few tokens, an expert may get none.
+            unsolved = [
+                each["name"] for each in report["layers"] if each["tokens"] == 0 and "expert" not in each["name"]
+            ]
+            remarks += [f"{len(unsolved)} layers were rounded, such as {unsolved[0]}"] if unsolved else []
+            return ("wrong", fault) if fault else ("works", "; ".join(remarks))

@@ -85,12 +85,18 @@ def test_json_is_all_that_is_printed(folders, data, tmp_path):
 
 def test_the_options_reach_the_report(call, folders, data, tmp_path, session, quantd):
     options = f"--group-size 32 --exclude *.o_proj --exclude *.down_proj --samples 9 --length 8 --session {session}"
-    status, out, err = call("quantize", folders("causal")[0], "out", "--data", data, "--no-check", *options.split())
+    status, out, err = call("quantize", folders("causal")[0], "out", "--data", data, *options.split())
     assert status == 0, err
     size = (tmp_path / "out" / "model.safetensors").stat().st_size
-    for words in ("W4A16, in groups of 32", f"-> {size / 1000:.1f} kB", "5 layers", "not done", "63 next tokens in 9"):
+    for words in (
+        "W4A16, in groups of 32",
+        f"-> {size / 1000:.1f} kB",
+        "5 layers",
+        "72 tokens in 9 samples",
+        "21 next tokens in 3",
+    ):
         assert words in out
-    assert "comparing" in err
+    assert "solving" in err and "comparing" in err
     assert quantd.get(f"/sessions/{session}/weights").json()["weights"]
 
 
@@ -194,18 +200,18 @@ def shown_commands(page):
 
 
 def test_the_readme_shows_what_its_command_prints(call, tmp_path):
-    shutil.copy(ROOT / "LICENSE", "LICENSE")
     [command], [shown] = shown_commands("README.md"), blocks("README.md", "text")
     status, out, err = call(*command)
     assert status == 0 and "warning" not in err, err
-    # The last digit of a measured figure may differ from one CPU to another.
+    # Another CPU gives the sums other last bits, and so other codes. A figure may then move by a few standard errors.
     decimal = re.compile(r"\d+\.\d+")
     printed = {decimal.sub("", line): decimal.findall(line) for line in out.splitlines()}
     for line in set(shown.splitlines()) - {"..."}:
         for figure, expected in zip(printed[decimal.sub("", line)], decimal.findall(line), strict=True):
             last_digit = 10 ** -len(expected.partition(".")[2])
-            assert float(figure) == pytest.approx(float(expected), abs=1.5 * last_digit), line
-    assert AutoModelForCausalLM.from_pretrained(tmp_path / "smol-int8").config.quantization_config
+            error = float(decimal.findall(line)[-1]) if "+/-" in line else 0
+            assert float(figure) == pytest.approx(float(expected), abs=1.5 * last_digit + 3 * error), line
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "smol-int4").config.quantization_config
 
 
 def test_the_page_on_models(call, folders, data, texts):
@@ -223,3 +229,14 @@ def test_the_page_on_models(call, folders, data, texts):
     options = set(re.findall(r"--[a-z-]+", in_a_process("quantize", "--help")[1])) - {"--help"}
     assert options == set(re.findall(r"^\| `(--[a-z-]+)", page, re.MULTILINE))
     assert [name for name in names["report"] if f"`{name}`" not in page] == []
+
+
+def test_the_page_on_four_bits(call, folders, data):
+    shutil.copytree(folders("causal")[0], "MODEL")
+    shutil.copy(data, "FILE")
+    outcomes = [call(*command) for command in shown_commands("docs/four-bits.md")]
+    assert [(status, "GPTQ" in out, "was not run" in out) for status, out, _ in outcomes] == [
+        (0, True, False),
+        (0, True, False),
+        (0, True, True),
+    ]

@@ -166,7 +166,7 @@ def test_a_missing_pooler_is_only_a_warning(saved, client, output):
     subject = saved(
         T.BertModel(T.BertConfig(vocab_size=9, hidden_size=96, num_hidden_layers=1), add_pooling_layer=False)
     )
-    assert "missing pooler.dense.bias" in quantize(subject.folder, output, client=client)["warnings"][-1]
+    assert "missing pooler.dense.bias" in quantize(subject.folder, output, client=client)["warnings"][-2]
 
 
 def test_a_tensor_of_a_newer_type_that_the_model_does_not_load_is_kept(llama, client, output):

@@ -151,7 +151,7 @@ def test_tiny_weights_survive(saved, client, output, dtype):
     loaded = T.LlamaForCausalLM.from_pretrained(output)
     run(loaded, inputs_for(loaded))
     error = distance(*(each.model.layers[0].mlp.up_proj.weight for each in (loaded, model)))
-    assert error < 0.2 and not report["warnings"]
+    assert error < 0.2 and [warning[:12] for warning in report["warnings"]] == ["with no data"]
 
 
 def test_a_float16_model_with_layers_that_load_in_float32(saved, client, output, monkeypatch):

@@ -27,13 +27,20 @@ CASES = {
     "SpeechSeq2Seq": {"whisper": "W8A16"},
     "CTC": {"wav2vec2": "W8A16"},
 }
+REMARKS = {
+    "gemma3": "15 layers were rounded, such as vision_tower.encoder.layers.0.mlp.fc1",  # The data has no pictures.
+    "hrm_text": "the whole model was in memory at once, and not one block at a time: it comes back to blocks that it "
+    "has left",
+}
 
 
+@pytest.mark.parametrize("solves", [False, True])
 @pytest.mark.parametrize(
     ("task", "model_type", "scheme"), [(task, *case) for task, cases in CASES.items() for case in cases.items()]
 )
-def test_an_architecture_works(client, tmp_path, task, model_type, scheme):
-    assert Subject.save(small_model(task, model_type), tmp_path).verdict(scheme, client) == ("works", "")
+def test_an_architecture_works(client, tmp_path, task, model_type, scheme, solves):
+    verdict = Subject.save(small_model(task, model_type), tmp_path).verdict(scheme, client, solves)
+    assert verdict == ("works", REMARKS.get(model_type, "") if solves else "")
 
 
 def test_the_sweep_sees_a_wrong_model(llama, client, output):

@@ -19,7 +19,7 @@ from ._client import Client
 from ._http import Error, Unreachable
 
 _NAME = "quantd-model"
-_EXTRA_MODULES = ("torch", "transformers", "compressed_tensors", "accelerate", "psutil")
+_EXTRA_MODULES = ("torch", "transformers", "compressed_tensors", "accelerate", "psutil", "greenlet")
 _SECONDS_TO_CLEAN_UP = 3
 
 Result = tuple[Mapping[str, Any], str]  # The report, and the same as text.
@@ -49,18 +49,20 @@ def _parser() -> argparse.ArgumentParser:
     add("--scheme", default="W4A16", help="W4A16 (the default), W4A16_ASYM, W8A16, W8A8 or FP8_DYNAMIC")
     add("--group-size", type=int, metavar="N", help="how many weights share a scale (default: chosen to fit the model)")
     add("--exclude", action="append", default=[], metavar="GLOB", help="keep these layers in float; may be repeated")
-    add("--session", metavar="ID", help="keep the weights in this session of the daemon (default: a temporary one)")
+    add("--session", metavar="ID", help="a session of the daemon in which to keep the work, to resume or reuse it")
     add("--url", help="the daemon's address (default: $QUANTD_URL, or http://127.0.0.1:8080)")
-    add("--no-check", dest="check", action="store_false", help="do not load the result to check it")
+    add("--no-check", dest="check", action="store_false", help="do not load the result to check and measure it")
 
     compare = command("compare", "measure how far a quantized model is from the float one", "the quantized model")
     compare.set_defaults(run=_compare)
 
     for each in (quantize, compare):
         add = each.add_argument
+        use = "on which to measure the quality" if each is compare else "from which to choose the codes (GPTQ)"
+        tokens = "16,384" if each is compare else "65,536"
         add("--data", metavar="FILE", required=each is compare, help='plain text, or JSON Lines with "text" or '
-            '"messages", on which to measure the quality')  # fmt: skip
-        add("--samples", type=int, metavar="N", help="how many samples of the data to use (default: 16,384 tokens)")
+            f'"messages", {use}')  # fmt: skip
+        add("--samples", type=int, metavar="N", help=f"how many samples of the data to use (default: {tokens} tokens)")
         add("--length", type=int, metavar="N", help="the most tokens in a sample (default: 512)")
         add("--device", help="where to run the model, such as cpu or cuda:1")
         add("--trust-remote-code", action="store_true", help="allow the model's own Python code to run")
@@ -166,7 +168,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     interruption = _Interruption()
     try:
         report, text = _run(args)
-        print(json.dumps(report, indent=2) if args.json else text, flush=True)
+        if not report.get("rank"):  # The ranks share one stdout, and only rank 0 knows the result.
+            print(json.dumps(report, indent=2) if args.json else text, flush=True)
     except (Exception, KeyboardInterrupt) as error:
         if args.traceback:
             traceback.print_exc()

@@ -140,7 +140,8 @@ class Checker:
             bar.update(tensor.nbytes)
             if weights[name].why_kept:
                 return tensor.read()
-            return torch.from_numpy(self.session.get_weights(name)).reshape(tensor.shape).to(self.scale_dtype)
+            matrix = torch.from_numpy(self.session.get_weights(name))
+            return (matrix.T if weights[name].is_transposed else matrix).reshape(tensor.shape).to(self.scale_dtype)
 
         compared, different = 0, []
         with progress_bar("checking", sum(each.tensor.nbytes for each in weights.values()), self.progress) as bar:

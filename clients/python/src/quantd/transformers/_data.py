@@ -31,15 +31,19 @@ class Data:
     text: str | None = None
 
 
-def check_data(data: DataSource | Data, samples: int | None = None, length: int | None = None) -> Data:
-    """Raises ValueError for data that no model could use. Use the result in its place: a stream is read once."""
+def check_data(data: DataSource | Data, samples: int | None = None, length: int | None = None, spare: int = 0) -> Data:
+    """Raises ValueError for data that no model could use. Use the result in its place: a stream is read once.
+
+    Of a file, `spare` more samples are kept than were asked for.
+    """
     for name, value, least in (("samples", samples, 1), ("length", length, 2)):
         if value is not None and (not isinstance(value, int) or value < least):
             raise ValueError(f"{name} is {value!r}; give a whole number of at least {least}")
     if isinstance(data, Data):
         return data
     if isinstance(data, str | os.PathLike):
-        return _read_file(Path(data).expanduser(), samples or MOST_DEFAULT_SAMPLES, length or DEFAULT_LENGTH)
+        kept = (samples or MOST_DEFAULT_SAMPLES) + spare
+        return _read_file(Path(data).expanduser(), kept, length or DEFAULT_LENGTH)
     # Iterating over a dict, a DatasetDict or a DataFrame gives its keys, which would pass for texts.
     if hasattr(data, "keys") or isinstance(data, bytes):
         raise ValueError(f"data is a {type(data).__name__}; give one split or column of it, or put it in a list")

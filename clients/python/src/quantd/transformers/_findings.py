@@ -6,11 +6,9 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from transformers.pytorch_utils import Conv1D
-
 from ._errors import some
 from ._planning._layers import EMBEDDING, FUSED_EXPERTS, HEAD, owner
-from ._planning._plan import EXCLUDED, FUSED_WITH_KEPT, UNUSED, Plan
+from ._planning._plan import EXCLUDED, FUSED_WITH_KEPT, UNUSED, Plan, is_conv1d
 from ._planning._schemes import GROUP_SIZES
 from ._planning._source import Source
 from ._report import Kept, Layer
@@ -22,7 +20,7 @@ _LEAST_SQNR_DB = 10  # Rounding to 4 bits gives about 20 dB.
 _SUFFIXES = ("", "_packed", "_scale", "_shape", "_zero_point")
 
 
-def layers(plan: Plan, stored: Mapping[str, Mapping[str, Any]], written: Written) -> list[Layer]:
+def layers(plan: Plan, stored: Mapping[str, Mapping[str, Any]], written: Written, has_data: bool) -> list[Layer]:
     """`stored` is the daemon's list of the session's weights."""
     return [
         Layer(
@@ -36,6 +34,8 @@ def layers(plan: Plan, stored: Mapping[str, Mapping[str, Any]], written: Written
                 written.entries[name].nbytes for end in _SUFFIXES if (name := weight.name + end) in written.entries
             ),
             sqnr_db=stored[weight.name]["report"]["sqnr_db"],
+            output_sqnr_db=stored[weight.name]["report"].get("output_sqnr_db"),
+            tokens=(stored[weight.name].get("rows") or 0) if has_data else None,
         )
         for weight in plan.quantized
     ]
@@ -71,10 +71,16 @@ def notes(source: Source, plan: Plan, given_group_size: int | None, left_out: Co
     if plan.dequantize:
         effect = "" if preset.is_packed else ", and does not quantize its activations"
         yield f'config.json has "dequantize": true, so transformers turns the codes into floats as it loads{effect}'
-    if any(isinstance(source.layers.modules[owner(each.target or "")], Conv1D) for each in plan.quantized):
+    if any(is_conv1d(source, each) for each in plan.quantized):
         yield "Conv1D layers are saved as [in, out], which transformers loads and vLLM does not"
     if left_out:
         yield f"these files were left out, as they belong to other copies of the weights: {some(left_out)}"
+
+
+def _is_poor(layer: Layer) -> bool:
+    """The solver moves weights far where their inputs are small, so a solved layer is judged by its output."""
+    sqnr = layer["output_sqnr_db"] if layer["method"] == "gptq" else layer["sqnr_db"]
+    return sqnr is not None and sqnr < _LEAST_SQNR_DB
 
 
 def warnings(source: Source, plan: Plan, written: Written, quantized: list[Layer]) -> Iterator[str]:
@@ -88,7 +94,12 @@ def warnings(source: Source, plan: Plan, written: Written, quantized: list[Layer
         yield f"the float checkpoint has NaN in {some(written.with_nan)}, and so has the output"
     if source.missing:
         yield f"the float checkpoint is missing {some(source.missing)}, which the loader makes up, for the output too"
-    if poor := [each["name"] for each in quantized if each["sqnr_db"] is not None and each["sqnr_db"] < _LEAST_SQNR_DB]:
+    if poor := [each["name"] for each in quantized if _is_poor(each)]:
         yield f"little is left of {some(poor)}, with an SQNR under {_LEAST_SQNR_DB} dB; consider excluding them"
     if plan.group_size not in (None, *GROUP_SIZES):
         yield f"vLLM's kernels do not take a group size of {plan.group_size}; they take 32, 64 and 128"
+    if plan.preset.bits == 4 and quantized[0]["tokens"] is None:
+        yield (
+            "with no data, weights are rounded to their nearest code, which at 4 bits can raise a small model's "
+            "perplexity by a third; give some text with --data, or choose W8A16"
+        )

@@ -20,6 +20,8 @@ class Layer(TypedDict):
     original_bytes: int
     quantized_bytes: int
     sqnr_db: float | None  # None means that there is no error at all.
+    output_sqnr_db: float | None  # Of the layer's output on the data. It is also None if no data reached the layer.
+    tokens: int | None  # How many rows of input it was solved from. None means that there was no data.
 
 
 class Kept(TypedDict):
@@ -40,6 +42,18 @@ class Check(TypedDict):
     forward: bool  # Whether the loaded model was run.
 
 
+class Solving(TypedDict):
+    """How the data chose the codes."""
+
+    samples: int  # A batch counts as its sequences.
+    tokens: int  # Of text, without padding.
+    ranks: int
+    made_pass: bool  # It is false if the session had this process's moments already.
+    few_tokens: list[str]  # The layers that saw fewer tokens than they have inputs. They are mostly experts.
+    no_tokens: list[str]  # The layers that the data never reached, which were rounded.
+    compared_on: Literal["other samples", "the same samples"] | None  # None means that there was no comparison.
+
+
 class Report(TypedDict):
     """The sizes are those of the weight files, in bytes."""
 
@@ -56,4 +70,6 @@ class Report(TypedDict):
     notes: list[str]  # Choices that were made for the user, a sentence each.
     warnings: list[str]  # What may make the result worse than the user expects, a sentence each.
     check: Check
-    comparison: Comparison | None  # What `compare` returned, if there was data.
+    solving: Solving | None  # None means that there was no data.
+    comparison: Comparison | None  # What `compare` returned, if there was data and a check.
+    rank: int  # Only rank 0 writes the folder. The report of another has no layers, and says nothing of the result.

@@ -24,20 +24,34 @@ def report_text(report: Report) -> str:
     before, after = report["original_bytes"], report["quantized_bytes"]
     scales = f"in groups of {report['group_size']}" if report["group_size"] else "with a scale for each channel"
     share = f"{report['quantized_share']:.0%} of the bytes of all matrices"
-    lossy = sorted((layer["sqnr_db"], layer["name"]) for layer in report["layers"] if layer["sqnr_db"] is not None)
+    solving = report["solving"]
+    figures = ((layer["output_sqnr_db"] if solving else layer["sqnr_db"], layer["name"]) for layer in report["layers"])
+    lossy = sorted((sqnr, name) for sqnr, name in figures if sqnr is not None)
+    of = "the output of " if solving else ""
+    unmeasured = [("Quality", "not measured" if solving else "not measured: no --data")]
     rows = [
         ("Model", f"{report['model']} ({report['architecture']})"),
         ("Scheme", f"{report['scheme']}, {scales}"),
         ("Size", f"{_size(before)} -> {_size(after)} ({after / before:.0%})"),
         ("Quantized", f"{_count(len(report['layers']), 'layer', 'layers')}, {share}"),
+        ("Method", _method(report)),
         *_under("Kept in float", _kept_lines(report["kept"])),
-        *_under("Lowest SQNR", (f"{sqnr:.1f} dB  {name}" for sqnr, name in lossy[:_WORST_LAYERS])),
+        *_under("Lowest SQNR", (f"{sqnr:.1f} dB  {of}{name}" for sqnr, name in lossy[:_WORST_LAYERS])),
         *_under("Notes", report["notes"]),
         ("Check", f"{report['check']['status']}: {report['check']['detail']}"),
-        *(_comparison_rows(report["comparison"]) if report["comparison"] else [("Quality", "not measured: no --data")]),
+        *(_comparison_rows(report["comparison"]) if report["comparison"] else unmeasured),
         ("Saved in", f"{report['output']}, with the whole report as {REPORT_FILE}"),
     ]
     return _table(rows)
+
+
+def _method(report: Report) -> str:
+    if (solving := report["solving"]) is None:
+        return "rounded to the nearest code"
+    rounded = sum(layer["method"] != "gptq" for layer in report["layers"])
+    tokens = f"{solving['tokens']:,} tokens in " if solving["tokens"] else ""
+    but = f"; {_count(rounded, 'layer was', 'layers were')} rounded" if rounded else ""
+    return f"GPTQ, from {tokens}{_count(solving['samples'], 'sample', 'samples')}{but}"
 
 
 def comparison_text(comparison: Comparison) -> str:

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import struct
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
@@ -20,13 +20,14 @@ from .._client import Client
 from .._http import Error, Request, Stream, Unreachable
 from .._session import Session
 from ._checkpoint import Entry, encode_header, read_header, read_pieces
+from ._conv1d import transpose_entries
 from ._errors import some
 from ._output import Shards
 from ._planning._plan import Plan, Weight
 
 _BATCH_BYTES = 128 << 20
 _UPLOADS_AT_ONCE = 4
-_SESSION_SECONDS = 6 * 60 * 60  # The session of a client that was killed goes this long after its last use.
+SESSION_SECONDS = 6 * 60 * 60  # The session of a client that was killed goes this long after its last use.
 
 
 def progress_bar(what: str, nbytes: int, progress: bool) -> Any:
@@ -41,7 +42,7 @@ def open_session(client: Client, id: str | None, plan: Plan) -> Iterator[Session
         _refuse_other_weights(session, plan)
         yield session
         return
-    session = client.create_session(ttl_seconds=_SESSION_SECONDS)
+    session = client.create_session(ttl_seconds=SESSION_SECONDS)
     is_reachable = True
     try:
         yield session
@@ -69,7 +70,7 @@ def _refuse_other_weights(session: Session, plan: Plan) -> None:
         )
 
 
-def _batches(weights: Sequence[Weight]) -> Iterator[list[Weight]]:
+def batches(weights: Sequence[Weight]) -> Iterator[list[Weight]]:
     batch: list[Weight] = []
     nbytes = 0
     for weight in weights:
@@ -85,45 +86,53 @@ def _as_matrix(entry: Entry) -> Entry:
     return Entry(entry.dtype, (entry.count // entry.shape[-1], entry.shape[-1]), entry.nbytes)
 
 
-def upload(session: Session, plan: Plan, scale_dtype: torch.dtype, progress: bool) -> None:
-    preset, stop = plan.preset, threading.Event()
-    query = {
-        "dtype": preset.dtype,
-        "symmetric": preset.symmetric,
+def scheme_query(plan: Plan, scale_dtype: torch.dtype) -> dict[str, Any]:
+    return {
+        "dtype": plan.preset.dtype,
+        "symmetric": plan.preset.symmetric,
         "block_size": plan.group_size,
         # The convention "pytorch" is no more accurate on real models, and its least scale turns tiny weights into 0.
         "convention": "onnx",
-        # "mse" takes several times as long, and makes some models better and others worse.
-        "method": "max",
         "scale_dtype": str(scale_dtype).removeprefix("torch."),
         "linear": True,
     }
 
-    def send(batch: list[Weight]) -> int:
-        header = encode_header({weight.name: _as_matrix(weight.tensor) for weight in batch})
-        nbytes = sum(weight.tensor.nbytes for weight in batch)
 
-        def pieces() -> Iterator[bytes]:
-            yield header
-            for weight in batch:
-                for piece in weight.tensor.pieces():
-                    if stop.is_set():
-                        raise CancelledError
-                    yield piece
+def send_weights(session: Session, weights: Sequence[Weight], query: Mapping[str, Any], stop: threading.Event) -> int:
+    """Has `weights` quantized in one call, which setting `stop` gives up. Returns their bytes."""
+    header = encode_header({weight.name: _as_matrix(weight.matrix) for weight in weights})
+    nbytes = sum(weight.tensor.nbytes for weight in weights)
 
-        session._transport.write("POST", session._path("weights"), query, Stream(len(header) + nbytes, pieces))
-        return nbytes
+    def pieces() -> Iterator[bytes]:
+        yield header
+        for weight in weights:
+            for piece in weight.matrix.pieces():
+                if stop.is_set():
+                    raise CancelledError
+                yield piece
 
+    try:
+        session._transport.write(
+            "POST", session._path("weights"), query, Stream(len(header) + nbytes, pieces), stop=stop
+        )
+    except Error as error:
+        if error.code != "not_finite":
+            raise
+        raise ValueError(f"the checkpoint is damaged ({error.detail}); download or save the model again") from error
+    return nbytes
+
+
+def upload(session: Session, plan: Plan, scale_dtype: torch.dtype, progress: bool) -> None:
+    """Has every weight rounded to its nearest code."""
+    # "mse" takes several times as long, and makes some models better and others worse.
+    query, stop = {**scheme_query(plan, scale_dtype), "method": "max"}, threading.Event()
     total = sum(weight.tensor.nbytes for weight in plan.quantized)
     # Leaving the pool waits for the calls in flight, since one that ended later would make a deleted session anew.
     with progress_bar("quantizing", total, progress) as bar, ThreadPoolExecutor(_UPLOADS_AT_ONCE) as pool:
         try:
-            for call in as_completed([pool.submit(send, batch) for batch in _batches(plan.quantized)]):
+            calls = [pool.submit(send_weights, session, batch, query, stop) for batch in batches(plan.quantized)]
+            for call in as_completed(calls):
                 bar.update(call.result())
-        except Error as error:
-            if error.code != "not_finite":
-                raise
-            raise ValueError(f"the checkpoint is damaged ({error.detail}); download or save the model again") from error
         finally:
             stop.set()
             pool.shutdown(cancel_futures=True)
@@ -170,6 +179,7 @@ def write_weights(session: Session, plan: Plan, folder: Path, progress: bool) ->
         exported = read_header(response)
         entries = exported | {weight.name: weight.tensor for weight in plan.kept}
         contents = _restack(plan, entries)
+        changes = transpose_entries(plan, entries)
         shards = Shards(folder, entries)
 
         def counted(pieces: Iterable[bytes]) -> Iterator[bytes]:
@@ -183,6 +193,8 @@ def write_weights(session: Session, plan: Plan, folder: Path, progress: bool) ->
                 if name in contents:
                     response.read(entry.nbytes)
                     pieces = [contents[name]]
+                elif name in changes:
+                    pieces = [changes[name](b"".join(pieces))]
                 shards.write(name, counted(pieces))
             for weight in plan.kept:
                 shards.write(weight.name, counted(watched(weight)))

@@ -1,5 +1,5 @@
 """How far a quantized model is from its float self."""
 
-from ._measure import check_comparable, compare, measure
+from ._measure import compare, measure, why_not_comparable
 
-__all__ = ["check_comparable", "compare", "measure"]
+__all__ = ["compare", "measure", "why_not_comparable"]

@@ -18,7 +18,7 @@ from .._data import Data, DataSource, check_data
 from .._errors import some, summary
 from .._folder import locate, read_json
 from .._loading import load, model_class, quietly, read_config
-from ._predictions import Inputs, Predictions, predict, with_answer
+from ._predictions import Inputs, Predictions, moved, predict, with_answer
 from ._samples import Sampler
 
 _POSITIONS_AT_ONCE = 64  # A softmax over a large vocabulary takes several copies of the logits, so it is done in parts.
@@ -51,19 +51,13 @@ def compare(
     return comparison
 
 
-def check_comparable(
-    folder: Path,
-    data: Data,
-    *,
-    length: int | None = None,
-    device: str | torch.device | None = None,
-    trust_remote_code: bool = False,
-) -> None:
-    """Raises the ValueError that `measure` would, as far as that can be known without the quantized model."""
-    sampler = Sampler(folder, length, trust_remote_code)
-    for record in data.records if isinstance(data.records, list) and data.text is None else [data.first]:
-        sampler.inputs(record)
-    _place(folder, device, trust_remote_code)
+def why_not_comparable(folder: Path, device: str | torch.device | None, trust_remote_code: bool) -> str | None:
+    """Why the model in `folder` and a quantized copy of it cannot be held together, or None."""
+    try:
+        _place(folder, device, trust_remote_code)
+    except ValueError as error:
+        return str(error)
+    return None
 
 
 def measure(
@@ -93,7 +87,7 @@ def measure(
 
     sums: list[dict[str, float]] = []
     for inputs in tqdm(batches, "comparing", unit="sample", disable=not progress):
-        sums += _run_both(reference, quantized, sampler.task, _moved(inputs, where, dtype))
+        sums += _run_both(reference, quantized, sampler.task, moved(inputs, where, dtype))
     if not sums:
         raise ValueError("the data leaves nothing to predict; give texts of more than one token")
 
@@ -146,7 +140,7 @@ def _place(
                 return where, dtype
     raise ValueError(
         f"comparing holds both models, which takes {needed / 1e9:.1f} GB, and {where} has {free / 1e9:.1f} GB free; "
-        "quantize without data, and compare on a device with more memory"
+        "compare on a device with more memory"
     )
 
 
@@ -158,13 +152,6 @@ def _load(folder: Path, device: torch.device, dtype: torch.dtype, trust_remote_c
     if info["missing_keys"]:
         cautions.append(f"{folder} lacks {some(info['missing_keys'])}, so transformers made up those weights")
     return model.to(device).eval()
-
-
-def _moved(inputs: Inputs, device: torch.device, dtype: torch.dtype) -> Inputs:
-    return {
-        name: value.to(device, dtype if value.is_floating_point() else None) if torch.is_tensor(value) else value
-        for name, value in inputs.items()
-    }
 
 
 def _run_both(reference: Any, quantized: Any, task: Task, inputs: Inputs) -> list[dict[str, float]]:

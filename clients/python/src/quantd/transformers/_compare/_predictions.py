@@ -40,6 +40,13 @@ def task_of(model_class: Any, config: Any) -> Task:
     return "features"
 
 
+def moved(inputs: Inputs, device: torch.device, dtype: torch.dtype) -> Inputs:
+    return {
+        name: value.to(device, dtype if value.is_floating_point() else None) if torch.is_tensor(value) else value
+        for name, value in inputs.items()
+    }
+
+
 def with_answer(model: Any, inputs: Inputs) -> Inputs:
     """Gives an encoder-decoder's inputs something to decode, if they have nothing: `model`'s own greedy answer."""
     if "labels" in inputs or "decoder_input_ids" in inputs:

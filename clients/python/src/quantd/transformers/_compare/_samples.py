@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 import itertools
@@ -20,6 +21,7 @@ from .._loading import model_class, quietly, read_config
 from ._predictions import NO_LABEL, Inputs, task_of
 
 _DEFAULT_TOKENS = 16384
+_DEFAULT_TOKENS_TO_SOLVE = 65536
 _SHORTEST_WINDOW = 64
 _MASKED_SHARE = 0.15  # This is the share that BERT was trained with.
 
@@ -41,14 +43,30 @@ class Sampler:
     def batches(self, data: Data, samples: int | None) -> Iterator[Inputs]:
         """`samples` batches, or by default enough for a steady estimate. There are fewer if the data ends first."""
         if data.text is not None and self.task in ("causal_lm", "masked_lm"):
-            yield from self._windows(data.text, samples or max(2, _DEFAULT_TOKENS // self._length))
-            return
+            windows, _ = self._windows(data.text, samples or max(2, _DEFAULT_TOKENS // self._length))
+            return map(self._token_inputs, windows)
+        return self._take(iter(data.records), samples, None if samples else _DEFAULT_TOKENS)
+
+    def split(self, data: Data, samples: int | None) -> tuple[list[Inputs], list[Inputs]]:
+        """`samples` batches from which to choose the codes, and at most as many others on which to measure them."""
+        if data.text is not None and self.task in ("causal_lm", "masked_lm"):
+            windows, others = self._windows(data.text, samples or max(2, _DEFAULT_TOKENS_TO_SOLVE // self._length))
+            count = min(len(others), max(2, _DEFAULT_TOKENS // self._length))
+            others = [others[i * len(others) // count] for i in range(count)]
+            return list(map(self._token_inputs, windows)), list(map(self._token_inputs, others))
+        records = iter(data.records)
+        # A loader may reuse its buffers, so what is kept is copied.
+        chosen = list(map(copy.deepcopy, self._take(records, samples, None if samples else _DEFAULT_TOKENS_TO_SOLVE)))
+        count = min(len(chosen), MOST_DEFAULT_SAMPLES)
+        return chosen, list(map(copy.deepcopy, self._take(records, count, _DEFAULT_TOKENS)))
+
+    def _take(self, records: Iterator[Any], samples: int | None, most_tokens: int | None) -> Iterator[Inputs]:
         tokens = 0
-        for record in itertools.islice(data.records, samples or MOST_DEFAULT_SAMPLES):
+        for record in itertools.islice(records, samples or MOST_DEFAULT_SAMPLES):
             inputs = self.inputs(record)
             yield inputs
             tokens += inputs["input_ids"].numel() if "input_ids" in inputs else DEFAULT_LENGTH
-            if samples is None and tokens >= _DEFAULT_TOKENS:
+            if most_tokens is not None and tokens >= most_tokens:
                 return
 
     def inputs(self, record: Any) -> Inputs:
@@ -121,12 +139,15 @@ class Sampler:
         options = {"add_special_tokens": add_special_tokens, "truncation": True, "max_length": self._length}
         return self._token_inputs(self._tokenizer(text, **options)["input_ids"])
 
-    def _windows(self, text: str, count: int) -> Iterator[Inputs]:
-        """Runs of tokens that are spread evenly and never overlap, each between the tokenizer's special tokens."""
+    def _windows(self, text: str, count: int) -> tuple[list[list[int]], list[list[int]]]:
+        """Runs of tokens that are spread evenly and never overlap, each between the tokenizer's special tokens.
+
+        The second list has a run from each gap that the first leaves.
+        """
         encoded = self._tokenizer(text, return_special_tokens_mask=True, verbose=False)
         ids, added = encoded["input_ids"], encoded["special_tokens_mask"]
         if 0 not in added:
-            return
+            return [], []
         begin, end = added.index(0), len(ids) - added[::-1].index(0)
         before, body, after = ids[:begin], ids[begin:end], ids[end:]
         room = self._length - len(before) - len(after)
@@ -135,8 +156,9 @@ class Sampler:
             # A short text is cut into shorter windows, so that there are enough of them for a standard error.
             available = max(available, min(FEW_SAMPLES, len(body) // _SHORTEST_WINDOW))
         count = min(count, available)
-        for start, limit in itertools.pairwise(i * len(body) // count for i in range(count + 1)):
-            yield self._token_inputs(before + body[start : min(start + room, limit)] + after)
+        parts = [body[start:end] for start, end in itertools.pairwise(i * len(body) // count for i in range(count + 1))]
+        gaps = [part[room : 2 * room] for part in parts if len(part) - room >= min(room, _SHORTEST_WINDOW)]
+        return [before + part[:room] + after for part in parts], [before + gap + after for gap in gaps]
 
     def _token_inputs(self, tokens: list[int]) -> Inputs:
         ids = torch.tensor([tokens], dtype=torch.long)

@@ -9,8 +9,9 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
-from .._checkpoint import LazyTensor
+from .._checkpoint import LazyTensor, computed
 from .._errors import some
 from ._layers import EMBEDDING, FUSED_EXPERTS, NOT_LINEAR, fused_set, lineage, owner
 from ._names import Conversion
@@ -36,6 +37,12 @@ class Weight:
     aliases: tuple[str, ...]  # The names in the float checkpoint of what it was made from.
     is_expert: bool = False  # Whether the loader stacks it with others.
     why_kept: str | None = None
+    is_transposed: bool = False  # Whether it is `[in, out]`, and the daemon gets it as `[out, in]`.
+
+    @property
+    def matrix(self) -> LazyTensor:
+        """The tensor as the daemon gets it."""
+        return computed(self.tensor.on_meta().T, lambda: self.tensor.read().T) if self.is_transposed else self.tensor
 
     @property
     def all_names(self) -> set[str]:
@@ -149,6 +156,18 @@ def _refuse_converters(source: Source, plan: Plan) -> None:
             )
 
 
+def is_conv1d(source: Source, weight: Weight) -> bool:
+    return isinstance(source.layers.modules[owner(weight.target or "")], Conv1D)
+
+
+def _transpose_conv1d(source: Source, weights: Sequence[Weight]) -> None:
+    """The loader dequantizes all of a model's layers by one scheme, so either all are transposed or none is."""
+    chosen = [weight for weight in weights if not weight.why_kept]
+    if all(is_conv1d(source, weight) for weight in chosen):
+        for weight in chosen:
+            weight.is_transposed = True
+
+
 def _dequantizes(source: Source, preset: Preset, quantized: Sequence[Weight]) -> bool:
     targets = {weight.target for weight in quantized if weight.target}
     if source.layers.needs_floats_at_load(targets, is_packed=preset.is_packed):
@@ -203,6 +222,7 @@ def make_plan(
     group_size: int | None,
     exclude: Sequence[str],
     may_match_nothing: Callable[[str], bool],
+    solves: bool = False,
 ) -> Plan:
     weights = [each for conversion in source.names.conversions(source.tensors) for each in _weights(source, conversion)]
     for weight in weights:
@@ -210,12 +230,14 @@ def make_plan(
     _exclude(weights, exclude, may_match_nothing)
     _keep_fused_sets_whole(weights)
     _refuse_experts(preset, weights)
+    if solves:
+        _transpose_conv1d(source, weights)
 
     group_size = choose_group_size(
-        preset, group_size, {each.name: each.tensor for each in weights if not each.why_kept}
+        preset, group_size, {each.name: each.matrix for each in weights if not each.why_kept}
     )
     for weight in weights:
-        if not weight.why_kept and group_size and weight.tensor.shape[-1] % group_size:
+        if not weight.why_kept and group_size and weight.matrix.shape[-1] % group_size:
             weight.why_kept = MISFIT
     _keep_fused_sets_whole(weights)
 

@@ -1,0 +1,145 @@
+"""From samples to solved weights in a session, in one process or in each of several ranks."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from tqdm.auto import tqdm
+
+from ..._client import Client
+from ..._http import Error
+from ..._moments import Moments
+from ..._session import Session
+from .._compare._predictions import Inputs
+from .._comparison import Task
+from .._planning._layers import owner
+from .._planning._plan import Plan, Weight
+from .._planning._source import Source
+from .._transfer import SESSION_SECONDS, open_session
+from ._blocks import OUTSIDE
+from ._layers import find_layers
+from ._ledger import Ledger, data_digest, digest, model_digest
+from ._pass import Pass
+from ._ranks import Ranks
+from ._solves import Solver
+
+
+@dataclass
+class Job:
+    source: Source
+    plan: Plan
+    widest: Plan  # Its layers are summed. For a session that stays, it has all that another scheme may quantize.
+    samples: Sequence[Inputs]
+    task: Task
+    ranks: Ranks
+    session_id: str | None
+    scale_dtype: torch.dtype
+    device: torch.device
+    trust_remote_code: bool
+    progress: bool
+    made_pass: bool = False
+    why_whole: str | None = None
+
+    @contextlib.contextmanager
+    def solved(self, client: Client, output: Path, is_file: bool) -> Iterator[Session]:
+        """A session in which this rank's share is solved, and for rank 0 every share.
+
+        `is_file` says that the data came from a file, so that every rank is sure to have the same.
+        """
+        is_alone = self.session_id is None and self.ranks.count == 1
+        model, data = ("", "") if is_alone else (model_digest(self.source), data_digest(self.samples))
+        if is_alone or self.session_id is not None:
+            with open_session(client, self.session_id, self.widest) as session:
+                self._run(session, model, data)
+                yield session
+            return
+
+        # The ranks find their session by what they have in common. If it depended on data that each had shuffled in
+        # its own way, they would wait for each other in vain. In one session, they are refused.
+        launch = [os.environ.get(name) for name in ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")]
+        work = [model, is_file and data, self.plan.preset, self.plan.group_size, self.plan.ignore, os.fspath(output)]
+        session = client.session(f"quantd-model-{digest([repr([launch, work, self.ranks.count]).encode()])}")
+        try:
+            client.create_session(session.id, ttl_seconds=SESSION_SECONDS)
+        except Error as error:
+            if error.status != 409:
+                raise
+        ledger = self._run(session, model, data)
+        if self.ranks.rank > 0:
+            ledger.leave()
+            yield session
+            return
+        ledger.wait_until_alone()
+        yield session
+        # After a failure the session stays until it expires, so that restarted ranks go on where they were.
+        with contextlib.suppress(Error, ConnectionError):
+            session.delete()
+
+    def _run(self, session: Session, model: str, data: str) -> Ledger:
+        layers = find_layers(self.source, self.widest)
+        block_of = {layer.name: layer.block for layer in layers}
+        blocks: dict[str, list[Weight]] = defaultdict(list, {layer.block: [] for layer in layers})
+        for weight in self.plan.quantized:
+            blocks[block_of.get(owner(weight.name), OUTSIDE)].append(weight)
+
+        ledger = Ledger(session, self.ranks, threading.Event())
+        solver = Solver(ledger, self.source, self.plan, self.scale_dtype, keeps_moments=self.session_id is not None)
+        unsent = ledger.claim(model, data, blocks)
+        if self.ranks.rank == 0:
+            for name in ledger.weights().keys() - {weight.name for weight in self.plan.quantized}:
+                session.delete_weights(name)  # An earlier run quantized it, and this one keeps it in float.
+
+        run = Pass(self.source, layers, self.task, self.device, self.trust_remote_code)
+        share = self.samples[self.ranks.rank :: self.ranks.count]
+        # Inference mode would hide which weight a view is of, and whether an input has been overwritten.
+        with torch.inference_mode(False), contextlib.closing(run.run(self.samples[0], share, unsent)) as summed:
+            self._overlap(solver, blocks, unsent, summed if unsent else iter(()))
+        self.made_pass, self.why_whole = bool(unsent), run.why_whole
+        if self.ranks.rank == 0 and self.ranks.count > 1:
+            ledger.wait(lambda: [f"the solve of {owner(each.name)}" for each in solver.unsolved(self.plan.quantized)])
+        return ledger
+
+    def _overlap(
+        self,
+        solver: Solver,
+        blocks: dict[str, list[Weight]],
+        unsent: Sequence[str],
+        summed: Iterator[tuple[str, list[Moments]]],
+    ) -> None:
+        """While the model runs one block, a thread sends the sums of the one before, and another has them solved."""
+        ledger = solver.ledger
+
+        def solve(block: str, sent: Future[None]) -> None:
+            sent.result()
+            solver.solve(block, blocks[block], ledger.wait_for_block(block))
+            bar.update()
+
+        is_shown = self.progress and self.ranks.rank == 0
+        # Leaving a pool waits for its call in flight, since one that ended later would make a deleted session anew.
+        with (
+            tqdm(desc="solving", total=len(blocks), unit="block", disable=not is_shown) as bar,
+            ThreadPoolExecutor(1, "quantd-send") as sending,
+            ThreadPoolExecutor(1, "quantd-solve") as solving,
+        ):
+            try:
+                sent = sending.submit(lambda: None)
+                solves = [solving.submit(solve, block, sent) for block in blocks if block not in unsent]
+                for block, moments in summed:
+                    for call in [sent, *filter(Future.done, solves)]:
+                        call.result()
+                    sent = sending.submit(ledger.send_block, block, moments)
+                    solves.append(solving.submit(solve, block, sent))
+                for call in [sent, *solves]:
+                    call.result()
+            except BaseException:
+                ledger.stop.set()
+                solving.shutdown(cancel_futures=True)
+                raise
