@@ -11,7 +11,7 @@ MAKEFLAGS += --no-print-directory
 
 .NOTPARALLEL:
 .PHONY: run quantd test test-release test-address test-thread test-page test-kernels test-peers test-deploy lint openapi package \
-	test-install fuzz clean bench test-tools checked-build
+	test-install fuzz clean bench bench-models test-tools checked-build
 
 run: quantd
 	exec build/quantd $(FLAGS)
@@ -75,6 +75,11 @@ bench: test-tools quantd
 	cmake -S . -B build --log-level=WARNING -DQUANTD_BENCH=ON
 	cmake --build build --target bench_kernels bench_sink -j $(JOBS)
 	UV=$(VENV)/bin/uv scripts/bench $(BENCH)
+
+# Ways and options for scripts/bench-models: make bench-models BENCH="quantd gptq --keep build/models"
+bench-models: test-tools quantd
+	@scripts/packages --install models
+	UV=$(VENV)/bin/uv scripts/bench-models $(BENCH)
 
 lint: checked-build
 	@scripts/packages --install lint

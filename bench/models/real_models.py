@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import gzip
 import io
 import json
 import subprocess
@@ -26,10 +25,10 @@ import scipy.signal
 import torch
 import transformers
 from quantd._command import main as quantd_model
-from quantd.transformers import Comparison, compare
+from quantd.transformers import compare
+from runs import cell, devils_dictionary
 from support.daemon import Daemon
 
-DICTIONARY = Path("/usr/share/dictd/devil.dict.dz")
 SAMPLES, LENGTH = 8, 256
 SCHEMES = ("W8A16", "W4A16")
 # A near tie between two tokens may fall the other way in a sound model, and then the whole answer differs.
@@ -113,11 +112,6 @@ def answers(source: str | Path, trial: Trial, processor: Any, prompts: Iterable[
     return said, model.config.is_encoder_decoder
 
 
-def cell(comparison: Comparison, name: str, form: str) -> str:
-    figure = dict[str, Any](comparison)[name]
-    return f"{figure['value']:{form}} ± {figure['standard_error']:{form.lstrip('+')}}"
-
-
 def try_model(name: str, scratch: Path, url: str) -> bool:
     """Prints the model's rows, and returns whether it agrees with its float self under W8A16."""
     trial, agrees = TRIALS[name], True
@@ -158,8 +152,7 @@ def main() -> None:
         "| Model | Scheme | MB | Perplexity | KL divergence | Top-1 agreement | Same answers |" + "\n|" + " --- |" * 7
     )
     with tempfile.TemporaryDirectory() as scratch, Daemon(Path(scratch)) as daemon:
-        text = gzip.decompress(DICTIONARY.read_bytes()).decode()
-        Path(scratch, "devil.txt").write_text(" ".join(text[text.index("PREFACE") :].split()), encoding="utf-8")
+        Path(scratch, "devil.txt").write_text(devils_dictionary(), encoding="utf-8")
         failed = [name for name in names if not try_model(name, Path(scratch), daemon.url)]
     if failed:
         sys.exit(f"Under W8A16, these do not agree with their float selves: {', '.join(failed)}")

@@ -30,12 +30,12 @@ print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 QUERIES = {"W8A16": "dtype=int8&block_size=128", "W4A16": "dtype=int4&block_size=128&convention=pytorch"}
 
 
-def save_model(folder: Path, gib: float, as_pickle: bool) -> int:
-    """Returns the size of the weights."""
+def save_model(folder: Path, gib: float = 0, blocks: int = 0, as_pickle: bool = False) -> int:
+    """Saves a model of at least that size and that depth. Returns the size of the weights."""
     widths = {"vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8}
     config = transformers.LlamaConfig(**widths, num_hidden_layers=0, tie_word_embeddings=True, dtype="bfloat16")
     shapes: dict[str, torch.Size] = {}
-    while 2 * sum(shape.numel() for shape in shapes.values()) < gib * 2**30:
+    while 2 * sum(shape.numel() for shape in shapes.values()) < gib * 2**30 or config.num_hidden_layers < blocks:
         config.num_hidden_layers += 1
         with torch.device("meta"):
             shapes = {name: each.shape for name, each in transformers.LlamaForCausalLM(config).named_parameters()}
@@ -79,7 +79,7 @@ def main() -> None:
     script: list[str | Path] = [arguments.against / "examples" / "llm" / "quantize.sh"]
     with tempfile.TemporaryDirectory() as folder:
         model = Path(folder)
-        print(f"{save_model(model, arguments.gib, arguments.pickle) / 2**30:.2f} GiB\n")
+        print(f"{save_model(model, arguments.gib, as_pickle=arguments.pickle) / 2**30:.2f} GiB\n")
         os.sync()
         print("| Way | Wall time | Client's CPU | Daemon's CPU | Client's peak memory |\n" + "| --- " * 5 + "|")
         for scheme in arguments.schemes:
