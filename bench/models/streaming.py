@@ -77,9 +77,14 @@ def main() -> None:
     arguments = parser.parse_args()
     client: list[str | Path] = [sys.executable, "-c", QUANTIZE]
     script: list[str | Path] = [arguments.against / "examples" / "llm" / "quantize.sh"]
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as bytecode:
         model = Path(folder)
         print(f"{save_model(model, arguments.gib, as_pickle=arguments.pickle) / 2**30:.2f} GiB\n")
+        # pip compiles what it installs and uv does not, so the imports are compiled here, before they are timed.
+        os.environ.update(PYTHONDONTWRITEBYTECODE="", PYTHONPYCACHEPREFIX=bytecode)
+        subprocess.run(
+            [sys.executable, "-c", "import quantd.transformers, transformers.models.llama.modeling_llama"], check=True
+        )
         os.sync()
         print("| Way | Wall time | Client's CPU | Daemon's CPU | Client's peak memory |\n" + "| --- " * 5 + "|")
         for scheme in arguments.schemes:

@@ -162,6 +162,16 @@ def test_a_nan_in_a_kept_tensor_is_named(llama, client, output):
     assert not report["check"]["forward"]
 
 
+@pytest.mark.parametrize("name", ["F16", "BF16", "F32", "F64"])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_nan_of_either_sign_is_told_from_an_infinity(name, sign):
+    dtype = T.modeling_utils.str_to_torch_dtype[name]
+    for value in (math.nan, math.inf, torch.finfo(dtype).max):
+        tensor = torch.tensor([-1, value, 1], dtype=dtype).copysign(torch.tensor([-1, sign, 1], dtype=dtype))
+        piece = tensor.view(torch.uint8).numpy().tobytes()
+        assert _transfer._has_nan(piece, _transfer.Entry(name, (3,), len(piece))) == math.isnan(value)
+
+
 def test_a_missing_pooler_is_only_a_warning(saved, client, output):
     subject = saved(
         T.BertModel(T.BertConfig(vocab_size=9, hidden_size=96, num_hidden_layers=1), add_pooling_layer=False)

@@ -11,10 +11,10 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import urllib3
 from tqdm.auto import tqdm
-from transformers.modeling_utils import str_to_torch_dtype
 
 from .._client import Client
 from .._http import Error, Request, Stream, Unreachable
@@ -27,6 +27,8 @@ from ._planning._plan import Plan, Weight
 
 _BATCH_BYTES = 128 << 20
 _UPLOADS_AT_ONCE = 4
+# For each type of float: its size, and the bits of its positive infinity.
+_INFINITIES = {"F16": (2, 0x7C00), "BF16": (2, 0x7F80), "F32": (4, 0xFF << 23), "F64": (8, 0x7FF << 52)}
 SESSION_SECONDS = 6 * 60 * 60  # The session of a client that was killed goes this long after its last use.
 
 
@@ -155,7 +157,11 @@ def _restack(plan: Plan, entries: dict[str, Entry]) -> dict[str, bytes]:
 def _has_nan(piece: bytes, entry: Entry) -> bool:
     if not entry.is_float:
         return False
-    return bool(torch.frombuffer(bytearray(piece), dtype=str_to_torch_dtype[entry.dtype]).max().isnan())
+    # A NaN's bits are above those of the infinity with its sign. Comparing integers is many times faster than floats.
+    size, infinity = _INFINITIES[entry.dtype]
+    negative_infinity = infinity | 1 << (8 * size - 1)
+    signed, unsigned = np.frombuffer(piece, f"<i{size}"), np.frombuffer(piece, f"<u{size}")
+    return int(signed.max()) > infinity or int(unsigned.max()) > negative_infinity
 
 
 @dataclasses.dataclass(frozen=True)
@@ -187,7 +193,15 @@ def write_weights(session: Session, plan: Plan, folder: Path, progress: bool) ->
                 bar.update(len(piece))
                 yield piece
 
-        with progress_bar("writing", sum(entry.nbytes for entry in entries.values()), progress) as bar:
+        def copy(weight: Weight) -> None:
+            shards.write(weight.name, counted(watched(weight)))
+
+        with contextlib.ExitStack() as stack:
+            bar = stack.enter_context(progress_bar("writing", sum(each.nbytes for each in entries.values()), progress))
+            # The kept tensors are copied while the daemon sends the rest.
+            copier = ThreadPoolExecutor(1)
+            stack.callback(copier.shutdown, cancel_futures=True)
+            copies = copier.map(copy, plan.kept)
             for name, entry in exported.items():
                 pieces: Iterable[bytes] = read_pieces(response, entry.nbytes)
                 if name in contents:
@@ -196,8 +210,7 @@ def write_weights(session: Session, plan: Plan, folder: Path, progress: bool) ->
                 elif name in changes:
                     pieces = [changes[name](b"".join(pieces))]
                 shards.write(name, counted(pieces))
-            for weight in plan.kept:
-                shards.write(weight.name, counted(watched(weight)))
+            list(copies)
         return Written(entries, sum(file.stat().st_size for file in shards.files), with_nan)
 
     query = {"to": "compressed-tensors", "activations": plan.preset.activations}
