@@ -50,6 +50,7 @@ typedef struct factoring {
     const qd_monitor *monitor;
     qd_factor *factor;
     uint32_t *positions; /* Indexed by input. */
+    float **rows;        /* By position: where its row of the triangle begins. */
     float *diagonal;     /* The damped diagonal, indexed by position. */
     double floor;        /* Added to the whole diagonal, so that an input that was always 0 has a pivot too. */
     size_t step;         /* The strip whose square on the diagonal, and the columns below it, are being factored. */
@@ -87,14 +88,12 @@ static qd_status load(const factoring *work, qd_error *err)
         const float *sums = NULL;
         QD_TRY(work->source->read_row(work->source->state, row, &sums, err));
         const size_t own = work->positions[row];
-        float *own_row = qd_triangle_row(&factor->lower, own);
         for (size_t column = 0; column < row; column++) {
             const size_t other = work->positions[column];
-            *(other < own ? own_row + other : qd_triangle_row(&factor->lower, other) + own) =
-                (float)(sums[column] * shrink);
+            work->rows[qd_max_size(own, other)][qd_min_size(own, other)] = (float)(sums[column] * shrink);
         }
         factor->added[own] = (float)(factor->damping * sums[row] * shrink + work->floor);
-        own_row[own] = work->diagonal[own] = (float)(sums[row] * shrink) + factor->added[own];
+        work->rows[own][own] = work->diagonal[own] = (float)(sums[row] * shrink) + factor->added[own];
         if (row % QD_STRIP_ROWS == 0)
             QD_TRY(qd_check_not_stopped(work->monitor, err));
     }
@@ -184,6 +183,9 @@ qd_status qd_factor_moments(const qd_context *context, const qd_moments_source *
     out->importance = QD_TRY_NEW(qd_arena_alloc(context->arena, size, sizeof *out->importance, err));
     out->added = QD_TRY_NEW(qd_arena_alloc(context->arena, size, sizeof *out->added, err));
     QD_TRY(qd_triangle_new(context->arena, size, &out->lower, err));
+    work.rows = (float **)QD_TRY_NEW(qd_arena_alloc(scratch, size, sizeof *work.rows, err));
+    for (size_t position = 0; position < size; position++)
+        work.rows[position] = qd_triangle_row(&out->lower, position);
     QD_TRY(order_inputs(scratch, &work, err));
 
     /* Once the damping is past the number of inputs, the diagonal outweighs the rest of any moments that real inputs
