@@ -221,6 +221,26 @@ def test_every_scheme_loads_and_beats_rounding(saved, quantized, client, output,
     assert bool((scales < 0).any()) == (scheme in ("W4A16", "W8A16"))
 
 
+def test_a_spare_sample_that_the_float_model_cannot_take_costs_only_the_measuring(llama, client, output):
+    data = [*DATA[:2], {"input_ids": torch.tensor([[5, 10**6]])}]
+    report = quantize(llama.folder, output, data=data, samples=2, client=client)
+    assert (report["check"]["status"], report["comparison"]) == ("passed", None)
+    assert any("not measured: the float model fails" in warning for warning in report["warnings"])
+
+
+def test_a_block_that_only_a_later_sample_comes_back_to_is_named(saved, summed, monkeypatch):
+    def forward(self, input_ids, original=transformers.LlamaForCausalLM.forward, **options):
+        if input_ids.shape[1] == 67:
+            hidden = self.model.embed_tokens(input_ids)
+            for block in self.model.layers[:2]:
+                block(hidden, position_embeddings=self.model.rotary_emb(hidden, torch.arange(67)[None]))
+        return original(self, input_ids, **options)
+
+    subject = saved("llama", num_hidden_layers=3)
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "forward", forward)
+    assert any("came back to model.layers.0" in warning for warning in summed(subject)[0]["warnings"])
+
+
 def test_the_result_is_measured_on_other_samples_if_there_are_any(llama, client, tmp_path):
     spare, spent = (quantize(llama.folder, tmp_path / str(n), data=DATA, samples=n, client=client) for n in (6, 8))
     assert spare["solving"]["tokens"] == sum(range(60, 66))

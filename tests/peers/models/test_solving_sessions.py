@@ -8,6 +8,7 @@ import torch
 from quantd import Session
 from quantd._http import Transport
 from quantd.transformers import quantize
+from quantd.transformers._planning import _plan
 from quantd.transformers._solving import _ledger, _pass
 
 DATA = list(torch.randint(5, 90, (6, 1, 50), generator=torch.Generator().manual_seed(0)))
@@ -87,6 +88,21 @@ def test_a_rerun_with_another_model_or_other_data_is_refused(solve, llama, refus
     llama.model.save_pretrained(llama.folder)
     refused("moments of another model", llama.folder, session=session, data=DATA)
     assert client.session(session).export("state") == before
+
+
+def test_conv1d_layers_are_not_reused_the_other_way_round(saved, refused, client, session, tmp_path, monkeypatch):
+    folder = saved("gpt2").folder
+    quantize(folder, tmp_path / "first", data=DATA, client=client, session=session, check=False)
+    # This is the plan of a model whose Linear layers are no longer excluded.
+    monkeypatch.setattr(_plan, "_transpose_conv1d", lambda *_: None)
+    refused("the other way round", folder, session=session, data=DATA)
+
+
+def test_a_rerun_with_other_code_is_refused(solve, llama, refused, session):
+    (llama.folder / "modeling_own.py").write_text("VERSION = 1")
+    solve(session=session, trust_remote_code=True)
+    (llama.folder / "modeling_own.py").write_text("VERSION = 2")
+    refused("moments of another model", llama.folder, session=session, data=DATA, trust_remote_code=True)
 
 
 def test_a_session_with_other_moments_is_refused(llama, refused, client, session):

@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import importlib.util
 import json
+import logging
 import os
 import signal
 import sys
@@ -166,6 +167,8 @@ def _say(text: str) -> None:
 def main(arguments: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(arguments)
     interruption = _Interruption()
+    # sys.stderr is replaced while a model runs. This handler keeps the real one, for the threads that wait meanwhile.
+    logging.getLogger("quantd").addHandler(logging.StreamHandler(sys.stderr))
     try:
         report, text = _run(args)
         if not report.get("rank"):  # The ranks share one stdout, and only rank 0 knows the result.

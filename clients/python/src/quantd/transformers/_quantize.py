@@ -23,7 +23,7 @@ from ._compare._predictions import Inputs
 from ._compare._samples import Sampler
 from ._conv1d import describe_blocks
 from ._data import MOST_DEFAULT_SAMPLES, Data, DataSource, check_data
-from ._errors import summary
+from ._errors import UnfitData, summary
 from ._folder import local_files, locate, other_files
 from ._loading import quietly
 from ._output import new_folder, refuse_existing, write_json
@@ -127,7 +127,11 @@ def _add_comparison(
         return
     batches = others or used[:_MOST_REUSED_BATCHES]
     options: dict[str, Any] = {"device": device, "trust_remote_code": job.trust_remote_code, "progress": job.progress}
-    comparison = measure(job.source.folder, folder, Data(batches[0], batches), samples=len(batches), **options)
+    try:
+        comparison = measure(job.source.folder, folder, Data(batches[0], batches), samples=len(batches), **options)
+    except UnfitData as error:
+        report["warnings"].append(f"the result was not measured: {error}")
+        return
     comparison["model"], comparison["output"] = report["model"], report["output"]
     report["comparison"] = comparison
     report["solving"]["compared_on"] = "other samples" if others else "the same samples"

@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 from .._check import available_memory
 from .._comparison import FEW_SAMPLES, Comparison, Task, figures, signs_of_harm
 from .._data import Data, DataSource, check_data
-from .._errors import some, summary
+from .._errors import UnfitData, some, summary
 from .._folder import locate, read_json
 from .._loading import load, model_class, quietly, read_config
 from ._predictions import Inputs, Predictions, moved, predict, with_answer
@@ -89,7 +89,7 @@ def measure(
     for inputs in tqdm(batches, "comparing", unit="sample", disable=not progress):
         sums += _run_both(reference, quantized, sampler.task, moved(inputs, where, dtype))
     if not sums:
-        raise ValueError("the data leaves nothing to predict; give texts of more than one token")
+        raise UnfitData("the data leaves nothing to predict; give texts of more than one token")
 
     measured = figures(sums)
     if signs := signs_of_harm(sampler.task, measured):
@@ -160,7 +160,7 @@ def _run_both(reference: Any, quantized: Any, task: Task, inputs: Inputs) -> lis
             inputs = with_answer(reference, inputs) if task == "seq2seq_lm" else inputs
             want = predict(reference, task, inputs)
         except Exception as error:
-            raise ValueError(
+            raise UnfitData(
                 f"the float model fails on this data ({summary(error)}); give batches of the inputs that its "
                 "forward method takes, or a shorter length"
             ) from error
@@ -188,7 +188,7 @@ def _sums(task: Task, want: Predictions, got: Predictions) -> Iterator[dict[str,
         for positions in torch.where(counted)[0].split(_POSITIONS_AT_ONCE):
             a, b = want.values[sample, positions].float(), got.values[sample, positions].float()
             if a.isnan().any():
-                raise ValueError("the float model gives NaN on this data; check the data, and the model's weights")
+                raise UnfitData("the float model gives NaN on this data; check the data, and the model's weights")
             labels = None if want.labels is None else want.labels[sample, positions]
             for name, terms in _terms(task, a, b, labels).items():
                 sums[name] += float(terms.sum())

@@ -33,6 +33,11 @@ def add_findings(report: Report, job: Job) -> None:
     if stacks := [name for name, weight in weights.items() if len(weight.tensor.shape) > 2]:
         notes.append(f"the experts in each of {some(stacks)} are stored as one matrix, so they share their moments")
     warnings += [f"{some(names)} had to be rounded, since {reason}" for reason, names in rounded.items()]
+    if job.revisited:
+        warnings.append(
+            f"some samples came back to {some(job.revisited)}, where only their first visit was counted; put such a "
+            "sample first, so that the model is run whole"
+        )
     if none:
         warnings.append(f"no token reached {some(none)}, which had to be rounded; give more data, or more kinds of it")
     if few:

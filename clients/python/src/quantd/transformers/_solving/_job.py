@@ -6,7 +6,7 @@ import contextlib
 import os
 import threading
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +21,7 @@ from ..._session import Session
 from .._compare._predictions import Inputs
 from .._comparison import Task
 from .._planning._layers import owner
-from .._planning._plan import Plan, Weight
+from .._planning._plan import Plan, Weight, is_conv1d
 from .._planning._source import Source
 from .._transfer import SESSION_SECONDS, open_session
 from ._blocks import OUTSIDE
@@ -47,6 +47,7 @@ class Job:
     progress: bool
     made_pass: bool = False
     why_whole: str | None = None
+    revisited: Collection[str] = ()
 
     @contextlib.contextmanager
     def solved(self, client: Client, output: Path, is_file: bool) -> Iterator[Session]:
@@ -55,7 +56,8 @@ class Job:
         `is_file` says that the data came from a file, so that every rank is sure to have the same.
         """
         is_alone = self.session_id is None and self.ranks.count == 1
-        model, data = ("", "") if is_alone else (model_digest(self.source), data_digest(self.samples))
+        model = "" if is_alone else model_digest(self.source, self.trust_remote_code)
+        data = "" if is_alone else data_digest(self.samples)
         if is_alone or self.session_id is not None:
             with open_session(client, self.session_id, self.widest) as session:
                 self._run(session, model, data)
@@ -93,6 +95,8 @@ class Job:
         ledger = Ledger(session, self.ranks, threading.Event())
         solver = Solver(ledger, self.source, self.plan, self.scale_dtype, keeps_moments=self.session_id is not None)
         unsent = ledger.claim(model, data, blocks)
+        if conv1d := [weight for weight in self.plan.quantized if weight.target and is_conv1d(self.source, weight)]:
+            ledger.claim_orientation(conv1d[0].is_transposed)
         if self.ranks.rank == 0:
             for name in ledger.weights().keys() - {weight.name for weight in self.plan.quantized}:
                 session.delete_weights(name)  # An earlier run quantized it, and this one keeps it in float.
@@ -102,7 +106,7 @@ class Job:
         # Inference mode would hide which weight a view is of, and whether an input has been overwritten.
         with torch.inference_mode(False), contextlib.closing(run.run(self.samples[0], share, unsent)) as summed:
             self._overlap(solver, blocks, unsent, summed if unsent else iter(()))
-        self.made_pass, self.why_whole = bool(unsent), run.why_whole
+        self.made_pass, self.why_whole, self.revisited = bool(unsent), run.why_whole, run.revisited
         if self.ranks.rank == 0 and self.ranks.count > 1:
             ledger.wait(lambda: [f"the solve of {owner(each.name)}" for each in solver.unsolved(self.plan.quantized)])
         return ledger

@@ -45,12 +45,12 @@ def digest(pieces: Iterable[bytes]) -> str:
     return hashed.hexdigest()[:16]
 
 
-def model_digest(source: Source) -> str:
+def model_digest(source: Source, trust_remote_code: bool) -> str:
     """Every byte counts, because a fine-tuned model may differ from its base in a single tensor."""
 
     def pieces() -> Iterator[bytes]:
         yield json.dumps(source.config, sort_keys=True).encode()
-        for path in source.files:
+        for path in [*source.files, *(sorted(source.folder.glob("*.py")) if trust_remote_code else ())]:
             with path.open("rb") as file:
                 while piece := file.read(PIECE_BYTES):
                     yield piece
@@ -111,6 +111,12 @@ class Ledger:
             if self._senders != self.ranks.count and any(self._lacking(block, names) for block in blocks):
                 raise self._refusal(f"an unfinished run with WORLD_SIZE={self._senders}, which alone can finish it")
         return [block for block in blocks if self.ranks.rank in self._lacking(block, names)]
+
+    def claim_orientation(self, is_transposed: bool) -> None:
+        """A square Conv1D's codes do not show which way round they were stored, so a session keeps to one way."""
+        if _orientation(not is_transposed) in self.rows():
+            raise self._refusal("Conv1D layers that were quantized the other way round, under another exclude")
+        self.send([], _orientation(is_transposed))
 
     def _refusal(self, what: str) -> ValueError:
         return ValueError(f"the session {self.session.id} holds {what}; name a new session")
@@ -198,3 +204,7 @@ def _sent(block: str, rank: int) -> str:
 
 def _left(rank: int) -> str:
     return f"quantd-model left rank={rank}"
+
+
+def _orientation(is_transposed: bool) -> str:
+    return f"quantd-model conv1d transposed={is_transposed}"

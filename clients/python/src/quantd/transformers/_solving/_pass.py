@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -93,6 +93,7 @@ class Pass:
     device: torch.device
     trust_remote_code: bool
     why_whole: str | None = None  # Once it has run: why the whole model had to be in memory.
+    revisited: set[str] = field(default_factory=set)  # The blocks that got more tokens after their sums were given.
 
     @property
     def _dtype(self) -> torch.dtype:
@@ -115,6 +116,8 @@ class Pass:
         for block in finished:
             if block in left:
                 yield take(block)
+            elif taps and taps.sums.pop(block, None):
+                self.revisited.add(block)
             if not left:
                 return
         yield from map(take, list(left))
