@@ -1,15 +1,17 @@
 """Solving in a session: resuming, reusing the moments, refusing to mix them, and sharing the work among ranks."""
 
+import contextlib
 import itertools
 import threading
 
 import pytest
 import torch
-from quantd import Session
+from quantd import Error, Session
 from quantd._http import Transport
 from quantd.transformers import quantize
 from quantd.transformers._planning import _plan
 from quantd.transformers._solving import _ledger, _pass
+from quantd.transformers._solving._ranks import Ranks
 
 DATA = list(torch.randint(5, 90, (6, 1, 50), generator=torch.Generator().manual_seed(0)))
 
@@ -146,3 +148,18 @@ def test_a_rank_that_never_comes_is_named(solve, llama, refused, session, monkey
         solve(session=session)
     assert "waiting for the sums of rank 1" in caplog.text
     refused("unfinished run with WORLD_SIZE=2", llama.folder, session=session, data=DATA, distributed=False)
+
+
+@pytest.mark.parametrize("solves", [[], ["running"]], ids=["idle", "solving"])
+def test_a_busy_daemon_is_waited_for_only_while_it_solves(client, session, monkeypatch, solves):
+    monkeypatch.setattr(type(client), "calls", lambda _: solves)
+    ledger, tries = _ledger.Ledger(client.session(session), Ranks(), threading.Event()), []
+
+    def call():
+        tries.append(len(tries))
+        if len(tries) == 1:
+            raise Error(429, "busy", "no work slot came free")
+
+    with contextlib.nullcontext() if solves else pytest.raises(Error):
+        ledger.patiently(call)
+    assert len(tries) == 1 + len(solves)
