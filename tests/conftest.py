@@ -1,6 +1,7 @@
 """The fixtures and rules that all of the pytest suites share."""
 
 import os
+import signal
 import uuid
 
 import pytest
@@ -9,6 +10,8 @@ from support.postgres import Postgres
 
 
 def pytest_configure(config):
+    # A shell starts a background job with Ctrl-C ignored, and some tests press it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "large: moves gigabytes or measures memory, so not run under a sanitizer")
     config.addinivalue_line("markers", "concurrent: has calls that overlap, so also run under ThreadSanitizer")
 
