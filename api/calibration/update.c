@@ -257,7 +257,8 @@ qd_status qd_update_calibrators(qd_call *call, const qd_update *update, qd_error
     const size_t name_count = update->count <= QD_COUNT(names) ? update->count : 0;
     for (size_t i = 0; i < name_count; i++)
         names[i] = update->items[i].name;
-    pending_update pending = {.call = call, .update = update, .lock = {update->session, names, name_count}};
+    const qd_calibrator_lock lock = {.session = update->session, .names = names, .name_count = name_count};
+    pending_update pending = {.call = call, .update = update, .lock = lock};
     for (int tries = 1;; tries++) {
         if (!update->answer) {
             qd_put_text(call->reply, "session", update->session);

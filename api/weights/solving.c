@@ -159,7 +159,7 @@ static qd_status quantize_weight(qd_solving *solving, const qd_factor *factor, s
     qd_weight *weight = &solving->request.weights[index];
     const qd_tensor tensor = held_tensor(solving, index);
     const qd_solver_job job = {&solving->call->context, factor, solving->room, &solving->running.monitor, &tensor};
-    if (weight->method != QD_CLIP_GPTQ) {
+    if (!factor || weight->method != QD_CLIP_GPTQ) {
         QD_TRY(qd_upload_add_whole(upload, weight, tensor.data, solving->restored, job.monitor, err));
         return factor ? qd_measure_output_error(&job, solving->restored, &weight->moments.output, err) : QD_OK;
     }

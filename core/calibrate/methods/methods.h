@@ -42,8 +42,8 @@ typedef enum qd_statistic {
 
 typedef struct qd_method_traits {
     qd_statistic keeps;
-    qd_threshold_search *search; /* NULL for a method that clips nothing. */
     bool needs_integer_codes;    /* Its search assumes codes that are evenly spaced. */
+    qd_threshold_search *search; /* NULL for a method that clips nothing. */
 } qd_method_traits;
 
 /* Both are indexed by qd_calibration_method. The names end with NULL, as a route's list of choices does. */

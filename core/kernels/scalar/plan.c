@@ -68,7 +68,8 @@ static inline uint8_t encode(qd_small_float format, float q)
      * lands in the exponent field, so the exponent is stored one lower. */
     const int steps = (int)(fabsf(q) * qd_power_of_two(format.mantissa_bits - exponent));
     const int magnitude = ((exponent + format.bias - 1) << format.mantissa_bits) + steps;
-    return (uint8_t)(signbit(q) ? magnitude | 1 << (format.bits - 1) : magnitude);
+    const int sign_bit = (1 << format.bits) / 2;
+    return (uint8_t)(signbit(q) ? magnitude | sign_bit : magnitude);
 }
 
 static inline void store_code(qd_element element, void *codes, size_t at, float q)

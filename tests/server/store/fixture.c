@@ -175,8 +175,8 @@ int64_t count_rows(void)
                         "(SELECT count(*) FROM receipts)");
 }
 
-qd_store_stats swept_stats(void)
+const qd_store_stats *swept_stats(void)
 {
     cr_assert(qd_store_sweep_now(store));
-    return *qd_store_get_stats(store);
+    return qd_store_get_stats(store);
 }

@@ -50,7 +50,7 @@ size_t count_files(void);
 /* Runs `sql` on a connection of its own, and returns the first value. It cannot reach a store in memory. */
 int64_t ask_database(const char *sql);
 int64_t count_rows(void); /* Counts the rows of all tables that have clients' data. */
-qd_store_stats swept_stats(void);
+const qd_store_stats *swept_stats(void);
 
 /* Each of these runs one transaction. The put functions create the session if it is missing. */
 qd_status make_session(const char *session, int64_t ttl_seconds);

@@ -100,5 +100,5 @@ TEST_ON(postgresql, a_lease_keeps_a_blob_from_other_sweepers_while_it_is_renewed
     qd_store_close(replica);
     FAILS(put_record(QD_RECORD_WEIGHT, "a", &(qd_record){.name = "w", .blob = blob}), QD_UNAVAILABLE, "send it again");
     qd_store_end_lease(lease);
-    cr_assert(count_rows() == 0 && swept_stats().stored_bytes == 0);
+    cr_assert(count_rows() == 0 && swept_stats()->stored_bytes == 0);
 }

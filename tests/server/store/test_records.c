@@ -19,7 +19,7 @@ TEST_ON_ALL(a_record_comes_back_as_it_was_put)
     FAILS(delete_record(QD_RECORD_CALIBRATOR, "a", "x"), QD_NOT_FOUND, "GET /sessions/a/calibrators");
     qd_session session;
     OK(get_session("a", &session));
-    cr_assert(session.calibrator_count == 0 && swept_stats().stored_bytes == strlen("a"));
+    cr_assert(session.calibrator_count == 0 && swept_stats()->stored_bytes == strlen("a"));
 }
 
 typedef struct listing {
@@ -87,7 +87,7 @@ TEST_ON_ALL(a_history_grows_in_order_and_goes_with_its_calibrator)
     cr_assert(session.calibrator_count == 1 && session.weight_count == 0);
     OK(delete_record(QD_RECORD_CALIBRATOR, "a", "x"));
     cr_assert(history_of("a", "x").size == 0 && has_text(history_of("a", "y"), "other"));
-    cr_assert(swept_stats().stored_bytes == strlen("a") + strlen("y") + strlen("other"));
+    cr_assert(swept_stats()->stored_bytes == strlen("a") + strlen("y") + strlen("other"));
 }
 
 TEST_ON_ALL(a_blob_stays_while_a_lease_or_a_record_keeps_it)
@@ -114,7 +114,7 @@ TEST_ON_ALL(a_blob_stays_while_a_lease_or_a_record_keeps_it)
     cr_assert(count == 1 && leased[0].blob == old);
     OK(put_weight("a", "w", 1, &replacement));
     OK(delete_session("a"));
-    cr_assert(swept_stats().stored_bytes == 0);
+    cr_assert(swept_stats()->stored_bytes == 0);
     OK(check_blob(old, 2));
     FAILS(check_blob(replacement, 1), QD_INTERNAL, "is missing");
     qd_store_end_lease(export);
@@ -164,7 +164,7 @@ TEST_ON_ALL(a_calibrator_keeps_a_blob_as_a_weight_does)
     qd_store_end_lease(upload);
     const size_t small_bytes = strlen("a") + 2 * strlen("x") + strlen("second") + strlen("z") + strlen("no blob");
     /* The session has two chunks: the second calibrator's and the weight's. The replaced blob no longer counts. */
-    cr_assert(swept_stats().stored_bytes == small_bytes + (size_t)2 * QD_CHUNK_BYTES);
+    cr_assert(swept_stats()->stored_bytes == small_bytes + (size_t)2 * QD_CHUNK_BYTES);
     OK(check_blob(first.blob, 2));
     qd_store_end_lease(one);
     swept_stats();
@@ -181,7 +181,7 @@ TEST_ON_ALL(a_calibrator_keeps_a_blob_as_a_weight_does)
     OK(check_blob(second.blob, 1));
     FAILS(check_blob(weight, 1), QD_INTERNAL, "is missing");
     qd_store_end_lease(all);
-    cr_assert(swept_stats().stored_bytes == strlen("a") + strlen("z") + strlen("no blob"));
+    cr_assert(swept_stats()->stored_bytes == strlen("a") + strlen("z") + strlen("no blob"));
     FAILS(check_blob(second.blob, 1), QD_INTERNAL, "is missing");
 }
 
@@ -207,6 +207,6 @@ TEST_ON_LASTING(the_sweep_leaves_no_row_of_a_large_session)
     cr_assert(count_rows() == 2 * (1 + 200 * 5) + 2 + 20);
     OK(delete_session("deleted"));
     qd_store_skip_time(store, 3600000);
-    const qd_store_stats stats = swept_stats();
-    cr_assert(count_rows() == 0 && stats.sessions == 0 && stats.stored_bytes == 0);
+    const qd_store_stats *stats = swept_stats();
+    cr_assert(count_rows() == 0 && stats->sessions == 0 && stats->stored_bytes == 0);
 }

@@ -18,7 +18,7 @@ TEST_ON_ALL(a_session_is_made_once)
     cr_assert(first.is_new && !second.is_new);
     cr_assert(first.ttl_seconds == 60 && first.expires_ms == first.created_ms + 60000);
     cr_assert(second.created_ms == first.created_ms);
-    cr_assert(swept_stats().sessions == 1);
+    cr_assert(swept_stats()->sessions == 1);
     FAILS(qd_store_read(store, lock_a, &first, &error), QD_INTERNAL, "for reading");
 }
 
@@ -71,8 +71,8 @@ TEST_ON_ALL(a_name_that_is_used_again_inherits_nothing)
         FAILS(get_receipt(session, "key", &(qd_receipt){0}), QD_NOT_FOUND, NULL);
         cr_assert(history_of(session, "x").size == 0);
     }
-    const qd_store_stats stats = swept_stats();
-    cr_assert(stats.sessions == 2 && stats.stored_bytes == 2 * strlen("s0000"));
+    const qd_store_stats *stats = swept_stats();
+    cr_assert(stats->sessions == 2 && stats->stored_bytes == 2 * strlen("s0000"));
 }
 
 TEST_ON_ALL(reads_and_writes_put_expiry_off)
@@ -90,11 +90,11 @@ TEST_ON_ALL(reads_and_writes_put_expiry_off)
     for (int round = 0; round < 2; round++) {
         for (size_t i = 0; i < QD_COUNT(names); i++)
             cr_assert(get_session(names[i], &session) == (i < 2 ? QD_NOT_FOUND : QD_OK), "%s", names[i]);
-        cr_assert(swept_stats().sessions == 2);
+        cr_assert(swept_stats()->sessions == 2);
     }
     qd_store_skip_time(store, HOUR_MS);
     FAILS(use_session("read"), QD_NOT_FOUND, "expired");
-    cr_assert(swept_stats().sessions == 0);
+    cr_assert(swept_stats()->sessions == 0);
 }
 
 TEST_ON_LASTING(uses_are_written_down_on_closing)
@@ -107,7 +107,7 @@ TEST_ON_LASTING(uses_are_written_down_on_closing)
         OK(use_session(numbered("s", i * 7 % SESSIONS)));
     reopen((qd_store_options){0});
     qd_store_skip_time(store, HOUR_MS * 5 / 4);
-    cr_assert(swept_stats().sessions == SESSIONS);
+    cr_assert(swept_stats()->sessions == SESSIONS);
 }
 
 static qd_status set_ttl_of_a(qd_txn *txn, void *state, qd_error *err)
@@ -150,7 +150,7 @@ TEST_ON_ALL(a_receipt_lasts_a_day)
     OK(get_receipt("a", "key\xff", &receipt));
     cr_assert(has_text(receipt.body, "second") && !receipt.headers);
     qd_store_skip_time(store, INT64_C(24) * HOUR_MS);
-    cr_assert(swept_stats().stored_bytes == strlen("a") + strlen("b"));
+    cr_assert(swept_stats()->stored_bytes == strlen("a") + strlen("b"));
 }
 
 TEST_ON_ALL(quotas_of_sessions_and_calibrators)
@@ -181,5 +181,5 @@ TEST_ON_ALL(the_quota_of_bytes_counts_uploads_and_is_freed_at_once)
     OK(delete_session("b"));
     OK(put_weight("c", "w", 2, &other));
     OK(check_blob(kept, 2));
-    cr_assert(swept_stats().stored_bytes == 2 * (strlen("a") + strlen("w") + (size_t)2 * QD_CHUNK_BYTES));
+    cr_assert(swept_stats()->stored_bytes == 2 * (strlen("a") + strlen("w") + (size_t)2 * QD_CHUNK_BYTES));
 }

@@ -29,7 +29,7 @@ TEST_ON_ALL(a_failure_at_any_step_changes_nothing)
     OK(put_calibrator("a", "x", "old"));
     OK(put_weight("a", "w", 1, &blob));
     OK(qd_store_begin_lease(store, &lease, &error));
-    const uint64_t bytes_before = swept_stats().stored_bytes;
+    const uint64_t bytes_before = swept_stats()->stored_bytes;
 
     int64_t step = 1;
     for (;; step++) {
@@ -41,7 +41,7 @@ TEST_ON_ALL(a_failure_at_any_step_changes_nothing)
         OK(get_record(QD_RECORD_CALIBRATOR, "a", "x", &record));
         cr_assert(has_text(record.state, "old") && history_of("a", "x").size == 0);
         FAILS(get_receipt("a", "key", &(qd_receipt){0}), QD_NOT_FOUND, NULL);
-        cr_assert(swept_stats().stored_bytes == bytes_before);
+        cr_assert(swept_stats()->stored_bytes == bytes_before);
         OK(check_blob(blob, 1));
     }
     qd_store_end_lease(lease);
@@ -117,7 +117,7 @@ TEST_ON_ALL(writers_lose_no_update_and_refused_ones_leave_none)
     for (size_t i = 0; i < QD_COUNT(writers); i++)
         cr_assert(writers[i].status == (i >= 6 ? QD_CONFLICT : QD_OK), "%s", writers[i].err.detail);
     check_counted_to(INT64_C(6) * 25);
-    cr_assert(swept_stats().sessions == 1);
+    cr_assert(swept_stats()->sessions == 1);
 }
 
 /* The first writer keeps its transaction open while the other three queue up and `meanwhile` runs. */
@@ -145,8 +145,8 @@ TEST_ON(sqlite, waiting_writers_share_a_commit_and_delay_no_reader)
     writer writers[4];
     swept_stats();
     write_as_a_group(writers, check_nothing_shows);
-    const qd_store_stats stats = *qd_store_get_stats(store);
-    cr_assert(stats.writes == 4 && stats.commits == 1);
+    const qd_store_stats *stats = qd_store_get_stats(store);
+    cr_assert(stats->writes == 4 && stats->commits == 1);
     check_counted_to(3);
 }
 
