@@ -21,9 +21,10 @@ qd_status qd_store_read(qd_store *store, qd_store_work work, void *state, qd_err
  * may or may not be, and any other status that nothing changed. Other writers wait for `work`, so keep it short. */
 qd_status qd_store_write(qd_store *store, qd_store_work work, void *state, qd_error *err);
 
-/* Like qd_store_write, for work that deletes, and so must succeed on a full disk. If it gives QD_FULL, call it once
- * more: PostgreSQL's driver releases its reserved space only after such a failure. */
+/* Like qd_store_write, for work that deletes, and so must succeed on a full disk. If the first function gives
+ * QD_FULL, call the second, for which PostgreSQL's driver releases its reserved space. */
 qd_status qd_store_remove(qd_store *store, qd_store_work work, void *state, qd_error *err);
+qd_status qd_store_remove_again(qd_store *store, qd_store_work work, void *state, qd_error *err);
 
 qd_status qd_store_ping(qd_store *store, qd_error *err);
 const char *qd_store_kind(const qd_store *store); /* "sqlite", "memory" or "postgresql". */

@@ -205,7 +205,7 @@ qd_status qd_call_write(qd_call *call, const qd_write *write, qd_error *err)
         return status;
     exchange->response = untouched;
     QD_TRY(qd_call_restart_reply(call, err));
-    return qd_store_remove(call->service->store, run_write, exchange, err);
+    return qd_store_remove_again(call->service->store, run_write, exchange, err);
 }
 
 qd_status qd_handle_write(qd_call *call, const void *args, qd_error *err)

@@ -151,13 +151,17 @@ def test_a_delete_that_needs_the_reserve_of_postgres_succeeds_at_once(postgres, 
     url = postgres.new_database()
     daemon = start_daemon(store=url)
     daemon.post("/calibrate", [1], session="s").ok()
-    # This trigger makes the delete's last statement fail with a full disk until the daemon has freed its reserve.
+    # This trigger makes the delete's last statement fail with a full disk until the daemon has freed its reserve. Its
+    # pause gives the vacuum that follows a full disk the time to fill the reserve again, which it must not do yet.
     postgres.sql(
         "CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS "
-        "'BEGIN IF EXISTS (SELECT FROM quantd.reserve) THEN RAISE disk_full; END IF; RETURN NEW; END';"
+        "'BEGIN PERFORM pg_sleep(0.5); IF EXISTS (SELECT FROM quantd.reserve) THEN RAISE disk_full; END IF; "
+        "RETURN NEW; END';"
         "CREATE TRIGGER no_room BEFORE INSERT ON quantd.totals FOR EACH ROW EXECUTE FUNCTION refuse()",
         url,
     )
     reply = daemon.delete("/sessions/s").ok()
     assert reply.body.count(b'"deleted"') == 1
     daemon.get("/sessions/s").refused(404)
+    postgres.sql("DROP TRIGGER no_room ON quantd.totals", url)
+    wait_for(lambda: postgres.sql("SELECT count(*) FROM quantd.reserve", url) == "3000")

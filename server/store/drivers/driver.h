@@ -46,7 +46,9 @@ typedef struct qd_database {
 typedef struct qd_sql_connection {
     const qd_driver *driver;
     qd_database *database;
-    qd_access access; /* What the open transaction may do. Set this before calling `begin`. */
+    /* Set these two before calling `begin`. */
+    qd_access access;  /* What the open transaction may do. */
+    bool uses_reserve; /* It is a removal that has already found the disk full once. */
     bool has_row;
     int64_t changed_rows; /* How many rows the last INSERT, UPDATE or DELETE changed, unless it had RETURNING. */
     bool is_lost;         /* The connection is broken, and must be disconnected. */

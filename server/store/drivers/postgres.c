@@ -12,6 +12,9 @@
  * up about 1 MiB, and emptying it gives them that room. */
 #define FILL_RESERVE "INSERT INTO reserve SELECT generate_series(1, 3000) WHERE NOT EXISTS (TABLE reserve)"
 #define SPEND_RESERVE "TRUNCATE reserve"
+/* The key of the advisory lock that a deletion shares while it needs the reserve's room, so that no replica fills the
+ * reserve again before that deletion has ended. */
+#define RESERVE_LOCK "(1903064164, 3)"
 
 enum {
     ID_BLOCK = 64, /* The sequence `ids` rises in steps of this size, so one nextval gives this many ids. */
@@ -82,6 +85,20 @@ static void roll_back(qd_sql_connection *base)
     qd_postgres_clear(link);
 }
 
+/* A table gives up its space only when its emptying is committed, so that takes a transaction of its own. The
+ * connection holds the lock from before that one, until the deletion's transaction has taken the lock too. */
+static qd_status begin_with_reserve(qd_postgres_link *link, int64_t *now_us, qd_error *err)
+{
+    ((postgres_database *)link->base.database)->was_full = true;
+    QD_TRY(qd_postgres_script(link, "SELECT pg_advisory_lock_shared" RESERVE_LOCK, err));
+    qd_error ignored; /* Without the reserve's room the deletion may still fit. */
+    qd_postgres_script(link, SPEND_RESERVE, &ignored);
+    return qd_postgres_number(link,
+                              "BEGIN ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock_shared" RESERVE_LOCK
+                              "; SELECT pg_advisory_unlock_shared" RESERVE_LOCK "; SELECT " NOW_US,
+                              now_us, err);
+}
+
 /* A write uses READ COMMITTED, because after waiting for a session's lock it must see what the previous writer
  * committed. */
 static qd_status begin(qd_sql_connection *base, int64_t *now_ms, qd_error *err)
@@ -94,8 +111,9 @@ static qd_status begin(qd_sql_connection *base, int64_t *now_ms, qd_error *err)
                              : "BEGIN ISOLATION LEVEL READ COMMITTED; SELECT " NOW_US;
     int64_t now_us = 0;
     /* BEGIN never waits for a lock, so a slow answer means that the server is down, and a short timeout is safe. */
-    link->timeout_ms = QD_POSTGRES_SHORT_TIMEOUT_MS;
-    const qd_status status = qd_postgres_number(link, script, &now_us, err);
+    link->timeout_ms = base->uses_reserve ? QD_POSTGRES_LONG_TIMEOUT_MS : QD_POSTGRES_SHORT_TIMEOUT_MS;
+    const qd_status status =
+        base->uses_reserve ? begin_with_reserve(link, &now_us, err) : qd_postgres_number(link, script, &now_us, err);
     link->timeout_ms = QD_POSTGRES_LONG_TIMEOUT_MS;
     base->is_lost |= status != QD_OK;
     *now_ms = now_us / 1000;
@@ -129,6 +147,20 @@ static qd_status new_id(qd_sql_connection *base, int64_t *id, qd_error *err)
     return QD_OK;
 }
 
+/* If a deletion needs the reserve's room, this leaves it empty, and asks for another vacuum, which will try again. */
+static void refill_reserve(qd_postgres_link *link)
+{
+    qd_error ignored;
+    int64_t is_free = 0;
+    if (qd_postgres_number(link, "BEGIN; SELECT CAST(pg_try_advisory_xact_lock" RESERVE_LOCK " AS integer)", &is_free,
+                           &ignored) == QD_OK &&
+        is_free)
+        qd_postgres_script(link, FILL_RESERVE, &ignored);
+    else
+        ((postgres_database *)link->base.database)->was_full = true;
+    link->base.is_lost |= qd_postgres_script(link, "COMMIT", &ignored) != QD_OK;
+}
+
 static qd_status vacuum(qd_postgres_link *link, bool was_full, qd_error *err)
 {
     const char *script = was_full ? "VACUUM (SKIP_LOCKED) chunks, records, receipts, blobs, holds, sessions, totals"
@@ -136,9 +168,8 @@ static qd_status vacuum(qd_postgres_link *link, bool was_full, qd_error *err)
     qd_status status = qd_postgres_script(link, script, err);
     if (status == QD_FULL && qd_postgres_script(link, SPEND_RESERVE, err) == QD_OK)
         status = qd_postgres_script(link, script, err);
-    qd_error ignored;
     if (status == QD_OK)
-        qd_postgres_script(link, FILL_RESERVE, &ignored);
+        refill_reserve(link);
     return status;
 }
 

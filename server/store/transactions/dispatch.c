@@ -17,11 +17,10 @@ static qd_status dispatch(qd_store *store, qd_txn_job *job)
     return job->status;
 }
 
-static qd_status run_for_caller(qd_store *store, qd_access access, qd_store_work work, void *state, qd_error *err)
+static qd_status run_for_caller(qd_store *store, qd_txn_job job)
 {
-    qd_txn_job job = {.access = access, .work = work, .state = state, .err = err};
     const qd_status status = dispatch(store, &job);
-    if (access != QD_ACCESS_READ)
+    if (job.access != QD_ACCESS_READ)
         store->context.stats.writes++;
     if (status == QD_FULL || status == QD_UNAVAILABLE || status == QD_OUTCOME_UNKNOWN)
         store->context.stats.failures++;
@@ -40,7 +39,7 @@ qd_status qd_run_in_background(qd_store *store, qd_access access, qd_store_work 
 
 qd_status qd_store_read(qd_store *store, qd_store_work work, void *state, qd_error *err)
 {
-    return run_for_caller(store, QD_ACCESS_READ, work, state, err);
+    return run_for_caller(store, (qd_txn_job){QD_ACCESS_READ, .work = work, .state = state, .err = err});
 }
 
 qd_status qd_store_write(qd_store *store, qd_store_work work, void *state, qd_error *err)
@@ -48,10 +47,16 @@ qd_status qd_store_write(qd_store *store, qd_store_work work, void *state, qd_er
     /* A client that deletes something to make room expects its next write to fit, but only the sweep frees the disk. */
     if (qd_steady_ms() < store->short_of_space_until_ms)
         qd_await_sweep(&store->context.sweeps, SWEEP_WAIT_MS);
-    return run_for_caller(store, QD_ACCESS_WRITE, work, state, err);
+    return run_for_caller(store, (qd_txn_job){QD_ACCESS_WRITE, .work = work, .state = state, .err = err});
 }
 
 qd_status qd_store_remove(qd_store *store, qd_store_work work, void *state, qd_error *err)
 {
-    return run_for_caller(store, QD_ACCESS_REMOVE, work, state, err);
+    return run_for_caller(store, (qd_txn_job){QD_ACCESS_REMOVE, .work = work, .state = state, .err = err});
+}
+
+qd_status qd_store_remove_again(qd_store *store, qd_store_work work, void *state, qd_error *err)
+{
+    return run_for_caller(
+        store, (qd_txn_job){QD_ACCESS_REMOVE, .uses_reserve = true, .work = work, .state = state, .err = err});
 }

@@ -7,6 +7,7 @@
 qd_status qd_txn_begin(qd_txn *txn, const qd_txn_job *first, qd_error *err)
 {
     txn->connection->access = first->access;
+    txn->connection->uses_reserve = first->uses_reserve;
     txn->is_background = first->is_background;
     if (first->access != QD_ACCESS_DIRECT)
         QD_TRY(txn->connection->driver->begin(txn->connection, &txn->now_ms, err));

@@ -9,6 +9,7 @@
 
 typedef struct qd_txn_job {
     qd_access access;
+    bool uses_reserve;
     bool is_background;
     qd_store_work work;
     void *state;
