@@ -7,6 +7,7 @@
 #include "core/schemes/scheme.h"
 #include "core/weights/blas.h"
 #include "core/weights/int8_matmul.h"
+#include "quantd/blocks.h"
 
 struct bench_case {
     qd_tensor input;
@@ -166,6 +167,23 @@ const uint32_t *bench_histogram(const bench_case *given)
     const size_t zeros = context.kernels->count_buckets(qd_tensor_count(&given->input), given->input.data, counts);
     counts[0] += (uint32_t)zeros;
     return counts;
+}
+
+const void *bench_quantize_blocks(const float *data, size_t side, const char *dtype, int convention)
+{
+    qd_dtype parsed;
+    if (!begin_call() || qd_dtype_parse(dtype, &parsed, &error) != QD_OK)
+        return NULL;
+    const qd_tensor input = {QD_F32, {2, {side, side}}, data};
+    const qd_scheme scheme = qd_scheme_default(parsed, (qd_convention)convention);
+    const qd_blocks tiles = {.tile = {2, {128, 128}}};
+    const qd_quantize_options options = {.packed = parsed.bits == 4};
+    qd_quantized out;
+    float global_scale = 0;
+    if (qd_quantize_blocks(&context, &input, &scheme, scheme.block_size ? NULL : &tiles, NULL, &options, &out,
+                           &global_scale, &error) != QD_OK)
+        return NULL;
+    return out.values.data;
 }
 
 const void *bench_weights_new(const int8_t *codes, size_t side, const float *scales)

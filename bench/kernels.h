@@ -32,6 +32,10 @@ QD_API const void *bench_dequantize(const bench_case *given);
 QD_API const void *bench_fake_quantize(const bench_case *given);
 QD_API const uint32_t *bench_histogram(const bench_case *given); /* QD_BUCKETS counts, with zeros in the first. */
 
+/* Finds the scales of a square float matrix and packs its codes, in the block-scaled dtype or, for float8_e4m3fn, in
+ * tiles of 128 x 128. `convention` is a qd_convention. */
+QD_API const void *bench_quantize_blocks(const float *data, size_t side, const char *dtype, int convention);
+
 /* Square int8 weights of [out, in], with a scale for each row, and /linear's product with them. */
 QD_API const void *bench_weights_new(const int8_t *codes, size_t side, const float *scales);
 QD_API const float *bench_linear(const void *weights, const float *input, size_t rows);

@@ -25,6 +25,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "blas_name": (c_char_p,),
     "read": (c_uint64, c_void_p, c_size_t),
     "case_new": (c_void_p, c_void_p, c_size_t, c_char_p, c_int, c_size_t, c_void_p),
+    "quantize_blocks": (c_void_p, c_void_p, c_size_t, c_char_p, c_int),
     "weights_new": (c_void_p, c_void_p, c_size_t, c_void_p),
     "linear": (c_void_p, c_void_p, c_void_p, c_size_t),
     **dict.fromkeys(["range", "quantize", "dequantize", "fake_quantize", "histogram"], (c_void_p, c_void_p)),
@@ -50,8 +51,8 @@ def scratch(build: Path) -> Array:
 def load(build: Path) -> ctypes.CDLL:
     library = ctypes.CDLL(str(build / "bench" / "libbench_kernels.so"))
     for name, (result, *arguments) in SIGNATURES.items():
-        function = getattr(library, f"bench_{name}")
-        function.restype, function.argtypes = result, arguments
+        if function := getattr(library, f"bench_{name}", None):  # An older build, for --against, may lack one.
+            function.restype, function.argtypes = result, arguments
     if not library.bench_start(os.environb.get(b"QUANTD_KERNELS"), scratch(build).ctypes.data, SCRATCH_BYTES):
         raise RuntimeError(library.bench_error().decode())
     return library

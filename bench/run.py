@@ -12,9 +12,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 import against
+import blocks
 import calls
 import growth
-import kernels
+import kernel_rows
 import library
 import linear
 import thresholds
@@ -24,7 +25,8 @@ from support.daemon import ROOT
 PAGE = ROOT / "docs" / "speed.md"
 PEERS = ("torch", "onnxruntime", "numpy", "fastapi")
 COMPARABLES = {
-    "kernels": kernels.comparables,
+    "kernels": kernel_rows.comparables,
+    "blocks": blocks.comparables,
     "linear": linear.comparables,
     "requests": calls.comparables,
     "commits": calls.commit_comparables,
@@ -87,7 +89,8 @@ def main() -> None:
         sys.exit(against.run(rows, arguments.against.resolve(), arguments.only, arguments.trials))
 
     sections: dict[str, Callable[[], list[Table]]] = {
-        "kernels": lambda: kernels.run(arguments.only, chart),
+        "kernels": lambda: kernel_rows.run(arguments.only, chart),
+        "blocks": blocks.run,
         "linear": linear.run,
         "requests": calls.run,
         "commits": calls.run_commits,

@@ -13,15 +13,16 @@ static bool is_reduced(const qd_level *level)
     return level->groups == 1;
 }
 
-/* Adds the next level outwards. It is merged into the previous level if both are kept or both are reduced (see
- * qd_level), which gives the kernels longer rows. */
+/* Adds the next level outwards. It is merged into the previous level if both are kept (see qd_level), which
+ * gives the kernels longer rows. So it is if the previous level is reduced and this one is not kept, since each of its
+ * blocks then lies together in memory. */
 static void add_level(qd_layout *layout, size_t length, size_t block)
 {
     if (length == 1)
         return;
     const qd_level added = {length, block, qd_divide_up(length, block)};
     qd_level *inner = layout->level_count > 0 ? &layout->levels[layout->level_count - 1] : NULL;
-    if (inner && ((is_kept(inner) && is_kept(&added)) || (is_reduced(inner) && is_reduced(&added))))
+    if (inner && ((is_kept(inner) && is_kept(&added)) || (is_reduced(inner) && !is_kept(&added))))
         *inner = (qd_level){inner->length * length, inner->block * block, inner->groups * added.groups};
     else
         layout->levels[layout->level_count++] = added;
@@ -65,6 +66,18 @@ static qd_status mark_axes(const qd_shape *shape, size_t axis_count, const int *
     return QD_OK;
 }
 
+/* Completes a layout that has its `blocks` and its `group_shape`. */
+static qd_status finish(qd_layout *layout, const char *field, qd_error *err)
+{
+    layout->groups = qd_shape_count(&layout->group_shape);
+    if (layout->count == 0 && layout->groups > QD_MAX_EMPTY_GROUPS)
+        return qd_fail(err, QD_TOO_LARGE, field,
+                       "a tensor of shape %s is empty, yet would have %zu scales, and %d is the most; check the shape",
+                       qd_shape_text(&layout->shape).text, layout->groups, QD_MAX_EMPTY_GROUPS);
+    make_levels(layout);
+    return QD_OK;
+}
+
 qd_status qd_layout_init(const qd_shape *shape, size_t axis_count, const int *axes, size_t block_size, qd_layout *out,
                          qd_error *err)
 {
@@ -88,13 +101,28 @@ qd_status qd_layout_init(const qd_shape *shape, size_t axis_count, const int *ax
         if (block_size > 0 || marked[i])
             out->group_shape.dims[out->group_shape.rank++] = qd_divide_up(shape->dims[i], blocks[i]);
     }
-    out->groups = qd_shape_count(&out->group_shape);
-    if (out->count == 0 && out->groups > QD_MAX_EMPTY_GROUPS)
-        return qd_fail(err, QD_TOO_LARGE, "axis",
-                       "a tensor of shape %s is empty, yet would have %zu scales, and %d is the most; check the shape",
-                       qd_shape_text(shape).text, out->groups, QD_MAX_EMPTY_GROUPS);
-    make_levels(out);
-    return QD_OK;
+    return finish(out, "axis", err);
+}
+
+qd_status qd_layout_of_tiles(const qd_shape *shape, const qd_shape *tile, qd_layout *out, qd_error *err)
+{
+    QD_TRY(qd_shape_check(shape, "shape", err));
+    if (tile->rank > shape->rank)
+        return qd_fail(err, QD_INVALID, "block_size",
+                       "%s tiles the last %zu dimensions, and the tensor has shape %s; list fewer sizes",
+                       qd_shape_text(tile).text, tile->rank, qd_shape_text(shape).text);
+    *out = (qd_layout){.shape = *shape, .count = qd_shape_count(shape), .group_shape.rank = shape->rank};
+    const size_t untiled = shape->rank - tile->rank;
+    for (size_t i = 0; i < shape->rank; i++) {
+        out->blocks[i] = i < untiled ? 1 : qd_min_size(tile->dims[i - untiled], qd_max_size(shape->dims[i], 1));
+        out->group_shape.dims[i] = qd_divide_up(shape->dims[i], out->blocks[i]);
+    }
+    return finish(out, "block_size", err);
+}
+
+bool qd_layout_is_rows(const qd_layout *layout)
+{
+    return layout->level_count == 2 && is_reduced(&layout->levels[0]) && is_kept(&layout->levels[1]);
 }
 
 qd_layout qd_layout_whole(const qd_shape *shape)

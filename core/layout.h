@@ -26,7 +26,7 @@ typedef struct qd_layout {
     size_t blocks[QD_MAX_RANK]; /* Along each dimension, how many consecutive indices fall in one group. */
     size_t period;              /* Elements this far apart are in the same group. */
     size_t level_count;
-    qd_level levels[QD_MAX_RANK + 1]; /* Innermost first; at least two. */
+    qd_level levels[2 * QD_MAX_RANK]; /* Innermost first; at least two. */
     /* For a slab of a larger tensor, the tensor's shape and the index of the slab's first element in it, so that a
      * plan's errors can say where an element is. NULL and 0 for a whole tensor. */
     const qd_shape *whole;
@@ -40,6 +40,13 @@ typedef struct qd_layout {
  * qd_shape_check, or is empty and has more than QD_MAX_EMPTY_GROUPS groups. */
 qd_status qd_layout_init(const qd_shape *shape, size_t axis_count, const int *axes, size_t block_size, qd_layout *out,
                          qd_error *err);
+
+/* Makes a group of each tile of the shape `tile` over the last dimensions. QD_INVALID, naming `block_size`, if the
+ * tensor has too few dimensions. Otherwise it fails as qd_layout_init does. */
+qd_status qd_layout_of_tiles(const qd_shape *shape, const qd_shape *tile, qd_layout *out, qd_error *err);
+
+/* Whether the groups simply follow each other in memory, and all have the same length. */
+bool qd_layout_is_rows(const qd_layout *layout);
 
 /* The layout that puts the whole tensor in one group. `shape` must have passed qd_shape_check. */
 qd_layout qd_layout_whole(const qd_shape *shape);

@@ -18,6 +18,8 @@
  *     pytorch               * (1 / s), after z; zero z, step s. Learnable: before z, and no after
  *     pytorch_quantization  * m; / step m. Passes gradients within +-amax
  *                           Where amax <= 2^-24: factor 0 and step 1
+ *     compressed_tensors,   / or * a factor, and step, that follow from s; some have quirks (qd_quirk).
+ *     modelopt, torchao     core/schemes/block_scales.c has each case
  *     TF MIN_COMBINED       input lo..hi, origin lo, * s; unsigned: HALF_UP; signed: before L, AWAY
  *                           back: zero L, step s, base lo
  *     TF MIN_FIRST          * s, AWAY, after -m; for qint32, high 2147483520
@@ -47,6 +49,15 @@ typedef enum qd_rounding {
     QD_ROUND_TO_FORMAT,
 } qd_rounding;
 
+/* The ways in which some libraries round to a float format. They apply in this order, after the clamp. */
+typedef enum qd_quirk {
+    QD_THROUGH_BFLOAT16 = 1, /* The value is rounded to this type first, and so is rounded twice. */
+    QD_THROUGH_FLOAT16 = 2,
+    QD_SIGN_IF_BELOW_ZERO = 4,     /* -0 gets the code of +0, though a small negative number still gets that of -0. */
+    QD_SIGN_UNLESS_ABOVE_ZERO = 8, /* Both zeros get the code of -0. */
+    QD_TIES_TOWARD_ZERO = 16,
+} qd_quirk;
+
 enum { QD_PLAN_ARRAYS = 11 };
 
 typedef struct qd_plan {
@@ -75,6 +86,7 @@ typedef struct qd_plan {
     bool bypass_cache;
     bool after_is_zero; /* Another hint: `after` holds only +0, so it need not take up room in the cache. */
     qd_rounding rounding;
+    unsigned quirks; /* A sum of qd_quirk values. It must be 0 unless the rounding is QD_ROUND_TO_FORMAT. */
     /* The lowest and highest code. If codes are stored, the element `codes` must be able to hold both, except that a
      * code of 2^31 is stored as 2^31 - 1. */
     float low, high;

@@ -23,6 +23,21 @@ typedef struct qd_small_float {
     float largest;    /* The value of `largest_code`. */
 } qd_small_float;
 
+/* The two 16-bit floats, described in the same way. */
+#define QD_FLOAT16_FORMAT ((qd_small_float){16, 10, 15, 0x7bff, 65504})
+#define QD_BFLOAT16_FORMAT ((qd_small_float){16, 7, 127, 0x7f7f, 0x1.fep127F})
+
+/* The value of `format` that is nearest to `magnitude`, which is from 0 to 2^100. Ties go to even, and the result may
+ * be above the format's largest. Adding a power of two at which float32's spacing equals the format's does the
+ * rounding. */
+static inline float qd_round_magnitude(qd_small_float format, float magnitude)
+{
+    const float power = qd_float_from_bits(qd_float_bits(magnitude) & QD_F32_EXPONENT);
+    const float least = qd_power_of_two(1 - format.bias);
+    const float large = (power > least ? power : least) * qd_power_of_two(QD_F32_MANTISSA_BITS - format.mantissa_bits);
+    return (magnitude + large) - large;
+}
+
 #define QD_RETURN_SMALL_FLOAT(element, kind, name, short_name, safetensors, ...)                                       \
     case element:                                                                                                      \
         return (qd_small_float){__VA_ARGS__};

@@ -45,7 +45,8 @@ void qd_walk_start(qd_walk *walk, const qd_plan *plan, const qd_layout *layout)
 {
     walk->plan = walk->source = plan;
     walk->patches = walk->layout = layout;
-    if (qd_layout_row_length(layout) >= QD_SHORT_ROW || layout->count < QD_SHORT_ROW)
+    const size_t length = qd_layout_row_length(layout);
+    if (length >= QD_SHORT_ROW || layout->count < QD_SHORT_ROW || (length == QD_HALF_ROW && qd_layout_is_rows(layout)))
         return;
 
     size_t arrays = 0;

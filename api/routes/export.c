@@ -15,10 +15,9 @@ static const char *const target_names[] = {
 };
 
 enum { FILE_MODEL, FILE_CONFIG };
-enum { ACTIVATIONS_FLOAT, ACTIVATIONS_PER_TOKEN };
 
 static const char *const files[] = {[FILE_MODEL] = "model", [FILE_CONFIG] = "config", NULL};
-static const char *const activations[] = {[ACTIVATIONS_FLOAT] = "float", [ACTIVATIONS_PER_TOKEN] = "per_token", NULL};
+static const char *const kv_caches[] = {[false] = "float", [true] = "fp8", NULL};
 static const char *const model_dtypes[] = {"float32", "float16", NULL};
 
 typedef struct export_args {
@@ -31,14 +30,23 @@ typedef struct export_args {
     qd_int_arg trt_version;
     qd_int_arg file;
     qd_int_arg activations;
+    qd_int_arg kv_cache;
+    qd_bool_arg vllm_only;
 } export_args;
 
 static const qd_field checkpoint_fields[] = {
     {QD_FIELD(export_args, file, CHOICE), .choices = files, .fallback = "model",
      .help = "For compressed-tensors: model is model.safetensors, and config is what config.json needs."},
-    {QD_FIELD(export_args, activations, CHOICE), .choices = activations, .fallback = "float",
+    {QD_FIELD(export_args, activations, CHOICE), .choices = qd_input_mode_names, .fallback = "float",
      .help =
-         "For compressed-tensors: per_token has the loader quantize activations too. Give the same for both files."},
+         "For compressed-tensors: has the loader quantize the layers' inputs too, with scales that it finds as it runs "
+         "(per_token, dynamic) or that come from the session's calibrators (static). Give the same for both files."},
+    {QD_FIELD(export_args, kv_cache, CHOICE), .choices = kv_caches, .fallback = "float",
+     .help = "For compressed-tensors: fp8 adds the scales of the KV cache, from the session's calibrators. Give the "
+             "same for both files."},
+    {QD_FIELD(export_args, vllm_only, BOOL), .fallback = "false",
+     .help =
+         "For compressed-tensors: also writes schemes that transformers would load wrongly, such as nvfp4 experts."},
     {0},
 };
 
@@ -80,6 +88,8 @@ static qd_status check_parameters_are_read(const export_args *args, qd_error *er
         {"trt_version", args->trt_version.given, to == TENSORRT},
         {"file", args->file.given, to == COMPRESSED_TENSORS},
         {"activations", args->activations.given, to == COMPRESSED_TENSORS},
+        {"kv_cache", args->kv_cache.given, to == COMPRESSED_TENSORS},
+        {"vllm_only", args->vllm_only.given, to == COMPRESSED_TENSORS},
     };
     for (size_t i = 0; i < QD_COUNT(parameters); i++)
         if (parameters[i].given && !parameters[i].is_read)
@@ -165,7 +175,8 @@ static qd_status export_checkpoint(qd_call *call, const export_args *args, bool 
 {
     qd_arena *arena = call->context.arena;
     const char *session = args->session.value;
-    qd_checkpoint checkpoint = {call, session, .per_token = args->activations.value == ACTIVATIONS_PER_TOKEN};
+    qd_checkpoint checkpoint = {call, session, .input_mode = (qd_input_mode)args->activations.value,
+                                .has_kv_cache = args->kv_cache.value != 0, .is_vllm_only = args->vllm_only.value};
     if (merges && args->file.value != FILE_CONFIG)
         return qd_fail(err, QD_INVALID, "file",
                        "must be config when a config.json is sent; ask for the model with GET");
@@ -179,6 +190,7 @@ static qd_status export_checkpoint(qd_call *call, const export_args *args, bool 
     for (size_t i = 0; i < checkpoint.count; i++)
         checkpoint.has_blocks |= qd_block_number(checkpoint.weights[i].name) != NULL;
     QD_TRY(qd_checkpoint_check(&checkpoint, err));
+    QD_TRY(qd_find_calibrated_scales(&checkpoint, err));
     if (args->file.value == FILE_MODEL)
         return qd_send_model_file(&checkpoint, err);
     return qd_send_config_file(&checkpoint, merges, err);

@@ -69,7 +69,8 @@ static qd_status check_shapes(const qd_call *call, const qd_weight *weight, qd_e
 static bool takes_integers(const qd_weight *weight)
 {
     const qd_scheme *scheme = &weight->format.scheme;
-    if (weight->kept || scheme->dtype.kind != QD_DTYPE_INT || scheme->dtype.bits != 8 || scheme->block_size != 0)
+    if (weight->kept || scheme->dtype.kind != QD_DTYPE_INT || scheme->dtype.bits != 8 || scheme->block_size != 0 ||
+        qd_format_has_tiles(&weight->format))
         return false;
     return scheme->axis_count == 0 || (scheme->axis_count == 1 && (scheme->axes[0] == 0 || scheme->axes[0] == -2));
 }

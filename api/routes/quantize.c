@@ -1,17 +1,17 @@
 /* The routes /quantize, /dequantize, /fake-quantize and its gradient, and /quantize-activation. */
+#include "core/schemes/quantize.h"
 #include "api/calibration/stored_range.h"
 #include "api/early_range.h"
 #include "api/params/scheme_args.h"
 #include "api/routes/routes.h"
-#include "core/schemes/scheme.h"
 
 /* The five routes share this struct. The table of fields of each route names the members that it uses. */
 typedef struct quantize_args {
     qd_tensor_arg input;
     qd_tensor_arg values;
     qd_tensor_arg gradients;
-    qd_scheme_args scheme;
-    qd_tensor_arg scale, zero_point, amax, min, max;
+    qd_format_args format;
+    qd_tensor_arg scale, global_scale, zero_point, amax, min, max;
     qd_text_arg session, name;
     qd_bool_arg report;
     qd_bool_arg packed;
@@ -21,6 +21,10 @@ typedef struct quantize_args {
     qd_bool_arg observe;
     qd_method_args settings;
 } quantize_args;
+
+/* Computes a route's result from a format and a range, and puts it in `call->reply`. */
+typedef qd_status (*computation)(qd_call *call, const quantize_args *args, const qd_quant_format *format,
+                                 const qd_range *range, qd_error *err);
 
 static qd_status check_observing(const quantize_args *args, qd_error *err)
 {
@@ -53,55 +57,114 @@ static qd_range stated_range(const quantize_args *args)
     };
 }
 
+/* The preview finds a range for each channel, or for each block of a plain dtype. */
+static bool suits_early_range(const qd_quant_format *format)
+{
+    return !qd_format_has_tiles(format) && !qd_dtype_is_block_scaled(format->scheme.dtype);
+}
+
 /* Starts to find the input's extremes, unless the URL gives a range or names a calibrator. */
 static qd_status begin_early_range(qd_call *call, const void *raw_args, const qd_tensors_arg *tensors, qd_error *err)
 {
     (void)tensors;
     const quantize_args *args = raw_args;
     const qd_range range = stated_range(args);
-    qd_scheme scheme;
+    qd_quant_format format;
     qd_error ignored;
-    if (is_stated(&range) || args->session.given ||
-        qd_scheme_from_args(&args->scheme, NULL, &scheme, &ignored) != QD_OK)
+    if (is_stated(&range) || args->session.given || qd_format_from_args(&args->format, &format, &ignored) != QD_OK ||
+        !suits_early_range(&format))
         return QD_OK;
-    return qd_early_range_begin(call, &scheme, err);
+    return qd_early_range_begin(call, &format.scheme, err);
 }
 
 static const qd_route_sink range_preview = {begin_early_range, qd_early_range_add};
 
-/* Finds the scheme and the range for `args->input`, wherever they come from, and hands them to `use`. */
-static qd_status with_range(qd_call *call, const quantize_args *args, qd_range_user use, qd_error *err)
+static qd_status read_format(const quantize_args *args, qd_quant_format *out, qd_error *err)
 {
-    QD_TRY(check_observing(args, err));
-    qd_range range = stated_range(args);
-    if (!args->session.given) {
-        if (args->name.given)
-            return qd_fail(err, QD_INVALID, "name", "names a calibrator, so it needs session too");
-        qd_scheme scheme;
-        QD_TRY(qd_scheme_from_args(&args->scheme, NULL, &scheme, err));
-        if (!is_stated(&range))
-            qd_early_range_fill(call, &scheme, &range);
-        return use(call, args, &scheme, &range, err);
-    }
-    if (is_stated(&range))
-        return qd_fail(err, QD_INVALID, "session",
-                       "is one source of range, and scale, amax, or min and max are others; give only one");
+    QD_TRY(qd_format_from_args(&args->format, out, err));
+    if (!args->global_scale.given)
+        return QD_OK;
+    const qd_tensor *given = &args->global_scale.value;
+    if (qd_tensor_count(given) != 1)
+        return qd_fail(err, QD_INVALID, "global_scale", "has shape %s; send one number",
+                       qd_shape_text(&given->shape).text);
+    return qd_set_global_scale(out, *(const float *)given->data, err);
+}
 
-    const qd_calibrated request = {args->session.value, args->name.value, &args->scheme, &args->input.value, use, args};
+typedef struct calibrated_call {
+    const quantize_args *args;
+    computation compute;
+    const qd_quant_format *format; /* NULL if the calibrator has the scheme. */
+} calibrated_call;
+
+static qd_status compute_calibrated(qd_call *call, const void *state, const qd_scheme *scheme, const qd_range *range,
+                                    qd_error *err)
+{
+    const calibrated_call *pending = state;
+    const qd_quant_format format = pending->format ? *pending->format : qd_format_of(scheme);
+    return pending->compute(call, pending->args, &format, range, err);
+}
+
+static bool asks_for_block_scales(const quantize_args *args)
+{
+    const qd_text_arg *name = &args->format.scheme.dtype;
+    qd_dtype dtype;
+    qd_error ignored;
+    return args->global_scale.given || args->format.scaling_mode.given ||
+           (name->given && qd_dtype_parse(name->value, &dtype, &ignored) == QD_OK && qd_dtype_is_block_scaled(dtype));
+}
+
+/* A calibrator gives nvfp4 nothing but the range for its global scale, so the request's scheme is not put to it. */
+static qd_status with_calibrator(qd_call *call, const quantize_args *args, computation compute, qd_error *err)
+{
+    calibrated_call pending = {args, compute, NULL};
+    qd_quant_format format;
+    if (asks_for_block_scales(args)) {
+        QD_TRY(read_format(args, &format, err));
+        if (!qd_dtype_has_global_scale(format.scheme.dtype))
+            return qd_fail(
+                err, QD_INVALID, "session",
+                "has no scale for each block; of the block-scaled dtypes only nvfp4 takes one, for its global scale");
+        pending.format = &format;
+    }
+    const qd_scheme_args *scheme = pending.format ? &(const qd_scheme_args){0} : &args->format.scheme;
+    const qd_calibrated request = {args->session.value, args->name.value,   scheme,
+                                   &args->input.value,  compute_calibrated, &pending};
     if (args->observe.value)
         return qd_with_observed_range(call, &request, &args->settings, err);
     return qd_with_calibrated_range(call, &request, err);
 }
 
-static qd_status quantize(qd_call *call, const void *raw_args, const qd_scheme *scheme, const qd_range *range,
-                          qd_error *err)
+/* Finds the format and the range for `args->input`, wherever they come from, and hands them to `compute`. */
+static qd_status with_range(qd_call *call, const quantize_args *args, computation compute, qd_error *err)
 {
-    const quantize_args *args = raw_args;
+    QD_TRY(check_observing(args, err));
+    qd_range range = stated_range(args);
+    if (args->session.given && is_stated(&range))
+        return qd_fail(err, QD_INVALID, "session",
+                       "is one source of range, and scale, amax, or min and max are others; give only one");
+    if (args->session.given)
+        return with_calibrator(call, args, compute, err);
+    if (args->name.given)
+        return qd_fail(err, QD_INVALID, "name", "names a calibrator, so it needs session too");
+    qd_quant_format format;
+    QD_TRY(read_format(args, &format, err));
+    if (!is_stated(&range) && suits_early_range(&format))
+        qd_early_range_fill(call, &format.scheme, &range);
+    return compute(call, args, &format, &range, err);
+}
+
+static qd_status quantize(qd_call *call, const quantize_args *args, const qd_quant_format *format,
+                          const qd_range *range, qd_error *err)
+{
     qd_report report;
     const qd_quantize_options options = {args->packed.value, args->report.value ? &report : NULL};
     qd_quantized quantized;
-    QD_TRY(qd_quantize(&call->context, &args->input.value, scheme, range, &options, &quantized, err));
-    qd_put_quantized(call->reply, &quantized);
+    qd_tensor global_scale;
+    float *used = QD_TRY_NEW(qd_tensor_new(call->context.arena, QD_F32, &(qd_shape){0}, &global_scale, err));
+    QD_TRY(qd_quantize_blocks(&call->context, &args->input.value, &format->scheme, &format->blocks, range, &options,
+                              &quantized, used, err));
+    qd_put_quantized(call->reply, &quantized, &format->blocks, &global_scale);
     if (options.report)
         qd_put_report(call->reply, &report);
     return QD_OK;
@@ -109,38 +172,36 @@ static qd_status quantize(qd_call *call, const void *raw_args, const qd_scheme *
 
 /* Activations are seldom centred on 0, so signed integer codes are asymmetric by default here. That does not apply with
  * a calibrator, which has its own scheme, or under the pytorch_quantization convention, which is always symmetric. */
-static qd_status quantize_activation(qd_call *call, const void *raw_args, const qd_scheme *scheme,
+static qd_status quantize_activation(qd_call *call, const quantize_args *args, const qd_quant_format *format,
                                      const qd_range *range, qd_error *err)
 {
-    const quantize_args *args = raw_args;
-    qd_scheme chosen = *scheme;
-    if (!args->scheme.symmetric.given && !args->session.given && scheme->dtype.kind == QD_DTYPE_INT &&
-        scheme->convention != QD_PYTORCH_QUANTIZATION)
-        chosen.symmetric = false;
+    qd_quant_format chosen = *format;
+    if (!args->format.scheme.symmetric.given && !args->session.given && chosen.scheme.dtype.kind == QD_DTYPE_INT &&
+        chosen.scheme.convention != QD_PYTORCH_QUANTIZATION)
+        chosen.scheme.symmetric = false;
     return quantize(call, args, &chosen, range, err);
 }
 
-static qd_status fake_quantize(qd_call *call, const void *raw_args, const qd_scheme *scheme, const qd_range *range,
-                               qd_error *err)
+static qd_status fake_quantize(qd_call *call, const quantize_args *args, const qd_quant_format *format,
+                               const qd_range *range, qd_error *err)
 {
-    const quantize_args *args = raw_args;
     qd_report report;
     qd_tensor output;
-    QD_TRY(qd_fake_quantize(&call->context, &args->input.value, scheme, range, args->report.value ? &report : NULL,
-                            &output, err));
+    QD_TRY(qd_fake_quantize_blocks(&call->context, &args->input.value, &format->scheme, &format->blocks, range,
+                                   args->report.value ? &report : NULL, &output, err));
     qd_put_tensor(call->reply, "output", &output);
     if (args->report.value)
         qd_put_report(call->reply, &report);
     return QD_OK;
 }
 
-static qd_status differentiate(qd_call *call, const void *raw_args, const qd_scheme *scheme, const qd_range *range,
-                               qd_error *err)
+static qd_status differentiate(qd_call *call, const quantize_args *args, const qd_quant_format *format,
+                               const qd_range *range, qd_error *err)
 {
-    const quantize_args *args = raw_args;
     qd_gradients gradients;
-    QD_TRY(qd_fake_quantize_gradient(&call->context, &args->input.value, &args->gradients.value, scheme, range,
-                                     args->learnable.value, &gradients, err));
+    const qd_quant_format typed = qd_format_for_input(&format->scheme, &format->blocks, args->input.value.element);
+    QD_TRY(qd_format_gradient(&call->context, &args->input.value, &args->gradients.value, &typed, range,
+                              args->learnable.value, &gradients, err));
     qd_put_tensor(call->reply, "input_gradient", &gradients.input);
     if (args->learnable.value) {
         qd_put_tensor(call->reply, "scale_gradient", &gradients.scale);
@@ -149,43 +210,44 @@ static qd_status differentiate(qd_call *call, const void *raw_args, const qd_sch
     return QD_OK;
 }
 
-/* The route's `variant` points to the qd_range_user that computes its result. */
+/* The route's `variant` points to its computation. */
 static qd_status handle_input(qd_call *call, const void *raw_args, qd_error *err)
 {
-    return with_range(call, raw_args, *(const qd_range_user *)call->route->variant, err);
+    return with_range(call, raw_args, *(const computation *)call->route->variant, err);
 }
 
 /* JSON can lose an empty tensor's shape: one of shape [0, 3] is written as []. When an empty reply of /quantize is sent
  * back, its scales may therefore no longer match its axis, and must not be checked against it. */
-static bool has_lost_its_channels(const qd_call *call, const quantize_args *args, const qd_scheme *scheme)
+static bool has_lost_its_channels(const qd_call *call, const quantize_args *args, const qd_quant_format *format)
 {
-    return call->body.format == QD_BODY_JSON && (scheme->axis_count > 0 || scheme->block_size > 0) &&
+    const qd_scheme *scheme = &format->scheme;
+    return call->body.format == QD_BODY_JSON &&
+           (scheme->axis_count > 0 || scheme->block_size > 0 || qd_format_has_tiles(format)) &&
            qd_tensor_count(&args->values.value) == 0 && qd_tensor_count(&args->input.value) == 0;
 }
 
-static qd_status dequantize(qd_call *call, const void *raw_args, const qd_scheme *scheme, const qd_range *range,
-                            qd_error *err)
+static qd_status dequantize(qd_call *call, const quantize_args *args, const qd_quant_format *format,
+                            const qd_range *range, qd_error *err)
 {
-    const quantize_args *args = raw_args;
-    QD_TRY(qd_scheme_check_scaled(scheme, err));
+    QD_TRY(qd_format_check_scaled(format, err));
     if (!is_stated(range))
         return qd_fail(err, QD_INVALID, "scale", "is missing; send the one that /quantize gave with these values");
-    if (has_lost_its_channels(call, args, scheme)) {
+    if (has_lost_its_channels(call, args, format)) {
         qd_put_tensor(call->reply, "output", &(qd_tensor){QD_F32, args->input.value.shape, args->values.value.data});
         return QD_OK;
     }
 
-    qd_quantized quantized = {*scheme, args->input.value.shape, args->packed.value, args->values.value, {0}, {0}};
+    qd_quantized quantized = {
+        format->scheme, args->input.value.shape, args->packed.value, args->values.value, {0}, {0}};
     if (range->scale && !range->amax && !range->min && !range->max) {
         quantized.scale = *range->scale;
         if (range->zero_point)
             quantized.zero_point = *range->zero_point;
     } else {
-        QD_TRY(qd_derive_scale(&call->context, scheme, range, &quantized.scale, &quantized.zero_point, err));
+        QD_TRY(qd_format_derive_scale(&call->context, format, range, &quantized.scale, &quantized.zero_point, err));
     }
     qd_tensor output;
-    QD_TRY(
-        (args->signed_scales.value ? qd_dequantize_signed : qd_dequantize)(&call->context, &quantized, &output, err));
+    QD_TRY(qd_format_dequantize(&call->context, &quantized, &format->blocks, args->signed_scales.value, &output, err));
     qd_put_tensor(call->reply, "output", &output);
     return QD_OK;
 }
@@ -223,19 +285,21 @@ static qd_status handle_dequantize(qd_call *call, const void *raw_args, qd_error
         args.values.value.shape = args.input.value.shape;
 
     const qd_element element = args.values.value.element;
-    const bool has_dtype =
-        args.scheme.dtype.given || args.scheme.num_bits.given || args.scheme.is_unsigned.given || args.session.given;
+    const bool has_dtype = args.format.scheme.dtype.given || args.format.scheme.num_bits.given ||
+                           args.format.scheme.is_unsigned.given || args.session.given;
     if (!has_dtype && !args.packed.value && names_its_dtype(element))
-        args.scheme.dtype = (qd_text_arg){true, qd_element_name(element)};
+        args.format.scheme.dtype = (qd_text_arg){true, qd_element_name(element)};
     return with_range(call, &args, dequantize, err);
 }
 
 static const qd_field scheme_and_range_fields[] = {
-    {QD_FIELD(quantize_args, scheme, GROUP), .fields = qd_scheme_fields},
+    {QD_FIELD(quantize_args, format, GROUP), .fields = qd_format_fields},
     {QD_FIELD(quantize_args, scale, FLOATS), .help = "The scale of each group, used as it is."},
+    {QD_FIELD(quantize_args, global_scale, FLOATS),
+     .help = "For nvfp4: the scale of the block scales, in the convention's own direction."},
     {QD_FIELD(quantize_args, zero_point, FLOATS), .help = "The code of 0 in each group; it goes with scale."},
-    {QD_FIELD(quantize_args, amax, FLOATS),
-     .help = "The largest magnitude of each group, from which the scale follows."},
+    {QD_FIELD(quantize_args, amax, FLOATS), .help = "The largest magnitude of each group, from which the scale "
+                                                    "follows. For nvfp4 it is one number, and gives the global scale."},
     {QD_FIELD(quantize_args, min, FLOATS), .help = "The lower end of each group's range; it goes with max."},
     {QD_FIELD(quantize_args, max, FLOATS), .help = "The upper end of each group's range; it goes with min."},
     {QD_FIELD(quantize_args, session, SESSION),
@@ -294,15 +358,15 @@ static const qd_field gradient_fields[] = {
 
 const qd_route qd_quantize_routes[] = {
     {TENSOR_ROUTE("/quantize", quantize_fields), .summary = "Turn floats into codes", .handle = handle_input, PREVIEWED,
-     .variant = &(const qd_range_user){quantize}},
+     .variant = &(const computation){quantize}},
     {TENSOR_ROUTE("/dequantize", dequantize_fields), .summary = "Turn codes back into floats",
      .flags = QD_ROUTE_TENSORS, .handle = handle_dequantize},
     {TENSOR_ROUTE("/fake-quantize", fake_quantize_fields), .summary = "Round floats to the values that codes can hold",
-     .handle = handle_input, PREVIEWED, .variant = &(const qd_range_user){fake_quantize}},
+     .handle = handle_input, PREVIEWED, .variant = &(const computation){fake_quantize}},
     {TENSOR_ROUTE("/fake-quantize/gradient", gradient_fields),
      .summary = "The straight-through gradient of /fake-quantize", .handle = handle_input, .flags = QD_ROUTE_TENSORS,
-     .variant = &(const qd_range_user){differentiate}},
+     .variant = &(const computation){differentiate}},
     {TENSOR_ROUTE("/quantize-activation", quantize_fields), .summary = "Quantize, asymmetric unless told otherwise",
-     .handle = handle_input, PREVIEWED, .variant = &(const qd_range_user){quantize_activation}},
+     .handle = handle_input, PREVIEWED, .variant = &(const computation){quantize_activation}},
     {0},
 };

@@ -6,6 +6,7 @@
 #include "api/params/scheme_args.h"
 #include "api/routes/routes.h"
 #include "api/weights/solving.h"
+#include "core/schemes/block_scales.h"
 
 enum { WORST_SHOWN = 5 };
 
@@ -20,7 +21,9 @@ typedef struct upload_args {
     qd_text_arg name; /* Only the route for one weight has a name. */
     qd_tensor_arg input;
     qd_tensors_arg tensors;
-    qd_scheme_args scheme;
+    qd_format_args format;
+    qd_number_arg global_scale, amax;
+    qd_int_arg activations;
     qd_int_arg method;
     qd_int_arg scale_dtype; /* A qd_element, or SCALE_DTYPE_ORIGINAL. */
     qd_text_arg calibrator;
@@ -35,6 +38,7 @@ typedef struct upload_state {
     bool is_checkpoint;
     qd_weight settings; /* The scheme and method that the call's weights share. Each starts as a copy of this. */
     qd_weight *weights;
+    qd_partners **partners;
     size_t count;
     qd_upload *upload;
     qd_solving *solving; /* NULL without a calibrator. */
@@ -65,16 +69,33 @@ static qd_status read_solver_settings(const upload_args *args, qd_weight *out, q
     return qd_check_damping(args->damping.value, err);
 }
 
+static qd_status read_global_scale(const upload_args *args, qd_quant_format *format, qd_error *err)
+{
+    if (args->amax.given && (args->global_scale.given || !qd_dtype_has_global_scale(format->scheme.dtype)))
+        return qd_fail(err, QD_INVALID, "amax", "is what nvfp4's global scale is derived from; leave it out with %s",
+                       args->global_scale.given ? "global_scale" : "another dtype");
+    if (args->amax.value < 0)
+        return qd_fail(err, QD_INVALID, "amax", "%.9g is negative; send the largest magnitude", args->amax.value);
+    return args->global_scale.given ? qd_set_global_scale(format, (float)args->global_scale.value, err) : QD_OK;
+}
+
 static qd_status read_settings(const upload_args *args, bool has_rows, qd_weight *out, qd_error *err)
 {
     out->method = (qd_clip_method)args->method.value;
-    QD_TRY(qd_scheme_from_args(&args->scheme, NULL, &out->format.scheme, err));
+    QD_TRY(qd_format_from_args(&args->format, &out->format, err));
+    QD_TRY(read_global_scale(args, &out->format, err));
     if (out->format.scheme.dtype.kind == QD_DTYPE_BINARY)
         return qd_fail(err, QD_INVALID, "dtype", "binary has no scale, so it cannot be stored; int2 is the narrowest");
-    if (has_rows && !args->scheme.axis.given && !args->scheme.block_size.given) {
+    if (has_rows && !args->format.scheme.axis.given && out->format.scheme.block_size == 0 &&
+        !qd_format_has_tiles(&out->format)) {
         out->format.scheme.axis_count = 1;
         out->format.scheme.axes[0] = 0;
     }
+    const qd_input_mode mode = (qd_input_mode)args->activations.value;
+    const char *fault = qd_input_mode_fault(&out->format, mode);
+    if (fault)
+        return qd_fail(err, QD_INVALID, "activations", "%s does not suit these weights; %s", qd_input_mode_names[mode],
+                       fault);
     return read_solver_settings(args, out, err);
 }
 
@@ -125,9 +146,15 @@ static void describe_weight(const upload_args *args, bool in_checkpoint, const q
     }
     weight->is_linear = args->linear.value;
     weight->has_scale_dtype = args->scale_dtype.given;
-    const bool is_original = args->scale_dtype.value == SCALE_DTYPE_ORIGINAL;
-    weight->format.scale_element =
-        is_original ? qd_scale_element_for(weight->element) : (qd_element)args->scale_dtype.value;
+    weight->has_input_mode = args->activations.given;
+    weight->input_mode = (qd_input_mode)args->activations.value;
+    qd_quant_format *format = &weight->format;
+    *format = qd_format_for_input(&format->scheme, &format->blocks, weight->element);
+    if (args->scale_dtype.given)
+        format->scale_element = args->scale_dtype.value == SCALE_DTYPE_ORIGINAL ? qd_scale_element_for(weight->element)
+                                                                                : (qd_element)args->scale_dtype.value;
+    if (args->amax.given)
+        format->blocks.global_scale = qd_global_scale_for(format, (float)args->amax.value);
 }
 
 static qd_status check_lone_tensor(const upload_args *args, const qd_tensors_arg *tensors, qd_error *err)
@@ -161,7 +188,7 @@ static qd_status check_weight(const upload_args *args, const qd_weight *weight, 
                        "is for matrices of [outputs, inputs], and this has shape %s; send it in a call without one",
                        qd_shape_text(&weight->shape).text);
     if (weight->method == QD_CLIP_GPTQ)
-        QD_TRY(qd_check_solvable(&weight->format.scheme, weight->signed_scales, &weight->shape, err));
+        QD_TRY(qd_check_solvable(&weight->format, weight->signed_scales, &weight->shape, err));
     qd_tiling tiling;
     return qd_weight_tiling(weight, &tiling, err);
 }
@@ -169,7 +196,7 @@ static qd_status check_weight(const upload_args *args, const qd_weight *weight, 
 static qd_status begin_solving(qd_call *call, const upload_args *args, upload_state *state, qd_error *err)
 {
     const qd_solving_request request = {args->session.value, args->calibrator.value, args->damping.value,
-                                        state->weights, state->count};
+                                        state->weights,      state->count,           state->partners};
     const qd_status status = qd_solving_new(call, &request, &state->solving, err);
     if (status != QD_NOT_FOUND && status != QD_CONFLICT)
         return status;
@@ -198,6 +225,7 @@ static qd_status begin(qd_call *call, const void *arguments, const qd_tensors_ar
         QD_TRY(name_tensor_in_error(state, weight, check_weight(args, weight, err), err));
         elements += qd_shape_count(&weight->shape);
     }
+    QD_TRY(qd_find_partners(call, args->session.value, state->weights, state->count, &state->partners, err));
     if (args->calibrator.given)
         QD_TRY(begin_solving(call, args, state, err));
     return qd_upload_new(call, elements >= SMALL_UPLOAD_ELEMENTS, &state->upload, err);
@@ -210,7 +238,8 @@ static qd_status take_elements(qd_call *call, size_t tensor, const void *element
     if (state->refusal.status != QD_OK)
         return QD_OK;
     if (!state->solving || weight->kept)
-        return name_tensor_in_error(state, weight, qd_upload_add(state->upload, weight, elements, count, err), err);
+        return name_tensor_in_error(
+            state, weight, qd_upload_add(state->upload, weight, state->partners[tensor], elements, count, err), err);
     qd_solving_add(state->solving, tensor, elements, count);
     return QD_OK;
 }
@@ -274,7 +303,7 @@ static void put_checkpoint(qd_value *reply, const upload_state *state)
             non_finite = non_finite ? non_finite : qd_put_array(reply, "non_finite");
             qd_put_text(non_finite, NULL, state->weights[i].name);
         }
-    qd_put_scheme(reply, &state->settings.format.scheme);
+    qd_put_format(reply, &state->settings.format);
     qd_put_weight_method(reply, &all);
     qd_put_weight_sizes(reply, state->weights, state->count);
     qd_put_weight_report(reply, &all);
@@ -324,7 +353,12 @@ static const qd_field checkpoint_fields[] = {
     {QD_FIELD(upload_args, session, SESSION), .required = true, .help = "The session, which is made if need be."},
     {QD_FIELD(upload_args, tensors, NAMED),
      .help = "A checkpoint's tensors, by name: a safetensors or .npz body, or a JSON object."},
-    {.type = QD_FIELD_GROUP, .offset = offsetof(upload_args, scheme), .fields = qd_scheme_fields},
+    {.type = QD_FIELD_GROUP, .offset = offsetof(upload_args, format), .fields = qd_format_fields},
+    {QD_FIELD(upload_args, global_scale, FLOAT),
+     .help = "For nvfp4: the global scale of all that this call quantizes, in the convention's own direction."},
+    {QD_FIELD(upload_args, amax, FLOAT),
+     .help = "For nvfp4: the magnitude from which that global scale follows. By default each weight takes the largest "
+             "in itself and the layers that vLLM fuses it with."},
     {QD_FIELD(upload_args, method, CHOICE), .choices = qd_clip_method_names, .fallback = "max",
      .help = "max spans each group's whole range; mse clips it to where the squared error is least; gptq chooses the "
              "codes for the least error in the layer's output, and needs a calibrator."},
@@ -342,6 +376,8 @@ static const qd_field checkpoint_fields[] = {
     {QD_FIELD(upload_args, linear, BOOL), .fallback = "false",
      .help = "Vouches that all that this call quantizes are [out, in] weights of Linear layers, whatever their names. "
              "exclude then has no default."},
+    {QD_FIELD(upload_args, activations, CHOICE), .choices = qd_input_mode_names,
+     .help = "How an export has the loader quantize these layers' inputs, whatever the export's own activations says."},
     {QD_FIELD(upload_args, include, TEXTS),
      .help = "Globs for a checkpoint: a tensor whose name matches none is kept as it came. One that spells "
              "out a word of exclude's default overrides that default."},

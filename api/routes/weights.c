@@ -16,8 +16,8 @@ typedef struct weight_args {
 typedef struct weight_reply {
     qd_weight_source source;
     size_t count;
-    qd_stream_part parts[3];
-    qd_tensor tensors[3];
+    qd_stream_part parts[4];
+    qd_tensor tensors[4];
     size_t size;
 } weight_reply;
 
@@ -25,7 +25,7 @@ static void add_view(weight_reply *reply, qd_weight_view view)
 {
     const qd_tensor tensor = qd_view_tensor(&reply->source.weight, view);
     reply->tensors[reply->count] = tensor;
-    reply->parts[reply->count++] = (qd_stream_part){&reply->source, view, qd_tensor_size(&tensor), NULL};
+    reply->parts[reply->count++] = (qd_stream_part){&reply->source, view, .size = qd_tensor_size(&tensor)};
     reply->size += qd_tensor_size(&tensor);
 }
 
@@ -42,6 +42,8 @@ static void choose_views(weight_reply *reply, bool quantized)
         add_view(reply, QD_VIEW_CODES);
         add_view(reply, QD_VIEW_SCALES);
         add_view(reply, QD_VIEW_ZERO_POINTS);
+        if (qd_dtype_has_global_scale(weight->format.scheme.dtype))
+            add_view(reply, QD_VIEW_GLOBAL_SCALE);
     } else {
         add_view(reply, QD_VIEW_FLOATS);
     }
@@ -58,7 +60,8 @@ static void put_views(qd_value *object, const weight_reply *reply, bool quantize
         qd_put_bool(object, "kept", true);
     } else {
         qd_put_quantized(
-            object, &(qd_quantized){weight->format.scheme, weight->shape, false, tensors[0], tensors[1], tensors[2]});
+            object, &(qd_quantized){weight->format.scheme, weight->shape, false, tensors[0], tensors[1], tensors[2]},
+            &weight->format.blocks, &tensors[3]);
         if (weight->signed_scales)
             qd_put_bool(object, "signed_scales", true);
     }

@@ -4,7 +4,7 @@
 
 #include "api/blobs.h"
 #include "core/kernels/kernels.h"
-#include "core/schemes/scheme.h"
+#include "core/schemes/block_scales.h"
 
 /* A weight up to this size is read whole in the transaction that finds it, which is cheaper than taking a lease. */
 enum { SNAPSHOT_BYTES = 4 << 20 };
@@ -25,7 +25,8 @@ static qd_chunk scales_chunk(const qd_weight *weight, const qd_tiling *tiling, s
 {
     const qd_shape shape = set_shape(weight, tiling, set);
     return (qd_chunk){weight->blob, qd_scales_chunk(set),
-                      qd_shape_count(&shape) * (sizeof(float) + qd_weight_zero_point_size(weight)), NULL};
+                      qd_shape_count(&shape) * (qd_weight_scale_size(weight) + qd_weight_zero_point_size(weight)),
+                      NULL};
 }
 
 qd_status qd_weight_load(qd_arena *arena, const qd_weight_source *source, qd_txn *txn, uint8_t *const **out,
@@ -87,10 +88,26 @@ qd_status qd_weight_open(qd_arena *arena, qd_store *store, const char *session, 
 
 qd_tensor qd_view_tensor(const qd_weight *weight, qd_weight_view view)
 {
-    if (view == QD_VIEW_FLOATS || view == QD_VIEW_CODES)
-        return (qd_tensor){view == QD_VIEW_FLOATS ? QD_F32 : qd_weight_code_element(weight), weight->shape, NULL};
-    return (qd_tensor){view == QD_VIEW_SCALES ? QD_F32 : qd_dtype_zero_point_element(weight->format.scheme.dtype),
-                       qd_weight_scale_shape(weight, &weight->shape), NULL};
+    const qd_dtype dtype = weight->format.scheme.dtype;
+    qd_shape shape = weight->shape;
+    switch (view) {
+    case QD_VIEW_FLOATS:
+        return (qd_tensor){QD_F32, shape, NULL};
+    case QD_VIEW_CODES:
+        return (qd_tensor){qd_weight_code_element(weight), shape, NULL};
+    case QD_VIEW_SCALES:
+        return (qd_tensor){QD_F32, qd_weight_scale_shape(weight, &shape), NULL};
+    case QD_VIEW_ZERO_POINTS:
+        return (qd_tensor){qd_dtype_zero_point_element(dtype), qd_weight_scale_shape(weight, &shape), NULL};
+    case QD_VIEW_CODE_BYTES:
+        shape.dims[1] = qd_weight_codes_size(weight, shape.dims[1]);
+        return (qd_tensor){qd_weight_packed_bits(weight) ? QD_U8 : qd_weight_code_element(weight), shape, NULL};
+    case QD_VIEW_SCALE_BYTES:
+        return (qd_tensor){qd_dtype_is_mx(dtype) ? QD_U8 : QD_F8_E4M3, qd_weight_scale_shape(weight, &shape), NULL};
+    case QD_VIEW_GLOBAL_SCALE:
+        break;
+    }
+    return (qd_tensor){.element = QD_F32};
 }
 
 struct qd_cursor {
@@ -100,7 +117,7 @@ struct qd_cursor {
     qd_weight_view view;
     size_t next;    /* The next slab to read; for scales and zero points, the next slab set. */
     qd_bytes ready; /* The bytes that have been read from the store, and not yet given to the caller. */
-    qd_buffer stored_codes, codes, scales, zeros, floats, gathered;
+    qd_buffer stored_codes, codes, stored_scales, scales, zeros, floats, gathered;
 };
 
 qd_status qd_cursor_open(const qd_context *context, const qd_weight_source *source, qd_weight_view view,
@@ -110,8 +127,8 @@ qd_status qd_cursor_open(const qd_context *context, const qd_weight_source *sour
     if (!cursor) {
         cursor = *slot = QD_TRY_NEW(qd_arena_zeroed(context->arena, 1, sizeof(*cursor), err));
         cursor->context = context;
-        cursor->stored_codes = cursor->codes = cursor->scales = cursor->zeros = cursor->floats = cursor->gathered =
-            (qd_buffer){.arena = context->arena};
+        cursor->stored_codes = cursor->codes = cursor->stored_scales = cursor->scales = cursor->zeros = cursor->floats =
+            cursor->gathered = (qd_buffer){.arena = context->arena};
     }
     cursor->source = *source;
     cursor->view = view;
@@ -153,10 +170,17 @@ static qd_status read_scales(qd_cursor *cursor, size_t set, qd_tensor *scale, qd
 {
     const qd_weight *weight = &cursor->source.weight;
     const uint8_t *bytes;
-    QD_TRY(fetch(cursor, scales_chunk(weight, &cursor->tiling, set), &cursor->scales, &bytes, err));
+    QD_TRY(fetch(cursor, scales_chunk(weight, &cursor->tiling, set), &cursor->stored_scales, &bytes, err));
     *scale = (qd_tensor){QD_F32, set_shape(weight, &cursor->tiling, set), bytes};
     *zero_point = (qd_tensor){qd_dtype_zero_point_element(weight->format.scheme.dtype), scale->shape,
                               qd_weight_zero_point_size(weight) != 0 ? bytes + qd_tensor_size(scale) : NULL};
+    const qd_dtype dtype = weight->format.scheme.dtype;
+    if (qd_dtype_is_block_scaled(dtype)) {
+        QD_TRY(qd_buffer_reserve(&cursor->scales, qd_tensor_size(scale), err));
+        scale->data = cursor->scales.data;
+        qd_decode_block_scales(cursor->context->kernels, dtype, qd_tensor_count(scale), bytes,
+                               (float *)cursor->scales.data);
+    }
     return QD_OK;
 }
 
@@ -175,15 +199,18 @@ static qd_status read_zero_points(qd_cursor *cursor, size_t set, qd_tensor *out,
  * made. */
 static qd_status dequantize(qd_cursor *cursor, const qd_slab *slab, const qd_tensor *codes, float *out, qd_error *err)
 {
-    const qd_scheme *scheme = &cursor->source.weight.format.scheme;
+    const qd_quant_format *format = &cursor->source.weight.format;
     qd_tensor scale, zero_point;
     qd_layout layout;
     QD_TRY(read_scales(cursor, slab->set, &scale, &zero_point, err));
-    QD_TRY(qd_scheme_layout(scheme, &codes->shape, &layout, err));
+    QD_TRY(qd_format_layout(format, &codes->shape, &layout, err));
     layout.whole = &cursor->tiling.shape;
     layout.start = slab->start;
-    qd_plan plan = qd_scheme_codes(scheme);
+    qd_plan plan = qd_scheme_codes(&format->scheme);
     plan.step = scale.data;
+    /* Such scales have just been decoded into the cursor's own buffer, so they can become the steps there. */
+    if (qd_dtype_has_global_scale(format->scheme.dtype))
+        qd_block_steps(format, layout.groups, scale.data, (float *)cursor->scales.data);
     if (zero_point.data) {
         QD_TRY(qd_buffer_reserve(&cursor->zeros, layout.groups * sizeof(float), err));
         float *zeros = (float *)cursor->zeros.data;
@@ -209,20 +236,44 @@ static qd_status read_floats(qd_cursor *cursor, size_t index, qd_tensor *out, qd
     return QD_OK;
 }
 
+static qd_status read_bytes(qd_cursor *cursor, qd_chunk chunk, qd_tensor *out, qd_error *err)
+{
+    const uint8_t *bytes = NULL;
+    QD_TRY(fetch(cursor, chunk, &cursor->stored_codes, &bytes, err));
+    *out = (qd_tensor){QD_U8, qd_vector_shape(chunk.size), bytes};
+    return QD_OK;
+}
+
+static qd_status read_part(qd_cursor *cursor, size_t index, qd_tensor *out, qd_error *err)
+{
+    const qd_weight *weight = &cursor->source.weight;
+    qd_tensor unused;
+    switch (cursor->view) {
+    case QD_VIEW_FLOATS:
+        return read_floats(cursor, index, out, err);
+    case QD_VIEW_CODES:
+        return read_codes(cursor, index, out, err);
+    case QD_VIEW_SCALES:
+        return read_scales(cursor, index, out, &unused, err);
+    case QD_VIEW_ZERO_POINTS:
+        return read_zero_points(cursor, index, out, err);
+    case QD_VIEW_CODE_BYTES:
+        return read_bytes(cursor, codes_chunk(weight, &cursor->tiling, index), out, err);
+    case QD_VIEW_SCALE_BYTES:
+        return read_bytes(cursor, scales_chunk(weight, &cursor->tiling, index), out, err);
+    case QD_VIEW_GLOBAL_SCALE:
+        break;
+    }
+    *out = (qd_tensor){.element = QD_F32, .data = &weight->format.blocks.global_scale};
+    return QD_OK;
+}
+
 static qd_status refill(qd_cursor *cursor, qd_error *err)
 {
     if (cursor->ready.size > 0)
         return QD_OK;
-    qd_tensor part, unused;
-    if (cursor->view == QD_VIEW_FLOATS)
-        QD_TRY(read_floats(cursor, cursor->next, &part, err));
-    else if (cursor->view == QD_VIEW_CODES)
-        QD_TRY(read_codes(cursor, cursor->next, &part, err));
-    else if (cursor->view == QD_VIEW_SCALES)
-        QD_TRY(read_scales(cursor, cursor->next, &part, &unused, err));
-    else
-        QD_TRY(read_zero_points(cursor, cursor->next, &part, err));
-    cursor->next++;
+    qd_tensor part;
+    QD_TRY(read_part(cursor, cursor->next++, &part, err));
     cursor->ready = (qd_bytes){part.data, qd_tensor_size(&part)};
     return QD_OK;
 }

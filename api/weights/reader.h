@@ -31,6 +31,11 @@ typedef enum qd_weight_view {
     QD_VIEW_CODES,  /* The codes, unpacked, or a kept tensor as it was sent. */
     QD_VIEW_SCALES,
     QD_VIEW_ZERO_POINTS,
+    QD_VIEW_GLOBAL_SCALE,
+    /* For a block-scaled matrix of whole blocks: the bytes as they are stored, which is also how checkpoints hold them.
+     */
+    QD_VIEW_CODE_BYTES,
+    QD_VIEW_SCALE_BYTES,
 } qd_weight_view;
 
 /* Gives the element type and the shape of a view. The tensor has no data. */

@@ -6,6 +6,7 @@
 #include "api/call/long_calls.h"
 #include "api/moments/blob.h"
 #include "api/weights/cache.h"
+#include "core/schemes/extremes.h"
 
 typedef struct held_weight {
     qd_buffer elements;
@@ -77,8 +78,7 @@ static qd_status take_memory(qd_solving *solving, qd_error *err)
         solving->held[i].elements.arena = context->arena;
         QD_TRY(qd_buffer_reserve(&solving->held[i].elements, qd_weight_measure(weight).original, err));
         if (weight->method == QD_CLIP_GPTQ)
-            QD_TRY(qd_solution_new(context->arena, &weight->format.scheme, &weight->shape, &solving->held[i].solution,
-                                   err));
+            QD_TRY(qd_solution_new(context->arena, &weight->format, &weight->shape, &solving->held[i].solution, err));
         largest = !largest || weight->shape.dims[0] > largest->shape.dims[0] ? weight : largest;
     }
     if (!largest || !solving->has_data)
@@ -87,7 +87,7 @@ static qd_status take_memory(qd_solving *solving, qd_error *err)
     if (!solves)
         solving->restored =
             QD_TRY_NEW(qd_arena_alloc(context->arena, qd_shape_count(&largest->shape), sizeof(float), err));
-    return qd_solver_room_new(context, &largest->shape, solves ? &largest->format.scheme : NULL, &solving->room, err);
+    return qd_solver_room_new(context, &largest->shape, solves ? &largest->format : NULL, &solving->room, err);
 }
 
 qd_status qd_solving_new(qd_call *call, const qd_solving_request *request, qd_solving **out, qd_error *err)
@@ -198,6 +198,20 @@ static qd_status quantize_all(qd_solving *solving, qd_upload *upload, qd_error *
     return qd_check_not_stopped(&running->monitor, err);
 }
 
+/* Checks that the weight is finite. If it is the last of some partners to be measured, they get their global scale. */
+static qd_status measure_weight(const qd_solving *solving, size_t index, qd_error *err)
+{
+    qd_weight *weight = &solving->request.weights[index];
+    const qd_tensor tensor = held_tensor(solving, index);
+    float amax = 0;
+    QD_TRY(qd_extend_magnitude(&solving->call->context, &tensor.shape, qd_whole_piece(&tensor), "input", &amax, err));
+    if (qd_dtype_has_global_scale(weight->format.scheme.dtype))
+        weight->amax = amax;
+    if (solving->request.partners[index])
+        qd_note_partner_measured(solving->request.partners[index]);
+    return QD_OK;
+}
+
 qd_status qd_solving_run(qd_solving *solving, qd_upload *upload, qd_error *err)
 {
     qd_call *call = solving->call;
@@ -213,7 +227,7 @@ qd_status qd_solving_run(qd_solving *solving, qd_upload *upload, qd_error *err)
         if (request->weights[i].kept)
             continue;
         const qd_tensor tensor = held_tensor(solving, i);
-        QD_TRY(about_weight(solving, i, qd_tensor_check_finite(&call->context, &tensor, "input", err), err));
+        QD_TRY(about_weight(solving, i, measure_weight(solving, i, err), err));
         if (solving->room)
             running->operations += qd_solve_operations(&tensor.shape);
         if (request->weights[i].method != QD_CLIP_GPTQ)

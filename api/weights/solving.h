@@ -12,6 +12,7 @@ typedef struct qd_solving_request {
     double damping;
     qd_weight *weights; /* Kept (unquantized) weights are skipped, and the caller must store them. */
     size_t count;
+    qd_partners **partners; /* What qd_find_partners gave for the weights. */
 } qd_solving_request;
 
 typedef struct qd_solving qd_solving; /* Lives in the call's arena. */

@@ -21,6 +21,11 @@ static qd_status make_more(weight_stream *stream, uint8_t *out, size_t capacity,
         stream->done = 0;
     }
     const qd_stream_part *part = stream->part;
+    if (part->bytes) {
+        stream->ready = (qd_bytes){part->bytes, part->size};
+        stream->done = part->size;
+        return QD_OK;
+    }
     if (stream->done == 0)
         QD_TRY(qd_cursor_open(stream->context, part->source, part->view, &stream->cursor, err));
     if (!part->convert) {

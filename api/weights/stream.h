@@ -14,6 +14,7 @@ struct qd_stream_part {
     /* Reads more of the view from `cursor`, and appends the part's next bytes to `out`. Earlier calls have made `done`
      * bytes. If this is NULL, the view is sent unchanged. */
     qd_status (*convert)(const qd_stream_part *part, qd_cursor *cursor, size_t done, qd_buffer *out, qd_error *err);
+    const void *bytes; /* If this is not NULL, the part is these bytes, and has no source. */
 };
 
 /* `header`, `parts` and their sources are borrowed, and must stay valid until the call's arena is freed. */

@@ -5,9 +5,11 @@
 #include "api/blobs.h"
 #include "core/convert.h"
 #include "core/kernels/kernels.h"
+#include "core/schemes/block_scales.h"
+#include "core/schemes/extremes.h"
 
-/* When several slabs share a scale, none of them can be quantized until the last has arrived. Such a tensor is buffered
- * in memory up to this size, and a larger one is spilled to a temporary blob. */
+/* When several slabs share a scale, none of them can be quantized until the last has arrived. They are buffered
+ * in memory up to this size. If they are larger, the tensor is spilled to a temporary blob. */
 enum { MOST_BUFFERED_BYTES = 16 << 20 };
 
 typedef enum upload_mode {
@@ -18,11 +20,14 @@ typedef enum upload_mode {
 
 typedef struct incoming_tensor {
     qd_weight *weight;
+    qd_partners *partners;
     qd_tiling tiling;
     upload_mode mode;
-    size_t next_slab;
+    size_t next_slab, next_set;
     size_t missing_bytes; /* How many bytes of `next_slab` have yet to arrive. */
-    qd_arena *spill_arena;
+    qd_arena *arena;      /* Holds `buffered` or `spill`. Freeing it ends the temporary blob's lease. */
+    qd_buffer buffered;   /* The elements from index `buffered_from` on. */
+    size_t buffered_from;
     qd_blob_writer *spill; /* Writes the unquantized elements to `spill_blob`, one slab in each chunk. */
     int64_t spill_blob;
 } incoming_tensor;
@@ -34,18 +39,32 @@ struct qd_upload {
     float *restored;           /* If not NULL, the current tensor is dequantized into this. */
     const qd_monitor *monitor; /* May be NULL. */
     qd_blob_writer *writer;
-    qd_buffer elements; /* The current slab, or with MODE_BUFFERED the whole tensor so far. */
+    qd_buffer elements; /* The current slab, unless the tensor is buffered. */
     incoming_tensor tensor;
+    qd_buffer held; /* An array of the incoming_tensors that have arrived whole, and wait for their partners. */
 };
 
-/* Freeing `spill_arena` ends the temporary blob's lease, so the store can delete that blob while later tensors
- * arrive. */
-static void end_tensor(void *state)
+static void end_tensor(qd_upload *upload)
 {
-    qd_upload *upload = state;
-    qd_arena_free(upload->tensor.spill_arena);
+    qd_arena_free(upload->tensor.arena);
     upload->tensor = (incoming_tensor){0};
     upload->elements.size = 0;
+}
+
+/* Makes a held tensor the current one, and gives its place to the last. */
+static void resume_tensor(qd_upload *upload, size_t index)
+{
+    incoming_tensor *held = (incoming_tensor *)upload->held.data;
+    upload->held.size -= sizeof *held;
+    upload->tensor = held[index];
+    held[index] = held[upload->held.size / sizeof *held];
+}
+
+static void end_upload(void *state)
+{
+    qd_upload *upload = state;
+    for (end_tensor(upload); upload->held.size > 0; end_tensor(upload))
+        resume_tensor(upload, 0);
 }
 
 qd_status qd_upload_new(qd_call *call, bool takes_work_slots, qd_upload **out, qd_error *err)
@@ -56,10 +75,11 @@ qd_status qd_upload_new(qd_call *call, bool takes_work_slots, qd_upload **out, q
     *upload = (qd_upload){.context = context,
                           .store = store,
                           .slot_holder = takes_work_slots ? call : NULL,
-                          .elements = {.arena = context->arena}};
+                          .elements = {.arena = context->arena},
+                          .held = {.arena = context->arena}};
     *out = upload;
     QD_TRY(qd_blob_writer_new(context->arena, store, &upload->writer, err));
-    return qd_arena_defer(context->arena, end_tensor, upload, err);
+    return qd_arena_defer(context->arena, end_upload, upload, err);
 }
 
 static size_t slab_size(const incoming_tensor *tensor, size_t slab)
@@ -67,19 +87,40 @@ static size_t slab_size(const incoming_tensor *tensor, size_t slab)
     return qd_tiling_slab(&tensor->tiling, slab).count * qd_element_size(tensor->weight->element);
 }
 
-static qd_status begin_tensor(qd_upload *upload, qd_weight *weight, qd_error *err)
+/* Whether each slab set can be quantized as soon as it has arrived, and then be forgotten. */
+static bool goes_set_by_set(const incoming_tensor *tensor)
+{
+    return tensor->tiling.levels == 1 && !tensor->partners;
+}
+
+static qd_status begin_tensor(qd_upload *upload, qd_weight *weight, qd_partners *partners, qd_error *err)
 {
     incoming_tensor *tensor = &upload->tensor;
     tensor->weight = weight;
+    tensor->partners = partners;
+    const qd_tiling *tiling = &tensor->tiling;
     QD_TRY(qd_weight_tiling(weight, &tensor->tiling, err));
     tensor->missing_bytes = slab_size(tensor, 0);
-    if (weight->kept || tensor->tiling.set_count == tensor->tiling.slab_count)
+    if (weight->kept || (tiling->set_count == tiling->slab_count && !partners))
         return QD_OK;
-    tensor->mode = qd_weight_measure(weight).original <= MOST_BUFFERED_BYTES ? MODE_BUFFERED : MODE_SPILLED;
+    tensor->arena = tensor->buffered.arena = QD_TRY_NEW(qd_arena_sibling(upload->context->arena, err));
+    const qd_slab last =
+        qd_tiling_slab(tiling, (goes_set_by_set(tensor) ? qd_tiling_set_size(tiling, 0) : tiling->slab_count) - 1);
+    const size_t size = (last.start + last.count) * qd_element_size(weight->element);
+    tensor->mode = size <= MOST_BUFFERED_BYTES ? MODE_BUFFERED : MODE_SPILLED;
     if (tensor->mode == MODE_BUFFERED)
-        return QD_OK;
-    tensor->spill_arena = QD_TRY_NEW(qd_arena_sibling(upload->context->arena, err));
-    return qd_blob_writer_new(tensor->spill_arena, upload->store, &tensor->spill, err);
+        return qd_buffer_reserve(&tensor->buffered, size, err);
+    return qd_blob_writer_new(tensor->arena, upload->store, &tensor->spill, err);
+}
+
+/* Where the elements of a slab are, while they are in memory. */
+static const uint8_t *slab_elements(const qd_upload *upload, size_t slab)
+{
+    const incoming_tensor *tensor = &upload->tensor;
+    if (tensor->mode != MODE_BUFFERED)
+        return upload->elements.data;
+    const size_t offset = qd_tiling_slab(&tensor->tiling, slab).start - tensor->buffered_from;
+    return tensor->buffered.data + offset * qd_element_size(tensor->weight->element);
 }
 
 static qd_status read_slab(void *state, size_t slab, const void **elements, qd_error *err)
@@ -87,10 +128,7 @@ static qd_status read_slab(void *state, size_t slab, const void **elements, qd_e
     qd_upload *upload = state;
     const incoming_tensor *tensor = &upload->tensor;
     QD_TRY(qd_check_not_stopped(upload->monitor, err));
-    size_t offset = 0;
-    if (tensor->mode == MODE_BUFFERED)
-        offset = qd_tiling_slab(&tensor->tiling, slab).start * qd_element_size(tensor->weight->element);
-    *elements = upload->elements.data + offset;
+    *elements = slab_elements(upload, slab);
     if (tensor->mode != MODE_SPILLED)
         return QD_OK;
     /* This slab passed through the buffer when it arrived, so the buffer is large enough. */
@@ -101,12 +139,17 @@ static qd_status read_slab(void *state, size_t slab, const void **elements, qd_e
 static qd_status write_scales(qd_upload *upload, size_t set, const qd_quantized *quantized, qd_error *err)
 {
     qd_weight *weight = upload->tensor.weight;
-    const size_t scales_size = qd_tensor_size(&quantized->scale);
-    const size_t zeros_size = qd_tensor_count(&quantized->scale) * qd_weight_zero_point_size(weight);
+    const size_t groups = qd_tensor_count(&quantized->scale);
+    const size_t scales_size = groups * qd_weight_scale_size(weight),
+                 zeros_size = groups * qd_weight_zero_point_size(weight);
     uint8_t *room;
     QD_TRY(
         qd_blob_writer_add(upload->writer, &weight->blob, qd_scales_chunk(set), scales_size + zeros_size, &room, err));
-    memcpy(room, quantized->scale.data, scales_size);
+    const qd_dtype dtype = weight->format.scheme.dtype;
+    if (qd_dtype_is_block_scaled(dtype))
+        qd_encode_block_scales(upload->context->kernels, dtype, groups, quantized->scale.data, room);
+    else
+        memcpy(room, quantized->scale.data, scales_size);
     memcpy(room + scales_size, quantized->zero_point.data, zeros_size);
     return QD_OK;
 }
@@ -116,7 +159,8 @@ static qd_status restore_slab(const qd_upload *upload, const qd_slab *slab, cons
 {
     qd_arena *scratch QD_SCOPED = QD_TRY_NEW(qd_arena_sibling(upload->context->arena, err));
     qd_tensor floats;
-    QD_TRY(qd_dequantize(&(qd_context){upload->context->kernels, scratch, NULL}, quantized, &floats, err));
+    QD_TRY(qd_dequantize_blocks(&(qd_context){upload->context->kernels, scratch, NULL}, quantized,
+                                &upload->tensor.weight->format.blocks, &floats, err));
     memcpy(upload->restored + slab->start, floats.data, qd_tensor_size(&floats));
     return QD_OK;
 }
@@ -176,11 +220,34 @@ static qd_status keep_slab(qd_upload *upload, size_t slab, qd_error *err)
     return write_elements(upload, upload->writer, &weight->blob, qd_codes_chunk(slab), err);
 }
 
+static qd_status measure_slab(const qd_upload *upload, size_t index, qd_error *err)
+{
+    qd_weight *weight = upload->tensor.weight;
+    const qd_slab slab = qd_tiling_slab(&upload->tensor.tiling, index);
+    const qd_piece piece = {weight->element, slab_elements(upload, index), slab.start, slab.count};
+    return qd_extend_magnitude(upload->context, &weight->shape, piece, "input", &weight->amax, err);
+}
+
+static qd_status take_buffered_slab(qd_upload *upload, size_t index, qd_error *err)
+{
+    incoming_tensor *tensor = &upload->tensor;
+    const qd_slab slab = qd_tiling_slab(&tensor->tiling, index);
+    if (!goes_set_by_set(tensor) ||
+        index != qd_tiling_member(&tensor->tiling, slab.set, qd_tiling_set_size(&tensor->tiling, slab.set) - 1))
+        return QD_OK;
+    QD_TRY(quantize_slab_set(upload, tensor->next_set++, err));
+    tensor->buffered.size = 0;
+    tensor->buffered_from = slab.start + slab.count;
+    return QD_OK;
+}
+
 static qd_status take_slab(qd_upload *upload, size_t slab, qd_error *err)
 {
     incoming_tensor *tensor = &upload->tensor;
+    if (!tensor->weight->kept && qd_dtype_has_global_scale(tensor->weight->format.scheme.dtype))
+        QD_TRY(measure_slab(upload, slab, err));
     if (tensor->mode == MODE_BUFFERED)
-        return QD_OK;
+        return take_buffered_slab(upload, slab, err);
     if (tensor->weight->kept)
         QD_TRY(keep_slab(upload, slab, err));
     else if (tensor->mode == MODE_SPILLED)
@@ -191,27 +258,46 @@ static qd_status take_slab(qd_upload *upload, size_t slab, qd_error *err)
     return QD_OK;
 }
 
-static qd_status finish_tensor(qd_upload *upload, qd_error *err)
+static qd_status quantize_rest(qd_upload *upload, qd_error *err)
 {
-    const incoming_tensor *tensor = &upload->tensor;
-    if (tensor->mode == MODE_SPILLED)
-        QD_TRY(qd_blob_writer_flush(tensor->spill, err));
-    if (tensor->mode != MODE_BY_SLAB)
-        for (size_t set = 0; set < tensor->tiling.set_count; set++)
-            QD_TRY(quantize_slab_set(upload, set, err));
+    incoming_tensor *tensor = &upload->tensor;
+    while (tensor->mode != MODE_BY_SLAB && tensor->next_set < tensor->tiling.set_count)
+        QD_TRY(quantize_slab_set(upload, tensor->next_set++, err));
     end_tensor(upload);
     return QD_OK;
 }
 
-qd_status qd_upload_add(qd_upload *upload, qd_weight *weight, const void *elements, size_t count, qd_error *err)
+static qd_status finish_tensor(qd_upload *upload, qd_error *err)
+{
+    qd_partners *partners = upload->tensor.partners;
+    if (upload->tensor.mode == MODE_SPILLED)
+        QD_TRY(qd_blob_writer_flush(upload->tensor.spill, err));
+    if (partners && !qd_note_partner_measured(partners)) {
+        QD_TRY(qd_buffer_append(&upload->held, &upload->tensor, sizeof upload->tensor, err));
+        upload->tensor = (incoming_tensor){0};
+        return QD_OK;
+    }
+    QD_TRY(quantize_rest(upload, err));
+    for (size_t i = upload->held.size / sizeof(incoming_tensor); partners && i-- > 0;) {
+        if (((const incoming_tensor *)upload->held.data)[i].partners != partners)
+            continue;
+        resume_tensor(upload, i);
+        QD_TRY(quantize_rest(upload, err));
+    }
+    return QD_OK;
+}
+
+qd_status qd_upload_add(qd_upload *upload, qd_weight *weight, qd_partners *partners, const void *elements, size_t count,
+                        qd_error *err)
 {
     incoming_tensor *tensor = &upload->tensor;
     qd_bytes rest = {elements, count * qd_element_size(weight->element)};
     while (rest.size > 0) {
         if (!tensor->weight)
-            QD_TRY(begin_tensor(upload, weight, err));
+            QD_TRY(begin_tensor(upload, weight, partners, err));
         const size_t taken = qd_min_size(rest.size, tensor->missing_bytes);
-        QD_TRY(qd_buffer_append(&upload->elements, rest.data, taken, err));
+        QD_TRY(qd_buffer_append(tensor->mode == MODE_BUFFERED ? &tensor->buffered : &upload->elements, rest.data, taken,
+                                err));
         rest = (qd_bytes){rest.data + taken, rest.size - taken};
         tensor->missing_bytes -= taken;
         if (tensor->missing_bytes > 0)
@@ -234,35 +320,33 @@ qd_status qd_upload_add_whole(qd_upload *upload, qd_weight *weight, const void *
 {
     upload->restored = restored;
     upload->monitor = monitor;
-    const qd_status status = qd_upload_add(upload, weight, elements, qd_shape_count(&weight->shape), err);
+    const qd_status status = qd_upload_add(upload, weight, NULL, elements, qd_shape_count(&weight->shape), err);
     upload->restored = NULL;
     upload->monitor = NULL;
     return status;
 }
 
-/* The part of `whole` that belongs to some rows of a matrix with `all_rows`. */
-static qd_tensor rows_of(const qd_tensor *whole, size_t all_rows, size_t first, size_t count)
+static qd_tensor part_of(const qd_tensor *whole, size_t first, const qd_shape *shape)
 {
-    qd_tensor part = *whole;
-    part.shape.dims[0] = count;
-    part.data = (const uint8_t *)whole->data + qd_tensor_size(whole) / all_rows * first;
-    return part;
+    return (qd_tensor){whole->element, *shape, (const uint8_t *)whole->data + first * qd_element_size(whole->element)};
 }
 
-/* No row of a solved weight is longer than a slab, and no group spans rows. So each slab is some whole rows, with
- * scales of its own. */
+/* No row of a solved weight is longer than a slab, so the slabs of a set follow each other. */
 qd_status qd_upload_add_solved(qd_upload *upload, qd_weight *weight, const qd_quantized *solved, qd_error *err)
 {
     _Static_assert((size_t)QD_MAX_INPUTS <= QD_SLAB_ELEMENTS, "a row fits in a slab");
-    QD_TRY(begin_tensor(upload, weight, err));
-    const size_t all_rows = weight->shape.dims[0];
-    for (size_t index = 0, first = 0; index < upload->tensor.tiling.slab_count; index++) {
-        const size_t rows = qd_tiling_slab(&upload->tensor.tiling, index).shape.dims[0];
-        const qd_quantized slab = {.values = rows_of(&solved->values, all_rows, first, rows),
-                                   .scale = rows_of(&solved->scale, all_rows, first, rows),
-                                   .zero_point = rows_of(&solved->zero_point, all_rows, first, rows)};
-        QD_TRY(write_slab(upload, index, &slab, err));
-        first += rows;
+    const qd_tiling *tiling = &upload->tensor.tiling;
+    upload->tensor.weight = weight;
+    QD_TRY(qd_weight_tiling(weight, &upload->tensor.tiling, err));
+    for (size_t index = 0, first_group = 0; index < tiling->slab_count; index++) {
+        const qd_slab slab = qd_tiling_slab(tiling, index);
+        const qd_shape groups = qd_weight_scale_shape(weight, &slab.shape);
+        const qd_quantized part = {.values = part_of(&solved->values, slab.start, &slab.shape),
+                                   .scale = part_of(&solved->scale, first_group, &groups),
+                                   .zero_point = part_of(&solved->zero_point, first_group, &groups)};
+        QD_TRY(write_slab(upload, index, &part, err));
+        if (index == qd_tiling_member(tiling, slab.set, qd_tiling_set_size(tiling, slab.set) - 1))
+            first_group += qd_shape_count(&groups);
     }
     end_tensor(upload);
     return QD_OK;

@@ -2,8 +2,7 @@
 #ifndef QD_API_WEIGHTS_UPLOAD_H
 #define QD_API_WEIGHTS_UPLOAD_H
 
-#include "api/route.h"
-#include "api/weights/weight_record.h"
+#include "api/weights/partners.h"
 #include "core/solver/monitor.h"
 
 /* An upload lives in the call's arena. After any failure it must not be used again. */
@@ -14,8 +13,11 @@ typedef struct qd_upload qd_upload;
 qd_status qd_upload_new(qd_call *call, bool takes_work_slots, qd_upload **out, qd_error *err);
 
 /* Takes the next `count` elements of `weight`; all of one weight's elements must come before the next weight's. This
- * updates `weight->report`. `weight->blob` may be set as late as qd_upload_publish, so `weight` must stay valid. */
-qd_status qd_upload_add(qd_upload *upload, qd_weight *weight, const void *elements, size_t count, qd_error *err);
+ * updates `weight->report`. `weight->blob` may be set as late as qd_upload_publish, so `weight` must stay valid. A
+ * weight that lacks its global scale comes with its `partners`, and is held until the last of them has arrived. For any
+ * other, that is NULL. */
+qd_status qd_upload_add(qd_upload *upload, qd_weight *weight, qd_partners *partners, const void *elements, size_t count,
+                        qd_error *err);
 
 /* Allocates in advance the buffer for storing `size` bytes of codes and scales, so that a long solve cannot fail at its
  * end for lack of that memory. */

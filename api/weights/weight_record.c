@@ -28,25 +28,70 @@ _Static_assert(sizeof(stored_header) == 17 * sizeof(uint64_t), "the stored heade
 typedef struct stored_extension {
     uint64_t size; /* A later release may append words. If they are 0, this one can still read the weight. */
     uint64_t opaque_dtype, has_scale_dtype, is_linear;
-    uint64_t format[QD_FORMAT_FIELDS - FORMAT_FIELDS];
+    uint64_t scale_element;
     uint64_t signed_scales;
     qd_weight_moments moments;
+    uint64_t input_mode; /* The mode plus 1, or 0 if none was chosen. */
+    double amax;
+    uint64_t block_fields[QD_FORMAT_FIELDS - QD_FORMAT_SCALING_MODE];
+    uint64_t tile[QD_MAX_RANK];
 } stored_extension;
 
-_Static_assert(offsetof(stored_extension, signed_scales) == 5 * sizeof(uint64_t), "a new word must go at the end");
+_Static_assert(offsetof(stored_extension, tile) == 17 * sizeof(uint64_t), "a new word must go at the end");
 
 const char *const qd_clip_method_names[] = {
     [QD_CLIP_MAX] = "max", [QD_CLIP_MSE] = "mse", [QD_CLIP_GPTQ] = "gptq", NULL};
 
+const char *const qd_input_mode_names[] = {[QD_INPUT_FLOAT] = "float",
+                                           [QD_INPUT_PER_TOKEN] = "per_token",
+                                           [QD_INPUT_DYNAMIC] = "dynamic",
+                                           [QD_INPUT_STATIC] = "static",
+                                           NULL};
+
+const char *qd_input_mode_fault(const qd_quant_format *format, qd_input_mode mode)
+{
+    const qd_scheme *scheme = &format->scheme;
+    if (mode == QD_INPUT_FLOAT)
+        return NULL;
+    if (qd_dtype_has_global_scale(scheme->dtype))
+        return mode == QD_INPUT_STATIC ? NULL : "nvfp4 inputs need a calibrated global scale, so say static";
+    if (qd_dtype_is_mx(scheme->dtype) || qd_format_has_tiles(format))
+        return mode == QD_INPUT_DYNAMIC
+                   ? NULL
+                   : "beside mxfp4, mxfp8 or tiles, inputs get a scale for each block, so say dynamic";
+    if (scheme->dtype.bits == 8 && scheme->block_size == 0 && scheme->symmetric)
+        return NULL;
+    return "it needs symmetric int8 or float8_e4m3fn weights with axis=0, or a block-scaled format";
+}
+
+/* Words of 0 at the end are left out, so that a release which does not know them need not look at them. */
+static stored_extension extension_of(const qd_weight *weight, const qd_encoded_format *encoded)
+{
+    stored_extension extension = {
+        .opaque_dtype = weight->opaque_dtype,
+        .has_scale_dtype = weight->has_scale_dtype,
+        .is_linear = weight->is_linear,
+        .scale_element = encoded->fields[QD_FORMAT_SCALE_ELEMENT],
+        .signed_scales = weight->signed_scales,
+        .moments = weight->moments,
+        .input_mode = weight->has_input_mode ? weight->input_mode + 1U : 0,
+        .amax = weight->amax,
+    };
+    memcpy(extension.block_fields, encoded->fields + QD_FORMAT_SCALING_MODE, sizeof extension.block_fields);
+    memcpy(extension.tile, encoded->tile, sizeof extension.tile);
+    size_t used = sizeof extension;
+    while (used > 0 && ((const uint8_t *)&extension)[used - 1] == 0)
+        used--;
+    extension.size = qd_divide_up(used, sizeof(uint64_t)) * sizeof(uint64_t);
+    return extension;
+}
+
 qd_status qd_weight_encode(qd_arena *arena, const qd_weight *weight, qd_record *out, qd_error *err)
 {
     const qd_encoded_format encoded = qd_format_encode(&weight->format);
-    stored_extension extension = {0,   weight->opaque_dtype,  weight->has_scale_dtype, weight->is_linear,
-                                  {0}, weight->signed_scales, weight->moments};
-    memcpy(extension.format, encoded.fields + FORMAT_FIELDS, sizeof extension.format);
-    const bool is_extended = weight->excluded_by || weight->moments.is_known ||
-                             memcmp(&extension, &(stored_extension){0}, offsetof(stored_extension, moments)) != 0;
-    extension.size = weight->moments.is_known ? sizeof extension : offsetof(stored_extension, signed_scales);
+    stored_extension extension = extension_of(weight, &encoded);
+    const bool is_extended = weight->excluded_by || extension.size > 0;
+    extension.size = qd_max_size(extension.size, offsetof(stored_extension, signed_scales));
     stored_header header = {
         .version = is_extended ? 2 : 1,
         .element = weight->element,
@@ -83,7 +128,14 @@ static qd_status read_extension(qd_bytes bytes, qd_encoded_format *encoded, qd_w
         if (bytes.data[at] != 0)
             return QD_CONFLICT;
     memcpy(&extension, bytes.data, qd_min_size(sizeof extension, extension.size));
-    memcpy(encoded->fields + FORMAT_FIELDS, extension.format, sizeof extension.format);
+    if (extension.input_mode >= QD_COUNT(qd_input_mode_names))
+        return QD_CONFLICT;
+    encoded->fields[QD_FORMAT_SCALE_ELEMENT] = extension.scale_element;
+    memcpy(encoded->fields + QD_FORMAT_SCALING_MODE, extension.block_fields, sizeof extension.block_fields);
+    memcpy(encoded->tile, extension.tile, sizeof extension.tile);
+    out->has_input_mode = extension.input_mode > 0;
+    out->input_mode = (qd_input_mode)(extension.input_mode - out->has_input_mode);
+    out->amax = (float)extension.amax;
     out->opaque_dtype = extension.opaque_dtype;
     out->has_scale_dtype = extension.has_scale_dtype;
     out->is_linear = extension.is_linear;
@@ -124,7 +176,9 @@ static qd_status read_header(qd_bytes bytes, qd_weight *out, qd_error *err)
     QD_TRY(qd_shape_check(&out->shape, NULL, err));
     out->report = (qd_report){qd_shape_count(&out->shape), header.clipped, header.signal, header.noise, header.max_abs};
     if (!out->kept)
-        QD_TRY(qd_scheme_check_scaled(&out->format.scheme, err));
+        QD_TRY(qd_format_check_scaled(&out->format, err));
+    if (!out->kept && qd_format_lacks_global_scale(&out->format))
+        return QD_INTERNAL;
     qd_tiling tiling;
     return qd_weight_tiling(out, &tiling, err);
 }
@@ -151,8 +205,8 @@ qd_status qd_weight_decode_all(qd_arena *arena, const qd_record *records, size_t
 
 qd_status qd_weight_tiling(const qd_weight *weight, qd_tiling *out, qd_error *err)
 {
-    const qd_scheme whole = qd_scheme_default((qd_dtype){QD_DTYPE_INT, 8}, QD_ONNX);
-    return qd_tiling_new(weight->kept ? &whole : &weight->format.scheme, &weight->shape, QD_SLAB_ELEMENTS, out, err);
+    const qd_quant_format whole = {.scheme = qd_scheme_default((qd_dtype){QD_DTYPE_INT, 8}, QD_ONNX)};
+    return qd_tiling_new(weight->kept ? &whole : &weight->format, &weight->shape, QD_SLAB_ELEMENTS, out, err);
 }
 
 qd_element qd_weight_code_element(const qd_weight *weight)
@@ -174,6 +228,11 @@ size_t qd_weight_zero_point_size(const qd_weight *weight)
     return always_zero ? 0 : qd_element_size(qd_dtype_zero_point_element(scheme->dtype));
 }
 
+size_t qd_weight_scale_size(const qd_weight *weight)
+{
+    return qd_dtype_is_block_scaled(weight->format.scheme.dtype) ? 1 : sizeof(float);
+}
+
 size_t qd_weight_codes_size(const qd_weight *weight, size_t count)
 {
     const unsigned bits = qd_weight_packed_bits(weight);
@@ -182,10 +241,10 @@ size_t qd_weight_codes_size(const qd_weight *weight, size_t count)
 
 qd_shape qd_weight_scale_shape(const qd_weight *weight, const qd_shape *shape)
 {
-    qd_shape scale_shape = {0};
+    qd_layout layout = {0};
     qd_error unused; /* This cannot fail, since qd_weight_tiling has made the same call. */
-    (void)qd_scheme_scale_shape(&weight->format.scheme, shape, &scale_shape, &unused);
-    return scale_shape;
+    (void)qd_format_layout(&weight->format, shape, &layout, &unused);
+    return layout.group_shape;
 }
 
 qd_weight_sizes qd_weight_measure(const qd_weight *weight)
@@ -194,7 +253,8 @@ qd_weight_sizes qd_weight_measure(const qd_weight *weight)
     qd_weight_sizes sizes = {count * qd_element_size(weight->element), qd_weight_codes_size(weight, count)};
     if (!weight->kept) {
         const qd_shape scale_shape = qd_weight_scale_shape(weight, &weight->shape);
-        sizes.stored += qd_shape_count(&scale_shape) * (sizeof(float) + qd_weight_zero_point_size(weight));
+        sizes.stored +=
+            qd_shape_count(&scale_shape) * (qd_weight_scale_size(weight) + qd_weight_zero_point_size(weight));
     }
     return sizes;
 }
@@ -241,12 +301,16 @@ void qd_put_weight(qd_value *object, const qd_weight *weight)
                 weight->opaque_dtype ? qd_opaque_dtypes[weight->opaque_dtype].name : qd_element_name(weight->element));
     qd_put_bool(object, "kept", weight->kept);
     if (!weight->kept) {
-        qd_put_scheme(object, &weight->format.scheme);
+        qd_put_format(object, &weight->format);
+        if (qd_dtype_has_global_scale(weight->format.scheme.dtype))
+            qd_put_float(object, "global_scale", weight->format.blocks.global_scale);
         qd_put_weight_method(object, weight);
         if (weight->has_scale_dtype)
             qd_put_text(object, "scale_dtype", qd_element_name(weight->format.scale_element));
         if (weight->is_linear)
             qd_put_bool(object, "linear", true);
+        if (weight->has_input_mode)
+            qd_put_text(object, "activations", qd_input_mode_names[weight->input_mode]);
     }
     qd_put_weight_sizes(object, weight, 1);
     if (!weight->kept)

@@ -5,7 +5,8 @@
  *
  *     chunk 2 * slab       the slab's codes, those of 4 bits and fewer packed as ONNX does (3 bits as 4);
  *                          or, for a kept tensor, its elements as they came
- *     chunk 2 * set + 1    the slab set's float32 scales, then its zero points unless the scheme's are always 0 */
+ *     chunk 2 * set + 1    the slab set's float32 scales, then its zero points unless the scheme's are always 0;
+ *                          or, for a block-scaled dtype, one byte for each scale (core/schemes/block_scales.h) */
 #ifndef QD_API_WEIGHTS_WEIGHT_RECORD_H
 #define QD_API_WEIGHTS_WEIGHT_RECORD_H
 
@@ -26,6 +27,15 @@ typedef struct qd_weight_moments {
     qd_output_error output;
 } qd_weight_moments;
 
+/* How an export has the loader quantize a layer's input. The numbers are stored, so they are append-only. */
+typedef enum qd_input_mode {
+    QD_INPUT_FLOAT,
+    QD_INPUT_PER_TOKEN,
+    QD_INPUT_DYNAMIC, /* With scales found while the model runs: one for each token, or each block if the weight has
+                         them. */
+    QD_INPUT_STATIC,  /* With a scale from a calibrator. */
+} qd_input_mode;
+
 typedef struct qd_weight {
     const char *name; /* It comes first, for qd_compare_names. */
     int64_t blob;
@@ -42,13 +52,21 @@ typedef struct qd_weight {
     qd_quant_format format;
     bool has_scale_dtype; /* The caller chose `format.scale_element`, so an export writes scales in that type. */
     bool is_linear;       /* The caller has vouched that it is the weight of a Linear layer. */
+    bool has_input_mode;  /* The caller chose `input_mode`, so an export's own choice does not apply. */
+    qd_input_mode input_mode;
+    float amax; /* Under a global scale, its largest magnitude, which its partners need (api/weights/partners.h). */
     qd_clip_method method;
     bool signed_scales; /* Its scales may be negative. */
     qd_report report;
     qd_weight_moments moments;
 } qd_weight;
 
-extern const char *const qd_clip_method_names[]; /* Ends with NULL. */
+/* Each ends with NULL. */
+extern const char *const qd_clip_method_names[];
+extern const char *const qd_input_mode_names[];
+
+/* Why loaders cannot quantize inputs in this mode beside a matrix of this format, and what to do. NULL if they can. */
+const char *qd_input_mode_fault(const qd_quant_format *format, qd_input_mode mode);
 
 qd_status qd_weight_encode(qd_arena *arena, const qd_weight *weight, qd_record *out, qd_error *err);
 
@@ -60,12 +78,6 @@ qd_status qd_weight_decode_all(qd_arena *arena, const qd_record *records, size_t
 /* Gives the weight's slabs, and fails if its scheme does not fit its shape. The functions below assume that this has
  * succeeded, as it has for any weight that was decoded. */
 qd_status qd_weight_tiling(const qd_weight *weight, qd_tiling *out, qd_error *err);
-
-/* The type in which a model whose weights are of `element` keeps its scales. */
-static inline qd_element qd_scale_element_for(qd_element element)
-{
-    return element == QD_F16 || element == QD_BF16 ? element : QD_F32;
-}
 
 static inline int64_t qd_codes_chunk(size_t slab)
 {
@@ -81,6 +93,7 @@ qd_element qd_weight_code_element(const qd_weight *weight); /* The element of un
 unsigned qd_weight_packed_bits(const qd_weight *weight);    /* 2 or 4, or 0 if it is not packed. */
 /* How many bytes one zero point takes in the blob. The result is 0 if the scheme's zero points are not stored. */
 size_t qd_weight_zero_point_size(const qd_weight *weight);
+size_t qd_weight_scale_size(const qd_weight *weight); /* How many bytes one scale takes in the blob. */
 size_t qd_weight_codes_size(const qd_weight *weight, size_t count);
 
 /* The shape of the scales for `shape`, which is the weight's or a slab's. */

@@ -10,6 +10,12 @@ qd_status qd_settings_check(const qd_calibrator_settings *settings, qd_error *er
 {
     const qd_scheme *scheme = &settings->scheme;
     QD_TRY(qd_scheme_check(scheme, err));
+    if (qd_dtype_is_block_scaled(scheme->dtype))
+        return qd_fail(
+            err, QD_INVALID, "dtype",
+            "%s takes its block scales from each tensor, so a calibrator has none; leave dtype out here. For "
+            "nvfp4's global scale, give the dtype and this session when you quantize",
+            qd_dtype_name(scheme->dtype));
     if (scheme->block_size != 0)
         return qd_fail(err, QD_INVALID, "block_size",
                        "a calibrator keeps one range per tensor or per channel, not per block; leave it out");

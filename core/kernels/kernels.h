@@ -3,7 +3,8 @@
  * Counts are in elements and may be 0. Kernels need no alignment beyond the element's, stay within their counts, and
  * check only what is stated here. Outputs do not overlap inputs. A kernel that returns a bool gives false when it meets
  * a NaN or an infinity, and its outputs are then unspecified. Rows shorter than QD_SHORT_ROW give right results but are
- * slow, so core/walk.h and core/schemes/extremes.c rearrange them into longer ones. */
+ * slow, so core/walk.h and core/schemes/extremes.c rearrange them into longer ones. The exception is rows of
+ * QD_HALF_ROW with a group each, which the kernels of a plan take two at a time. */
 #ifndef QD_CORE_KERNELS_KERNELS_H
 #define QD_CORE_KERNELS_KERNELS_H
 
@@ -12,6 +13,7 @@
 
 enum {
     QD_SHORT_ROW = 32,
+    QD_HALF_ROW = QD_SHORT_ROW / 2,
     QD_TILE = 4096, /* The elements in a tile: so few that they stay in the nearest cache as floats. */
 
     /* A float's histogram bucket is its top 17 bits: the sign, the exponent and 8 bits of mantissa. */
@@ -41,6 +43,9 @@ struct qd_kernels {
      * `range_skipping` leaves out NaN and infinities, and returns how many there were. */
     bool (*range)(const qd_patch *patch, const float *x, float *min, float *max);
     size_t (*range_skipping)(const qd_patch *patch, const float *x, float *min, float *max);
+
+    /* Sets `amax[row]` to the largest magnitude in each row. `length` is a multiple of QD_HALF_ROW. */
+    bool (*magnitudes)(size_t rows, size_t length, const float *x, float *amax);
 
     /* These apply the formulas of core/plan.h to one patch. Codes are not packed. If `clipped` is not NULL, it grows
      * by the number of elements whose unclamped code, u, is outside low..high. */

@@ -1,10 +1,11 @@
 /* Turns codes, which any program may have made, back into floats. Most of this file refuses values that are no
  * codes. */
-#include "quantd/quantize.h"
+#include "core/schemes/quantize.h"
 
 #include <math.h>
 
 #include "core/convert.h"
+#include "core/schemes/block_scales.h"
 #include "core/schemes/range.h"
 #include "core/split.h"
 
@@ -179,23 +180,30 @@ static qd_status read_scale(const qd_context *context, bool is_signed, given_cod
                                &given->plan.zero, err);
 }
 
-static qd_status dequantize(const qd_context *context, const qd_quantized *quantized, bool signed_scales,
-                            qd_tensor *output, qd_error *err)
+qd_status qd_format_dequantize(const qd_context *context, const qd_quantized *quantized, const qd_blocks *blocks,
+                               bool signed_scales, qd_tensor *output, qd_error *err)
 {
     const qd_scheme *scheme = &quantized->scheme;
     const qd_tensor *values = &quantized->values;
-    QD_TRY(qd_scheme_check_scaled(scheme, err));
+    const qd_quant_format format = qd_format_for_input(scheme, blocks, QD_F32);
+    QD_TRY(qd_format_check_scaled(&format, err));
+    QD_TRY(qd_check_has_global_scale(&format, err));
     QD_TRY(qd_shape_check(&values->shape, "values", err));
     qd_layout layout;
     given_codes given = {context->kernels, quantized, &layout, qd_scheme_codes(scheme), values->data};
     QD_TRY(qd_dtype_packed_bits(scheme->dtype, quantized->packed, &given.plan.packed_bits, err));
-    QD_TRY(qd_scheme_layout(scheme, quantized->packed ? &quantized->shape : &values->shape, &layout, err));
+    QD_TRY(qd_format_layout(&format, quantized->packed ? &quantized->shape : &values->shape, &layout, err));
 
     if (quantized->packed)
         QD_TRY(read_packed(context, &given, err));
     else if (!qd_dtype_is_float(scheme->dtype) || values->element != QD_U8)
         given.plan.codes = values->element;
     QD_TRY(read_scale(context, signed_scales, &given, err));
+    if (qd_dtype_has_global_scale(scheme->dtype)) {
+        float *steps = QD_TRY_NEW(qd_arena_alloc(context->arena, layout.groups, sizeof *steps, err));
+        qd_block_steps(&format, layout.groups, given.plan.step, steps);
+        given.plan.step = steps;
+    }
     if (!needs_no_check(&given))
         QD_TRY(check_codes(context->workers, &given, err));
 
@@ -210,11 +218,17 @@ static qd_status dequantize(const qd_context *context, const qd_quantized *quant
 
 qd_status qd_dequantize(const qd_context *context, const qd_quantized *quantized, qd_tensor *output, qd_error *err)
 {
-    return dequantize(context, quantized, false, output, err);
+    return qd_format_dequantize(context, quantized, NULL, false, output, err);
 }
 
 qd_status qd_dequantize_signed(const qd_context *context, const qd_quantized *quantized, qd_tensor *output,
                                qd_error *err)
 {
-    return dequantize(context, quantized, true, output, err);
+    return qd_format_dequantize(context, quantized, NULL, true, output, err);
+}
+
+qd_status qd_dequantize_blocks(const qd_context *context, const qd_quantized *quantized, const qd_blocks *blocks,
+                               qd_tensor *output, qd_error *err)
+{
+    return qd_format_dequantize(context, quantized, blocks, false, output, err);
 }

@@ -17,7 +17,12 @@ static const struct {
     const char *short_name;
     int bits;
     qd_element element;
-} kinds[] = {[QD_DTYPE_BINARY] = {"binary", "binary", 1, QD_U8}, QD_SMALL_FLOATS(SMALL_FLOAT_ROW)};
+    size_t block_size;
+} kinds[] = {[QD_DTYPE_BINARY] = {"binary", "binary", 1, QD_U8},
+             [QD_DTYPE_NVFP4] = {"nvfp4", "nvfp4", 4, QD_F4_E2M1, 16},
+             [QD_DTYPE_MXFP4] = {"mxfp4", "mxfp4", 4, QD_F4_E2M1, 32},
+             [QD_DTYPE_MXFP8] = {"mxfp8", "mxfp8", 8, QD_F8_E4M3, 32},
+             QD_SMALL_FLOATS(SMALL_FLOAT_ROW)};
 
 const size_t qd_dtype_kind_count = QD_COUNT(kinds);
 
@@ -74,6 +79,11 @@ qd_element qd_dtype_element(qd_dtype dtype)
     if (dtype.kind == QD_DTYPE_UINT)
         return dtype.bits <= 8 ? QD_U8 : QD_U16;
     return kinds[dtype.kind].element;
+}
+
+size_t qd_dtype_block_size(qd_dtype dtype)
+{
+    return qd_dtype_exists(dtype) ? kinds[dtype.kind].block_size : 0;
 }
 
 qd_status qd_dtype_packed_bits(qd_dtype dtype, bool packed, unsigned *out, qd_error *err)

@@ -129,3 +129,55 @@ qd_status qd_extremes_of(const qd_context *context, const qd_layout *layout, con
         out->min[group] = out->max[group] = 0;
     return qd_extremes_add(context, layout, qd_whole_piece(tensor), field, out, err);
 }
+
+typedef struct magnitude_work {
+    const qd_kernels *kernels;
+    const qd_tensor *tensor;
+    size_t length;
+    float *amax;
+} magnitude_work;
+
+static bool find_magnitudes(void *argument, size_t part, size_t first, size_t count)
+{
+    (void)part;
+    const magnitude_work *work = argument;
+    float room[QD_TILE];
+    const size_t tile = work->tensor->element == QD_F32 ? count : QD_TILE;
+    for (size_t at = first; at < first + count; at += tile) {
+        const size_t n = qd_min_size(tile, first + count - at);
+        const float *x = qd_floats_at(work->kernels, work->tensor->element, work->tensor->data, at, n, room);
+        if (!work->kernels->magnitudes(n / work->length, work->length, x, work->amax + at / work->length))
+            return false;
+    }
+    return true;
+}
+
+qd_status qd_magnitudes_of(const qd_context *context, const qd_layout *layout, const qd_tensor *tensor,
+                           const char *field, float **out, qd_error *err)
+{
+    const size_t length = qd_layout_row_length(layout);
+    if (qd_layout_is_rows(layout) && (length == QD_HALF_ROW || length == QD_SHORT_ROW)) {
+        *out = QD_TRY_NEW(qd_arena_alloc(context->arena, layout->groups, sizeof **out, err));
+        magnitude_work work = {context->kernels, tensor, length, *out};
+        const qd_split split = qd_split_into(layout->count, QD_MOST_PARTS);
+        if (qd_run_split(context->workers, split, find_magnitudes, &work) < layout->count)
+            return qd_tensor_check_finite(context, tensor, field, err);
+        return QD_OK;
+    }
+    qd_extremes extremes;
+    QD_TRY(qd_extremes_of(context, layout, tensor, field, &extremes, err));
+    for (size_t group = 0; group < layout->groups; group++)
+        extremes.max[group] = fmaxf(fabsf(extremes.min[group]), fabsf(extremes.max[group]));
+    *out = extremes.max;
+    return QD_OK;
+}
+
+qd_status qd_extend_magnitude(const qd_context *context, const qd_shape *shape, qd_piece piece, const char *field,
+                              float *amax, qd_error *err)
+{
+    const qd_layout whole = qd_layout_whole(shape);
+    float min = 0, max = 0;
+    QD_TRY(qd_extremes_add(context, &whole, piece, field, &(qd_extremes){.min = &min, .max = &max}, err));
+    *amax = fmaxf(*amax, fmaxf(fabsf(min), max));
+    return QD_OK;
+}

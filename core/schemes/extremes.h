@@ -24,4 +24,12 @@ qd_status qd_extremes_add(const qd_context *context, const qd_layout *layout, qd
 qd_status qd_extremes_of(const qd_context *context, const qd_layout *layout, const qd_tensor *tensor, const char *field,
                          qd_extremes *out, qd_error *err);
 
+/* Finds each group's largest magnitude, in a new array of the arena. It fails as qd_extremes_of does. */
+qd_status qd_magnitudes_of(const qd_context *context, const qd_layout *layout, const qd_tensor *tensor,
+                           const char *field, float **out, qd_error *err);
+
+/* Raises `*amax` to the largest magnitude in one piece of a tensor of `shape`. It fails as qd_extremes_add does. */
+qd_status qd_extend_magnitude(const qd_context *context, const qd_shape *shape, qd_piece piece, const char *field,
+                              float *amax, qd_error *err);
+
 #endif

@@ -6,17 +6,55 @@
 #define QD_CORE_SCHEMES_QUANT_FORMAT_H
 
 #include "core/schemes/scheme.h"
+#include "quantd/blocks.h"
 
 typedef struct qd_quant_format {
     qd_scheme scheme;
-    qd_element scale_element; /* Every scale is rounded to this type: QD_F32, QD_F16 or QD_BF16. */
+    /* QD_F32, QD_F16 or QD_BF16. Under onnx, pytorch and pytorch_quantization, every scale is rounded to this type.
+     * Under the other conventions it is the type that the library computes in, which docs/block-formats.md calls T. */
+    qd_element scale_element;
+    qd_blocks blocks;
 } qd_quant_format;
+
+extern const char *const qd_scaling_mode_names[]; /* Indexed by qd_scaling_mode, and ended by NULL. */
 
 /* The format that a scheme has by default, with float32 scales. */
 static inline qd_quant_format qd_format_of(const qd_scheme *scheme)
 {
-    return (qd_quant_format){*scheme, QD_F32};
+    return (qd_quant_format){.scheme = *scheme, .scale_element = QD_F32};
 }
+
+/* The type in which a model whose weights are of `element` keeps its scales. */
+static inline qd_element qd_scale_element_for(qd_element element)
+{
+    return element == QD_F16 || element == QD_BF16 ? element : QD_F32;
+}
+
+/* The format for an input of `element`. compressed-tensors and torchao compute scales in their input's own type. */
+static inline qd_quant_format qd_format_for_input(const qd_scheme *scheme, const qd_blocks *blocks, qd_element element)
+{
+    const bool is_own = scheme->convention == QD_COMPRESSED_TENSORS || scheme->convention == QD_TORCHAO;
+    return (qd_quant_format){*scheme, is_own ? qd_scale_element_for(element) : QD_F32,
+                             blocks ? *blocks : (qd_blocks){.global_scale = 0}};
+}
+
+/* Whether the dtype has a global scale that is yet to be derived. */
+static inline bool qd_format_lacks_global_scale(const qd_quant_format *format)
+{
+    return qd_dtype_has_global_scale(format->scheme.dtype) && format->blocks.global_scale == 0;
+}
+
+static inline bool qd_format_has_tiles(const qd_quant_format *format)
+{
+    return format->blocks.tile.rank > 0;
+}
+
+/* QD_INVALID if the members contradict each other. The second function also refuses `binary`, which has no scale. */
+qd_status qd_format_check(const qd_quant_format *format, qd_error *err);
+qd_status qd_format_check_scaled(const qd_quant_format *format, qd_error *err);
+
+/* Which elements of a tensor of `shape` share a scale. The format must have passed qd_format_check. */
+qd_status qd_format_layout(const qd_quant_format *format, const qd_shape *shape, qd_layout *out, qd_error *err);
 
 /* Axes are compared for a tensor of some rank, since -1 is the same as 1 for a matrix. Pass this if the rank is not
  * known. Axes are then equal only if they are the same number. */
@@ -49,12 +87,17 @@ typedef enum qd_format_field {
     QD_FORMAT_AXIS_COUNT,
     QD_FORMAT_BLOCK_SIZE,
     QD_FORMAT_SCALE_ELEMENT,
+    QD_FORMAT_SCALING_MODE,
+    QD_FORMAT_GLOBAL_SCALE, /* The bits of the float32. */
+    QD_FORMAT_TILE_RANK,
     QD_FORMAT_FIELDS,
 } qd_format_field;
 
 typedef struct qd_encoded_format {
     uint64_t fields[QD_FORMAT_FIELDS];
-    int64_t axes[QD_MAX_RANK]; /* Those past the count of axes are 0. */
+    /* Those past the count of axes, or past the tile's rank, are 0. */
+    int64_t axes[QD_MAX_RANK];
+    uint64_t tile[QD_MAX_RANK];
 } qd_encoded_format;
 
 qd_encoded_format qd_format_encode(const qd_quant_format *format);

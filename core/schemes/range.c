@@ -4,6 +4,7 @@
 
 #include "core/convert.h"
 #include "core/kernels/kernels.h"
+#include "core/schemes/block_scales.h"
 #include "core/schemes/extremes.h"
 
 const qd_tensor *qd_range_first(const qd_range *range, const char **field)
@@ -110,6 +111,13 @@ qd_status qd_range_read_scale(const qd_context *context, const qd_scheme *scheme
                            describe(range->scale, at, (*scale)[at]).text,
                            (*scale)[at] < 0 ? ", or to dequantize a solved weight, say signed_scales=true" : "");
     }
+    for (size_t at = 0; qd_dtype_is_block_scaled(scheme->dtype) && at < groups; at++) {
+        if (!qd_is_block_scale(scheme->dtype, (*scale)[at]))
+            return qd_fail(err, QD_INVALID, "scale", "%s is not a block scale of %s; send %s",
+                           describe(range->scale, at, (*scale)[at]).text, qd_dtype_name(scheme->dtype),
+                           qd_dtype_is_mx(scheme->dtype) ? "a power of two from 2^-127 to 2^127, not its exponent"
+                                                         : "a value of float8_e4m3fn, not its bits");
+    }
     *zero_point = NULL;
     if (!range->zero_point)
         return QD_OK;
@@ -123,20 +131,20 @@ qd_status qd_range_read_scale(const qd_context *context, const qd_scheme *scheme
     return QD_OK;
 }
 
-static qd_status resolve_amax(const qd_context *context, const qd_scheme *scheme, const qd_tensor *tensor,
-                              const qd_shape *shape, qd_scaling *out, qd_error *err)
+static qd_status read_amax(const qd_context *context, const qd_tensor *tensor, const qd_shape *shape, const float **min,
+                           const float **max, qd_error *err)
 {
-    const float *amax = NULL;
-    QD_TRY(read_floats(context, tensor, shape, "amax", &amax, err));
+    QD_TRY(read_floats(context, tensor, shape, "amax", max, err));
     const size_t groups = qd_shape_count(shape);
-    float *min = QD_TRY_NEW(qd_arena_alloc(context->arena, groups, sizeof(float), err));
+    float *negated = QD_TRY_NEW(qd_arena_alloc(context->arena, groups, sizeof(float), err));
     for (size_t at = 0; at < groups; at++) {
-        if (amax[at] < 0)
+        if ((*max)[at] < 0)
             return qd_fail(err, QD_INVALID, "amax", "%s is negative; send the largest magnitude",
-                           describe(tensor, at, amax[at]).text);
-        min[at] = -amax[at];
+                           describe(tensor, at, (*max)[at]).text);
+        negated[at] = -(*max)[at];
     }
-    return qd_scaling_from_extremes(context->arena, scheme, groups, min, amax, out, err);
+    *min = negated;
+    return QD_OK;
 }
 
 static qd_status refuse_negative(const char *field, const qd_tensor *tensor, size_t at, float value, qd_error *err)
@@ -146,34 +154,89 @@ static qd_status refuse_negative(const char *field, const qd_tensor *tensor, siz
                    describe(tensor, at, value).text);
 }
 
-static qd_status resolve_bounds(const qd_context *context, const qd_scheme *scheme, const qd_range *range,
-                                const qd_shape *shape, qd_scaling *out, qd_error *err)
+/* Gives each group's least and greatest value, from a range that has `amax`, or `min` and `max`. */
+static qd_status read_bounds(const qd_context *context, const qd_scheme *scheme, const qd_range *range,
+                             const qd_shape *shape, const float **min, const float **max, qd_error *err)
 {
-    const float *min = NULL, *max = NULL;
-    QD_TRY(read_floats(context, range->min, shape, "min", &min, err));
-    QD_TRY(read_floats(context, range->max, shape, "max", &max, err));
+    if (range->amax)
+        return read_amax(context, range->amax, shape, min, max, err);
+    QD_TRY(read_floats(context, range->min, shape, "min", min, err));
+    QD_TRY(read_floats(context, range->max, shape, "max", max, err));
     const size_t groups = qd_shape_count(shape);
     for (size_t at = 0; at < groups; at++) {
-        if (min[at] > max[at])
+        if ((*min)[at] > (*max)[at])
             return qd_fail(err, QD_INVALID, "min", "%s is above max, which is %.9g; swap them",
-                           describe(range->min, at, min[at]).text, max[at]);
-        if (min[at] < 0 && qd_scheme_refuses_negatives(scheme))
-            return refuse_negative("min", range->min, at, min[at], err);
+                           describe(range->min, at, (*min)[at]).text, (*max)[at]);
+        if ((*min)[at] < 0 && qd_scheme_refuses_negatives(scheme))
+            return refuse_negative("min", range->min, at, (*min)[at], err);
     }
-    return qd_scaling_from_extremes(context->arena, scheme, groups, min, max, out, err);
+    return QD_OK;
 }
 
-qd_status qd_range_resolve(const qd_context *context, const qd_scheme *scheme, const qd_range *range,
+qd_status qd_range_resolve(const qd_context *context, const qd_quant_format *format, const qd_range *range,
                            const qd_shape *shape, qd_scaling *out, qd_error *err)
 {
+    const qd_scheme *scheme = &format->scheme;
     QD_TRY(check_sources(range, err));
-    if (range->amax)
-        return resolve_amax(context, scheme, range->amax, shape, out, err);
-    if (!range->scale)
-        return resolve_bounds(context, scheme, range, shape, out, err);
+    if (qd_dtype_has_global_scale(scheme->dtype) && !range->scale)
+        return qd_fail(err, QD_INVALID, "scale",
+                       "is missing, and a range gives nvfp4 only its global scale; send scale and global_scale");
+    if (!range->scale) {
+        const float *min = NULL, *max = NULL;
+        QD_TRY(read_bounds(context, scheme, range, shape, &min, &max, err));
+        return qd_scaling_for_format(context->arena, format, qd_shape_count(shape), min, max, out, err);
+    }
     const float *scale = NULL, *zero_point = NULL;
+    QD_TRY(qd_check_has_global_scale(format, err));
     QD_TRY(qd_range_read_scale(context, scheme, range, shape, &scale, &zero_point, err));
-    return qd_scaling_from_scale(context->arena, scheme, qd_shape_count(shape), scale, zero_point, out, err);
+    QD_TRY(qd_scaling_from_scale(context->arena, format, qd_shape_count(shape), scale, zero_point, out, err));
+    out->borrows_scale = true;
+    return QD_OK;
+}
+
+qd_status qd_check_has_global_scale(const qd_quant_format *format, qd_error *err)
+{
+    if (!qd_format_lacks_global_scale(format))
+        return QD_OK;
+    return qd_fail(err, QD_INVALID, "global_scale",
+                   "is missing; nvfp4's block scales mean nothing without it, so send both");
+}
+
+/* Sets the format's global scale from a range for the whole tensor. `field` names one of the range's tensors. */
+static qd_status read_global_range(const qd_context *context, const qd_range *range, const char *field,
+                                   qd_quant_format *format, qd_error *err)
+{
+    QD_TRY(check_sources(range, err));
+    if (format->blocks.global_scale != 0)
+        return qd_fail(err, QD_INVALID, "global_scale",
+                       "cannot go with amax, min and max, or a session, from which it would be derived; give only one");
+    if (qd_tensor_count(range->amax ? range->amax : range->min) != 1 ||
+        (range->max && qd_tensor_count(range->max) != 1))
+        return qd_fail(err, QD_INVALID, field,
+                       "gives nvfp4 its global scale, so send one number; the block scales come from the data");
+    const float *min = NULL, *max = NULL;
+    QD_TRY(read_bounds(context, &format->scheme, range, &(qd_shape){0}, &min, &max, err));
+    format->blocks.global_scale = qd_global_scale_for(format, fmaxf(-*min, *max));
+    return QD_OK;
+}
+
+/* Under the conventions of block_scales.h, derives the groups' scales from the input. A global scale comes from the
+ * format, or else from the range, or else from the input too. */
+static qd_status resolve_magnitudes(const qd_context *context, qd_quant_format format, const qd_range *range,
+                                    const qd_tensor *input, const qd_layout *layout, qd_scaling *out, qd_error *err)
+{
+    const char *field = NULL;
+    if (qd_range_first(range, &field))
+        QD_TRY(read_global_range(context, range, field, &format, err));
+    float *amax = NULL;
+    QD_TRY(qd_magnitudes_of(context, layout, input, "input", &amax, err));
+    if (qd_format_lacks_global_scale(&format)) {
+        const qd_patch all = qd_single_run(layout->groups);
+        float least = 0, greatest = 0;
+        context->kernels->range(&all, amax, &least, &greatest);
+        format.blocks.global_scale = qd_global_scale_for(&format, greatest);
+    }
+    return qd_scaling_from_magnitudes(context->arena, &format, layout->groups, amax, out, err);
 }
 
 static qd_status check_not_negative(const qd_context *context, const qd_tensor *input, qd_error *err)
@@ -194,22 +257,25 @@ static qd_status check_not_negative(const qd_context *context, const qd_tensor *
     return QD_OK;
 }
 
-qd_status qd_range_resolve_for(const qd_context *context, const qd_scheme *scheme, const qd_range *range,
+qd_status qd_range_resolve_for(const qd_context *context, const qd_quant_format *format, const qd_range *range,
                                const qd_tensor *input, qd_layout *layout, qd_scaling *out, qd_error *err)
 {
+    const qd_scheme *scheme = &format->scheme;
     QD_TRY(qd_shape_check(&input->shape, "input", err));
-    QD_TRY(qd_scheme_layout(scheme, &input->shape, layout, err));
+    QD_TRY(qd_format_layout(format, &input->shape, layout, err));
     const bool is_unsigned = qd_scheme_refuses_negatives(scheme);
     const char *field = NULL;
-    if (qd_range_first(range, &field)) {
-        QD_TRY(qd_range_resolve(context, scheme, range, &layout->group_shape, out, err));
+    if (qd_range_first(range, &field) && (range->scale || !qd_dtype_has_global_scale(scheme->dtype))) {
+        QD_TRY(qd_range_resolve(context, format, range, &layout->group_shape, out, err));
         return is_unsigned ? check_not_negative(context, input, err) : QD_OK;
     }
+    if (qd_is_block_convention(scheme->convention))
+        return resolve_magnitudes(context, *format, range, input, layout, out, err);
     qd_extremes extremes;
     QD_TRY(qd_extremes_of(context, layout, input, "input", &extremes, err));
     for (size_t group = 0; is_unsigned && group < layout->groups; group++) {
         if (extremes.min[group] < 0)
             return check_not_negative(context, input, err);
     }
-    return qd_scaling_from_extremes(context->arena, scheme, layout->groups, extremes.min, extremes.max, out, err);
+    return qd_scaling_for_format(context->arena, format, layout->groups, extremes.min, extremes.max, out, err);
 }

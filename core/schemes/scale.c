@@ -3,6 +3,8 @@
 #include <float.h>
 #include <math.h>
 
+#include "core/schemes/block_scales.h"
+
 /* If a group's amax is at most this, pytorch_quantization treats the group as all zeros, and gives every element the
  * code 0. Such a group is called dead. */
 #define DEAD_AMAX 0x1p-24F
@@ -53,9 +55,14 @@ static qd_status scaling_from_amax(qd_arena *arena, const qd_scheme *scheme, siz
     return QD_OK;
 }
 
-qd_status qd_scaling_from_scale(qd_arena *arena, const qd_scheme *scheme, size_t groups, const float *scale,
+qd_status qd_scaling_from_scale(qd_arena *arena, const qd_quant_format *format, size_t groups, const float *scale,
                                 const float *zero_point, qd_scaling *out, qd_error *err)
 {
+    const qd_scheme *scheme = &format->scheme;
+    if (qd_is_block_convention(scheme->convention)) {
+        *out = (qd_scaling){.scale = scale, .global_scale = format->blocks.global_scale};
+        return qd_block_plan(arena, format, groups, scale, &out->plan, err);
+    }
     qd_plan plan = qd_scheme_codes(scheme);
     float *derived =
         scheme->convention == QD_ONNX ? NULL : QD_TRY_NEW(qd_arena_alloc(arena, groups, sizeof(float), err));
@@ -139,6 +146,13 @@ static float symmetric_steps(const qd_scheme *scheme)
     return codes.high - (scheme->convention == QD_PYTORCH_QUANTIZATION ? 0 : qd_symmetric_zero_point(scheme));
 }
 
+qd_status qd_scaling_from_magnitudes(qd_arena *arena, const qd_quant_format *format, size_t groups, float *amax,
+                                     qd_scaling *out, qd_error *err)
+{
+    QD_TRY(qd_block_scales_from_amax(format, groups, amax, err));
+    return qd_scaling_from_scale(arena, format, groups, amax, NULL, out, err);
+}
+
 qd_status qd_scaling_for_format(qd_arena *arena, const qd_quant_format *format, size_t groups, const float *min,
                                 const float *max, qd_scaling *out, qd_error *err)
 {
@@ -154,11 +168,13 @@ qd_status qd_scaling_for_format(qd_arena *arena, const qd_quant_format *format, 
 
     if (affine) {
         QD_TRY(derive_affine(format, groups, min, max, scale, zero_point, err));
-        return qd_scaling_from_scale(arena, scheme, groups, scale, zero_point, out, err);
+        return qd_scaling_from_scale(arena, format, groups, scale, zero_point, out, err);
     }
     float *amax = scale;
     for (size_t group = 0; group < groups; group++)
         amax[group] = greater(greater(-min[group], max[group]), 0);
+    if (qd_is_block_convention(scheme->convention))
+        return qd_scaling_from_magnitudes(arena, format, groups, amax, out, err);
     if (scheme->convention == QD_PYTORCH_QUANTIZATION && format->scale_element == QD_F32)
         return scaling_from_amax(arena, scheme, groups, amax, out, err);
 
@@ -169,7 +185,7 @@ qd_status qd_scaling_for_format(qd_arena *arena, const qd_quant_format *format, 
     QD_TRY(narrow_scales(format->scale_element, groups, scale, err));
     for (size_t group = 0; zero_point && group < groups; group++)
         zero_point[group] = middle;
-    return qd_scaling_from_scale(arena, scheme, groups, scale, zero_point, out, err);
+    return qd_scaling_from_scale(arena, format, groups, scale, zero_point, out, err);
 }
 
 qd_status qd_scaling_tensors(qd_arena *arena, const qd_scheme *scheme, const qd_scaling *scaling, const qd_shape *shape,
@@ -178,8 +194,9 @@ qd_status qd_scaling_tensors(qd_arena *arena, const qd_scheme *scheme, const qd_
     const size_t groups = qd_shape_count(shape);
     const qd_element element = qd_dtype_zero_point_element(scheme->dtype);
     const size_t size = qd_element_size(element);
-    /* The scales are copied, since they may be borrowed from the caller. */
-    const float *scales = QD_TRY_NEW(qd_arena_copy(arena, scaling->scale, groups, sizeof(float), err));
+    const float *scales = scaling->scale;
+    if (scaling->borrows_scale)
+        scales = QD_TRY_NEW(qd_arena_copy(arena, scaling->scale, groups, sizeof(float), err));
     void *zeros = QD_TRY_NEW(qd_arena_zeroed(arena, groups, size, err));
     for (size_t group = 0; scaling->zero_point && group < groups; group++) {
         const int32_t zero = (int32_t)scaling->zero_point[group];

@@ -1,4 +1,5 @@
-/* Derives scales, zero points and a plan, as the `onnx`, `pytorch` and `pytorch_quantization` conventions each do. */
+/* Derives scales, zero points and a plan, as the `onnx`, `pytorch` and `pytorch_quantization` conventions each do.
+ * For the other conventions, these functions call those of block_scales.h. */
 #ifndef QD_CORE_SCHEMES_SCALE_H
 #define QD_CORE_SCHEMES_SCALE_H
 
@@ -31,6 +32,8 @@ typedef struct qd_scaling {
     qd_plan plan;
     const float *scale;      /* The scales as the caller sees them. The plan may use their reciprocals. */
     const float *zero_point; /* NULL stands for all zeros. */
+    float global_scale;      /* 0 if the dtype has none. */
+    bool borrows_scale;      /* `scale` may point into a tensor of the caller's, so a result must have a copy. */
 } qd_scaling;
 
 /* Derives the scaling from each group's `min` and `max`, which are finite. The scales are rounded to the format's
@@ -46,11 +49,15 @@ static inline qd_status qd_scaling_from_extremes(qd_arena *arena, const qd_schem
     return qd_scaling_for_format(arena, &format, groups, min, max, out, err);
 }
 
+/* qd_scaling_for_format under the conventions of block_scales.h. It turns `amax` into the scales, in place. */
+qd_status qd_scaling_from_magnitudes(qd_arena *arena, const qd_quant_format *format, size_t groups, float *amax,
+                                     qd_scaling *out, qd_error *err);
+
 /* Makes the scaling for given scales, which are above 0. The zero points are valid codes, or NULL if all are 0. */
-qd_status qd_scaling_from_scale(qd_arena *arena, const qd_scheme *scheme, size_t groups, const float *scale,
+qd_status qd_scaling_from_scale(qd_arena *arena, const qd_quant_format *format, size_t groups, const float *scale,
                                 const float *zero_point, qd_scaling *out, qd_error *err);
 
-/* Copies the scales and zero points into tensors of `shape`, as qd_quantize returns them. */
+/* Gives the scales and zero points as tensors of `shape`, as qd_quantize returns them. */
 qd_status qd_scaling_tensors(qd_arena *arena, const qd_scheme *scheme, const qd_scaling *scaling, const qd_shape *shape,
                              qd_tensor *scale, qd_tensor *zero_point, qd_error *err);
 

@@ -1,7 +1,12 @@
 #include "core/schemes/scheme.h"
 
-const char *const qd_convention_names[] = {
-    [QD_ONNX] = "onnx", [QD_PYTORCH] = "pytorch", [QD_PYTORCH_QUANTIZATION] = "pytorch_quantization", NULL};
+const char *const qd_convention_names[] = {[QD_ONNX] = "onnx",
+                                           [QD_PYTORCH] = "pytorch",
+                                           [QD_PYTORCH_QUANTIZATION] = "pytorch_quantization",
+                                           [QD_COMPRESSED_TENSORS] = "compressed_tensors",
+                                           [QD_MODELOPT] = "modelopt",
+                                           [QD_TORCHAO] = "torchao",
+                                           NULL};
 const size_t qd_convention_count = QD_COUNT(qd_convention_names) - 1;
 
 qd_scheme qd_scheme_default(qd_dtype dtype, qd_convention convention)
@@ -11,7 +16,29 @@ qd_scheme qd_scheme_default(qd_dtype dtype, qd_convention convention)
                        .convention = convention,
                        .symmetric = nvidia || dtype.kind != QD_DTYPE_UINT,
                        .is_unsigned = nvidia && dtype.kind == QD_DTYPE_UINT,
-                       .narrow_range = nvidia && dtype.kind == QD_DTYPE_INT};
+                       .narrow_range = nvidia && dtype.kind == QD_DTYPE_INT,
+                       .block_size = qd_dtype_block_size(dtype)};
+}
+
+static qd_status check_block_scaled(const qd_scheme *scheme, qd_error *err)
+{
+    const char *name = qd_dtype_name(scheme->dtype);
+    const size_t block_size = qd_dtype_block_size(scheme->dtype);
+    if (!qd_is_block_convention(scheme->convention)) {
+        if (block_size == 0)
+            return QD_OK;
+        return qd_fail(err, QD_INVALID, "convention", "%s has no %s; choose compressed_tensors, modelopt or torchao",
+                       qd_convention_names[scheme->convention], name);
+    }
+    if (block_size == 0 && scheme->dtype.kind != QD_DTYPE_FLOAT8_E4M3FN)
+        return qd_fail(err, QD_INVALID, "convention",
+                       "%s is for nvfp4, mxfp4, mxfp8 and float8_e4m3fn; for %s choose onnx or pytorch",
+                       qd_convention_names[scheme->convention], name);
+    if (!scheme->symmetric)
+        return qd_fail(err, QD_INVALID, "symmetric", "%s has no zero point; leave this out", name);
+    if (block_size != 0 && scheme->block_size != block_size)
+        return qd_fail(err, QD_INVALID, "block_size", "%s always has blocks of %zu; leave this out", name, block_size);
+    return QD_OK;
 }
 
 qd_status qd_scheme_check(const qd_scheme *scheme, qd_error *err)
@@ -24,7 +51,7 @@ qd_status qd_scheme_check(const qd_scheme *scheme, qd_error *err)
         return qd_fail(err, QD_INVALID, "dtype", "there is none of this kind with %d bits; choose one by its name",
                        dtype.bits);
     if ((unsigned)scheme->convention >= qd_convention_count)
-        return qd_fail(err, QD_INVALID, "convention", "is not known; choose onnx, pytorch or pytorch_quantization");
+        return qd_fail(err, QD_INVALID, "convention", "%d is not a qd_convention", (int)scheme->convention);
     if (scheme->is_unsigned && dtype.kind != QD_DTYPE_UINT)
         return qd_fail(err, QD_INVALID, "unsigned", "contradicts the dtype %s; choose a uint dtype, or leave it out",
                        qd_dtype_name(dtype));
@@ -45,7 +72,7 @@ qd_status qd_scheme_check(const qd_scheme *scheme, qd_error *err)
     if (scheme->dtype.kind == QD_DTYPE_BINARY && (scheme->axis_count > 0 || scheme->block_size > 0))
         return qd_fail(err, QD_INVALID, scheme->block_size > 0 ? "block_size" : "axis",
                        "binary has no scale, and is always packed along the last axis; leave this out");
-    return QD_OK;
+    return check_block_scaled(scheme, err);
 }
 
 qd_status qd_scheme_scale_shape(const qd_scheme *scheme, const qd_shape *shape, qd_shape *out, qd_error *err)

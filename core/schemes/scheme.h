@@ -8,6 +8,12 @@
 extern const char *const qd_convention_names[]; /* Indexed by qd_convention, and ended by NULL. */
 extern const size_t qd_convention_count;
 
+/* Whether it is one of the conventions that the block-scaled dtypes follow. */
+static inline bool qd_is_block_convention(qd_convention convention)
+{
+    return convention == QD_COMPRESSED_TENSORS || convention == QD_MODELOPT || convention == QD_TORCHAO;
+}
+
 /* qd_scheme_check for work that needs a scale, so the `binary` dtype is refused too. */
 qd_status qd_scheme_check_scaled(const qd_scheme *scheme, qd_error *err);
 

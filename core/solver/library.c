@@ -3,6 +3,8 @@
 
 #include <float.h>
 
+#include "core/schemes/block_scales.h"
+#include "core/schemes/extremes.h"
 #include "core/solver/gram.h"
 #include "core/solver/solve.h"
 
@@ -136,26 +138,51 @@ double qd_solver_damping(const qd_solver *solver)
     return solver->factor.damping;
 }
 
+/* Fills in the format's global scale, if it lacks one. */
+static qd_status solve(const qd_context *context, const qd_solver *solver, const qd_tensor *weights,
+                       qd_quant_format *format, bool signed_scales, qd_quantized *out, double *output_sqnr_db,
+                       qd_error *err)
+{
+    QD_TRY(qd_shape_check(&weights->shape, "weights", err));
+    QD_TRY(qd_check_solvable(format, signed_scales, &weights->shape, err));
+    QD_TRY(check_inputs(weights->shape.dims[1], solver->factor.lower.size, "weights", err));
+    float amax = 0;
+    QD_TRY(qd_extend_magnitude(context, &weights->shape, qd_whole_piece(weights), "weights", &amax, err));
+    if (qd_format_lacks_global_scale(format))
+        format->blocks.global_scale = qd_global_scale_for(format, amax);
+
+    qd_arena *scratch QD_SCOPED = QD_TRY_NEW(qd_arena_sibling(context->arena, err));
+    qd_solver_job job = {&(qd_context){context->kernels, scratch, context->workers}, &solver->factor,
+                         .weights = weights};
+    qd_solution solution;
+    QD_TRY(qd_solution_new(context->arena, format, &weights->shape, &solution, err));
+    QD_TRY(qd_solver_room_new(job.context, &weights->shape, format, &job.room, err));
+    QD_TRY(qd_solve(&job, format, signed_scales, &solution, err));
+    *out = solution.quantized;
+    if (output_sqnr_db)
+        *output_sqnr_db = qd_decibels(solution.output.signal, solution.output.noise);
+    return QD_OK;
+}
+
 qd_status qd_solver_quantize(const qd_context *context, const qd_solver *solver, const qd_tensor *weights,
                              const qd_scheme *scheme, qd_element scale_element, bool signed_scales, qd_quantized *out,
                              double *output_sqnr_db, qd_error *err)
 {
     if (scale_element != QD_F32 && scale_element != QD_F16 && scale_element != QD_BF16)
         return qd_fail(err, QD_INVALID, "scale_element", "must be QD_F32, QD_F16 or QD_BF16");
-    QD_TRY(qd_shape_check(&weights->shape, "weights", err));
-    QD_TRY(qd_check_solvable(scheme, signed_scales, &weights->shape, err));
-    QD_TRY(check_inputs(weights->shape.dims[1], solver->factor.lower.size, "weights", err));
-    QD_TRY(qd_tensor_check_finite(context, weights, "weights", err));
+    if (qd_dtype_has_global_scale(scheme->dtype))
+        return qd_fail(err, QD_INVALID, "dtype",
+                       "nvfp4's codes mean nothing without their global scale; get it from qd_solver_quantize_blocks");
+    qd_quant_format format = {.scheme = *scheme, .scale_element = scale_element};
+    return solve(context, solver, weights, &format, signed_scales, out, output_sqnr_db, err);
+}
 
-    qd_arena *scratch QD_SCOPED = QD_TRY_NEW(qd_arena_sibling(context->arena, err));
-    qd_solver_job job = {&(qd_context){context->kernels, scratch, context->workers}, &solver->factor,
-                         .weights = weights};
-    qd_solution solution;
-    QD_TRY(qd_solution_new(context->arena, scheme, &weights->shape, &solution, err));
-    QD_TRY(qd_solver_room_new(job.context, &weights->shape, scheme, &job.room, err));
-    QD_TRY(qd_solve(&job, &(qd_quant_format){*scheme, scale_element}, signed_scales, &solution, err));
-    *out = solution.quantized;
-    if (output_sqnr_db)
-        *output_sqnr_db = qd_decibels(solution.output.signal, solution.output.noise);
+qd_status qd_solver_quantize_blocks(const qd_context *context, const qd_solver *solver, const qd_tensor *weights,
+                                    const qd_scheme *scheme, const qd_blocks *blocks, qd_quantized *out,
+                                    float *global_scale, double *output_sqnr_db, qd_error *err)
+{
+    qd_quant_format format = qd_format_for_input(scheme, blocks, weights->element);
+    QD_TRY(solve(context, solver, weights, &format, false, out, output_sqnr_db, err));
+    *global_scale = format.blocks.global_scale;
     return QD_OK;
 }

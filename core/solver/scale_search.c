@@ -3,21 +3,40 @@
 #include <float.h>
 #include <math.h>
 
+#include "core/schemes/block_scales.h"
 #include "core/schemes/scale.h"
 
 enum { GROUPS = QD_SHORT_ROW, EVEN_TRIALS = 32, CLIPPING_TRIALS = 16, LONG_GROUP = 128 };
+
+/* The scales of a block-scaled dtype are coarse, so a few trials meet every one that is worth trying. */
+static void plan_block_trials(qd_scale_search *search)
+{
+    /* Neighbouring E4M3 scales differ by at least a sixteenth. The trials go from 0.6 of the largest code, where the
+     * block's largest weight lands below the wide gap between 4 and 6, to 1.3 of it. Powers of two go from the least
+     * that clips nothing to a quarter of that. */
+    const bool is_mx = qd_dtype_is_mx(search->format->scheme.dtype);
+    search->trial_count = is_mx ? 3 : 14;
+    search->steps[0] = search->codes.high * (is_mx ? (float)M_SQRT1_2 : 0.6F);
+    for (size_t trial = 1; trial < search->trial_count; trial++)
+        search->steps[trial] = search->steps[trial - 1] * (is_mx ? 2 : 1.0625F);
+}
 
 qd_scale_search qd_scale_search_for(const qd_quant_format *format, bool signed_scales, size_t group_length)
 {
     const qd_scheme *scheme = &format->scheme;
     qd_scale_search search = {
         .codes = qd_scheme_codes(scheme),
-        .scale_element = format->scale_element,
+        .format = format,
+        .is_block_scaled = qd_dtype_is_block_scaled(scheme->dtype),
         .is_symmetric = scheme->symmetric,
         .signed_scales = signed_scales,
         .zero_point = scheme->symmetric ? qd_symmetric_zero_point(scheme) : 0,
         .trial_count = EVEN_TRIALS,
     };
+    if (search.is_block_scaled) {
+        plan_block_trials(&search);
+        return search;
+    }
     /* A trial is the number of code steps that a group's largest magnitude is to span. At `reach` steps it lands on the
      * end of the codes; fewer leave codes unused, and more clip it. A signed scale puts that weight on the negative
      * side, which has one more code, so for int4 `reach` is then 8 and the trials run from 6.5 to 10. With more bits
@@ -62,11 +81,16 @@ static float extent_of(const qd_scale_search *search, float min, float max)
 static float trial_scale(const qd_scale_search *search, float extent, size_t trial)
 {
     const float size = fabsf(extent) / search->steps[trial];
+    if (search->is_block_scaled) {
+        float step = qd_block_scale_near(search->format, size);
+        qd_block_steps(search->format, 1, &step, &step);
+        return step;
+    }
     /* A group of zeros is exact with any scale, so it gets 1. Other scales are at least FLT_MIN, since the reciprocal
      * of a subnormal one may overflow. */
     if (extent == 0)
         return 1;
-    return copysignf(qd_round_scale(search->scale_element, size > FLT_MIN ? size : FLT_MIN), extent);
+    return copysignf(qd_round_scale(search->format->scale_element, size > FLT_MIN ? size : FLT_MIN), extent);
 }
 
 /* Puts the middle of the range on the middle of the codes, as nearly as a code can. */
@@ -80,11 +104,10 @@ bool qd_search_scales(const qd_kernels *kernels, const qd_scale_search *search, 
                       const float *importance, float *scales, float *zero_points)
 {
     float min[GROUPS] = {0}, max[GROUPS] = {0}, extents[GROUPS];
-    double least[GROUPS];
+    double least[GROUPS] = {0};
     kernels->range(&(qd_patch){.rows = length, .length = GROUPS, .strided = true}, weights, min, max);
     for (size_t group = 0; group < GROUPS; group++) {
         extents[group] = extent_of(search, min[group], max[group]);
-        least[group] = INFINITY;
         if (!isfinite(extents[group]) || !isfinite(trial_scale(search, extents[group], 0)))
             return false;
     }
@@ -103,8 +126,8 @@ bool qd_search_scales(const qd_kernels *kernels, const qd_scale_search *search, 
         kernels->weighted_errors(&plan, length, weights, importance, errors);
         for (size_t group = 0; group < GROUPS; group++) {
             const double error = (double)errors[group] * scale[group] * scale[group];
-            if (error < least[group]) {
-                least[group] = error;
+            if (error < least[group] || trial == 0) {
+                least[group] = fmin(error, INFINITY); /* A NaN becomes infinite, and so loses to any later trial. */
                 scales[group] = scale[group];
                 zero_points[group] = zero_point[group];
             }

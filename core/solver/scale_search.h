@@ -9,7 +9,8 @@ enum { QD_MOST_TRIALS = 50 };
 
 typedef struct qd_scale_search {
     qd_plan codes; /* The lowest and highest code, and the rounding. */
-    qd_element scale_element;
+    const qd_quant_format *format;
+    bool is_block_scaled;
     bool is_symmetric;
     bool signed_scales;
     float zero_point; /* Of a symmetric scheme. */
@@ -19,10 +20,12 @@ typedef struct qd_scale_search {
     float steps[QD_MOST_TRIALS];
 } qd_scale_search;
 
+/* The search borrows `format`. */
 qd_scale_search qd_scale_search_for(const qd_quant_format *format, bool signed_scales, size_t group_length);
 
 /* Searches for QD_SHORT_ROW groups at once. `weights` has `length` rows, with a column for each group, and `importance`
- * has a number for each row. Returns false if a scale would overflow its type. */
+ * has a number for each row. Under a global scale, `scales` gets the steps (see core/schemes/block_scales.h). Returns
+ * false if a scale would overflow its type. */
 bool qd_search_scales(const qd_kernels *kernels, const qd_scale_search *search, size_t length, const float *weights,
                       const float *importance, float *scales, float *zero_points);
 

@@ -12,6 +12,9 @@
 #include <string.h>
 
 #include "core/convert.h"
+#include "core/schemes/block_scales.h"
+#include "core/schemes/extremes.h"
+#include "core/schemes/scale.h"
 #include "core/solver/scale_search.h"
 #include "core/split.h"
 
@@ -53,6 +56,8 @@ typedef struct sweep {
     const float *restored;
     qd_scale_search search;
     size_t group_length, groups; /* Of one row. */
+    /* If not 0, this many rows share each scale, and `out` has the scales before the sweep begins. */
+    size_t shared_rows;
     const qd_quantized *out;
     _Atomic size_t next_band;
 } sweep;
@@ -67,9 +72,16 @@ typedef struct band {
     band_result *result;
 } band;
 
-qd_status qd_check_solvable(const qd_scheme *scheme, bool signed_scales, const qd_shape *shape, qd_error *err)
+/* Whether a scale covers a tile or the whole matrix, and not a row or a part of one. */
+static bool spans_rows(const qd_quant_format *format)
 {
-    QD_TRY(qd_scheme_check_scaled(scheme, err));
+    return format->scheme.axis_count == 0 && format->scheme.block_size == 0;
+}
+
+qd_status qd_check_solvable(const qd_quant_format *format, bool signed_scales, const qd_shape *shape, qd_error *err)
+{
+    const qd_scheme *scheme = &format->scheme;
+    QD_TRY(qd_format_check_scaled(format, err));
     if (shape->rank != 2 || qd_shape_count(shape) == 0)
         return qd_fail(err, QD_INVALID, "input", "has shape %s, and gptq solves a matrix of [outputs, inputs]",
                        qd_shape_text(shape).text);
@@ -82,9 +94,11 @@ qd_status qd_check_solvable(const qd_scheme *scheme, bool signed_scales, const q
         return qd_fail(err, QD_INVALID, "symmetric", "%s has no zero point; leave this out",
                        qd_dtype_name(scheme->dtype));
     const qd_scheme wanted = {.axis_count = 1, .axes = {scheme->block_size != 0}};
-    if (!qd_same_axes(scheme, &wanted, 2) && (scheme->block_size == 0 || scheme->axis_count != 0))
-        return qd_fail(err, QD_INVALID, "axis",
-                       "gptq gives a scale to each row, or to each block of a row; use axis=0, or block_size alone");
+    if (spans_rows(format) ? scheme->dtype.kind != QD_DTYPE_FLOAT8_E4M3FN
+                           : scheme->axis_count != 0 && !qd_same_axes(scheme, &wanted, 2))
+        return qd_fail(err, QD_INVALID, qd_format_has_tiles(format) ? "block_size" : "axis",
+                       "gptq gives a scale to each row, or to each block of a row, and only float8_e4m3fn may share "
+                       "one among rows; use axis=0, or block_size alone");
     if (signed_scales && !qd_gains_from_signed_scales(scheme))
         return qd_fail(err, QD_INVALID, "signed_scales",
                        "gain only for a symmetric int dtype without narrow_range; leave this out");
@@ -96,9 +110,11 @@ double qd_solve_operations(const qd_shape *shape)
     return 2 * (double)qd_shape_count(shape) * (double)shape->dims[1];
 }
 
-static size_t group_length_of(const qd_scheme *scheme, size_t inputs)
+static size_t group_length_of(const qd_quant_format *format, size_t inputs)
 {
-    return scheme->block_size != 0 ? qd_min_size(scheme->block_size, inputs) : inputs;
+    const qd_shape *tile = &format->blocks.tile;
+    const size_t length = tile->rank > 0 ? tile->dims[tile->rank - 1] : format->scheme.block_size;
+    return length != 0 ? qd_min_size(length, inputs) : inputs;
 }
 
 static size_t lanes_for(size_t rows)
@@ -106,13 +122,13 @@ static size_t lanes_for(size_t rows)
     return qd_divide_up(qd_min_size(rows, BAND_ROWS), PANEL_ROWS) * PANEL_ROWS;
 }
 
-qd_status qd_solver_room_new(const qd_context *context, const qd_shape *largest, const qd_scheme *scheme,
+qd_status qd_solver_room_new(const qd_context *context, const qd_shape *largest, const qd_quant_format *format,
                              qd_solver_room **out, qd_error *err)
 {
     qd_arena *arena = context->arena;
     const size_t inputs = largest->dims[1], lanes = lanes_for(largest->dims[0]);
     const size_t bands = qd_divide_up(largest->dims[0], BAND_ROWS);
-    const size_t groups = scheme ? qd_divide_up(inputs, group_length_of(scheme, inputs)) : 0;
+    const size_t groups = format ? qd_divide_up(inputs, group_length_of(format, inputs)) : 0;
     const size_t threads = qd_min_size(bands, context->workers ? qd_max_size(1, context->workers->threads) : 1);
     qd_solver_room *room = *out = QD_TRY_NEW(qd_arena_alloc(arena, 1, sizeof *room, err));
     room->bands = QD_TRY_NEW(qd_arena_alloc(arena, threads, sizeof *room->bands, err));
@@ -123,18 +139,20 @@ qd_status qd_solver_room_new(const qd_context *context, const qd_shape *largest,
     for (band_room *own = room->bands; own < room->bands + threads; own++) {
         own->lines = QD_TRY_NEW(qd_arena_alloc(arena, inputs * 2 * lanes, sizeof(float), err));
         own->carried = QD_TRY_NEW(qd_arena_alloc(arena, inputs * 2 * lanes, sizeof(float), err));
-        own->codes = QD_TRY_NEW(qd_arena_alloc(arena, scheme ? inputs * lanes : 0, 1, err));
+        own->codes = QD_TRY_NEW(qd_arena_alloc(arena, format ? inputs * lanes : 0, 1, err));
         own->scales = QD_TRY_NEW(qd_arena_alloc(arena, groups * lanes, sizeof(float), err));
         own->zero_points = QD_TRY_NEW(qd_arena_alloc(arena, groups * lanes, sizeof(float), err));
     }
     return QD_OK;
 }
 
-qd_status qd_solution_new(qd_arena *arena, const qd_scheme *scheme, const qd_shape *shape, qd_solution *out,
+qd_status qd_solution_new(qd_arena *arena, const qd_quant_format *format, const qd_shape *shape, qd_solution *out,
                           qd_error *err)
 {
-    qd_shape groups;
-    QD_TRY(qd_scheme_scale_shape(scheme, shape, &groups, err));
+    const qd_scheme *scheme = &format->scheme;
+    qd_layout layout;
+    QD_TRY(qd_format_layout(format, shape, &layout, err));
+    const qd_shape groups = layout.group_shape;
     *out = (qd_solution){.quantized = {.scheme = *scheme, .shape = *shape}};
     qd_quantized *quantized = &out->quantized;
     QD_TRY_NEW(qd_tensor_new(arena, qd_dtype_element(scheme->dtype), shape, &quantized->values, err));
@@ -179,6 +197,17 @@ static bool search_panel(const band *own, const float *panel, size_t lane)
     return true;
 }
 
+static void copy_shared_scales(const band *own)
+{
+    const sweep *work = own->work;
+    const float *scales = work->out->scale.data;
+    for (size_t lane = 0; lane < own->lanes; lane++) {
+        const size_t first = (own->first + qd_min_size(lane, own->rows - 1)) / work->shared_rows * work->groups;
+        for (size_t group = 0; group < work->groups; group++)
+            own->room.scales[group * own->lanes + lane] = scales[first + group];
+    }
+}
+
 /* Puts the weights in the lines. Then it either chooses the scales, or puts in the errors of the given codes. */
 static bool load_band(const band *own)
 {
@@ -190,7 +219,7 @@ static bool load_band(const band *own)
             memcpy(line_at(own, own->room.lines, job->room->positions[input]) + own->lanes + lane,
                    panel + input * PANEL_ROWS, PANEL_ROWS * sizeof *panel);
         if (!own->work->restored) {
-            if (!search_panel(own, panel, lane))
+            if (!own->work->shared_rows && !search_panel(own, panel, lane))
                 return false;
             continue;
         }
@@ -201,6 +230,8 @@ static bool load_band(const band *own)
                 errors[row] = errors[own->lanes + row] - panel[input * PANEL_ROWS + row];
         }
     }
+    if (own->work->shared_rows)
+        copy_shared_scales(own);
     memset(own->room.carried, 0, inputs * 2 * own->lanes * sizeof(float));
     return true;
 }
@@ -285,10 +316,12 @@ static void store_band(const band *own)
         for (size_t row = 0; row < own->rows; row++)
             for (size_t input = start; input < qd_min_size(start + RUN, inputs); input++)
                 codes[row * inputs + input] = own->room.codes[work->job->room->positions[input] * own->lanes + row];
-    for (size_t row = 0; row < own->rows; row++) {
+    for (size_t row = 0; !work->shared_rows && row < own->rows; row++) {
         for (size_t group = 0; group < work->groups; group++) {
             const size_t from = group * own->lanes + row, to = (own->first + row) * work->groups + group;
-            ((float *)work->out->scale.data)[to] = own->room.scales[from];
+            ((float *)work->out->scale.data)[to] =
+                work->search.is_block_scaled ? qd_block_scale_near(work->search.format, own->room.scales[from])
+                                             : own->room.scales[from];
             ((uint8_t *)work->out->zero_point.data)[to] = (uint8_t)(int)own->room.zero_points[from];
         }
     }
@@ -358,10 +391,29 @@ static qd_status run_sweep(sweep *work, qd_report *report, qd_output_error *outp
     return QD_OK;
 }
 
+/* A group that spans rows gets the scale that rounding would give it. Its codes are 8-bit floats, which are equally
+ * precise under any scale that clips nothing, so a search among thousands of weights would gain next to nothing. */
+static qd_status choose_shared_scales(sweep *work, const qd_quant_format *format, qd_error *err)
+{
+    const qd_solver_job *job = work->job;
+    qd_arena *scratch QD_SCOPED = QD_TRY_NEW(qd_arena_sibling(job->context->arena, err));
+    const qd_context context = {job->context->kernels, scratch, job->context->workers};
+    qd_layout layout;
+    qd_extremes range;
+    qd_scaling scaling;
+    QD_TRY(qd_format_layout(format, &job->weights->shape, &layout, err));
+    QD_TRY(qd_extremes_of(&context, &layout, job->weights, "input", &range, err));
+    QD_TRY(qd_scaling_for_format(scratch, format, layout.groups, range.min, range.max, &scaling, err));
+    memcpy((void *)work->out->scale.data, scaling.scale, layout.groups * sizeof(float));
+    memset((void *)work->out->zero_point.data, 0, layout.groups);
+    work->shared_rows = layout.blocks[0];
+    return QD_OK;
+}
+
 qd_status qd_solve(const qd_solver_job *job, const qd_quant_format *format, bool signed_scales, qd_solution *out,
                    qd_error *err)
 {
-    const size_t inputs = job->factor->lower.size, group_length = group_length_of(&format->scheme, inputs);
+    const size_t inputs = job->factor->lower.size, group_length = group_length_of(format, inputs);
     sweep work = {
         .job = job,
         .search = qd_scale_search_for(format, signed_scales, group_length),
@@ -369,6 +421,8 @@ qd_status qd_solve(const qd_solver_job *job, const qd_quant_format *format, bool
         .groups = qd_divide_up(inputs, group_length),
         .out = &out->quantized,
     };
+    if (spans_rows(format))
+        QD_TRY(choose_shared_scales(&work, format, err));
     return run_sweep(&work, &out->report, &out->output, err);
 }
 

@@ -12,7 +12,8 @@ typedef struct qd_output_error {
     double noise;
 } qd_output_error;
 
-/* Room for some threads to work on matrices of one width. Having it, a solve allocates nothing. */
+/* Room for some threads to work on matrices of one width. A solve allocates nothing else, but for the ranges of groups
+ * that span rows. */
 typedef struct qd_solver_room qd_solver_room;
 
 typedef struct qd_solution {
@@ -27,20 +28,20 @@ static inline bool qd_gains_from_signed_scales(const qd_scheme *scheme)
     return scheme->symmetric && scheme->dtype.kind == QD_DTYPE_INT && !scheme->narrow_range;
 }
 
-/* QD_INVALID unless the solver can choose codes of `scheme`, with negative scales allowed if `signed_scales`, for a
+/* QD_INVALID unless the solver can choose codes of `format`, with negative scales allowed if `signed_scales`, for a
  * tensor of `shape`. */
-qd_status qd_check_solvable(const qd_scheme *scheme, bool signed_scales, const qd_shape *shape, qd_error *err);
+qd_status qd_check_solvable(const qd_quant_format *format, bool signed_scales, const qd_shape *shape, qd_error *err);
 
 /* About how many floating-point operations a matrix takes, whether it is solved or measured. */
 double qd_solve_operations(const qd_shape *shape);
 
 /* Makes room in the context's arena for matrices with the columns of the shape `largest`, and at most its rows. They
- * are solved for `scheme`, or only measured if that is NULL. */
-qd_status qd_solver_room_new(const qd_context *context, const qd_shape *largest, const qd_scheme *scheme,
+ * are solved for `format`, or only measured if that is NULL. */
+qd_status qd_solver_room_new(const qd_context *context, const qd_shape *largest, const qd_quant_format *format,
                              qd_solver_room **out, qd_error *err);
 
 /* Allocates the tensors that qd_solve fills. */
-qd_status qd_solution_new(qd_arena *arena, const qd_scheme *scheme, const qd_shape *shape, qd_solution *out,
+qd_status qd_solution_new(qd_arena *arena, const qd_quant_format *format, const qd_shape *shape, qd_solution *out,
                           qd_error *err);
 
 typedef struct qd_solver_job {
@@ -51,7 +52,8 @@ typedef struct qd_solver_job {
     const qd_tensor *weights;  /* A finite matrix of any element, with a column for each of the factor's inputs. */
 } qd_solver_job;
 
-/* The result does not depend on the number of threads. QD_NOT_FINITE if the weights are so large that it overflows. */
+/* `format` must have its global scale, if the dtype has one. The result does not depend on the number of threads.
+ * QD_NOT_FINITE if the weights are so large that it overflows. */
 qd_status qd_solve(const qd_solver_job *job, const qd_quant_format *format, bool signed_scales, qd_solution *out,
                    qd_error *err);
 

@@ -55,7 +55,7 @@ static qd_status for_each_slab(set_work *work, slab_step step, qd_error *err)
         slab_work slab = {.context = *work->context, .index = qd_tiling_member(job->tiling, work->set, member)};
         const qd_slab place = qd_tiling_slab(job->tiling, slab.index);
         slab.tensor = (qd_tensor){.element = job->element, .shape = place.shape};
-        QD_TRY(qd_scheme_layout(&job->format->scheme, &place.shape, &slab.layout, err));
+        QD_TRY(qd_format_layout(job->format, &place.shape, &slab.layout, err));
         slab.layout.whole = &job->tiling->shape;
         slab.layout.start = place.start;
         QD_TRY(job->read(job->state, slab.index, &slab.tensor.data, err));
@@ -107,7 +107,7 @@ static qd_status scale_groups(const set_work *work, qd_arena *arena, const float
     if (status != QD_NOT_FINITE)
         return status;
     qd_layout whole;
-    QD_TRY(qd_scheme_layout(&format->scheme, &work->job->tiling->shape, &whole, err));
+    QD_TRY(qd_format_layout(format, &work->job->tiling->shape, &whole, err));
     size_t group = 0;
     while (group < work->groups && qd_scaling_for_format(arena, format, 1, min + group, max + group, out, err) == QD_OK)
         group++;
@@ -155,7 +155,7 @@ static qd_status round_trip(const set_work *work, const slab_work *slab, size_t 
     QD_TRY(scale_groups(work, arena, min, max, &scaling, err));
     /* Stored codes are read back by multiplying with the scale. pytorch_quantization's fake quantization divides
      * instead, so the plan is changed to measure the error that a reader will really get. */
-    scaling.plan.step = scaling.scale;
+    scaling.plan.step = scaling.plan.divide_by_step ? scaling.scale : scaling.plan.step;
     scaling.plan.divide_by_step = false;
     return qd_plan_fake_quantize(&(qd_plan_job){&slab->context, &scaling.plan, &slab->layout, "input"}, x, y, NULL,
                                  err);
@@ -241,8 +241,10 @@ qd_status qd_quantize_slab_set(const qd_context *context, const qd_slab_job *job
     const qd_context alone = {context->kernels, scratch, NULL};
     const qd_slab first = qd_tiling_slab(job->tiling, qd_tiling_member(job->tiling, set, 0));
     set_work work = {.context = &alone, .job = job, .set = set, .first_element = first.start, .report = report};
-    QD_TRY(qd_scheme_scale_shape(&job->format->scheme, &first.shape, &work.group_shape, err));
-    work.groups = qd_shape_count(&work.group_shape);
+    qd_layout layout;
+    QD_TRY(qd_format_layout(job->format, &first.shape, &layout, err));
+    work.group_shape = layout.group_shape;
+    work.groups = layout.groups;
     QD_TRY(qd_extremes_init(scratch, work.groups, false, &work.extremes, err));
     QD_TRY(for_each_slab(&work, extend_extremes, err));
     if (job->method == QD_CLIP_MSE)

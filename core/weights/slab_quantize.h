@@ -15,7 +15,7 @@ typedef enum qd_clip_method {
 } qd_clip_method;
 
 typedef struct qd_slab_job {
-    const qd_quant_format *format;
+    const qd_quant_format *format; /* With its global scale, if the dtype has one. */
     const qd_tiling *tiling;
     qd_element element;
     qd_clip_method method;

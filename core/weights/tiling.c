@@ -1,7 +1,5 @@
 #include "core/weights/tiling.h"
 
-#include "core/schemes/scheme.h"
-
 /* Cuts the last cut dimension into ranges of at most `room` indices. A range is a whole number of groups, each
  * `group` indices long, or a part of one group if a whole one does not fit. */
 static void cut_ranges(qd_tiling *tiling, size_t room, size_t group)
@@ -14,11 +12,12 @@ static void cut_ranges(qd_tiling *tiling, size_t room, size_t group)
         length / tiling->span * tiling->sharing[level] + qd_divide_up(length % tiling->span, tiling->step);
 }
 
-qd_status qd_tiling_new(const qd_scheme *scheme, const qd_shape *shape, size_t limit, qd_tiling *out, qd_error *err)
+qd_status qd_tiling_new(const qd_quant_format *format, const qd_shape *shape, size_t limit, qd_tiling *out,
+                        qd_error *err)
 {
     qd_layout layout;
-    QD_TRY(qd_scheme_check(scheme, err));
-    QD_TRY(qd_scheme_layout(scheme, shape, &layout, err));
+    QD_TRY(qd_format_check(format, err));
+    QD_TRY(qd_format_layout(format, shape, &layout, err));
     *out = (qd_tiling){.shape = *shape};
     size_t inner = qd_shape_count(shape);
     if (inner == 0)

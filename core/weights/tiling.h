@@ -9,8 +9,7 @@
 #ifndef QD_CORE_WEIGHTS_TILING_H
 #define QD_CORE_WEIGHTS_TILING_H
 
-#include "core/tensor.h"
-#include "quantd/scheme.h"
+#include "core/schemes/quant_format.h"
 
 typedef struct qd_tiling {
     qd_shape shape;
@@ -33,8 +32,10 @@ typedef struct qd_slab {
     size_t set;
 } qd_slab;
 
-/* Plans slabs of at most `limit` elements. An empty tensor has none. Fails as qd_scheme_scale_shape does. */
-qd_status qd_tiling_new(const qd_scheme *scheme, const qd_shape *shape, size_t limit, qd_tiling *out, qd_error *err);
+/* Plans slabs of at most `limit` elements. An empty tensor has none. Fails as qd_format_check and qd_format_layout do.
+ */
+qd_status qd_tiling_new(const qd_quant_format *format, const qd_shape *shape, size_t limit, qd_tiling *out,
+                        qd_error *err);
 
 qd_slab qd_tiling_slab(const qd_tiling *tiling, size_t index);
 

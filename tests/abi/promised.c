@@ -6,6 +6,7 @@
 #include <stddef.h>
 
 #include "quantd/arena.h"
+#include "quantd/blocks.h"
 #include "quantd/calibrator.h"
 #include "quantd/context.h"
 #include "quantd/error.h"
@@ -81,11 +82,21 @@ NUMBER(QD_DTYPE_FLOAT8_E4M3FN, 2);
 NUMBER(QD_DTYPE_FLOAT8_E5M2, 3);
 NUMBER(QD_DTYPE_FLOAT4_E2M1FN, 4);
 NUMBER(QD_DTYPE_BINARY, 5);
+NUMBER(QD_DTYPE_NVFP4, 6);
+NUMBER(QD_DTYPE_MXFP4, 7);
+NUMBER(QD_DTYPE_MXFP8, 8);
 
 ENUM(qd_convention);
 NUMBER(QD_ONNX, 0);
 NUMBER(QD_PYTORCH, 1);
 NUMBER(QD_PYTORCH_QUANTIZATION, 2);
+NUMBER(QD_COMPRESSED_TENSORS, 3);
+NUMBER(QD_MODELOPT, 4);
+NUMBER(QD_TORCHAO, 5);
+
+ENUM(qd_scaling_mode);
+NUMBER(QD_SCALING_FLOOR, 0);
+NUMBER(QD_SCALING_RCEIL, 1);
 
 ENUM(qd_calibration_method);
 NUMBER(QD_CALIBRATE_MAX, 0);
@@ -168,6 +179,11 @@ MEMBER(qd_gradients, input, 0, qd_tensor);
 MEMBER(qd_gradients, scale, 152, qd_tensor);
 MEMBER(qd_gradients, zero_point, 304, qd_tensor);
 
+STRUCT(qd_blocks, 144, {0}, 0, 0);
+MEMBER(qd_blocks, tile, 0, qd_shape);
+MEMBER(qd_blocks, scaling_mode, 136, qd_scaling_mode);
+MEMBER(qd_blocks, global_scale, 140, float);
+
 STRUCT(qd_calibrator_settings, 120, {0}, 0, 0, 0, 0);
 MEMBER(qd_calibrator_settings, scheme, 0, qd_scheme);
 MEMBER(qd_calibrator_settings, method, 96, qd_calibration_method);
@@ -210,6 +226,14 @@ void qd_calibrator_free(qd_calibrator *calibrator);
 const char *qd_version(void);
 qd_status qd_dequantize_signed(const qd_context *context, const qd_quantized *quantized, qd_tensor *output,
                                qd_error *err);
+qd_status qd_quantize_blocks(const qd_context *context, const qd_tensor *input, const qd_scheme *scheme,
+                             const qd_blocks *blocks, const qd_range *range, const qd_quantize_options *options,
+                             qd_quantized *out, float *global_scale, qd_error *err);
+qd_status qd_dequantize_blocks(const qd_context *context, const qd_quantized *quantized, const qd_blocks *blocks,
+                               qd_tensor *output, qd_error *err);
+qd_status qd_fake_quantize_blocks(const qd_context *context, const qd_tensor *input, const qd_scheme *scheme,
+                                  const qd_blocks *blocks, const qd_range *range, qd_report *report, qd_tensor *output,
+                                  qd_error *err);
 
 /* The functions from here on are in libquantd-solver. */
 qd_status qd_moments_new(size_t inputs, qd_moments **out, qd_error *err);
@@ -222,3 +246,6 @@ double qd_solver_damping(const qd_solver *solver);
 qd_status qd_solver_quantize(const qd_context *context, const qd_solver *solver, const qd_tensor *weights,
                              const qd_scheme *scheme, qd_element scale_element, bool signed_scales, qd_quantized *out,
                              double *output_sqnr_db, qd_error *err);
+qd_status qd_solver_quantize_blocks(const qd_context *context, const qd_solver *solver, const qd_tensor *weights,
+                                    const qd_scheme *scheme, const qd_blocks *blocks, qd_quantized *out,
+                                    float *global_scale, double *output_sqnr_db, qd_error *err);

@@ -10,6 +10,8 @@ from support.daemon import Daemon
 
 FILES = sorted(Path(__file__).parent.glob("*.jsonl"))
 CASES = [json.loads(line) for file in FILES for line in file.read_text().splitlines()]
+# These cases record every zero as 0.0, whatever its sign. Their packed codes, and tests/peers, do hold the signs.
+WITHOUT_SIGNED_ZEROS = "block-"
 
 
 @pytest.fixture(scope="module", params=["scalar", "best"])
@@ -65,7 +67,8 @@ def test_case(daemon, session, case):
             assert reply.refused(reply.status)["detail"], where
             # A 404 or 405 for a call that names no session would mean that the case has a mistyped route.
             assert reply.status not in (404, 405) or step != template, where
-        answer = json.loads(reply.body or b"{}", parse_constant=pytest.fail)
+        read_float = (lambda text: float(text) + 0.0) if case["id"].startswith(WITHOUT_SIGNED_ZEROS) else float
+        answer = json.loads(reply.body or b"{}", parse_constant=pytest.fail, parse_float=read_float)
         tolerances = step.get("tolerance", case.get("tolerance", {}))
         assert list(mismatches(answer, step.get("expect", {}), tolerances)) == [], where
 

@@ -96,6 +96,7 @@ static qd_plan some_plan(test_case *made, test_random *random)
     plan.signed_zeros = one_in(random, 2);
     plan.after = integers ? perhaps_array(made, random, some_integer) : NULL;
     plan.zero = perhaps_array(made, random, some_integer);
+    plan.quirks = integers || one_in(random, 4) ? 0 : (unsigned)random_below(random, (size_t)2 * QD_TIES_TOWARD_ZERO);
     if (one_in(random, 2))
         return plan;
 
@@ -168,6 +169,8 @@ test_case make_case(qd_arena *arena, test_random *random, size_t length)
 {
     test_case made = {.arena = arena};
     made.patch.rows = one_in(random, 2) ? 1 : random_below(random, 10);
+    if (length == QD_HALF_ROW) /* These have loops of their own, some of which take many rows at once. */
+        made.patch.rows = random_below(random, 70);
     made.patch.length = length;
     made.patch.group = 1 + random_below(random, 3);
     made.patch.strided = one_in(random, 2);

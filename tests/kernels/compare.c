@@ -13,7 +13,15 @@
 #define CHECKED_ON "this CPU"
 #endif
 
-enum { POISON = 0xa5, GUARD = 192, SHORT_LENGTHS = 131, CASES_PER_LENGTH = 24, LONG_CASES = 150, LONGEST = 3000 };
+enum {
+    POISON = 0xa5,
+    GUARD = 192,
+    SHORT_LENGTHS = 131,
+    CASES_PER_LENGTH = 24,
+    HALF_ROW_CASES = 300,
+    LONG_CASES = 150,
+    LONGEST = 3000
+};
 
 /* A kernel's results go in `out`, which has room for this, and is poisoned. Its first bytes may be unaligned. */
 static size_t room_for(const test_case *c)
@@ -68,6 +76,12 @@ static uint64_t run_range_skipping(const qd_kernels *kernels, const test_case *c
     start_range(c, min, max);
     const size_t skipped = kernels->range_skipping(&c->patch, c->x, min, max);
     return 1 + skipped + kernels->range_skipping(&c->patch, c->raw, min, max);
+}
+
+static uint64_t run_magnitudes(const qd_kernels *kernels, const test_case *c, void *out)
+{
+    const size_t length = QD_HALF_ROW * (1 + c->n % 3);
+    return kernels->magnitudes(c->n / length, length, c->x, out);
 }
 
 static uint64_t run_quantize(const qd_kernels *kernels, const test_case *c, void *out)
@@ -208,6 +222,7 @@ static const struct {
     {"all_finite", run_all_finite},
     {"range", run_range},
     {"range_skipping", run_range_skipping},
+    {"magnitudes", run_magnitudes},
     {"quantize", run_quantize},
     {"quantize, symmetric", run_symmetric},
     {"dequantize", run_dequantize},
@@ -254,14 +269,17 @@ static bool agrees(const qd_kernels *kernels, const test_case *c, test_random *r
 static bool table_agrees(const qd_kernels *kernels, uint64_t seed)
 {
     test_random random = {seed};
-    const size_t short_cases = (size_t)SHORT_LENGTHS * CASES_PER_LENGTH, cases = short_cases + LONG_CASES;
+    const size_t short_cases = (size_t)SHORT_LENGTHS * CASES_PER_LENGTH,
+                 cases = short_cases + LONG_CASES + HALF_ROW_CASES;
     size_t compared[QD_COUNT(checks)] = {0};
     for (size_t i = 0; i < cases; i++) {
         qd_error err;
         qd_arena *arena = qd_arena_new(NULL, &err);
         if (!arena)
             return false;
-        const size_t length = i < short_cases ? i / CASES_PER_LENGTH : SHORT_LENGTHS + random_below(&random, LONGEST);
+        const size_t length = i < short_cases                ? i / CASES_PER_LENGTH
+                              : i < short_cases + LONG_CASES ? SHORT_LENGTHS + random_below(&random, LONGEST)
+                                                             : QD_HALF_ROW;
         const test_case c = make_case(arena, &random, length);
         const bool same = agrees(kernels, &c, &random, compared);
         qd_arena_free(arena);

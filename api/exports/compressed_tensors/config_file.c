@@ -48,41 +48,33 @@ qd_status qd_read_model_config(qd_checkpoint *checkpoint, qd_error *err)
     return QD_OK;
 }
 
-static qd_value *put_codes(qd_value *codes, const qd_scheme *scheme, bool is_dynamic, const char *strategy)
+/* Whether transformers must turn the codes into floats while it loads. An encoder-decoder model's code reads its
+ * layers' float weights directly. Block-scaled codes otherwise become bfloat16, on which a model of another type fails.
+ * But a loader that dequantizes takes one scheme for all layers, and leaves inputs and the cache in float, so that
+ * fault is cured only if nothing else is lost. */
+static bool dequantizes(const qd_checkpoint *checkpoint, size_t groups)
 {
-    qd_put_int(codes, "num_bits", scheme->dtype.bits);
-    qd_put_text(codes, "type", scheme->dtype.kind == QD_DTYPE_INT ? "int" : "float");
-    qd_put_bool(codes, "symmetric", scheme->symmetric);
-    qd_put_bool(codes, "dynamic", is_dynamic);
-    qd_put_text(codes, "strategy", strategy);
-    return codes;
+    const qd_weight *first = checkpoint->first;
+    const bool loses_nothing =
+        groups == 1 && !checkpoint->has_kv_cache && qd_input_mode_of(checkpoint, first) == QD_INPUT_FLOAT;
+    return checkpoint->is_encoder_decoder ||
+           (loses_nothing && qd_dtype_is_block_scaled(first->format.scheme.dtype) && first->element != QD_BF16);
 }
 
 static qd_status put_config(qd_arena *arena, qd_value *config, const qd_checkpoint *checkpoint, qd_error *err)
 {
-    const qd_scheme *scheme = &checkpoint->first->format.scheme;
-    const char *unpacked = scheme->dtype.kind == QD_DTYPE_INT ? "int-quantized" : "float-quantized";
-    const char *format = qd_checkpoint_is_packed(checkpoint) ? "pack-quantized" : unpacked;
     qd_put_text(config, "quant_method", "compressed-tensors");
     qd_put_text(config, "quantization_status", "compressed");
-    qd_put_text(config, "format", format);
-    /* An encoder-decoder model's code reads its layers' float weights directly, so transformers must dequantize them
-     * while it loads. */
-    if (checkpoint->is_encoder_decoder)
+    size_t groups = 0;
+    QD_TRY(qd_put_config_groups(arena, config, checkpoint, &groups, err));
+    if (groups > 1 && checkpoint->is_encoder_decoder && !checkpoint->is_vllm_only)
+        return qd_fail(
+            err, QD_CONFLICT, "compressed-tensors",
+            "the schemes are mixed, and transformers loads an encoder-decoder model by one scheme; store all "
+            "weights alike, or say vllm_only=true");
+    if (dequantizes(checkpoint, groups))
         qd_put_bool(config, "dequantize", true);
-    QD_TRY(qd_put_ignored(arena, qd_put_array(config, "ignore"), checkpoint, err));
-
-    qd_value *group = qd_put_object(qd_put_object(config, "config_groups"), "group_0");
-    qd_put_text(qd_put_array(group, "targets"), NULL, "Linear");
-    qd_put_text(group, "format", format);
-    if (checkpoint->per_token)
-        put_codes(qd_put_object(group, "input_activations"), scheme, true, "token");
-    else
-        qd_put_null(group, "input_activations");
-    qd_value *weights =
-        put_codes(qd_put_object(group, "weights"), scheme, false, scheme->block_size ? "group" : "channel");
-    qd_put_int_or_null(weights, "group_size", scheme->block_size != 0, (int64_t)scheme->block_size);
-    return QD_OK;
+    return qd_put_ignored(arena, qd_put_array(config, "ignore"), checkpoint, err);
 }
 
 qd_status qd_send_config_file(const qd_checkpoint *checkpoint, bool merges, qd_error *err)

@@ -6,7 +6,7 @@
 #include "api/exports/compressed_tensors/checkpoint.h"
 #include "api/formats/write.h"
 
-static qd_status append_escaped(qd_buffer *pattern, const char *text, size_t length, qd_error *err)
+qd_status qd_append_escaped(qd_buffer *pattern, const char *text, size_t length, qd_error *err)
 {
     for (size_t i = 0; i < length; i++) {
         QD_TRY(qd_json_append_raw(pattern, strchr("\\.^$*+?()[]{}|", text[i]) ? "\\" : "", err));
@@ -27,7 +27,7 @@ static qd_status put_heads(qd_arena *arena, qd_value *ignore, const qd_checkpoin
         if (weight->kept || qd_block_number(weight->name))
             continue;
         QD_TRY(qd_json_append_raw(&pattern, "|", err));
-        QD_TRY(append_escaped(&pattern, qd_layer_name(weight), strcspn(qd_layer_name(weight), "."), err));
+        QD_TRY(qd_append_escaped(&pattern, qd_layer_name(weight), strcspn(qd_layer_name(weight), "."), err));
     }
     QD_TRY(qd_buffer_append(&pattern, ")$).+", sizeof ")$).+", err));
     qd_put_text(ignore, NULL, (const char *)pattern.data);
@@ -52,26 +52,34 @@ static qd_status matches_quantized(const qd_checkpoint *checkpoint, const char *
     return QD_OK;
 }
 
-/* Adds a pattern for the module that the first `length` bytes of `name` spell, and for all that is in it. Wrappers,
- * which are parts of a name such as `model.`, are optional in the pattern, because transformers adds and removes them
- * as it loads: LLaVA's language_model.model.layers becomes model.language_model.layers. */
-static qd_status put_branch(qd_arena *arena, qd_value *ignore, const qd_checkpoint *checkpoint, const char *name,
-                            size_t length, qd_error *err)
+/* Wrappers, which are parts of a name such as `model.`, are optional in the pattern, because transformers adds and
+ * removes them as it loads: LLaVA's language_model.model.layers becomes model.language_model.layers. */
+qd_status qd_append_module_pattern(qd_buffer *pattern, const char *name, size_t length, size_t *tail, qd_error *err)
 {
-    qd_buffer pattern = {.arena = arena};
-    QD_TRY(qd_json_append_raw(&pattern, "re:((model|language_model|transformer)\\.)*", err));
-    bool has_begun = false, is_too_wide = false;
-    size_t tail = 0; /* Where the last wrapper ends. */
+    QD_TRY(qd_json_append_raw(pattern, "re:((model|language_model|transformer)\\.)*", err));
+    bool has_begun = false;
+    *tail = 0;
     for (size_t at = 0, size; at < length; at += size) {
         size = qd_min_size(strcspn(name + at, ".") + 1, length - at);
         const bool is_wrapper = at + size < length && (strncmp(name + at, "model.", size) == 0 ||
                                                        (has_begun && strncmp(name + at, "vision_model.", size) == 0));
-        QD_TRY(qd_json_append_raw(&pattern, is_wrapper ? "(" : "", err));
-        QD_TRY(append_escaped(&pattern, name + at, size, err));
-        QD_TRY(qd_json_append_raw(&pattern, is_wrapper ? ")?" : "", err));
+        QD_TRY(qd_json_append_raw(pattern, is_wrapper ? "(" : "", err));
+        QD_TRY(qd_append_escaped(pattern, name + at, size, err));
+        QD_TRY(qd_json_append_raw(pattern, is_wrapper ? ")?" : "", err));
         has_begun |= !is_wrapper;
-        tail = is_wrapper ? at + size : tail;
+        *tail = is_wrapper ? at + size : *tail;
     }
+    return QD_OK;
+}
+
+/* Adds a pattern for the module that the first `length` bytes of `name` spell, and for all that is in it. */
+static qd_status put_branch(qd_arena *arena, qd_value *ignore, const qd_checkpoint *checkpoint, const char *name,
+                            size_t length, qd_error *err)
+{
+    qd_buffer pattern = {.arena = arena};
+    size_t tail = 0;
+    bool is_too_wide = false;
+    QD_TRY(qd_append_module_pattern(&pattern, name, length, &tail, err));
     QD_TRY(qd_buffer_append(&pattern, "(\\.|$)", sizeof "(\\.|$)", err));
     /* The pattern is left out if it also matches a quantized module, whose name may differ only in its wrappers. The
      * exact names of the kept layers are in `ignore` either way. */

@@ -83,16 +83,6 @@ static qd_status narrow_scales(const qd_stream_part *part, qd_cursor *cursor, si
     return QD_OK;
 }
 
-static qd_status write_dimensions(const qd_stream_part *part, qd_cursor *cursor, size_t done, qd_buffer *out,
-                                  qd_error *err)
-{
-    (void)cursor;
-    (void)done;
-    const qd_shape *shape = &part->source->weight.shape;
-    const int64_t dims[] = {(int64_t)shape->dims[0], (int64_t)shape->dims[1]};
-    return qd_buffer_append(out, dims, sizeof(dims), err);
-}
-
 /* One tensor of the file. */
 typedef struct file_tensor {
     const char *name; /* It comes first, for qd_compare_names. */
@@ -108,36 +98,75 @@ static qd_status add_tensor(qd_buffer *plan, const char *suffix, qd_tensor tenso
     return qd_buffer_append(plan, &(file_tensor){name, tensor, part}, sizeof(file_tensor), err);
 }
 
+/* Adds a short vector, whose elements are copied. */
+static qd_status add_constant(qd_buffer *plan, const char *name, qd_tensor tensor, qd_error *err)
+{
+    const size_t size = qd_tensor_size(&tensor);
+    const qd_stream_part part = {.size = size,
+                                 .bytes = QD_TRY_NEW(qd_arena_copy(plan->arena, tensor.data, size, 1, err))};
+    tensor.data = NULL;
+    return qd_buffer_append(plan, &(file_tensor){name, tensor, part}, sizeof(file_tensor), err);
+}
+
+static qd_status add_scale(qd_buffer *plan, const qd_calibrated_scale *scale, qd_error *err)
+{
+    const bool is_wide = scale->element == QD_F32;
+    const uint16_t narrow = is_wide ? 0 : qd_narrow_scale(scale->value, scale->element);
+    return add_constant(
+        plan, scale->name,
+        (qd_tensor){scale->element, qd_vector_shape(1), is_wide ? (const void *)&scale->value : &narrow}, err);
+}
+
+static qd_status add_view(qd_buffer *plan, const char *suffix, const qd_weight_source *source, qd_weight_view view,
+                          qd_error *err)
+{
+    return add_tensor(plan, suffix, qd_view_tensor(&source->weight, view), (qd_stream_part){source, .view = view}, err);
+}
+
+static qd_status add_block_scaled(qd_buffer *plan, const qd_weight_source *source, qd_error *err)
+{
+    const qd_weight *weight = &source->weight;
+    QD_TRY(add_view(plan, qd_weight_packed_bits(weight) ? "_packed" : "", source, QD_VIEW_CODE_BYTES, err));
+    QD_TRY(add_view(plan, "_scale", source, QD_VIEW_SCALE_BYTES, err));
+    if (!qd_dtype_has_global_scale(weight->format.scheme.dtype))
+        return QD_OK;
+    const char *name = QD_TRY_NEW(qd_arena_format(plan->arena, err, "%s_global_scale", weight->name));
+    return add_scale(plan, &(qd_calibrated_scale){name, QD_F32, qd_exported_global_scale(weight)}, err);
+}
+
 static qd_tensor matrix(qd_element element, size_t rows, size_t columns)
 {
     return (qd_tensor){element, {2, {rows, columns}}, NULL};
 }
 
-static qd_status add_weight(qd_buffer *plan, bool is_packed, const qd_weight_source *source, qd_error *err)
+static qd_status add_weight(qd_buffer *plan, const qd_checkpoint *checkpoint, const qd_weight_source *source,
+                            qd_error *err)
 {
     const qd_weight *weight = &source->weight;
-    if (weight->kept || !is_packed)
-        QD_TRY(add_tensor(plan, "", qd_view_tensor(weight, QD_VIEW_CODES),
-                          (qd_stream_part){source, .view = QD_VIEW_CODES}, err));
     if (weight->kept)
-        return QD_OK;
+        return add_view(plan, "", source, QD_VIEW_CODES, err);
+    if (qd_dtype_is_block_scaled(weight->format.scheme.dtype))
+        return add_block_scaled(plan, source, err);
+
+    /* The file has a vector of one for a single scale, and a column for the scales of channels. */
+    qd_tensor scales = {qd_exported_scale_element(weight), qd_weight_scale_shape(weight, &weight->shape), NULL};
+    if (scales.shape.rank < 2)
+        scales.shape.dims[scales.shape.rank++] = 1;
+    QD_TRY(add_tensor(
+        plan, "_scale", scales,
+        (qd_stream_part){source, QD_VIEW_SCALES, .convert = scales.element != QD_F32 ? narrow_scales : NULL}, err));
+    if (!qd_is_packed_in_words(checkpoint, weight))
+        return add_view(plan, "", source, QD_VIEW_CODES, err);
 
     const int bits = weight->format.scheme.dtype.bits;
     const size_t rows = weight->shape.dims[0], columns = weight->shape.dims[1];
-    const size_t groups = weight->format.scheme.block_size != 0 ? columns / weight->format.scheme.block_size : 1;
-    const qd_element scale_element = qd_exported_scale_element(weight);
-    QD_TRY(add_tensor(
-        plan, "_scale", matrix(scale_element, rows, groups),
-        (qd_stream_part){source, QD_VIEW_SCALES, .convert = scale_element != QD_F32 ? narrow_scales : NULL}, err));
-    if (!is_packed)
-        return QD_OK;
     QD_TRY(add_tensor(plan, "_packed", matrix(QD_I32, rows, packed_words(columns, bits)),
                       (qd_stream_part){source, QD_VIEW_CODES, .convert = pack_rows}, err));
-    QD_TRY(add_tensor(plan, "_shape", (qd_tensor){QD_I64, qd_vector_shape(2), NULL},
-                      (qd_stream_part){source, .convert = write_dimensions}, err));
+    const char *name = QD_TRY_NEW(qd_arena_format(plan->arena, err, "%s_shape", weight->name));
+    QD_TRY(add_constant(plan, name, (qd_tensor){QD_I64, qd_vector_shape(2), weight->shape.dims}, err));
     if (weight->format.scheme.symmetric)
         return QD_OK;
-    return add_tensor(plan, "_zero_point", matrix(QD_I32, packed_words(rows, bits), groups),
+    return add_tensor(plan, "_zero_point", matrix(QD_I32, packed_words(rows, bits), scales.shape.dims[1]),
                       (qd_stream_part){source, QD_VIEW_ZERO_POINTS, .convert = pack_zero_points}, err);
 }
 
@@ -153,8 +182,9 @@ static void lay_out(const file_tensor *tensors, size_t count, qd_header_entry *e
             const file_tensor *tensor = &tensors[i];
             if (!is_aligned && qd_element_size(tensor->tensor.element) != size)
                 continue;
+            const qd_weight_source *source = tensor->part.source;
             entries[i] =
-                (qd_header_entry){tensor->name, &tensor->tensor, tensor->part.source->weight.opaque_dtype, offset};
+                (qd_header_entry){tensor->name, &tensor->tensor, source ? source->weight.opaque_dtype : 0, offset};
             parts[placed++] = tensor->part;
             offset += tensor->part.size;
         }
@@ -168,8 +198,10 @@ qd_status qd_send_model_file(const qd_checkpoint *checkpoint, qd_error *err)
     qd_weight_source *sources = QD_TRY_NEW(qd_arena_alloc(plan.arena, checkpoint->count, sizeof(*sources), err));
     for (size_t i = 0; i < checkpoint->count; i++) {
         sources[i] = (qd_weight_source){.store = call->service->store, .weight = checkpoint->weights[i]};
-        QD_TRY(add_weight(&plan, qd_checkpoint_is_packed(checkpoint), &sources[i], err));
+        QD_TRY(add_weight(&plan, checkpoint, &sources[i], err));
     }
+    for (size_t i = 0; i < checkpoint->scale_count; i++)
+        QD_TRY(add_scale(&plan, &checkpoint->scales[i], err));
     const size_t count = plan.size / sizeof(file_tensor);
     qd_stream_part *parts = QD_TRY_NEW(qd_arena_alloc(plan.arena, count, sizeof(*parts), err));
     qd_header_entry *entries = QD_TRY_NEW(qd_arena_alloc(plan.arena, count, sizeof(*entries), err));

@@ -3,7 +3,7 @@
 
 #include "api/exports/compressed_tensors/checkpoint.h"
 #include "api/params/globs.h"
-#include "core/schemes/quant_format.h"
+#include "api/weights/partners.h"
 
 /* These globs are matched against what qd_layer_name gives, such as "q_proj.weight". */
 static const char linear_names[] = "*proj*,*dense*,*linear*,*qkv*,*_lin.*,lin[0-9]*,fc*,c_*,[qkvo].*,query*,key.*,"
@@ -72,48 +72,47 @@ static bool is_mishandled_expert(const subject *at)
 {
     const qd_scheme *scheme = &at->weight->format.scheme;
     return qd_is_expert(at->weight) && scheme->dtype.kind == QD_DTYPE_INT &&
-           (!scheme->symmetric || (at->checkpoint->per_token && scheme->dtype.bits == 8));
+           (!scheme->symmetric ||
+            (qd_input_mode_of(at->checkpoint, at->weight) != QD_INPUT_FLOAT && scheme->dtype.bits == 8));
 }
 
 static bool has_unknown_scheme(const subject *at)
 {
-    const qd_scheme *scheme = &at->weight->format.scheme;
+    const qd_quant_format *format = &at->weight->format;
+    const qd_scheme *scheme = &format->scheme;
     const bool is_integer = scheme->dtype.kind == QD_DTYPE_INT && (scheme->dtype.bits == 8 || scheme->dtype.bits == 4);
+    const bool is_float8 = scheme->dtype.kind == QD_DTYPE_FLOAT8_E4M3FN;
     /* In a matrix the even axes, 0 and -2, both mean the rows. */
     const bool has_even_axis = scheme->axis_count == 1 && scheme->axes[0] % 2 == 0;
     if (scheme->block_size != 0)
-        return !is_integer || has_even_axis;
-    return !has_even_axis || !(is_integer || scheme->dtype.kind == QD_DTYPE_FLOAT8_E4M3FN);
+        return !(is_integer || qd_dtype_is_block_scaled(scheme->dtype)) || has_even_axis;
+    if (scheme->axis_count == 0)
+        return !is_float8;
+    return !has_even_axis || !(is_integer || is_float8);
 }
 
 static bool has_short_block(const subject *at)
 {
-    const size_t block_size = at->weight->format.scheme.block_size;
+    const qd_quant_format *format = &at->weight->format;
+    const size_t block_size = qd_format_has_tiles(format) ? format->blocks.tile.dims[1] : format->scheme.block_size;
     return block_size != 0 && at->weight->shape.dims[1] % block_size != 0;
 }
 
-/* The format with only what a loader needs to know. The convention and narrow_range mattered only while the codes were
- * chosen. Once a weight has passed has_unknown_scheme, its axis follows from its block_size. */
-static qd_quant_format format_to_load(const qd_weight *weight)
+/* vLLM stacks the rows of partners, so a short tile would be shared with the next of them. */
+static bool has_short_fused_tile(const subject *at)
 {
-    qd_quant_format format = qd_format_of(&weight->format.scheme);
-    format.scheme.convention = QD_ONNX;
-    format.scheme.narrow_range = false;
-    format.scheme.axis_count = 0;
-    return format;
-}
-
-static bool has_other_scheme(const subject *at)
-{
-    if (!at->checkpoint->first)
+    const qd_quant_format *format = &at->weight->format;
+    if (!qd_format_has_tiles(format) || at->weight->shape.dims[0] % format->blocks.tile.dims[0] == 0)
         return false;
-    const qd_quant_format ours = format_to_load(at->weight), theirs = format_to_load(at->checkpoint->first);
-    return qd_format_difference(&ours, &theirs, 2, NULL) != NULL;
+    qd_partner_names partners;
+    qd_name_partners(at->weight->name, &partners);
+    return partners.own + 1 < partners.count &&
+           qd_checkpoint_find(at->checkpoint, "", 0, partners.names[partners.own + 1]);
 }
 
 static bool has_taken_name(const subject *at)
 {
-    static const char *const suffixes[] = {"_packed", "_scale", "_shape", "_zero_point"};
+    static const char *const suffixes[] = {"_packed", "_scale", "_shape", "_zero_point", "_global_scale"};
     for (size_t i = 0; i < QD_COUNT(suffixes); i++)
         if (qd_checkpoint_find(at->checkpoint, at->weight->name, strlen(at->weight->name), suffixes[i]))
             return true;
@@ -134,12 +133,13 @@ static const struct rule {
     {is_transposed, false, "a weight that is [in, out], as in GPT-2's Conv1D, is not Linear to the loader"},
     {has_unknown_name, true, "neither its name nor a bias shows this layer to be Linear (if it is, say linear=true)"},
     {has_unknown_scheme, false,
-     "the scheme must be int8 or int4 with axis=0 or a block_size, or float8_e4m3fn with axis=0"},
+     "the scheme must be int8 or int4 with axis=0 or a block_size, float8_e4m3fn with axis=0, tiles or one scale, or "
+     "nvfp4, mxfp4 or mxfp8 along the rows"},
     {is_mishandled_expert, true, "experts load rightly only if symmetric, and in int8 only without per_token"},
     {has_short_block, false, "the inner size must be a multiple of block_size, so another block_size may serve"},
     {has_taken_name, false, "the names of a weight's scale and codes must be free, and other tensors have them"},
-    {has_other_scheme, false,
-     "the schemes are mixed, and all must have the dtype, symmetric and block_size of the first weight"},
+    {has_short_fused_tile, true,
+     "vLLM fuses this layer with others, so its rows must fill whole tiles, which a smaller block_size may do"},
 };
 
 /* Gives each quantized weight the fault of the first rule that it breaks. A kept expert gets a fault too, if there is a
@@ -160,6 +160,8 @@ static void find_faults(qd_checkpoint *checkpoint)
                 faults[i] = rules[rule].fault;
         if (!checkpoint->first && !at.weight->kept && !faults[i])
             checkpoint->first = at.weight;
+        if (!checkpoint->first_expert && !at.weight->kept && !faults[i] && qd_is_expert(at.weight))
+            checkpoint->first_expert = at.weight;
     }
     for (size_t i = 0; i < checkpoint->count && checkpoint->first && !checkpoint->first->is_linear; i++)
         if (checkpoint->weights[i].kept && qd_is_expert(&checkpoint->weights[i]))
@@ -216,11 +218,5 @@ qd_status qd_checkpoint_check(qd_checkpoint *checkpoint, qd_error *err)
                        "the session '%s' has no quantized weights; send a checkpoint to /sessions/%s/weights first",
                        checkpoint->session, checkpoint->session);
 
-    const qd_scheme *scheme = &checkpoint->first->format.scheme;
-    if (checkpoint->per_token && (scheme->dtype.bits != 8 || scheme->block_size != 0 || !scheme->symmetric))
-        return qd_fail(err, QD_CONFLICT, "activations",
-                       "per_token needs symmetric int8 or float8_e4m3fn weights with axis=0, which %s and the others "
-                       "are not; store them so, or leave activations out",
-                       checkpoint->first->name);
-    return QD_OK;
+    return qd_check_schemes_agree(checkpoint, err);
 }

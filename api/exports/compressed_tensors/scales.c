@@ -34,13 +34,15 @@ typedef struct probe {
 static qd_status sum_rounding_noise(probe *at, bool is_exact, double *out, qd_error *err)
 {
     const qd_scheme *scheme = &at->source.weight.format.scheme;
-    const size_t group_size = scheme->block_size != 0 ? scheme->block_size : at->source.weight.shape.dims[1];
+    qd_layout layout;
+    QD_TRY(qd_format_layout(&at->source.weight.format, &at->source.weight.shape, &layout, err));
+    const size_t group_size = layout.blocks[0] * layout.blocks[1];
     const double most_steps = scheme->dtype.kind == QD_DTYPE_INT ? 1 << scheme->dtype.bits : 448;
     QD_TRY(qd_cursor_open(at->context, &at->source, QD_VIEW_SCALES, &at->scales, err));
     if (is_exact)
         QD_TRY(qd_cursor_open(at->context, &at->source, QD_VIEW_FLOATS, &at->values, err));
     *out = 0;
-    for (size_t groups = qd_shape_count(&at->source.weight.shape) / group_size; groups > 0; groups--) {
+    for (size_t groups = layout.groups; groups > 0; groups--) {
         float scale;
         QD_TRY(qd_cursor_read(at->scales, sizeof(scale), &scale, err));
         double steps = is_exact ? 0 : most_steps * most_steps * (double)group_size;
@@ -67,6 +69,7 @@ qd_status qd_find_harmed_weight(const qd_checkpoint *checkpoint, const qd_weight
     for (size_t i = 0; i < checkpoint->count && !*out; i++) {
         const qd_weight *weight = &checkpoint->weights[i];
         if (weight->kept || checkpoint->faults[i] || weight->format.scale_element == QD_F16 ||
+            qd_dtype_is_block_scaled(weight->format.scheme.dtype) ||
             (qd_exported_scale_element(weight) != QD_F16 && !checkpoint->is_float16))
             continue;
         /* The second term allows for the error of rounding an ordinary scale to float16, so that a weight with no noise
@@ -75,7 +78,8 @@ qd_status qd_find_harmed_weight(const qd_checkpoint *checkpoint, const qd_weight
         double noise;
         at.source.weight = *weight;
         QD_TRY(sum_rounding_noise(&at, false, &noise, err));
-        if (noise > harmless)
+        /* The exact sum reads each group's values in one run, which a tile's are not. */
+        if (noise > harmless && !qd_format_has_tiles(&weight->format))
             QD_TRY(sum_rounding_noise(&at, true, &noise, err));
         *out = noise > harmless ? weight : NULL;
     }

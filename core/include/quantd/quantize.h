@@ -1,4 +1,4 @@
-/* Quantization under the `onnx`, `pytorch` and `pytorch_quantization` conventions.
+/* Quantization under any convention. Tiles, and the global scale of `nvfp4`, need the functions of quantd/blocks.h.
  *
  * Inputs are borrowed, and may have any element type; the arithmetic is float32. Results live in the context's arena.
  * An argument may point into the result's own struct, as when a call reuses the scale that the last one left there. A

@@ -12,9 +12,21 @@ typedef enum qd_dtype_kind {
     QD_DTYPE_FLOAT8_E5M2,
     QD_DTYPE_FLOAT4_E2M1FN,
     QD_DTYPE_BINARY, /* `x > 0`, with no scale. Only qd_quantize takes it. */
+    /* The block-scaled dtypes, which fix the size of a block and the type of its scale. See quantd/blocks.h. */
+    QD_DTYPE_NVFP4,
+    QD_DTYPE_MXFP4,
+    QD_DTYPE_MXFP8,
 } qd_dtype_kind;
 
-typedef enum qd_convention { QD_ONNX, QD_PYTORCH, QD_PYTORCH_QUANTIZATION } qd_convention;
+typedef enum qd_convention {
+    QD_ONNX,
+    QD_PYTORCH,
+    QD_PYTORCH_QUANTIZATION,
+    /* The block-scaled dtypes need one of these three. The only other dtype that they take is float8_e4m3fn. */
+    QD_COMPRESSED_TENSORS,
+    QD_MODELOPT,
+    QD_TORCHAO,
+} qd_convention;
 
 typedef struct qd_dtype {
     qd_dtype_kind kind;
@@ -39,7 +51,8 @@ QD_API qd_status qd_dtype_parse(const char *name, qd_dtype *out, qd_error *err);
 /* The name that qd_dtype_parse reads, in static storage; "unknown" if there is no such dtype. */
 QD_API const char *qd_dtype_name(qd_dtype dtype);
 
-/* The per-tensor scheme that `dtype` and `convention` have by default. */
+/* The scheme that `dtype` and `convention` have by default: one scale for the tensor, or a block-scaled dtype's blocks.
+ */
 QD_API qd_scheme qd_scheme_default(qd_dtype dtype, qd_convention convention);
 
 /* QD_INVALID if the fields contradict each other. Every function that takes a scheme checks it so. */

@@ -6,7 +6,7 @@
 #ifndef QUANTD_SOLVER_H
 #define QUANTD_SOLVER_H
 
-#include "quantd/quantize.h"
+#include "quantd/blocks.h"
 
 /* The sum of x x^T over a layer's input vectors x. Use from one thread at a time. */
 typedef struct qd_moments qd_moments;
@@ -45,5 +45,11 @@ QD_API double qd_solver_damping(const qd_solver *solver);
 QD_API qd_status qd_solver_quantize(const qd_context *context, const qd_solver *solver, const qd_tensor *weights,
                                     const qd_scheme *scheme, qd_element scale_element, bool signed_scales,
                                     qd_quantized *out, double *output_sqnr_db, qd_error *err);
+
+/* The same for the formats of quantd/blocks.h, whose scales are never negative. `blocks` may be NULL, and
+ * `*global_scale` gets what qd_quantize_blocks would give. */
+QD_API qd_status qd_solver_quantize_blocks(const qd_context *context, const qd_solver *solver, const qd_tensor *weights,
+                                           const qd_scheme *scheme, const qd_blocks *blocks, qd_quantized *out,
+                                           float *global_scale, double *output_sqnr_db, qd_error *err);
 
 #endif

@@ -25,6 +25,19 @@ INLINE doubles greater_doubles(doubles a, doubles b)
     return _mm256_max_pd(a, b);
 }
 
+INLINE ints greater_ints(ints a, ints b)
+{
+    return (ints)_mm256_max_epi32((__m256i)a, (__m256i)b);
+}
+
+/* The greater of each two neighbouring lanes, first those of `a` and then those of `b`. */
+INLINE ints greater_of_pairs(ints a, ints b)
+{
+    const ints even = (ints)_mm256_shuffle_ps((__m256)a, (__m256)b, 0x88);
+    const ints odd = (ints)_mm256_shuffle_ps((__m256)a, (__m256)b, 0xdd);
+    return (ints)_mm256_permute4x64_epi64((__m256i)greater_ints(even, odd), 0xd8);
+}
+
 INLINE floats choose(ints mask, floats if_true, floats if_false)
 {
     return _mm256_blendv_ps(if_false, if_true, (__m256)mask);

@@ -23,6 +23,18 @@ INLINE doubles greater_doubles(doubles a, doubles b)
     return _mm512_max_pd(a, b);
 }
 
+INLINE ints greater_ints(ints a, ints b)
+{
+    return (ints)_mm512_max_epi32((__m512i)a, (__m512i)b);
+}
+
+INLINE ints greater_of_pairs(ints a, ints b)
+{
+    const ints even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+    return greater_ints((ints)_mm512_permutex2var_epi32((__m512i)a, (__m512i)even, (__m512i)b),
+                        (ints)_mm512_permutex2var_epi32((__m512i)a, (__m512i)(even + 1), (__m512i)b));
+}
+
 INLINE floats choose(ints mask, floats if_true, floats if_false)
 {
     return (floats)((mask & (ints)if_true) | (~mask & (ints)if_false));

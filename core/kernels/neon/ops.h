@@ -29,6 +29,16 @@ INLINE doubles greater_doubles(doubles a, doubles b)
     return vbslq_f64(vcgtq_f64(a, b), a, b);
 }
 
+INLINE ints greater_ints(ints a, ints b)
+{
+    return vmaxq_s32(a, b);
+}
+
+INLINE ints greater_of_pairs(ints a, ints b)
+{
+    return vpmaxq_s32(a, b);
+}
+
 INLINE uint32_t mask_bits(ints mask)
 {
     return vaddvq_u32((uints)mask & (uints){1, 2, 4, 8});

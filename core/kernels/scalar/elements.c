@@ -33,12 +33,11 @@ static inline float decode(qd_small_float format, unsigned code)
 
 void qd_scalar_widen(qd_element element, size_t n, const void *source, float *out)
 {
-    const qd_small_float half = {16, 10, 15, 0x7bff, 65504};
     switch (element) {
     case QD_F32:
         WIDEN(float, value);
     case QD_F16:
-        WIDEN(uint16_t, decode(half, value));
+        WIDEN(uint16_t, decode(QD_FLOAT16_FORMAT, value));
     case QD_BF16:
         WIDEN(uint16_t, qd_float_from_bits((uint32_t)value << 16));
     case QD_F64:

@@ -41,15 +41,30 @@ static inline int exponent_in(qd_small_float format, float value)
     return exponent > 1 - format.bias ? exponent : 1 - format.bias;
 }
 
+static inline float with_quirks(unsigned quirks, float v)
+{
+    if (quirks & QD_THROUGH_BFLOAT16)
+        v = copysignf(qd_round_magnitude(QD_BFLOAT16_FORMAT, fabsf(v)), v);
+    if (quirks & QD_THROUGH_FLOAT16)
+        v = copysignf(qd_round_magnitude(QD_FLOAT16_FORMAT, fabsf(v)), v);
+    if (quirks & QD_SIGN_IF_BELOW_ZERO && v == 0)
+        v = 0.0F;
+    if (quirks & QD_SIGN_UNLESS_ABOVE_ZERO && v == 0)
+        v = -0.0F;
+    return v;
+}
+
 /* The formulas' q: the final code. For a float dtype, it is the nearest value that the dtype has. */
 static inline float code_of(const qd_plan *plan, float u)
 {
-    const float q = clamp(u, plan->low, plan->high);
+    const float q = with_quirks(plan->quirks, clamp(u, plan->low, plan->high));
     if (plan->rounding != QD_ROUND_TO_FORMAT)
         return q;
     const qd_small_float format = qd_small_float_of(plan->codes);
     const float spacing = qd_power_of_two(exponent_in(format, q) - format.mantissa_bits);
-    return rintf(q / spacing) * spacing;
+    const float steps = q / spacing;
+    const bool is_tie = plan->quirks & QD_TIES_TOWARD_ZERO && fabsf(steps - truncf(steps)) == 0.5F;
+    return (is_tie ? truncf(steps) : rintf(steps)) * spacing;
 }
 
 /* The formulas' y: the real number that the code `q` stands for. */

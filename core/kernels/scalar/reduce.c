@@ -51,6 +51,17 @@ bool qd_scalar_range(const qd_patch *patch, const float *x, float *min, float *m
     return qd_scalar_range_skipping(patch, x, min, max) == 0;
 }
 
+bool qd_scalar_magnitudes(size_t rows, size_t length, const float *x, float *amax)
+{
+    for (size_t row = 0; row < rows; row++) {
+        float min = 0, max = 0;
+        if (extend(length, x + row * length, &min, &max) > 0)
+            return false;
+        amax[row] = -min > max ? -min : max;
+    }
+    return true;
+}
+
 void qd_scalar_measure(size_t n, const float *x, const float *y, qd_report *report)
 {
     double signal[QD_SUM_LANES] = {0}, noise[QD_SUM_LANES] = {0};

@@ -14,6 +14,7 @@ bool qd_scalar_binarize(size_t n, const float *x, uint8_t *bits);
 bool qd_scalar_all_finite(size_t n, const float *x);
 bool qd_scalar_range(const qd_patch *patch, const float *x, float *min, float *max);
 size_t qd_scalar_range_skipping(const qd_patch *patch, const float *x, float *min, float *max);
+bool qd_scalar_magnitudes(size_t rows, size_t length, const float *x, float *amax);
 void qd_scalar_measure(size_t n, const float *x, const float *y, qd_report *report);
 size_t qd_scalar_count_buckets(size_t n, const float *x, uint32_t *counts);
 

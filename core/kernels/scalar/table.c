@@ -6,6 +6,7 @@ const qd_kernels qd_kernels_scalar = {
     .all_finite = qd_scalar_all_finite,
     .range = qd_scalar_range,
     .range_skipping = qd_scalar_range_skipping,
+    .magnitudes = qd_scalar_magnitudes,
     .quantize = qd_scalar_quantize,
     .dequantize = qd_scalar_dequantize,
     .fake_quantize = qd_scalar_fake_quantize,

@@ -1,17 +1,19 @@
 /* The formulas of core/plan.h, applied to BLOCK elements at a time.
  *
  * The compiler makes several copies of each loop, with some choices fixed as constants. One choice is whether the patch
- * is strided. Another is whether the plan is plain, which means that it has none of the rarer steps that is_plain
- * lists, so that the common plans do not pay for those. Only TensorFlow, OneFlow and PyTorch's learnable gradient use
- * them. */
+ * is strided, or has half rows. Another is whether the plan is plain, which means that it has none of the rarer steps
+ * that is_plain lists, so that the common plans do not pay for those. Only TensorFlow, OneFlow and PyTorch's learnable
+ * gradient use them. */
 #ifndef QD_CORE_KERNELS_VECTOR_PLAN_H
 #define QD_CORE_KERNELS_VECTOR_PLAN_H
 
 #include "core/kernels/vector/elements.h"
 
-/* The position of the block that a loop is on. `strided` and `plain` are constants in each compiled copy of a loop. */
+/* The position of the block that a loop is on. The first three members are constants in each compiled copy of a loop.
+ */
 typedef struct place {
     bool strided;
+    bool halves; /* The patch's rows of QD_HALF_ROW run as one long row, so each half of a block has its own group. */
     bool plain;
     size_t group;
     size_t at;       /* The index of the block's first element in the patch. */
@@ -26,7 +28,7 @@ typedef struct place {
 INLINE bool move_to(place *here, qd_patch patch, size_t row, size_t next)
 {
     const size_t column = step_start(next, BLOCK, patch.length);
-    here->group = patch.group + (here->strided ? column : row);
+    here->group = patch.group + (here->strided ? column : here->halves ? column / QD_HALF_ROW : row);
     here->at = row * patch.length + column;
     here->repeated = next - column;
     return true;
@@ -37,6 +39,16 @@ INLINE bool move_to(place *here, qd_patch patch, size_t row, size_t next)
     ((patch)->strided ? loop((place){.strided = true, .plain = (is_plain)}, *(plan), *(patch), __VA_ARGS__)            \
                       : loop((place){.strided = false, .plain = (is_plain)}, *(plan), *(patch), __VA_ARGS__))
 
+INLINE bool has_half_rows(const qd_patch *patch)
+{
+    return patch->length == QD_HALF_ROW && !patch->strided && patch->rows > 1;
+}
+
+/* Calls the copy of `loop` for a patch of half rows. */
+#define FOR_HALVES(loop, is_plain, plan, patch, ...)                                                                   \
+    loop((place){.halves = true, .plain = (is_plain)}, *(plan),                                                        \
+         (qd_patch){1, qd_patch_count(patch), (patch)->group, false}, __VA_ARGS__)
+
 static bool is_plain(const qd_plan *plan)
 {
     return !plan->input_low && !plan->origin && !plan->before && !plan->base && plan->codes != QD_I32 &&
@@ -46,7 +58,8 @@ static bool is_plain(const qd_plan *plan)
 /* The values from one of the plan's arrays that belong to the elements in vector `i` of the block. */
 INLINE floats parameter(const float *array, place here, size_t i)
 {
-    return here.strided ? load(array + here.group + i * LANES) : broadcast(array[here.group]);
+    return here.strided ? load(array + here.group + i * LANES)
+                        : broadcast(array[here.group + (here.halves && i >= VECTORS / 2)]);
 }
 
 INLINE void load_input(const qd_plan *plan, const float *block, floats v[VECTORS])
@@ -120,12 +133,6 @@ INLINE void to_unclamped_codes(const qd_plan *plan, place here, floats v[VECTORS
     }
 }
 
-INLINE void clamp_codes(const qd_plan *plan, floats v[VECTORS])
-{
-    EACH (i)
-        v[i] = clamp(v[i], broadcast(plan->low), broadcast(plan->high));
-}
-
 /* 2 to the power of the exponent that `v` has in `format`. Subnormal values count as having the lowest normal one. */
 INLINE floats power_in(qd_small_float format, floats v)
 {
@@ -139,16 +146,50 @@ INLINE floats rounder(qd_small_float format, floats magnitude)
     return power_in(format, magnitude) * qd_power_of_two(QD_F32_MANTISSA_BITS - format.mantissa_bits);
 }
 
+INLINE void round_to(qd_small_float format, floats v[VECTORS])
+{
+    EACH (i) {
+        const floats magnitude = magnitude_of(v[i]), large = rounder(format, magnitude);
+        v[i] = with_sign_of((magnitude + large) - large, v[i]);
+    }
+}
+
+INLINE void apply_quirks(unsigned quirks, floats v[VECTORS])
+{
+    if (quirks & QD_THROUGH_BFLOAT16)
+        round_to(QD_BFLOAT16_FORMAT, v);
+    if (quirks & QD_THROUGH_FLOAT16)
+        round_to(QD_FLOAT16_FORMAT, v);
+    if (quirks & QD_SIGN_IF_BELOW_ZERO) {
+        EACH (i)
+            v[i] += broadcast(0);
+    }
+    if (quirks & QD_SIGN_UNLESS_ABOVE_ZERO) {
+        EACH (i)
+            v[i] = (floats)((ints)v[i] | ((v[i] == 0) & ~QD_F32_MAGNITUDE));
+    }
+    /* A tie's bits are even. Moving each even value to the float just nearer to zero takes the ties off the boundary,
+     * and no other value across it. */
+    if (quirks & QD_TIES_TOWARD_ZERO) {
+        EACH (i)
+            v[i] = (floats)((ints)v[i] - (~(ints)v[i] & (v[i] != 0) & 1));
+    }
+}
+
+INLINE void clamp_codes(const qd_plan *plan, floats v[VECTORS])
+{
+    EACH (i)
+        v[i] = clamp(v[i], broadcast(plan->low), broadcast(plan->high));
+    if (plan->quirks)
+        apply_quirks(plan->quirks, v);
+}
+
 /* Clamps codes (u to q), and for a float dtype rounds them to its values. */
 INLINE void to_codes(const qd_plan *plan, qd_small_float format, floats v[VECTORS])
 {
     clamp_codes(plan, v);
-    if (plan->rounding == QD_ROUND_TO_FORMAT) {
-        EACH (i) {
-            const floats magnitude = magnitude_of(v[i]), large = rounder(format, magnitude);
-            v[i] = with_sign_of((magnitude + large) - large, v[i]);
-        }
-    }
+    if (plan->rounding == QD_ROUND_TO_FORMAT)
+        round_to(format, v);
 }
 
 /* Turns codes (q) into the real numbers that they stand for (y). */
@@ -231,6 +272,7 @@ INLINE bool quantize_to_bytes(qd_plan plan, bool divide, const qd_patch *patch, 
 {
     plan.codes = QD_U8; /* Signed codes are stored the same way. */
     plan.divide_by_factor = divide;
+    plan.quirks = 0;
     if (plan.after) {
         plan.rounding = QD_ROUND_EVEN;
         return FOR_PATCH(quantize_loop, true, &plan, patch, x, codes);
@@ -242,18 +284,32 @@ INLINE bool quantize_to_bytes(qd_plan plan, bool divide, const qd_patch *patch, 
     return FOR_PATCH(quantize_loop, true, &plan, patch, x, codes);
 }
 
-INLINE bool quantize_to_float8(qd_plan plan, const qd_patch *patch, const float *x, void *codes)
+/* The plan, with what the loop for a float dtype needs to know of it made constant. */
+INLINE qd_plan plan_for_floats(qd_plan plan, qd_element element)
 {
-    plan.codes = QD_F8_E4M3;
+    plan.codes = element;
     plan.rounding = QD_ROUND_TO_FORMAT;
     plan.after = NULL;
-    return FOR_PATCH(quantize_loop, true, &plan, patch, x, codes);
+    return plan;
+}
+
+INLINE bool quantize_to_floats(qd_element element, const qd_plan *plan, const qd_patch *patch, const float *x,
+                               void *codes)
+{
+    const qd_plan fixed = plan_for_floats(*plan, element);
+    if (patch->length == QD_HALF_ROW)
+        return FOR_HALVES(quantize_loop, true, &fixed, patch, x, codes);
+    return FOR_PATCH(quantize_loop, true, &fixed, patch, x, codes);
 }
 
 static bool quantize_plainly(const qd_plan *plan, const qd_patch *patch, const float *x, void *codes)
 {
     if (plan->codes == QD_F8_E4M3 && !plan->after)
-        return quantize_to_float8(*plan, patch, x, codes);
+        return quantize_to_floats(QD_F8_E4M3, plan, patch, x, codes);
+    if (plan->codes == QD_F4_E2M1 && !plan->after)
+        return quantize_to_floats(QD_F4_E2M1, plan, patch, x, codes);
+    if (has_half_rows(patch))
+        return FOR_HALVES(quantize_loop, true, plan, patch, x, codes);
     if (plan->codes != QD_I8 && plan->codes != QD_U8)
         return FOR_PATCH(quantize_loop, true, plan, patch, x, codes);
     if (plan->divide_by_factor)
@@ -263,10 +319,13 @@ static bool quantize_plainly(const qd_plan *plan, const qd_patch *patch, const f
 
 static bool quantize(const qd_plan *plan, const qd_patch *patch, const float *x, void *codes)
 {
-    if (patch->length < BLOCK)
+    if (patch->length < BLOCK && !has_half_rows(patch))
         return qd_scalar_quantize(plan, patch, x, codes);
-    return (is_plain(plan) && quantize_plainly(plan, patch, x, codes)) ||
-           FOR_PATCH(quantize_loop, false, plan, patch, x, codes);
+    if (is_plain(plan) && quantize_plainly(plan, patch, x, codes))
+        return true;
+    if (has_half_rows(patch))
+        return FOR_HALVES(quantize_loop, false, plan, patch, x, codes);
+    return FOR_PATCH(quantize_loop, false, plan, patch, x, codes);
 }
 
 INLINE void store_values(const qd_plan *plan, float *out, const floats v[VECTORS])
@@ -297,6 +356,8 @@ INLINE bool dequantize_loop(place here, const qd_plan plan, const qd_patch patch
 
 static bool dequantize(const qd_plan *plan, const qd_patch *patch, const void *codes, float *y)
 {
+    if (has_half_rows(patch) && has_vector_load(plan->codes))
+        return FOR_HALVES(dequantize_loop, false, plan, patch, plan->codes, codes, y);
     if (patch->length < BLOCK || !has_vector_load(plan->codes))
         return qd_scalar_dequantize(plan, patch, codes, y);
     if (!plan->base && plan->codes == QD_I8)
@@ -341,6 +402,7 @@ INLINE bool fake_quantize_symmetric(qd_plan plan, bool divide, const qd_patch *p
 {
     plan.divide_by_factor = divide;
     plan.rounding = QD_ROUND_EVEN;
+    plan.quirks = 0;
     plan.zero = NULL;
     plan.divide_by_step = false;
     return FOR_PATCH(fake_quantize_loop, true, &plan, patch, x, y, NULL);
@@ -348,6 +410,8 @@ INLINE bool fake_quantize_symmetric(qd_plan plan, bool divide, const qd_patch *p
 
 static bool fake_quantize(const qd_plan *plan, const qd_patch *patch, const float *x, float *y, uint64_t *clipped)
 {
+    if (has_half_rows(patch))
+        return FOR_HALVES(fake_quantize_loop, false, plan, patch, x, y, clipped);
     if (patch->length < BLOCK)
         return qd_scalar_fake_quantize(plan, patch, x, y, clipped);
     if (!is_plain(plan) || clipped)
@@ -423,6 +487,8 @@ INLINE bool gradient_loop(place here, const qd_plan plan, const qd_patch patch, 
 
 static bool gradient(const qd_plan *plan, const qd_patch *patch, const qd_gradient_arrays *arrays)
 {
+    if (has_half_rows(patch))
+        return FOR_HALVES(gradient_loop, false, plan, patch, *arrays);
     if (patch->length < BLOCK)
         return qd_scalar_gradient(plan, patch, arrays);
     return FOR_PATCH(gradient_loop, false, plan, patch, *arrays);

@@ -166,6 +166,44 @@ static size_t range_skipping(const qd_patch *patch, const float *x, float *min, 
     return skipped;
 }
 
+/* Folds LANES rows at a time into one vector, which has a lane for each. A magnitude's bits are in the order of its
+ * value, with infinity and NaN above the rest, so comparing them as integers also finds those two. */
+INLINE bool magnitudes_loop(size_t rows, size_t length, const float *x, float *amax)
+{
+    ints largest = {0};
+    for (size_t next = 0; next < rows; next += LANES) {
+        const size_t first = step_start(next, LANES, rows);
+        ints folded[LANES];
+        UNROLLED (row, LANES) {
+            folded[row] = (ints){0};
+            for (size_t at = 0; at < length; at += QD_HALF_ROW) {
+                const float *from = x + (first + row) * length + at;
+                prefetch_ahead(from, QD_HALF_ROW * sizeof *from);
+                UNROLLED (i, QD_HALF_ROW / LANES)
+                    folded[row] = greater_ints(folded[row], (ints)magnitude_of(load(from + i * LANES)));
+            }
+        }
+        /* Each pair of vectors is folded into one, in turn. The last fold leaves the rows' results in order. */
+        UNROLLED (i, LANES - 1)
+            folded[i] = greater_of_pairs(folded[2 * i % LANES], folded[(2 * i + 1) % LANES]);
+        largest = greater_ints(largest, folded[LANES - 2]);
+        store(amax + first, (floats)folded[LANES - 2]);
+    }
+    return mask_bits(largest >= QD_F32_EXPONENT) == 0;
+}
+
+static bool magnitudes(size_t rows, size_t length, const float *x, float *amax)
+{
+    if (rows < LANES)
+        return qd_scalar_magnitudes(rows, length, x, amax);
+    /* The lengths of the block-scaled dtypes get copies of the loop in which they are constants. */
+    if (length == QD_HALF_ROW)
+        return magnitudes_loop(rows, QD_HALF_ROW, x, amax);
+    if (length == QD_SHORT_ROW)
+        return magnitudes_loop(rows, QD_SHORT_ROW, x, amax);
+    return magnitudes_loop(rows, length, x, amax);
+}
+
 enum { DOUBLE_LANES = LANES / 2, SUM_VECTORS = QD_SUM_LANES / DOUBLE_LANES };
 
 typedef struct losses {

@@ -104,13 +104,13 @@ Test(weight_record, version_2_is_written_and_read)
 
 Test(weight_record, a_word_that_a_later_release_has_appended_must_be_zero)
 {
-    /* An extension of 31 words, and then an empty glob. */
-    uint64_t words[QD_COUNT(version_1) + 32] = {0}, *extension = words + QD_COUNT(version_1);
+    /* An extension of 41 words, and then an empty glob. */
+    uint64_t words[QD_COUNT(version_1) + 42] = {0}, *extension = words + QD_COUNT(version_1);
     memcpy(words, version_1, sizeof(version_1));
     words[0] = 2;
-    extension[0] = 31 * sizeof(uint64_t);
+    extension[0] = 41 * sizeof(uint64_t);
     qd_weight weight;
     cr_assert_eq(decode(words, sizeof(words), &weight), QD_OK, "%s", err.detail);
-    extension[30] = 1;
+    extension[40] = 1;
     cr_assert_eq(decode(words, sizeof(words), &weight), QD_CONFLICT);
 }

@@ -62,7 +62,7 @@ static qd_status assemble(const qd_tensor *input, const qd_scheme *scheme, qd_cl
         {qd_kernels_best(), arena, NULL}, *input, .scales = {.arena = arena}, .zero_points = {.arena = arena}};
     out->result.scheme = *scheme;
     out->codes = qd_tensor_new(arena, qd_dtype_element(scheme->dtype), &input->shape, &out->result.values, &err);
-    QD_TRY(qd_tiling_new(scheme, &input->shape, limit, &out->tiling, &err));
+    QD_TRY(qd_tiling_new(&(qd_quant_format){.scheme = *scheme}, &input->shape, limit, &out->tiling, &err));
     const qd_quant_format format = qd_format_of(scheme);
     const qd_slab_job job = {&format, &out->tiling, QD_F32, method, read_slab, write_slab, out};
     for (size_t set = 0; set < out->tiling.set_count; set++)

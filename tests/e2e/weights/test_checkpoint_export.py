@@ -155,13 +155,10 @@ def test_schemes_that_the_format_lacks(quantd, session, scheme):
     export(quantd, session).refused(409, "p.weight", "int8 or int4")
 
 
-def test_missing_empty_and_mixed_sessions(quantd, session):
+def test_missing_and_empty_sessions(quantd, session):
     export(quantd, session).refused(404, session)
     upload(quantd, session, {"norm.weight": gaussian((4,))})
     export(quantd, session).refused(409, "no quantized weights")
-    upload(quantd, session, {"a.weight": gaussian((4, 4))})
-    upload(quantd, session, {"b.weight": gaussian((4, 4))}, dtype="int4")
-    export(quantd, session).refused(409, "mixed", "b.weight")
 
 
 def test_every_tensor_is_aligned(quantd, session):
