@@ -125,6 +125,18 @@ bool qd_layout_is_rows(const qd_layout *layout)
     return layout->level_count == 2 && is_reduced(&layout->levels[0]) && is_kept(&layout->levels[1]);
 }
 
+qd_layout qd_layout_of_rows(const qd_layout *layout)
+{
+    const size_t length = layout->levels[0].length;
+    qd_layout rows = *layout;
+    rows.count /= length;
+    rows.period /= length;
+    rows.shape = qd_vector_shape(rows.count);
+    memmove(rows.levels, rows.levels + 1, (rows.level_count - 1) * sizeof *rows.levels);
+    rows.levels[rows.level_count - 1] = (qd_level){1, 1, 1};
+    return rows;
+}
+
 qd_layout qd_layout_whole(const qd_shape *shape)
 {
     qd_layout layout = {.shape = *shape, .count = qd_shape_count(shape), .groups = 1};

@@ -48,6 +48,10 @@ qd_status qd_layout_of_tiles(const qd_shape *shape, const qd_shape *tile, qd_lay
 /* Whether the groups simply follow each other in memory, and all have the same length. */
 bool qd_layout_is_rows(const qd_layout *layout);
 
+/* The layout of one number for each of a layout's rows, in the same groups. The layout's innermost level must be
+ * reduced. */
+qd_layout qd_layout_of_rows(const qd_layout *layout);
+
 /* The layout that puts the whole tensor in one group. `shape` must have passed qd_shape_check. */
 qd_layout qd_layout_whole(const qd_shape *shape);
 

@@ -88,7 +88,7 @@ typedef struct qd_plan {
     qd_rounding rounding;
     unsigned quirks; /* A sum of qd_quirk values. It must be 0 unless the rounding is QD_ROUND_TO_FORMAT. */
     /* The lowest and highest code. If codes are stored, the element `codes` must be able to hold both, except that a
-     * code of 2^31 is stored as 2^31 - 1. */
+     * code of 2^31 is stored as 2^31 - 1. For a float format, `low` is -`high`. */
     float low, high;
 
     /* The element of the codes. Any can be read, but only QD_I8, QD_U8, QD_I16, QD_U16, QD_I32 and the small floats

@@ -8,6 +8,7 @@
 #ifndef QD_CORE_KERNELS_KERNELS_H
 #define QD_CORE_KERNELS_KERNELS_H
 
+#include "core/kernels/block_rules.h"
 #include "core/kernels/matmul.h"
 #include "core/plan.h"
 
@@ -46,6 +47,11 @@ struct qd_kernels {
 
     /* Sets `amax[row]` to the largest magnitude in each row. `length` is a multiple of QD_HALF_ROW. */
     bool (*magnitudes)(size_t rows, size_t length, const float *x, float *amax);
+
+    /* The first turns each group's largest magnitude into its scale, in place, and gives false if one overflows. The
+     * second gives the plan's `factor` for each scale of a block-scaled dtype. */
+    bool (*block_scales)(qd_block_rule rule, size_t groups, float *values);
+    void (*block_factors)(qd_block_rule rule, size_t groups, const float *scale, float *factor);
 
     /* These apply the formulas of core/plan.h to one patch. Codes are not packed. If `clipped` is not NULL, it grows
      * by the number of elements whose unclamped code, u, is outside low..high. */

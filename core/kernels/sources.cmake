@@ -25,3 +25,7 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
     quantd_add_kernel(neon/matmul.c)
     quantd_add_kernel(neon/matmul_dot.c -march=armv8.2-a+dotprod)
 endif()
+
+# Nothing reads the floating-point exception flags. Told so, gcc vectorizes the choices in the loops of block_rules.h.
+file(GLOB tables ${kernels}/*/table.c)
+set_property(SOURCE ${tables} APPEND PROPERTY COMPILE_OPTIONS -fno-trapping-math)

@@ -1,21 +1,20 @@
 /* Derives scales and a plan as the `compressed_tensors`, `modelopt` and `torchao` conventions each do, for NVFP4,
- * MXFP4, MXFP8 and float8_e4m3fn. docs/block-formats.md has the formulas, and each operation here rounds as it does
- * there. */
+ * MXFP4, MXFP8 and float8_e4m3fn. core/kernels/block_rules.h has the loops. */
 #ifndef QD_CORE_SCHEMES_BLOCK_SCALES_H
 #define QD_CORE_SCHEMES_BLOCK_SCALES_H
 
+#include "core/kernels/kernels.h"
 #include "core/schemes/quant_format.h"
-
-/* The value of `element` (QD_F32, QD_F16 or QD_BF16) that is nearest to a magnitude. It may be 0 or infinite. */
-float qd_round_to_element(qd_element element, float magnitude);
-
-/* The gap between 1 and the next value of `element`, which compressed-tensors uses in place of a scale of 0. */
-float qd_epsilon_of(qd_element element);
 
 /* NVFP4's global scale for a tensor whose largest magnitude is `amax`. It is always positive and finite. */
 float qd_global_scale_for(const qd_quant_format *format, float amax);
 
 /* Every function below needs the global scale in the format, if the dtype has one. */
+
+qd_block_rule qd_block_rule_of(const qd_quant_format *format);
+
+/* The part of the plan that does not depend on the data. */
+qd_plan qd_block_codes(const qd_quant_format *format);
 
 /* Turns each group's largest magnitude into its scale, in place. QD_NOT_FINITE if a scale overflows. */
 qd_status qd_block_scales_from_amax(const qd_quant_format *format, size_t groups, float *values, qd_error *err);

@@ -134,13 +134,18 @@ typedef struct magnitude_work {
     const qd_kernels *kernels;
     const qd_tensor *tensor;
     size_t length;
+    qd_split split;
     float *amax;
+    float largest[QD_MOST_PARTS];
 } magnitude_work;
 
+/* The parts are taken from the last to the first, so that the start of a large tensor is still in the cache when it is
+ * quantized. */
 static bool find_magnitudes(void *argument, size_t part, size_t first, size_t count)
 {
-    (void)part;
-    const magnitude_work *work = argument;
+    magnitude_work *work = argument;
+    first = (work->split.parts - 1 - part) * work->split.part_size;
+    count = qd_min_size(work->split.part_size, work->split.count - first);
     float room[QD_TILE];
     const size_t tile = work->tensor->element == QD_F32 ? count : QD_TILE;
     for (size_t at = first; at < first + count; at += tile) {
@@ -149,27 +154,49 @@ static bool find_magnitudes(void *argument, size_t part, size_t first, size_t co
         if (!work->kernels->magnitudes(n / work->length, work->length, x, work->amax + at / work->length))
             return false;
     }
-    return true;
+    const qd_patch rows = qd_single_run(count / work->length);
+    float least = 0;
+    return work->kernels->range(&rows, work->amax + first / work->length, &least, &work->largest[part]);
 }
 
-qd_status qd_magnitudes_of(const qd_context *context, const qd_layout *layout, const qd_tensor *tensor,
-                           const char *field, float **out, qd_error *err)
+bool qd_row_magnitudes(const qd_context *context, const qd_tensor *tensor, size_t length, float *amax, float *largest)
 {
-    const size_t length = qd_layout_row_length(layout);
-    if (qd_layout_is_rows(layout) && (length == QD_HALF_ROW || length == QD_SHORT_ROW)) {
-        *out = QD_TRY_NEW(qd_arena_alloc(context->arena, layout->groups, sizeof **out, err));
-        magnitude_work work = {context->kernels, tensor, length, *out};
-        const qd_split split = qd_split_into(layout->count, QD_MOST_PARTS);
-        if (qd_run_split(context->workers, split, find_magnitudes, &work) < layout->count)
-            return qd_tensor_check_finite(context, tensor, field, err);
-        return QD_OK;
-    }
+    magnitude_work work = {
+        context->kernels, tensor, length, qd_split_into(qd_tensor_count(tensor), QD_MOST_PARTS), amax, {0}};
+    const bool is_finite = qd_run_split(context->workers, work.split, find_magnitudes, &work) == work.split.count;
+    *largest = 0;
+    for (size_t part = 0; part < work.split.parts; part++)
+        *largest = fmaxf(*largest, work.largest[part]);
+    return is_finite;
+}
+
+static qd_status magnitudes_by_extremes(const qd_context *context, const qd_layout *layout, const qd_tensor *tensor,
+                                        const char *field, float **out, qd_error *err)
+{
     qd_extremes extremes;
     QD_TRY(qd_extremes_of(context, layout, tensor, field, &extremes, err));
     for (size_t group = 0; group < layout->groups; group++)
         extremes.max[group] = fmaxf(fabsf(extremes.min[group]), fabsf(extremes.max[group]));
     *out = extremes.max;
     return QD_OK;
+}
+
+/* The kernel for magnitudes is much faster than that for ranges on short rows. Where several rows form a group, as in a
+ * tile, their magnitudes are reduced in a second step. */
+qd_status qd_magnitudes_of(const qd_context *context, const qd_layout *layout, const qd_tensor *tensor,
+                           const char *field, float **out, qd_error *err)
+{
+    enum { LONGEST_ROW = 256 };
+    const size_t length = layout->levels[0].length;
+    if (layout->levels[0].groups != 1 || length % QD_HALF_ROW != 0 || LONGEST_ROW % length != 0)
+        return magnitudes_by_extremes(context, layout, tensor, field, out, err);
+    const qd_layout rows = qd_layout_of_rows(layout);
+    *out = QD_TRY_NEW(qd_arena_alloc(context->arena, rows.count, sizeof **out, err));
+    if (!qd_row_magnitudes(context, tensor, length, *out, &(float){0}))
+        return qd_tensor_check_finite(context, tensor, field, err);
+    if (qd_layout_is_rows(layout))
+        return QD_OK;
+    return magnitudes_by_extremes(context, &rows, &(qd_tensor){QD_F32, rows.shape, *out}, field, out, err);
 }
 
 qd_status qd_extend_magnitude(const qd_context *context, const qd_shape *shape, qd_piece piece, const char *field,

@@ -28,6 +28,10 @@ qd_status qd_extremes_of(const qd_context *context, const qd_layout *layout, con
 qd_status qd_magnitudes_of(const qd_context *context, const qd_layout *layout, const qd_tensor *tensor,
                            const char *field, float **out, qd_error *err);
 
+/* The same for groups that are rows of `length`, a multiple of QD_HALF_ROW that divides QD_TILE. `*largest` gets the
+ * largest of all. Returns false if a value is not finite. */
+bool qd_row_magnitudes(const qd_context *context, const qd_tensor *tensor, size_t length, float *amax, float *largest);
+
 /* Raises `*amax` to the largest magnitude in one piece of a tensor of `shape`. It fails as qd_extremes_add does. */
 qd_status qd_extend_magnitude(const qd_context *context, const qd_shape *shape, qd_piece piece, const char *field,
                               float *amax, qd_error *err);

@@ -3,6 +3,7 @@
 #include "core/schemes/quantize.h"
 
 #include "core/convert.h"
+#include "core/schemes/block_pass.h"
 #include "core/schemes/range.h"
 #include "core/split.h"
 
@@ -71,9 +72,27 @@ static qd_status quantize(const qd_context *context, const qd_tensor *input, con
     }
 
     unsigned packed_bits = 0;
-    QD_TRY(qd_dtype_packed_bits(scheme->dtype, asked.packed, &packed_bits, err));
     qd_layout layout;
+    QD_TRY(qd_dtype_packed_bits(scheme->dtype, asked.packed, &packed_bits, err));
+    QD_TRY(qd_shape_check(&input->shape, "input", err));
+    QD_TRY(qd_format_layout(format, &input->shape, &layout, err));
+    out->packed = asked.packed;
+    const qd_shape shape = packed_bits ? qd_vector_shape(qd_divide_up(layout.count, 8 / packed_bits)) : input->shape;
+    void *codes = QD_TRY_NEW(qd_tensor_new(context->arena, packed_bits ? QD_U8 : qd_dtype_element(scheme->dtype),
+                                           &shape, &out->values, err));
+
     qd_scaling scaling;
+    const char *field = NULL;
+    if (!asked.report && !qd_range_first(range, &field) && qd_block_pass_suits(format, &layout)) {
+        qd_quant_format whole = *format;
+        float *scale = QD_TRY_NEW(qd_arena_alloc(context->arena, layout.groups, sizeof *scale, err));
+        if (qd_block_pass(context, input, &whole, asked.packed, scale, codes)) {
+            *global_scale = whole.blocks.global_scale;
+            scaling = (qd_scaling){.scale = scale};
+            return qd_scaling_tensors(context->arena, scheme, &scaling, &layout.group_shape, &out->scale,
+                                      &out->zero_point, err);
+        }
+    }
     QD_TRY(qd_range_resolve_for(context, format, range, input, &layout, &scaling, err));
     *global_scale = scaling.global_scale;
     QD_TRY(
@@ -81,11 +100,6 @@ static qd_status quantize(const qd_context *context, const qd_tensor *input, con
     scaling.plan.packed_bits = packed_bits;
     /* If there are no zero points, `after` becomes NULL, and the kernels skip the addition. */
     scaling.plan.after = scaling.zero_point;
-
-    out->packed = asked.packed;
-    const qd_shape shape = packed_bits ? qd_vector_shape(qd_divide_up(layout.count, 8 / packed_bits)) : input->shape;
-    void *codes =
-        QD_TRY_NEW(qd_tensor_new(context->arena, packed_bits ? QD_U8 : scaling.plan.codes, &shape, &out->values, err));
     return qd_plan_quantize(&(qd_plan_job){context, &scaling.plan, &layout, "input"}, input, codes, asked.report, err);
 }
 

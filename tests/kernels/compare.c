@@ -84,6 +84,23 @@ static uint64_t run_magnitudes(const qd_kernels *kernels, const test_case *c, vo
     return kernels->magnitudes(c->n / length, length, c->x, out);
 }
 
+static uint64_t run_block_scales(const qd_kernels *kernels, const test_case *c, void *out)
+{
+    static const qd_dtype_kind dtypes[] = {QD_DTYPE_NVFP4, QD_DTYPE_MXFP4, QD_DTYPE_MXFP8, QD_DTYPE_FLOAT8_E4M3FN};
+    if (c->n == 0 || !qd_kernels_scalar.all_finite(c->n, c->x))
+        return 0;
+    const uint32_t choice = *(const uint32_t *)c->raw;
+    const qd_block_rule rule = {dtypes[choice % 4], (qd_convention)(QD_COMPRESSED_TENSORS + choice / 4 % 3),
+                                (qd_scaling_mode)(choice / 12 % 2), (qd_element)(choice / 24 % 3), c->plan.step[0]};
+    float *scale = out;
+    for (size_t at = 0; at < c->n; at++)
+        scale[at] = fabsf(c->x[at]);
+    if (!kernels->block_scales(rule, c->n, scale))
+        return 0;
+    kernels->block_factors(rule, c->n, scale, scale + c->n);
+    return 1;
+}
+
 static uint64_t run_quantize(const qd_kernels *kernels, const test_case *c, void *out)
 {
     return kernels->quantize(&c->plan, &c->patch, c->x, out);
@@ -223,6 +240,7 @@ static const struct {
     {"range", run_range},
     {"range_skipping", run_range_skipping},
     {"magnitudes", run_magnitudes},
+    {"block_scales", run_block_scales},
     {"quantize", run_quantize},
     {"quantize, symmetric", run_symmetric},
     {"dequantize", run_dequantize},

@@ -74,18 +74,30 @@ INLINE size_t step_start(size_t at, size_t step, size_t length)
     return qd_min_size(at, length - step);
 }
 
+/* The address is an integer because it may lie beyond the array, where pointer arithmetic is undefined. */
+INLINE void prefetch_line(uintptr_t address)
+{
+    __builtin_prefetch((const void *)address); // NOLINT(performance-no-int-to-ptr)
+}
+
+/* Prefetches the cache line that lies one tile after `x`. It takes fewer instructions than prefetch_ahead, so it suits
+ * loops that have much else to do. */
+INLINE void prefetch_next_tile(const float *x)
+{
+    prefetch_line((uintptr_t)x + QD_TILE * sizeof *x);
+}
+
 /* Prefetches for a loop that reads memory in order. Reading from several pages at once is faster than reading one page
  * after another. So while the loop works through four pages, successive calls fetch from each of the next four pages in
  * rotation. A block smaller than a cache line fetches nothing. */
 INLINE void prefetch_ahead(const void *block, size_t block_bytes)
 {
     enum { PAGE = 4096, PAGES = 4, GROUP = PAGES * PAGE };
-    /* The address is an integer because the target may lie beyond the array, where pointer arithmetic is undefined. */
     const uintptr_t address = (uintptr_t)block;
     const uintptr_t index = address % GROUP / block_bytes;
     const uintptr_t target = address - address % GROUP + GROUP + index % PAGES * PAGE + index / PAGES * block_bytes;
     for (uintptr_t line = 0; line + CACHE_LINE <= block_bytes; line += CACHE_LINE)
-        __builtin_prefetch((const void *)(target + line)); // NOLINT(performance-no-int-to-ptr)
+        prefetch_line(target + line);
 }
 
 INLINE void prefetch_after(const float *block)

@@ -1,9 +1,9 @@
 /* The formulas of core/plan.h, applied to BLOCK elements at a time.
  *
  * The compiler makes several copies of each loop, with some choices fixed as constants. One choice is whether the patch
- * is strided, or has half rows. Another is whether the plan is plain, which means that it has none of the rarer steps
- * that is_plain lists, so that the common plans do not pay for those. Only TensorFlow, OneFlow and PyTorch's learnable
- * gradient use them. */
+ * is strided, or has rows so short that they are joined. Another is whether the plan is plain, which means that it has
+ * none of the rarer steps that is_plain lists, so that the common plans do not pay for those. Only TensorFlow, OneFlow
+ * and PyTorch's learnable gradient use them. */
 #ifndef QD_CORE_KERNELS_VECTOR_PLAN_H
 #define QD_CORE_KERNELS_VECTOR_PLAN_H
 
@@ -13,7 +13,8 @@
  */
 typedef struct place {
     bool strided;
-    bool halves; /* The patch's rows of QD_HALF_ROW run as one long row, so each half of a block has its own group. */
+    /* If not 0, the patch's rows have this length, QD_HALF_ROW or BLOCK, and run as one long row. */
+    size_t joined;
     bool plain;
     size_t group;
     size_t at;       /* The index of the block's first element in the patch. */
@@ -28,7 +29,7 @@ typedef struct place {
 INLINE bool move_to(place *here, qd_patch patch, size_t row, size_t next)
 {
     const size_t column = step_start(next, BLOCK, patch.length);
-    here->group = patch.group + (here->strided ? column : here->halves ? column / QD_HALF_ROW : row);
+    here->group = patch.group + (here->strided ? column : here->joined ? column / here->joined : row);
     here->at = row * patch.length + column;
     here->repeated = next - column;
     return true;
@@ -44,9 +45,9 @@ INLINE bool has_half_rows(const qd_patch *patch)
     return patch->length == QD_HALF_ROW && !patch->strided && patch->rows > 1;
 }
 
-/* Calls the copy of `loop` for a patch of half rows. */
-#define FOR_HALVES(loop, is_plain, plan, patch, ...)                                                                   \
-    loop((place){.halves = true, .plain = (is_plain)}, *(plan),                                                        \
+/* Calls the copy of `loop` that joins the rows of a patch, which have `length`. */
+#define FOR_JOINED(loop, length, is_plain, plan, patch, ...)                                                           \
+    loop((place){.joined = (length), .plain = (is_plain)}, *(plan),                                                    \
          (qd_patch){1, qd_patch_count(patch), (patch)->group, false}, __VA_ARGS__)
 
 static bool is_plain(const qd_plan *plan)
@@ -59,13 +60,17 @@ static bool is_plain(const qd_plan *plan)
 INLINE floats parameter(const float *array, place here, size_t i)
 {
     return here.strided ? load(array + here.group + i * LANES)
-                        : broadcast(array[here.group + (here.halves && i >= VECTORS / 2)]);
+                        : broadcast(array[here.group + (here.joined ? i * LANES / here.joined : 0)]);
 }
 
-INLINE void load_input(const qd_plan *plan, const float *block, floats v[VECTORS])
+INLINE void load_input(const qd_plan *plan, place here, const float *block, floats v[VECTORS])
 {
-    if (plan->prefetch)
+    if (plan->prefetch && !here.strided && qd_small_float_of(plan->codes).bits != 0) {
+        prefetch_next_tile(block);
+        prefetch_next_tile(block + BLOCK / 2);
+    } else if (plan->prefetch) {
         prefetch_after(block);
+    }
     load_block(block, v);
 }
 
@@ -146,33 +151,48 @@ INLINE floats rounder(qd_small_float format, floats magnitude)
     return power_in(format, magnitude) * qd_power_of_two(QD_F32_MANTISSA_BITS - format.mantissa_bits);
 }
 
-INLINE void round_to(qd_small_float format, floats v[VECTORS])
+INLINE floats rounded(qd_small_float format, floats magnitude)
 {
-    EACH (i) {
-        const floats magnitude = magnitude_of(v[i]), large = rounder(format, magnitude);
-        v[i] = with_sign_of((magnitude + large) - large, v[i]);
-    }
+    const floats large = rounder(format, magnitude);
+    return (magnitude + large) - large;
 }
 
-INLINE void apply_quirks(unsigned quirks, floats v[VECTORS])
+/* The quirks that change a magnitude. */
+INLINE floats with_quirks(unsigned quirks, floats magnitude)
 {
     if (quirks & QD_THROUGH_BFLOAT16)
-        round_to(QD_BFLOAT16_FORMAT, v);
+        magnitude = rounded(QD_BFLOAT16_FORMAT, magnitude);
     if (quirks & QD_THROUGH_FLOAT16)
-        round_to(QD_FLOAT16_FORMAT, v);
+        magnitude = rounded(QD_FLOAT16_FORMAT, magnitude);
+    return magnitude;
+}
+
+/* Clamps values for a float dtype and applies the plan's quirks. `v` is left with the signs that the codes must have,
+ * and `magnitudes` gets the rest, which is yet to be rounded. */
+INLINE void split_floats(const qd_plan *plan, floats v[VECTORS], floats magnitudes[VECTORS])
+{
+    const unsigned quirks = plan->quirks;
+    EACH (i)
+        magnitudes[i] = lesser(broadcast(plan->high), magnitude_of(v[i]));
+    if (quirks & (QD_THROUGH_BFLOAT16 | QD_THROUGH_FLOAT16)) {
+        EACH (i) {
+            magnitudes[i] = with_quirks(quirks, magnitudes[i]);
+            v[i] = with_sign_of(magnitudes[i], v[i]);
+        }
+    }
     if (quirks & QD_SIGN_IF_BELOW_ZERO) {
         EACH (i)
             v[i] += broadcast(0);
     }
     if (quirks & QD_SIGN_UNLESS_ABOVE_ZERO) {
         EACH (i)
-            v[i] = (floats)((ints)v[i] | ((v[i] == 0) & ~QD_F32_MAGNITUDE));
+            v[i] = -(broadcast(0) - v[i]);
     }
-    /* A tie's bits are even. Moving each even value to the float just nearer to zero takes the ties off the boundary,
-     * and no other value across it. */
+    /* A tie's bits are even. Moving each even value to the float just below it takes the ties off the boundary, and no
+     * other value across it. */
     if (quirks & QD_TIES_TOWARD_ZERO) {
         EACH (i)
-            v[i] = (floats)((ints)v[i] - (~(ints)v[i] & (v[i] != 0) & 1));
+            magnitudes[i] = (floats)greater_ints(((ints)magnitudes[i] - 1) | 1, (ints){0});
     }
 }
 
@@ -180,16 +200,19 @@ INLINE void clamp_codes(const qd_plan *plan, floats v[VECTORS])
 {
     EACH (i)
         v[i] = clamp(v[i], broadcast(plan->low), broadcast(plan->high));
-    if (plan->quirks)
-        apply_quirks(plan->quirks, v);
 }
 
 /* Clamps codes (u to q), and for a float dtype rounds them to its values. */
 INLINE void to_codes(const qd_plan *plan, qd_small_float format, floats v[VECTORS])
 {
-    clamp_codes(plan, v);
-    if (plan->rounding == QD_ROUND_TO_FORMAT)
-        round_to(format, v);
+    if (plan->rounding != QD_ROUND_TO_FORMAT) {
+        clamp_codes(plan, v);
+        return;
+    }
+    floats magnitudes[VECTORS];
+    split_floats(plan, v, magnitudes);
+    EACH (i)
+        v[i] = with_sign_of(rounded(format, magnitudes[i]), v[i]);
 }
 
 /* Turns codes (q) into the real numbers that they stand for (y). */
@@ -200,36 +223,41 @@ INLINE void to_values(const qd_plan *plan, place here, floats v[VECTORS])
     add(here.plain ? NULL : plan->base, here, v);
 }
 
-/* Rounds a block of clamped values to `format`, and gives their bit patterns.
+/* Rounds a block of values to `format`, and gives their bit patterns.
  *
  * As with `rounder`, each magnitude is added to a large power of two, so that the low bits of the sum count the
  * format's spacings. The format's exponent field is put in the low bits of that large number beforehand, so the
  * sum's low byte is the finished code. The number put there is even, so ties still round to even. */
-INLINE void encode(qd_small_float format, const floats v[VECTORS], ints codes[VECTORS])
+INLINE void encode(const qd_plan *plan, qd_small_float format, floats v[VECTORS], ints codes[VECTORS])
 {
+    floats magnitudes[VECTORS];
+    split_floats(plan, v, magnitudes);
     const int shift = QD_F32_MANTISSA_BITS - format.mantissa_bits;
     const int offset = (shift << QD_F32_MANTISSA_BITS) - ((QD_F32_BIAS + 1 - format.bias) << format.mantissa_bits);
     const int sign_bit = 1 << (format.bits - 1);
     EACH (i) {
-        const uints power = (uints)power_in(format, v[i]);
+        const uints power = (uints)power_in(format, magnitudes[i]);
         const floats large = (floats)(power + (power >> shift) + (uint32_t)offset);
-        codes[i] = ((ints)(magnitude_of(v[i]) + large) & 0xff) | (((ints)v[i] >> 31) & sign_bit);
+        codes[i] = ((ints)(magnitudes[i] + large) & 0xff) | (((ints)v[i] >> 31) & sign_bit);
     }
 }
 
 /* Each small float gets a case of its own, so that its widths are constants in the compiled loop. */
 #define STORE_SMALL_FLOAT(element, ...)                                                                                \
     case element:                                                                                                      \
-        encode(qd_small_float_of(element), v, codes);                                                                  \
+        encode(plan, qd_small_float_of(element), v, codes);                                                            \
         store_bytes((uint8_t *)out + here.at, codes);                                                                  \
         return;
 
-INLINE void store_codes(qd_element element, place here, const floats v[VECTORS], void *out)
+/* Clamps codes (u to q), and stores them. */
+INLINE void store_codes(const qd_plan *plan, place here, floats v[VECTORS], void *out)
 {
+    const qd_element element = plan->codes;
     ints codes[VECTORS];
     switch (element) {
         QD_SMALL_FLOATS(STORE_SMALL_FLOAT)
     default:
+        clamp_codes(plan, v);
         EACH (i)
             codes[i] = to_ints(v[i]);
     }
@@ -252,16 +280,14 @@ INLINE bool quantize_loop(place here, const qd_plan plan, const qd_patch patch, 
     ints alarm = {0};
     EACH_BLOCK (here, patch) {
         floats v[VECTORS];
-        load_input(&plan, x + here.at, v);
+        load_input(&plan, here, x + here.at, v);
         if (!here.plain)
             watch(&alarm, v);
         to_unclamped_codes(&plan, here, v);
-        if (here.plain)
-            watch(&alarm, v);
-        clamp_codes(&plan, v);
         if (!here.plain)
-            watch(&alarm, v);
-        store_codes(plan.codes, here, v, codes);
+            clamp_codes(&plan, v);
+        watch(&alarm, v);
+        store_codes(&plan, here, v, codes);
     }
     return is_silent(alarm);
 }
@@ -272,7 +298,6 @@ INLINE bool quantize_to_bytes(qd_plan plan, bool divide, const qd_patch *patch, 
 {
     plan.codes = QD_U8; /* Signed codes are stored the same way. */
     plan.divide_by_factor = divide;
-    plan.quirks = 0;
     if (plan.after) {
         plan.rounding = QD_ROUND_EVEN;
         return FOR_PATCH(quantize_loop, true, &plan, patch, x, codes);
@@ -284,32 +309,52 @@ INLINE bool quantize_to_bytes(qd_plan plan, bool divide, const qd_patch *patch, 
     return FOR_PATCH(quantize_loop, true, &plan, patch, x, codes);
 }
 
-/* The plan, with what the loop for a float dtype needs to know of it made constant. */
-INLINE qd_plan plan_for_floats(qd_plan plan, qd_element element)
+INLINE bool quantize_short_rows(qd_plan plan, size_t length, bool divide, unsigned quirks, const qd_patch *patch,
+                                const float *x, void *codes)
 {
+    plan.divide_by_factor = divide;
+    plan.quirks = quirks;
+    return FOR_JOINED(quantize_loop, length, true, &plan, patch, x, codes);
+}
+
+/* The copies of the loop for a float dtype. With a scale for every 16 or 32 elements the loop is bound by its
+ * instructions, so each way in which the block-scaled dtypes round has a copy without branches. */
+INLINE bool quantize_to_floats(qd_plan plan, qd_element element, const qd_patch *patch, const float *x, void *codes)
+{
+    enum { MODELOPT = QD_SIGN_UNLESS_ABOVE_ZERO | QD_TIES_TOWARD_ZERO };
     plan.codes = element;
     plan.rounding = QD_ROUND_TO_FORMAT;
     plan.after = NULL;
-    return plan;
-}
-
-INLINE bool quantize_to_floats(qd_element element, const qd_plan *plan, const qd_patch *patch, const float *x,
-                               void *codes)
-{
-    const qd_plan fixed = plan_for_floats(*plan, element);
-    if (patch->length == QD_HALF_ROW)
-        return FOR_HALVES(quantize_loop, true, &fixed, patch, x, codes);
-    return FOR_PATCH(quantize_loop, true, &fixed, patch, x, codes);
+    const bool is_e2m1 = element == QD_F4_E2M1, divides = plan.divide_by_factor;
+    if (patch->length == QD_HALF_ROW) {
+        if (is_e2m1 && divides && plan.quirks == QD_SIGN_IF_BELOW_ZERO)
+            return quantize_short_rows(plan, QD_HALF_ROW, true, QD_SIGN_IF_BELOW_ZERO, patch, x, codes);
+        if (is_e2m1 && !divides && plan.quirks == 0)
+            return quantize_short_rows(plan, QD_HALF_ROW, false, 0, patch, x, codes);
+        return FOR_JOINED(quantize_loop, QD_HALF_ROW, true, &plan, patch, x, codes);
+    }
+    if (patch->length == BLOCK && !patch->strided && !divides) {
+        if (plan.quirks == 0)
+            return quantize_short_rows(plan, BLOCK, false, 0, patch, x, codes);
+        if (is_e2m1 && plan.quirks == QD_SIGN_IF_BELOW_ZERO)
+            return quantize_short_rows(plan, BLOCK, false, QD_SIGN_IF_BELOW_ZERO, patch, x, codes);
+        if (is_e2m1 && plan.quirks == MODELOPT)
+            return quantize_short_rows(plan, BLOCK, false, MODELOPT, patch, x, codes);
+    }
+    if (plan.quirks != 0)
+        return FOR_PATCH(quantize_loop, true, &plan, patch, x, codes);
+    plan.quirks = 0;
+    return FOR_PATCH(quantize_loop, true, &plan, patch, x, codes);
 }
 
 static bool quantize_plainly(const qd_plan *plan, const qd_patch *patch, const float *x, void *codes)
 {
     if (plan->codes == QD_F8_E4M3 && !plan->after)
-        return quantize_to_floats(QD_F8_E4M3, plan, patch, x, codes);
+        return quantize_to_floats(*plan, QD_F8_E4M3, patch, x, codes);
     if (plan->codes == QD_F4_E2M1 && !plan->after)
-        return quantize_to_floats(QD_F4_E2M1, plan, patch, x, codes);
+        return quantize_to_floats(*plan, QD_F4_E2M1, patch, x, codes);
     if (has_half_rows(patch))
-        return FOR_HALVES(quantize_loop, true, plan, patch, x, codes);
+        return FOR_JOINED(quantize_loop, QD_HALF_ROW, true, plan, patch, x, codes);
     if (plan->codes != QD_I8 && plan->codes != QD_U8)
         return FOR_PATCH(quantize_loop, true, plan, patch, x, codes);
     if (plan->divide_by_factor)
@@ -324,7 +369,7 @@ static bool quantize(const qd_plan *plan, const qd_patch *patch, const float *x,
     if (is_plain(plan) && quantize_plainly(plan, patch, x, codes))
         return true;
     if (has_half_rows(patch))
-        return FOR_HALVES(quantize_loop, false, plan, patch, x, codes);
+        return FOR_JOINED(quantize_loop, QD_HALF_ROW, false, plan, patch, x, codes);
     return FOR_PATCH(quantize_loop, false, plan, patch, x, codes);
 }
 
@@ -357,7 +402,7 @@ INLINE bool dequantize_loop(place here, const qd_plan plan, const qd_patch patch
 static bool dequantize(const qd_plan *plan, const qd_patch *patch, const void *codes, float *y)
 {
     if (has_half_rows(patch) && has_vector_load(plan->codes))
-        return FOR_HALVES(dequantize_loop, false, plan, patch, plan->codes, codes, y);
+        return FOR_JOINED(dequantize_loop, QD_HALF_ROW, false, plan, patch, plan->codes, codes, y);
     if (patch->length < BLOCK || !has_vector_load(plan->codes))
         return qd_scalar_dequantize(plan, patch, codes, y);
     if (!plan->base && plan->codes == QD_I8)
@@ -382,7 +427,7 @@ INLINE bool fake_quantize_loop(place here, const qd_plan plan, const qd_patch pa
     ints alarm = {0};
     EACH_BLOCK (here, patch) {
         floats v[VECTORS];
-        load_input(&plan, x + here.at, v);
+        load_input(&plan, here, x + here.at, v);
         watch(&alarm, v);
         to_unclamped_codes(&plan, here, v);
         if (clipped)
@@ -402,7 +447,6 @@ INLINE bool fake_quantize_symmetric(qd_plan plan, bool divide, const qd_patch *p
 {
     plan.divide_by_factor = divide;
     plan.rounding = QD_ROUND_EVEN;
-    plan.quirks = 0;
     plan.zero = NULL;
     plan.divide_by_step = false;
     return FOR_PATCH(fake_quantize_loop, true, &plan, patch, x, y, NULL);
@@ -411,7 +455,7 @@ INLINE bool fake_quantize_symmetric(qd_plan plan, bool divide, const qd_patch *p
 static bool fake_quantize(const qd_plan *plan, const qd_patch *patch, const float *x, float *y, uint64_t *clipped)
 {
     if (has_half_rows(patch))
-        return FOR_HALVES(fake_quantize_loop, false, plan, patch, x, y, clipped);
+        return FOR_JOINED(fake_quantize_loop, QD_HALF_ROW, false, plan, patch, x, y, clipped);
     if (patch->length < BLOCK)
         return qd_scalar_fake_quantize(plan, patch, x, y, clipped);
     if (!is_plain(plan) || clipped)
@@ -488,7 +532,7 @@ INLINE bool gradient_loop(place here, const qd_plan plan, const qd_patch patch, 
 static bool gradient(const qd_plan *plan, const qd_patch *patch, const qd_gradient_arrays *arrays)
 {
     if (has_half_rows(patch))
-        return FOR_HALVES(gradient_loop, false, plan, patch, *arrays);
+        return FOR_JOINED(gradient_loop, QD_HALF_ROW, false, plan, patch, *arrays);
     if (patch->length < BLOCK)
         return qd_scalar_gradient(plan, patch, arrays);
     return FOR_PATCH(gradient_loop, false, plan, patch, *arrays);

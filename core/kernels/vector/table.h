@@ -9,10 +9,10 @@
 #define QD_VECTOR_TABLE(table_name, own_quantize, own_matmul)                                                          \
     {                                                                                                                  \
         .name = (table_name), .widen = widen, .all_finite = all_finite, .range = range,                                \
-        .range_skipping = range_skipping, .magnitudes = magnitudes, .quantize = (own_quantize),                        \
-        .dequantize = dequantize, .fake_quantize = fake_quantize, .gradient = gradient, .measure = measure,            \
-        .weighted_errors = weighted_errors, .pack = pack, .unpack = unpack, .binarize = binarize,                      \
-        .count_buckets = count_buckets, .matmul = (own_matmul)                                                         \
+        .range_skipping = range_skipping, .magnitudes = magnitudes, .block_scales = qd_block_scales_loop,              \
+        .block_factors = qd_block_factors_loop, .quantize = (own_quantize), .dequantize = dequantize,                  \
+        .fake_quantize = fake_quantize, .gradient = gradient, .measure = measure, .weighted_errors = weighted_errors,  \
+        .pack = pack, .unpack = unpack, .binarize = binarize, .count_buckets = count_buckets, .matmul = (own_matmul)   \
     }
 
 #endif
