@@ -46,7 +46,8 @@ def run() -> list[Table]:
             own = times[f"quantd {name}"]
             ratios = Goal(own / times["read"], most=MOST_READS), Goal(times[fastest] / own, least=LEAST_LEAD)
             table.add(label, name, ms(own), ratios[0], fastest, ratios[1])
-    table.title = f"{LARGE} x {LARGE} floats, from the tensor alone to its scales and packed codes.\nA read takes {ms(min(reads))} ms."
+    table.title = f"{LARGE} x {LARGE} floats, from the tensor alone to its scales and packed codes.\n"
+    table.title += f"The kernels are `{module.bench_table_name().decode()}`, and a read takes {ms(min(reads))} ms."
     return [table]
 
 

@@ -1,6 +1,6 @@
-"""Quantizes a real model to 4 bits with quantd and with llm-compressor, and prints the table of docs/four-bits.md.
+"""Quantizes a real model to 4 bits with quantd and with llm-compressor, and prints the tables of docs/four-bits.md.
 
-    make bench-models BENCH="[WAY...] [--model ID] [--keep FOLDER]"
+    make bench-models BENCH="[WAY...] [--scheme NAME]... [--model ID] [--keep FOLDER]"
 
 Each way is a fresh process on one thread, imports and saving included. quantd's CPU time includes that of a fresh
 daemon on SQLite, and leaves out the final check.
@@ -31,13 +31,16 @@ WAYS = {
     "gptq-imatrix": "llm-compressor, GPTQ with `imatrix_mse`",
     "awq": "llm-compressor, AWQ on a quarter of the samples",
 }
+BLOCK_WAYS = ("quantd", "quantd-rounding", "gptq")
+SCHEMES = {"W4A16": tuple(WAYS), "NVFP4A16": BLOCK_WAYS, "MXFP4A16": BLOCK_WAYS}
 
 
 def quantize(way: str, trial: Trial, output: Path, peer_python: str) -> list[Cost]:
     """What each process cost."""
     if not way.startswith("quantd"):
         script: list[str | Path] = [peer_python, Path(__file__).with_name("llm_compressor.py"), way]
-        return [run([*script, trial.model, output, f"--group-size={trial.group_size}", *trial.data_options])]
+        options = [f"--scheme={trial.scheme}", f"--group-size={trial.group_size}", *trial.data_options]
+        return [run([*script, trial.model, output, *options])]
     with tempfile.TemporaryDirectory() as store, Daemon(Path(store), "--threads=1") as daemon:
         client = run(trial.quantize_command(output, daemon.url) + (trial.data_options if way == "quantd" else []))
         return [client, cost_so_far(daemon)]
@@ -74,9 +77,23 @@ def row(way: str, measured: Any) -> str:
     return f"| {' | '.join(cells)} |"
 
 
+def print_table(scheme: str, results: dict[str, Any]) -> None:
+    print(f"\n| {scheme} | MB | KL divergence | Perplexity | CPU seconds | Peak MiB |\n" + "| --- " * 6 + "|")
+    print(*(row(way, measured) for way, measured in results.items()), sep="\n")
+    if {"quantd", "gptq"} <= results.keys():
+        ours, theirs = (sum(cost["cpu_seconds"] for cost in results[way]["costs"]) for way in ("quantd", "gptq"))
+        print(f"\nquantd takes {ours / theirs:.2f} of the CPU time of llm-compressor's GPTQ.")
+    if {"quantd", "quantd-rounding"} <= results.keys():
+        solved, rounded = (
+            results[way]["comparison"]["kl_divergence"]["value"] for way in ("quantd", "quantd-rounding")
+        )
+        print(f"With data, its KL divergence is {solved / rounded:.2f} of that of rounding.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("ways", nargs="*", metavar="WAY", help=f"some of {', '.join(WAYS)} (default: all)")
+    parser.add_argument("--scheme", action="append", choices=SCHEMES, help="may be repeated (default: all)")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep the results there, and reuse those it has")
     parser.add_argument("--peer-python", default=sys.executable, help="a Python that has llm-compressor")
     Trial.add_options(parser)
@@ -91,12 +108,10 @@ def main() -> None:
         folder = args.keep or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
         trial = Trial.from_options(args, folder)
-        results = {way: result(way, trial, folder, args.peer_python) for way in args.ways or WAYS}
-    print("| Way | MB | KL divergence | Perplexity | CPU seconds | Peak MiB |\n" + "| --- " * 6 + "|")
-    print(*(row(way, measured) for way, measured in results.items()), sep="\n")
-    if {"quantd", "gptq"} <= results.keys():
-        ours, theirs = (sum(cost["cpu_seconds"] for cost in results[way]["costs"]) for way in ("quantd", "gptq"))
-        print(f"\nquantd takes {ours / theirs:.2f} of the CPU time of llm-compressor's GPTQ.")
+        for scheme in args.scheme or SCHEMES:
+            ways = [way for way in args.ways or WAYS if way in SCHEMES[scheme]]
+            of_scheme = dataclasses.replace(trial, scheme=scheme)
+            print_table(scheme, {way: result(way, of_scheme, folder, args.peer_python) for way in ways})
 
 
 if __name__ == "__main__":

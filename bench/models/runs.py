@@ -59,6 +59,7 @@ class Trial:
     samples: int
     length: int
     test_samples: int
+    scheme: str = "W4A16"  # The group size is that of this one alone.
 
     @staticmethod
     def add_options(parser: argparse.ArgumentParser) -> None:
@@ -86,8 +87,9 @@ class Trial:
         return [f"--data={self.calibration}", f"--samples={self.samples}", f"--length={self.length}"]
 
     def quantize_command(self, output: Path, url: str) -> list[str]:
-        options = [f"--group-size={self.group_size}", f"--url={url}", "--no-check", "--no-progress"]
-        return [*QUANTD_MODEL, "quantize", self.model, str(output), "--scheme=W4A16", *options]
+        options = [f"--scheme={self.scheme}", f"--url={url}", "--no-check", "--no-progress"]
+        options += [f"--group-size={self.group_size}"] if self.scheme == "W4A16" else []
+        return [*QUANTD_MODEL, "quantize", self.model, str(output), *options]
 
     def score(self, output: Path) -> Any:
         options = [f"--data={self.test}", f"--samples={self.test_samples}", f"--length={self.length}", "--json"]

@@ -4,7 +4,7 @@
 #
 #     Q=http://127.0.0.1:8080 examples/llm/quantize.sh MODEL_DIR OUT_DIR [SCHEME [ACTIVATIONS]]
 #
-# SCHEME is a query string, such as 'dtype=int4&block_size=64&method=mse'. ACTIVATIONS is float or per_token.
+# SCHEME is a query string, such as 'dtype=int4&block_size=64&method=mse'. ACTIVATIONS is float or dynamic.
 # Set $TOKEN if the daemon wants one.
 set -eu
 usage="usage: $0 MODEL_DIR OUT_DIR [SCHEME [ACTIVATIONS]]"
@@ -68,6 +68,10 @@ if ! config=$(request --fail-with-body -T "$model/config.json" "$export_url&file
         scheme=$(jq -rn --arg query "$scheme&$advice" '$query / "&" | INDEX(sub("=.*"; "")) | join("&")')
         upload
     fi
+    config=$(request -T "$model/config.json" "$export_url&file=config")
+    # Under nvfp4, layers that vLLM fuses share a global scale. Where they lie in several shards, the first shard learns
+    # the range of the others only when it is sent again.
+    case $config in *'different global scales'*) upload ;; esac
     config=$(call -T "$model/config.json" "$export_url&file=config")
 fi
 printf '%s\n' "$config" >"$staged/config.json"

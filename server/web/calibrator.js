@@ -3,7 +3,8 @@
 const HISTOGRAM_METHODS = ["percentile", "entropy", "mse"];
 
 function schemeText({ dtype, axis, block_size, symmetric }) {
-  const groups = block_size ? `blocks of ${block_size}` : axis === null ? "per tensor" : `axis ${axis}`;
+  const blocks = Array.isArray(block_size) ? `tiles of ${block_size.join(" × ")}` : `blocks of ${block_size}`;
+  const groups = block_size ? blocks : axis === null ? "per tensor" : `axis ${axis}`;
   return `${dtype}, ${groups}${symmetric ? "" : ", asymmetric"}`;
 }
 

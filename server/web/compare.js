@@ -1,6 +1,7 @@
 // The view that quantizes a dropped tensor under several schemes, and compares their errors. Nothing is stored.
 
-// Each entry is [label, query parameters, the lowest rank of tensor that the scheme is tried on].
+// Each entry is [label, query parameters, the lowest rank of tensor that the scheme is tried on, and the bits of a
+// scale if those are not 32].
 const SCHEMES = [
   ["int8, per tensor", { dtype: "int8" }, 0],
   ["uint8, asymmetric", { dtype: "uint8" }, 0],
@@ -10,22 +11,26 @@ const SCHEMES = [
   ["int4, blocks of 128", { dtype: "int4", block_size: 128 }, 1],
   ["int4, blocks of 32", { dtype: "int4", block_size: 32 }, 1],
   ["float4, blocks of 32", { dtype: "float4_e2m1fn", block_size: 32 }, 1],
+  ["float8 e4m3, tiles of 128 × 128", { dtype: "float8_e4m3fn", block_size: "128,128" }, 2],
+  ["MXFP8", { dtype: "mxfp8" }, 1, 8],
+  ["NVFP4", { dtype: "nvfp4" }, 1, 8],
+  ["MXFP4", { dtype: "mxfp4" }, 1, 8],
 ];
 
 let comparedFile = null;
 
 const elementCount = ({ shape }) => shape.reduce((a, b) => a * b, 1);
 
-async function tryScheme(file, [label, parameters]) {
+async function tryScheme(file, [label, parameters, , scaleBits = 32]) {
   const path = address(["quantize"], { ...parameters, report: true, format: "safetensors" });
-  const { values, scale, __metadata__: metadata } = await readHeader(await request(path, { method: "POST", body: file }));
+  const { values, scale, global_scale, __metadata__: metadata } = await readHeader(await request(path, { method: "POST", body: file }));
   if (elementCount(values) === 0) throw new Refusal(0, `${file.name} holds no values, so there is nothing to compare.`);
   const codeBits = Number(metadata.num_bits);
-  const groupBits = 32 + (metadata.symmetric === "true" ? 0 : codeBits);
+  const groupBits = scaleBits + (metadata.symmetric === "true" ? 0 : codeBits);
   return {
     label,
     shape: values.shape,
-    bits: codeBits + (groupBits * elementCount(scale)) / elementCount(values),
+    bits: codeBits + (groupBits * elementCount(scale) + (global_scale ? 32 : 0)) / elementCount(values),
     report: JSON.parse(metadata.report),
     // Without -g, curl takes brackets and braces in a file's name for a pattern.
     curl: curlLine(path, /[[\]{}]/.test(file.name) ? "-g -T" : "-T", shellWord(file.name), "-o codes.safetensors"),

@@ -231,3 +231,21 @@ def test_the_curl_example(quantd):
         {"values": [16, -40, 64, 127], "scale": 1 / 32, "zero_point": 0},
         [0.5, -1.25, 2, 127 / 32],
     ]
+
+
+@pytest.mark.parametrize(
+    "format",
+    [
+        {"dtype": "nvfp4"},
+        {"dtype": "mxfp4", "convention": "torchao", "scaling_mode": "rceil"},
+        {"dtype": "float8_e4m3fn", "block_size": [4, 4]},
+    ],
+    ids=str,
+)
+def test_block_scaled_codes_come_back(client, session, format):
+    quantized, output = client.quantize(X, **format), client.fake_quantize(X, **format)
+    assert 0 < np.abs(output - X).max() < 0.6
+    assert (quantized.global_scale is not None) == (format["dtype"] == "nvfp4")
+    assert np.array_equal(client.dequantize(quantized), output)
+    client.session(session).quantize_weights("w", X, **format)
+    assert np.array_equal(client.dequantize(client.session(session).get_quantized_weights("w")), output)

@@ -38,6 +38,10 @@ WEIGHTS: dict[str, dict[str, Any]] = {
     "narrow_scales": {"scale_dtype": "bfloat16", "symmetric": False, "linear": True},
     "solved": {"dtype": "int4", "block_size": 4, "method": "gptq", "calibrator": "moments"},
     "measured": {"calibrator": "moments"},
+    "nvfp4": {"dtype": "nvfp4", "convention": "modelopt", "activations": "static"},
+    "mxfp4": {"dtype": "mxfp4", "convention": "torchao", "scaling_mode": "rceil", "axis": 0},
+    "mxfp8": {"dtype": "mxfp8", "method": "gptq", "calibrator": "moments"},
+    "tiles": {"dtype": "float8_e4m3fn", "block_size": "2,4"},
 }
 
 

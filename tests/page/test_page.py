@@ -170,6 +170,11 @@ def test_a_dropped_file_and_its_curl_line(page, daemon, tmp_path):
     scale = np.abs(WEIGHT).max(1, keepdims=True) / np.float32(127)
     codes = np.rint(WEIGHT / scale)
     assert cells(row)[3] == f"{10 * np.log10((WEIGHT**2).sum() / ((WEIGHT - codes * scale) ** 2).sum()):.1f} dB"
+    rows, columns = WEIGHT.shape
+    for name, bits, block, more in (("NVFP4", 4, 16, 32), ("MXFP4", 4, 32, 0), ("MXFP8", 8, 32, 0)):
+        scales = rows * -(-columns // block)
+        assert cells(page.get_by_role("row", name=name))[1] == f"{bits + (8 * scales + more) / WEIGHT.size:.2f}"
+    expect(page.get_by_role("row", name="tiles of 128")).to_contain_text("dB")
     check_both_widths(page, "compare")
 
     row.get_by_role("button").click()

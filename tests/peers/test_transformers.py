@@ -91,6 +91,21 @@ def test_transformers_loads_the_export(quantd, tmp_path, scheme, activations, ti
         assert 0 < distance < (0.02 if "int8" in scheme else 0.06)
 
 
+def test_nvfp4_partners_in_different_shards_get_one_global_scale(tmp_path):
+    torch.manual_seed(0)
+    model = LlamaForCausalLM(LlamaConfig(**SMALL))
+    model.save_pretrained(tmp_path / "float", max_shard_size="10KB")
+    quantize(tmp_path, "dtype=nvfp4")
+    tensors = safetensors.torch.load_file(tmp_path / "out" / "model.safetensors")
+    for block, layer in enumerate(model.model.layers):
+        amax = max(getattr(layer.self_attn, f"{part}_proj").weight.abs().max() for part in "qkv")
+        scales = [tensors[f"model.layers.{block}.self_attn.{part}_proj.weight_global_scale"] for part in "qkv"]
+        assert [scale.item() for scale in scales] == [(2688 / amax).item()] * 3
+    with torch.no_grad():
+        logits, expected = load(tmp_path / "out")(TOKENS).logits, model(TOKENS).logits
+    assert (logits - expected).norm() < 0.2 * expected.norm()
+
+
 def llava():
     vision = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
     vision = transformers.CLIPVisionConfig(**vision, image_size=16, patch_size=8)

@@ -52,8 +52,18 @@ SMALL_SIZES = {
 
 # How far rounding may move a matrix, relative to its norm. A random matrix is at 1.4.
 MOST_WEIGHT_ERROR = {"W8A16": 0.03, "W8A8": 0.03, "FP8_DYNAMIC": 0.05, "W4A16": 0.25, "W4A16_ASYM": 0.25}
+MOST_WEIGHT_ERROR |= dict.fromkeys(["FP8", "FP8_BLOCK", "MXFP8", "MXFP8A16"], 0.05)
+MOST_WEIGHT_ERROR |= dict.fromkeys(["NVFP4", "NVFP4A16", "MXFP4", "MXFP4A16"], 0.25)
 # How far the output may be from that of the float model with the same weights. Only quantized activations move it.
-MOST_OUTPUT_ERROR = {"W8A8": 0.1, "FP8_DYNAMIC": 0.25}
+MOST_OUTPUT_ERROR = {
+    "W8A8": 0.1,
+    "FP8_DYNAMIC": 0.25,
+    "FP8": 0.25,
+    "FP8_BLOCK": 0.25,
+    "MXFP8": 0.25,
+    "NVFP4": 0.5,
+    "MXFP4": 0.5,
+}
 
 
 def small_settings(config: Any) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""compressed-tensors, Model Optimizer and torchao, each quantizing a matrix to the block-scaled formats by its own calls."""
+"""compressed-tensors, Model Optimizer and torchao, each quantizing a matrix to the block-scaled formats."""
 
 from __future__ import annotations
 

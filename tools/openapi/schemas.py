@@ -46,9 +46,12 @@ SCHEME: Schema = {
     "symmetric": BOOLEAN,
     "narrow_range": BOOLEAN,
     "axis": {"anyOf": [INTEGER, list_of(INTEGER), {"type": "null"}]},
-    "block_size": nullable(INTEGER),
+    "block_size": {"anyOf": [INTEGER, list_of(INTEGER), {"type": "null"}]},
     "convention": STRING,
 }
+
+SCALING_MODE = about(STRING, "For mxfp4 and mxfp8 under torchao.")
+GLOBAL_SCALE = about(NUMBER, "For nvfp4, in the convention's own direction.")
 
 PROGRESS: Schema = {
     "batches": INTEGER,
@@ -113,6 +116,8 @@ SCHEMAS: dict[str, Schema] = {
         {"values": NUMBERS, **SCHEME},
         scale=about(NUMBERS, "Absent for the binary dtype, as is zero_point."),
         zero_point=NUMBERS,
+        global_scale=GLOBAL_SCALE,
+        scaling_mode=SCALING_MODE,
         packed=BOOLEAN,
         signed_scales=about(BOOLEAN, "Present if scales may be negative."),
         shape=about(SHAPE, "Of the tensor, where values does not show it: packed, or empty in JSON."),
@@ -167,7 +172,10 @@ SCHEMAS: dict[str, Schema] = {
         name=STRING,
         scale_dtype=about(STRING, "Present if the upload chose one."),
         linear=about(BOOLEAN, "Present if the upload vouched for it."),
+        activations=about(STRING, "Present if the upload chose a mode."),
         **SCHEME,
+        global_scale=GLOBAL_SCALE,
+        scaling_mode=SCALING_MODE,
         method=STRING,
         **SOLVED,
         report=ref("Report"),
@@ -191,6 +199,7 @@ SCHEMAS: dict[str, Schema] = {
             "report": ref("Report"),
             "worst": about(list_of(record({"name": STRING, "report": ref("Report")})), "Those that lost most."),
         },
+        scaling_mode=SCALING_MODE,
         non_finite=about(list_of(STRING), "The kept tensors that hold a NaN or an infinity. Absent if there are none."),
         **SOLVED,
     ),

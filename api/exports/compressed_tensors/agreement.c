@@ -56,6 +56,8 @@ static const char *expert_fault(const qd_checkpoint *checkpoint, const qd_weight
         return "drops the global scale of nvfp4 experts, and says nothing";
     if (dtype.kind == QD_DTYPE_MXFP8 || qd_format_has_tiles(&expert->format))
         return "cannot load experts in mxfp8 or in tiles";
+    if (qd_input_mode_of(checkpoint, expert) == QD_INPUT_STATIC)
+        return "has no place for the scales of experts' inputs";
     if (!qd_load_alike(checkpoint, expert, checkpoint->first_expert))
         return "loads all experts by one scheme, and theirs are mixed";
     return NULL;

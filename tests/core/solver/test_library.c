@@ -122,3 +122,24 @@ Test(solver, refuses_what_it_cannot_solve)
     REFUSES(qd_solver_quantize(&context, solver, &weights, &scheme, QD_I8, true, &out, NULL, &err), QD_INVALID,
             "scale_element");
 }
+
+Test(solver, nvfp4_is_solved_under_the_global_scale_that_rounding_has)
+{
+    const qd_solver *solver = NULL;
+    qd_quantized quantized, rounded;
+    qd_blocks blocks = {.global_scale = 0};
+    qd_tensor restored;
+    float expected = 0;
+    double reported = 0;
+    scheme = scheme_of("nvfp4", QD_COMPRESSED_TENSORS);
+    SUCCEEDS(qd_moments_collect(&context, moments, &batch, &err));
+    SUCCEEDS(qd_solver_new(&context, moments, 0.1, &solver, &err));
+    REFUSES(qd_solver_quantize(&context, solver, &weights, &scheme, QD_F32, false, &quantized, NULL, &err), QD_INVALID,
+            "qd_solver_quantize_blocks");
+    SUCCEEDS(qd_solver_quantize_blocks(&context, solver, &weights, &scheme, NULL, &quantized, &blocks.global_scale,
+                                       &reported, &err));
+    SUCCEEDS(qd_quantize_blocks(&context, &weights, &scheme, NULL, NULL, NULL, &rounded, &expected, &err));
+    cr_expect(blocks.global_scale == expected);
+    SUCCEEDS(qd_dequantize_blocks(&context, &quantized, &blocks, &restored, &err));
+    cr_expect(fabs(measured_sqnr_db(&restored) - reported) < 0.01);
+}

@@ -229,7 +229,7 @@ def test_a_missing_shard_is_named(llama, refused):
 @pytest.mark.parametrize(
     ("cause", "options"),
     [
-        ("NVFP4 is not supported; choose one of W8A16, W8A8, W4A16, W4A16_ASYM, FP8_DYNAMIC", {"scheme": "NVFP4"}),
+        ("NVFP4 needs data, .*; give some with --data, or choose NVFP4A16", {"scheme": "NVFP4"}),
         ("int4 is unknown", {"scheme": "int4"}),
         ("no groups", {"scheme": "W8A8", "group_size": 64}),
         ("positive whole number", {"group_size": 0}),

@@ -84,6 +84,7 @@ class Client:
         """Takes what `quantize` returned, or bare codes with their `scale` and scheme."""
         if isinstance(codes, Quantized):
             fields = {"values": codes.values, "scale": codes.scale, "zero_point": codes.zero_point, **codes.scheme}
+            fields["global_scale"] = codes.global_scale
         else:
             fields = {"values": _tensors.as_tensor(codes)}
         output: Floats = self.call("/dequantize", **{**fields, **options})["output"]

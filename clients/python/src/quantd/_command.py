@@ -47,7 +47,11 @@ def _parser() -> argparse.ArgumentParser:
     quantize = command("quantize", "write a quantized copy of a model, and check that it loads", "the folder to make")
     quantize.set_defaults(run=_quantize)
     add = quantize.add_argument
-    add("--scheme", default="W4A16", help="W4A16 (the default), W4A16_ASYM, W8A16, W8A8 or FP8_DYNAMIC")
+    add("--scheme", default="W4A16", help="W4A16 (the default), W4A16_ASYM, W8A16, W8A8, FP8, FP8_DYNAMIC, FP8_BLOCK, "
+        "NVFP4, NVFP4A16, MXFP4, MXFP4A16, MXFP8 or MXFP8A16; FP8 and NVFP4 need --data")  # fmt: skip
+    add("--override", action="append", default=[], metavar="GLOB=SCHEME", help="another scheme for these layers")
+    add("--kv-cache", metavar="FP8", help="add the scales for an FP8 KV cache; needs --data")
+    add("--vllm-only", action="store_true", help="write even what transformers would load wrongly, without a check")
     add("--group-size", type=int, metavar="N", help="how many weights share a scale (default: chosen to fit the model)")
     add("--exclude", action="append", default=[], metavar="GLOB", help="keep these layers in float; may be repeated")
     add("--session", metavar="ID", help="a session of the daemon in which to keep the work, to resume or reuse it")
@@ -83,7 +87,8 @@ def _quantize(args: argparse.Namespace) -> Result:
     from .transformers import quantize
     from .transformers._text_report import report_text
 
-    options = {name: getattr(args, name) for name in ("scheme", "group_size", "exclude", "session", "check")}
+    names = ("scheme", "group_size", "override", "kv_cache", "vllm_only", "exclude", "session", "check")
+    options = {name: getattr(args, name) for name in names}
     with Client(args.url) as client:
         report = quantize(args.model, args.output, client=client, **options, **_shared_options(args))
     return report, report_text(report)

@@ -109,7 +109,7 @@ def _split(fields: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]
     tensors = {
         name: value
         for name, value in fields.items()
-        if name not in ("axis", "shape") and (isinstance(value, np.ndarray | list) or is_torch(value))
+        if name not in ("axis", "shape", "block_size") and (isinstance(value, np.ndarray | list) or is_torch(value))
     }
     return tensors, {name: value for name, value in fields.items() if name not in tensors}
 

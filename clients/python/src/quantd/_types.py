@@ -20,12 +20,17 @@ class Scheme(TypedDict, total=False):
     symmetric: bool | None
     narrow_range: bool | None
     axis: int | Sequence[int] | None
-    block_size: int | None
-    convention: Literal["onnx", "pytorch", "pytorch_quantization"] | None
+    block_size: int | Sequence[int] | None  # A sequence is the shape of a tile.
+    convention: Literal["onnx", "pytorch", "pytorch_quantization", "compressed_tensors", "modelopt", "torchao"] | None
 
 
-class SchemeAndRange(Scheme, total=False):
+class Format(Scheme, total=False):
+    scaling_mode: Literal["floor", "rceil"] | None
+
+
+class SchemeAndRange(Format, total=False):
     scale: Tensor | None
+    global_scale: Tensor | None
     zero_point: Tensor | None
     amax: Tensor | None
     min: Tensor | None
@@ -45,7 +50,10 @@ class Settings(Question, total=False):
     non_finite: Literal["error", "skip"] | None
 
 
-class WeightOptions(Scheme, total=False):
+class WeightOptions(Format, total=False):
+    global_scale: float | None  # This and `amax` are for nvfp4.
+    amax: float | None
+    activations: Literal["float", "per_token", "dynamic", "static"] | None
     scale_dtype: str | None
     linear: bool | None
     calibrator: str | None  # The moments of the weight's inputs, which `method="gptq"` needs.
@@ -73,6 +81,7 @@ class Quantized:
     zero_point: NDArray[Any] | None
     scheme: dict[str, Any]
     report: dict[str, Any] | None
+    global_scale: Floats | None = field(default=None, kw_only=True)  # Only nvfp4 has one.
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,7 +124,8 @@ def _floats(numbers: Any) -> Floats | None:
 def read_quantized(reply: Mapping[str, Any]) -> Quantized:
     rest = dict(reply)
     values, scale, zero_point, report = (rest.pop(name, None) for name in ("values", "scale", "zero_point", "report"))
-    return Quantized(values, scale, zero_point, rest, report)
+    global_scale = rest.pop("global_scale", None)
+    return Quantized(values, scale, zero_point, rest, report, global_scale=global_scale)
 
 
 def read_observed(reply: Mapping[str, Any]) -> Observed:

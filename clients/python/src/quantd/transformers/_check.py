@@ -14,8 +14,8 @@ from .._session import Session
 from ._errors import some, summary
 from ._loading import load, quietly
 from ._planning._layers import owner
-from ._planning._plan import UNUSED, Plan
 from ._planning._source import Source
+from ._planning._weights import UNUSED, Plan, Weight
 from ._report import Check
 from ._transfer import progress_bar
 
@@ -76,7 +76,6 @@ class Checker:
     source: Source
     plan: Plan
     session: Session
-    scale_dtype: torch.dtype
     device: str | torch.device | None
     trust_remote_code: bool
     progress: bool
@@ -87,7 +86,7 @@ class Checker:
         float_bytes = sum(weight.tensor.count for weight in weights) * self.source.dtype.itemsize
         # The loader turns experts into floats at once. Other layers stay codes until they are needed.
         expert_bytes = sum(each.tensor.count for each in weights if each.is_expert) * self.source.dtype.itemsize
-        loaded_bytes = float_bytes if self.plan.dequantize else file_bytes + expert_bytes
+        loaded_bytes = float_bytes if self.plan.loading.dequantize else file_bytes + expert_bytes
         scratch_bytes = 16 * max(weight.tensor.count for weight in self.plan.quantized)
         available = available_memory()
         if (needed := loaded_bytes * _HEADROOM + scratch_bytes) > available:
@@ -131,6 +130,10 @@ class Checker:
             raise _failure(f"the loader has no place for {some(unexpected)}")
         return model
 
+    def _precision(self, weight: Weight) -> torch.dtype:
+        """The type that the loader rounds a dequantized weight to. For block-scaled codes that is always bfloat16."""
+        return torch.bfloat16 if weight.scheme.preset.unit == "block" else self.plan.scale_dtype
+
     def _compare(self, model: Any) -> int:
         """Compares every parameter with what the daemon or the float checkpoint has for it, and counts them."""
         weights = {weight.name: weight for weight in [*self.plan.quantized, *self.plan.kept] if weight.target}
@@ -141,7 +144,11 @@ class Checker:
             if weights[name].why_kept:
                 return tensor.read()
             matrix = torch.from_numpy(self.session.get_weights(name))
-            return (matrix.T if weights[name].is_transposed else matrix).reshape(tensor.shape).to(self.scale_dtype)
+            return (
+                (matrix.T if weights[name].is_transposed else matrix)
+                .reshape(tensor.shape)
+                .to(self._precision(weights[name]))
+            )
 
         compared, different = 0, []
         with progress_bar("checking", sum(each.tensor.nbytes for each in weights.values()), self.progress) as bar:
@@ -150,7 +157,7 @@ class Checker:
                     loaded = _loaded_value(model, name)
                     # Some layers are loaded in a wider type than the model's, and `stored` has rounded to the model's.
                     if not weights[next(iter(conversion.sources))].why_kept:
-                        loaded = loaded.to(self.scale_dtype)
+                        loaded = loaded.to(self.plan.scale_dtype)
                     compared += 1
                     if not _is_same(loaded, expected):
                         different.append(name)

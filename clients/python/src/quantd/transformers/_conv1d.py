@@ -14,7 +14,7 @@ import torch
 from transformers.modeling_utils import str_to_torch_dtype
 
 from ._checkpoint import Entry, computed
-from ._planning._plan import Plan
+from ._planning._weights import Plan
 
 Change = Callable[[bytes], bytes]
 
@@ -46,7 +46,7 @@ def transpose_entries(plan: Plan, entries: dict[str, Entry]) -> dict[str, Change
     for weight in filter(lambda weight: weight.is_transposed, plan.quantized):
         for suffix in ("", "_packed", "_scale", "_shape", "_zero_point"):
             if entry := entries.get(name := weight.name + suffix):
-                transpose = partial(_transposed, suffix, weight.matrix.shape, plan.preset.bits)
+                transpose = partial(_transposed, suffix, weight.matrix.shape, weight.scheme.preset.bits)
                 entries[name] = computed(transpose(entry.on_meta()), entry.on_meta)
                 changes[name] = partial(_changed, transpose, entry)
     return changes
@@ -56,5 +56,5 @@ def describe_blocks(plan: Plan, quantization: Mapping[str, Any]) -> None:
     """Changes the exported `quantization_config` to match. A block may be taller than a matrix."""
     if heights := [weight.matrix.shape[-1] for weight in plan.quantized if weight.is_transposed]:
         for group in quantization["config_groups"].values():
-            blocks = [plan.group_size or max(heights), 1]
+            blocks = [plan.scheme.group_size or max(heights), 1]
             group["weights"] |= {"strategy": "block", "group_size": None, "block_structure": blocks}

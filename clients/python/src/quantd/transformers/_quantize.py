@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,26 +20,21 @@ from ._check import Checker
 from ._compare import measure, why_not_comparable
 from ._compare._predictions import Inputs
 from ._compare._samples import Sampler
-from ._conv1d import describe_blocks
+from ._config import make_config
 from ._data import MOST_DEFAULT_SAMPLES, Data, DataSource, check_data
 from ._errors import UnfitData, summary
 from ._folder import local_files, locate, other_files
 from ._loading import quietly
 from ._output import new_folder, refuse_existing, write_json
-from ._planning._plan import EXCLUDED, MISFIT, Plan, make_plan
-from ._planning._schemes import find_preset
+from ._planning._plan import make_plan
+from ._planning._schemes import PRESETS, Recipe, read_recipe
 from ._planning._source import Source, open_source
+from ._planning._weights import EXCLUDED, MISFIT, Plan
 from ._report import REPORT_FILE, Check, Report
 from ._solving import Job, Ranks, add_findings, without_padding
 from ._transfer import open_session, upload, write_weights
 
 _MOST_REUSED_BATCHES = 32
-
-
-def _globs(exclude: str | Iterable[str] | None) -> list[str]:
-    """As in the daemon's `exclude`, commas separate globs."""
-    texts = [exclude] if isinstance(exclude, str) else exclude or ()
-    return [glob.strip() for text in texts for glob in text.split(",") if glob.strip()]
 
 
 def _is_default_glob(client: Client | None, glob: str) -> bool:
@@ -56,20 +50,6 @@ def _refuse_absent(device: str | torch.device | None) -> None:
         torch.empty(0, device=device)
     except Exception as error:
         raise ValueError(f"the device {device} cannot be used ({summary(error)}); name another, such as cpu") from error
-
-
-def _config(source: Source, plan: Plan, session: Session) -> dict[str, Any]:
-    exported = session.export("compressed-tensors", file="config", activations=plan.preset.activations)
-    quantization = json.loads(exported)["quantization_config"] | {"ignore": plan.ignore}
-    describe_blocks(plan, quantization)
-    if plan.dequantize:
-        quantization["dequantize"] = True
-    # That key names the float model's file of weights.
-    config = {key: value for key, value in source.config.items() if key != "transformers_weights"}
-    # Without a dtype the loader takes that of the first tensor, which is no longer the same tensor.
-    if not (config.get("dtype") or config.get("torch_dtype")):
-        config["dtype"] = str(source.dtype).removeprefix("torch.")
-    return config | {"quantization_config": quantization}
 
 
 def _left_out(source: Source, names: Iterable[str], copied: Iterable[str]) -> list[str]:
@@ -89,20 +69,27 @@ def _widest_plan(source: Source, plan: Plan) -> Plan:
         return plan
     try:
         with quietly():
-            return make_plan(source, find_preset("W8A16", None), None, (), lambda _: False)
+            return make_plan(source, Recipe(PRESETS["W8A16"]), lambda _: False)
     except ValueError:  # The model can be quantized only with what is excluded.
         return plan
 
 
 def _planned_report(model: str, output: str, source: Source, plan: Plan, rank: int) -> Report:
     """All of the report that is known before the work."""
-    why_unchecked = "it is left to rank 0" if rank else "it was turned off"
+    why_unchecked = (
+        "it is left to rank 0"
+        if rank
+        else "transformers cannot load it rightly"
+        if plan.loading.fault
+        else "it was turned off"
+    )
     return Report(
         model=model,
         output=output,
         architecture=type(source.model).__name__,
-        scheme=plan.preset.name,
-        group_size=plan.group_size,
+        scheme=plan.scheme.preset.name,
+        group_size=plan.scheme.group_size,
+        kv_cache=plan.recipe.kv_cache,
         original_bytes=sum(file.stat().st_size for file in source.files),
         quantized_bytes=0,
         quantized_share=_findings.quantized_share(plan),
@@ -160,6 +147,9 @@ def quantize(
     check: bool = True,
     progress: bool = True,
     *,
+    override: Mapping[str, str] | str | Iterable[str] = (),
+    kv_cache: str | None = None,
+    vllm_only: bool = False,
     trust_remote_code: bool = False,
     distributed: bool = True,
 ) -> Report:
@@ -167,7 +157,8 @@ def quantize(
 
     The folder appears whole or not at all. Whatever stands in the way is a ValueError that names the way out.
 
-    scheme: W8A16, W8A8, W4A16, W4A16_ASYM or FP8_DYNAMIC, as llm-compressor names them.
+    scheme: W8A16, W8A8, W4A16, W4A16_ASYM, FP8, FP8_DYNAMIC, FP8_BLOCK, NVFP4, NVFP4A16, MXFP4, MXFP4A16, MXFP8 or
+        MXFP8A16, as llm-compressor names them. FP8 and NVFP4 need data.
     group_size: how many weights share a scale, by default the largest of 128, 64 and 32 that fits.
     data, samples, length: if given, the model is run on these samples, and the codes are solved for (GPTQ). The result
         is then measured on other samples of the data, as by `compare`.
@@ -178,10 +169,13 @@ def quantize(
     device: where the model runs.
     check: whether to load the result, compare its weights with the stored ones, run it, and measure it.
     progress: whether to show progress bars on standard error.
+    override: other schemes for some layers, as `{glob: scheme}` or as texts "GLOB=SCHEME". The last match counts.
+    kv_cache: "FP8" adds the scales for a quantized KV cache, and needs data.
+    vllm_only: whether to write a folder that transformers would load wrongly. It can be neither checked nor measured.
     trust_remote_code: whether the model's own Python code may run.
     distributed: whether to share the work with other processes, if RANK and WORLD_SIZE are set, as by torchrun.
     """
-    preset = find_preset(scheme, group_size)
+    recipe = read_recipe(scheme, group_size, override, exclude, kv_cache, vllm_only, has_data=data is not None)
     destination = Path(output).expanduser()
     ranks = Ranks.from_environment() if distributed else Ranks()
     # With no data, or a session that has all the work, rank 0 may have written the folder before another rank starts.
@@ -199,9 +193,8 @@ def quantize(
     with quietly():
         source = open_source(source_folder, trust_remote_code)
         is_default_glob = partial(_is_default_glob, client)
-        plan = make_plan(source, preset, group_size, _globs(exclude), is_default_glob, solves=data is not None)
-    # The loader casts scales to the model's dtype, so the codes are chosen for scales of that type.
-    scale_dtype = source.dtype if source.dtype.itemsize == 2 else torch.float32
+        plan = make_plan(source, recipe, is_default_glob, solves=data is not None)
+    check = check and not plan.loading.fault
     job = None
     if checked_data is not None:
         sampler = Sampler(source_folder, length, trust_remote_code)
@@ -214,7 +207,6 @@ def quantize(
             task=sampler.task,
             ranks=ranks,
             session_id=session,
-            scale_dtype=scale_dtype,
             device=ranks.device(device),
             trust_remote_code=trust_remote_code,
             progress=progress,
@@ -222,7 +214,7 @@ def quantize(
     report = _planned_report(os.fspath(model), os.fspath(output), source, plan, ranks.rank)
     sizes = local_files(source_folder)
     copied = other_files(source_folder, sizes, source.files)
-    least_bytes = sum(weight.tensor.count for weight in plan.quantized) * preset.bits // 8
+    least_bytes = sum(weight.tensor.count * weight.scheme.preset.bits // 8 for weight in plan.quantized)
     least_bytes += sum(weight.tensor.nbytes for weight in plan.kept) + sum(sizes[name] for name in copied)
 
     with contextlib.ExitStack() as stack:
@@ -234,19 +226,19 @@ def quantize(
         folder = stack.enter_context(new_folder(destination, least_bytes))
         store = stack.enter_context(solved or open_session(client, session, plan))
         if job is None:
-            upload(store, plan, scale_dtype, progress)
+            upload(store, plan, progress)
         written = write_weights(store, plan, folder, progress)
-        write_json(folder / "config.json", _config(source, plan, store))
+        write_json(folder / "config.json", make_config(source, plan, store))
         _copy_files(source, copied, folder)
 
         report["quantized_bytes"] = written.nbytes
         report["layers"] = _findings.layers(plan, store.weights(), written, has_data=job is not None)
-        report["notes"] += _findings.notes(source, plan, group_size, _left_out(source, sizes, copied))
+        report["notes"] += _findings.notes(source, plan, _left_out(source, sizes, copied))
         report["warnings"] += _findings.warnings(source, plan, written, report["layers"])
         if job is not None:
             add_findings(report, job)
         if check:
-            checker = Checker(source, plan, store, scale_dtype, device, trust_remote_code, progress)
+            checker = Checker(source, plan, store, device, trust_remote_code, progress)
             report["check"] = checker.check(folder, written.nbytes)
             if report["check"]["status"] != "passed":
                 report["warnings"].append(f"the result was not checked: {report['check']['detail']}")

@@ -15,7 +15,9 @@ class Layer(TypedDict):
     name: str  # The name in the output, without ".weight".
     shape: list[int]
     scheme: str
-    group_size: int | None  # None means one scale for each output channel.
+    group_size: (
+        int | None
+    )  # Of a group or a block, or a tile's side. None means a scale for each channel, or in FP8 one.
     method: str
     original_bytes: int
     quantized_bytes: int
@@ -60,8 +62,9 @@ class Report(TypedDict):
     model: str
     output: str
     architecture: str  # The class that loads the model, such as "LlamaForCausalLM".
-    scheme: str
+    scheme: str  # This and `group_size` are those of the layers with no override.
     group_size: int | None
+    kv_cache: str | None  # "FP8", or None if it stays in float.
     original_bytes: int
     quantized_bytes: int
     quantized_share: float  # Of the bytes of all matrices, embeddings too, the part that was quantized: 0 to 1.

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from ._comparison import Comparison, Estimate
+from ._planning._schemes import PRESETS
 from ._report import REPORT_FILE, Kept, Report
 
 _WORST_LAYERS = 3
@@ -22,7 +23,6 @@ Rows = list[tuple[str, str]]
 
 def report_text(report: Report) -> str:
     before, after = report["original_bytes"], report["quantized_bytes"]
-    scales = f"in groups of {report['group_size']}" if report["group_size"] else "with a scale for each channel"
     share = f"{report['quantized_share']:.0%} of the bytes of all matrices"
     solving = report["solving"]
     figures = ((layer["output_sqnr_db"] if solving else layer["sqnr_db"], layer["name"]) for layer in report["layers"])
@@ -31,7 +31,7 @@ def report_text(report: Report) -> str:
     unmeasured = [("Quality", "not measured" if solving else "not measured: no --data")]
     rows = [
         ("Model", f"{report['model']} ({report['architecture']})"),
-        ("Scheme", f"{report['scheme']}, {scales}"),
+        *_under("Scheme", _scheme_lines(report)),
         ("Size", f"{_size(before)} -> {_size(after)} ({after / before:.0%})"),
         ("Quantized", f"{_count(len(report['layers']), 'layer', 'layers')}, {share}"),
         ("Method", _method(report)),
@@ -43,6 +43,18 @@ def report_text(report: Report) -> str:
         ("Saved in", f"{report['output']}, with the whole report as {REPORT_FILE}"),
     ]
     return _table(rows)
+
+
+def _scheme_lines(report: Report) -> Iterable[str]:
+    counts = Counter((layer["scheme"], layer["group_size"]) for layer in report["layers"])
+    for (name, size), count in counts.most_common():
+        unit = PRESETS[name].unit
+        scales = f"in {unit}s of {size}" + (f" x {size}" if unit == "tile" else "")
+        if not size:
+            scales = f"with a scale for each {'tensor' if unit == 'tensor' else 'channel'}"
+        yield f"{name}, {scales}" + (f", for {_count(count, 'layer', 'layers')}" if len(counts) > 1 else "")
+    if report["kv_cache"]:
+        yield f"{report['kv_cache']} for the KV cache"
 
 
 def _method(report: Report) -> str:

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 import urllib3
 from tqdm.auto import tqdm
 
@@ -23,7 +22,8 @@ from ._checkpoint import Entry, encode_header, read_header, read_pieces
 from ._conv1d import transpose_entries
 from ._errors import some
 from ._output import Shards
-from ._planning._plan import Plan, Weight
+from ._planning._weights import Plan, Weight
+from ._settings import Settings
 
 _BATCH_BYTES = 128 << 20
 _UPLOADS_AT_ONCE = 4
@@ -88,18 +88,6 @@ def _as_matrix(entry: Entry) -> Entry:
     return Entry(entry.dtype, (entry.count // entry.shape[-1], entry.shape[-1]), entry.nbytes)
 
 
-def scheme_query(plan: Plan, scale_dtype: torch.dtype) -> dict[str, Any]:
-    return {
-        "dtype": plan.preset.dtype,
-        "symmetric": plan.preset.symmetric,
-        "block_size": plan.group_size,
-        # The convention "pytorch" is no more accurate on real models, and its least scale turns tiny weights into 0.
-        "convention": "onnx",
-        "scale_dtype": str(scale_dtype).removeprefix("torch."),
-        "linear": True,
-    }
-
-
 def send_weights(session: Session, weights: Sequence[Weight], query: Mapping[str, Any], stop: threading.Event) -> int:
     """Has `weights` quantized in one call, which setting `stop` gives up. Returns their bytes."""
     header = encode_header({weight.name: _as_matrix(weight.matrix) for weight in weights})
@@ -124,15 +112,19 @@ def send_weights(session: Session, weights: Sequence[Weight], query: Mapping[str
     return nbytes
 
 
-def upload(session: Session, plan: Plan, scale_dtype: torch.dtype, progress: bool) -> None:
+def upload(session: Session, plan: Plan, progress: bool) -> None:
     """Has every weight rounded to its nearest code."""
-    # "mse" takes several times as long, and makes some models better and others worse.
-    query, stop = {**scheme_query(plan, scale_dtype), "method": "max"}, threading.Event()
+    settings, stop = Settings(plan), threading.Event()
+
+    def send(batch: Sequence[Weight]) -> int:
+        # "mse" takes several times as long, and makes some models better and others worse.
+        return send_weights(session, batch, settings.query(batch[0]) | {"method": "max"}, stop)
+
     total = sum(weight.tensor.nbytes for weight in plan.quantized)
     # Leaving the pool waits for the calls in flight, since one that ended later would make a deleted session anew.
     with progress_bar("quantizing", total, progress) as bar, ThreadPoolExecutor(_UPLOADS_AT_ONCE) as pool:
         try:
-            calls = [pool.submit(send_weights, session, batch, query, stop) for batch in batches(plan.quantized)]
+            calls = [pool.submit(send, batch) for alike in settings.split(plan.quantized) for batch in batches(alike)]
             for call in as_completed(calls):
                 bar.update(call.result())
         finally:
@@ -169,6 +161,11 @@ class Written:
     entries: dict[str, Entry]
     nbytes: int  # Of the files, headers included.
     with_nan: set[str]  # The kept tensors that hold a NaN.
+
+
+def export_options(plan: Plan) -> dict[str, Any]:
+    """The daemon can judge the loader only by the weights' names. The plan has done so from the model itself."""
+    return {"kv_cache": plan.recipe.kv_cache, "vllm_only": True}
 
 
 def write_weights(session: Session, plan: Plan, folder: Path, progress: bool) -> Written:
@@ -213,5 +210,5 @@ def write_weights(session: Session, plan: Plan, folder: Path, progress: bool) ->
             list(copies)
         return Written(entries, sum(file.stat().st_size for file in shards.files), with_nan)
 
-    query = {"to": "compressed-tensors", "activations": plan.preset.activations}
+    query = {"to": "compressed-tensors", **export_options(plan)}
     return session._transport.send(Request("GET", session._path("export"), query), write)

@@ -151,7 +151,17 @@ def _load(folder: Path, device: torch.device, dtype: torch.dtype, trust_remote_c
         raise ValueError(f"transformers cannot load {folder} ({summary(error)}); save or quantize it again") from error
     if info["missing_keys"]:
         cautions.append(f"{folder} lacks {some(info['missing_keys'])}, so transformers made up those weights")
+    # Block-scaled codes become bfloat16 at the first pass, whatever `dtype` is. So they are unpacked here, and cast.
+    if any(hasattr(module, "quantization_scheme") and _is_block_scaled(module) for module in model.modules()):
+        with quietly():
+            model.hf_quantizer.compressor.decompress_model(model)
+        for module in filter(lambda module: isinstance(module, torch.nn.Linear), model.modules()):
+            module.weight.data = module.weight.data.to(dtype)
     return model.to(device).eval()
+
+
+def _is_block_scaled(module: Any) -> bool:
+    return any(name in str(module.quantization_scheme.format) for name in ("nvfp4", "mxfp"))
 
 
 def _run_both(reference: Any, quantized: Any, task: Task, inputs: Inputs) -> list[dict[str, float]]:

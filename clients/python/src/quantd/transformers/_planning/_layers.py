@@ -46,12 +46,21 @@ def lineage(name: str) -> Iterator[str]:
         name = owner(name)
 
 
+def partners(weight: str) -> str:
+    """A name that the weights share which vLLM joins into one layer. Each expert's are a set of their own."""
+    parent, _, layer = owner(weight).rpartition(".")
+    return next((f"{parent}.{members}" for members in _FUSED_BY_VLLM if layer in members), weight)
+
+
+def leads_partners(weight: str) -> bool:
+    """Whether vLLM puts the rows of another layer after this weight's."""
+    return any(owner(weight).rpartition(".")[2] in members[:-1] for members in _FUSED_BY_VLLM)
+
+
 def fused_set(parameter: str) -> str:
-    """A name that all the weights share which must be quantized together or not at all."""
-    if experts := re.match(r"(.*\bexperts)\.(\d+\..*|\w+)$", parameter):
-        return experts[1]
-    parent, _, layer = owner(parameter).rpartition(".")
-    return next((f"{parent}.{members}" for members in _FUSED_BY_VLLM if layer in members), parameter)
+    """A name that all the weights share which must be quantized alike or not at all."""
+    experts = re.match(r"(.*\bexperts)\.(\d+\..*|\w+)$", parameter)
+    return experts[1] if experts else partners(parameter)
 
 
 class Layers:

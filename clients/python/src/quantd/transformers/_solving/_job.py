@@ -21,13 +21,16 @@ from ..._session import Session
 from .._compare._predictions import Inputs
 from .._comparison import Task
 from .._planning._layers import owner
-from .._planning._plan import Plan, Weight, is_conv1d
+from .._planning._plan import is_conv1d
 from .._planning._source import Source
+from .._planning._weights import Plan, Weight
+from .._settings import Settings
 from .._transfer import SESSION_SECONDS, open_session
 from ._blocks import OUTSIDE
 from ._layers import find_layers
 from ._ledger import Ledger, data_digest, digest, model_digest
 from ._pass import Pass
+from ._ranges import CACHE, CacheRanges, complete_ranges
 from ._ranks import Ranks
 from ._solves import Solver
 
@@ -41,7 +44,6 @@ class Job:
     task: Task
     ranks: Ranks
     session_id: str | None
-    scale_dtype: torch.dtype
     device: torch.device
     trust_remote_code: bool
     progress: bool
@@ -67,7 +69,7 @@ class Job:
         # The ranks find their session by what they have in common. If it depended on data that each had shuffled in
         # its own way, they would wait for each other in vain. In one session, they are refused.
         launch = [os.environ.get(name) for name in ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")]
-        work = [model, is_file and data, self.plan.preset, self.plan.group_size, self.plan.ignore, os.fspath(output)]
+        work = [model, is_file and data, self.plan.recipe, self.plan.ignore, os.fspath(output)]
         session = client.session(f"quantd-model-{digest([repr([launch, work, self.ranks.count]).encode()])}")
         try:
             client.create_session(session.id, ttl_seconds=SESSION_SECONDS)
@@ -91,9 +93,11 @@ class Job:
         blocks: dict[str, list[Weight]] = defaultdict(list, {layer.block: [] for layer in layers})
         for weight in self.plan.quantized:
             blocks[block_of.get(owner(weight.name), OUTSIDE)].append(weight)
+        if self.plan.caches:
+            blocks[CACHE] = []
 
         ledger = Ledger(session, self.ranks, threading.Event())
-        solver = Solver(ledger, self.source, self.plan, self.scale_dtype, keeps_moments=self.session_id is not None)
+        solver = Solver(ledger, self.source, Settings(self.plan), keeps_moments=self.session_id is not None)
         unsent = ledger.claim(model, data, blocks)
         if conv1d := [weight for weight in self.plan.quantized if weight.target and is_conv1d(self.source, weight)]:
             ledger.claim_orientation(conv1d[0].is_transposed)
@@ -101,14 +105,17 @@ class Job:
             for name in ledger.weights().keys() - {weight.name for weight in self.plan.quantized}:
                 session.delete_weights(name)  # An earlier run quantized it, and this one keeps it in float.
 
-        run = Pass(self.source, layers, self.task, self.device, self.trust_remote_code)
+        cache = CacheRanges(self.plan.caches if CACHE in unsent else {})
+        run = Pass(self.source, layers, self.task, self.device, self.trust_remote_code, cache)
         share = self.samples[self.ranks.rank :: self.ranks.count]
         # Inference mode would hide which weight a view is of, and whether an input has been overwritten.
         with torch.inference_mode(False), contextlib.closing(run.run(self.samples[0], share, unsent)) as summed:
-            self._overlap(solver, blocks, unsent, summed if unsent else iter(()))
+            self._overlap(solver, blocks, unsent, summed if unsent else iter(()), cache)
         self.made_pass, self.why_whole, self.revisited = bool(unsent), run.why_whole, run.revisited
         if self.ranks.rank == 0 and self.ranks.count > 1:
             ledger.wait(lambda: [f"the solve of {owner(each.name)}" for each in solver.unsolved(self.plan.quantized)])
+        if self.ranks.rank == 0:
+            complete_ranges(session, self.plan)
         return ledger
 
     def _overlap(
@@ -117,6 +124,7 @@ class Job:
         blocks: dict[str, list[Weight]],
         unsent: Sequence[str],
         summed: Iterator[tuple[str, list[Moments]]],
+        cache: CacheRanges,
     ) -> None:
         """While the model runs one block, a thread sends the sums of the one before, and another has them solved."""
         ledger = solver.ledger
@@ -124,12 +132,12 @@ class Job:
         def solve(block: str, sent: Future[None]) -> None:
             sent.result()
             solver.solve(block, blocks[block], ledger.wait_for_block(block))
-            bar.update()
+            bar.update(block != CACHE)
 
         is_shown = self.progress and self.ranks.rank == 0
         # Leaving a pool waits for its call in flight, since one that ended later would make a deleted session anew.
         with (
-            tqdm(desc="solving", total=len(blocks), unit="block", disable=not is_shown) as bar,
+            tqdm(desc="solving", total=len(blocks.keys() - {CACHE}), unit="block", disable=not is_shown) as bar,
             ThreadPoolExecutor(1, "quantd-send") as sending,
             ThreadPoolExecutor(1, "quantd-solve") as solving,
         ):
@@ -139,6 +147,8 @@ class Job:
                 for block, moments in summed:
                     for call in [sent, *filter(Future.done, solves)]:
                         call.result()
+                    if block == CACHE:
+                        cache.send(ledger.session)
                     sent = sending.submit(ledger.send_block, block, moments)
                     solves.append(solving.submit(solve, block, sent))
                 for call in [sent, *solves]:

@@ -10,8 +10,9 @@ from transformers.core_model_loading import dot_natural_key
 
 from ..._moments import MOST_INPUTS
 from .._planning._layers import owner
-from .._planning._plan import Plan, Weight, is_conv1d
+from .._planning._plan import is_conv1d
 from .._planning._source import Source
+from .._planning._weights import Plan, Weight
 from ._blocks import block_of, find_blocks
 
 _JOINER = "+"
@@ -34,7 +35,7 @@ def _inputs(source: Source, weight: Weight) -> int:
 def why_rounded(source: Source, weight: Weight) -> str | None:
     """Why the solver cannot take `weight`, or None."""
     if is_conv1d(source, weight) and not weight.is_transposed:
-        return "a Conv1D cannot be solved in a model that also has other kinds of layers"
+        return "a Conv1D is solved only in a model with no other kind of layer, under one scheme of groups or channels"
     if _inputs(source, weight) > MOST_INPUTS:
         return f"the solver takes at most {MOST_INPUTS:,} inputs"
     return None

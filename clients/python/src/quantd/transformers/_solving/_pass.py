@@ -23,6 +23,7 @@ from .._loading import load, quietly
 from .._planning._source import Source
 from ._blocks import OUTSIDE, BlockModel, head_of
 from ._layers import Layer
+from ._ranges import CacheRanges
 from ._samples import sequences_in, shortened
 from ._taps import Taps
 
@@ -92,6 +93,7 @@ class Pass:
     task: Task
     device: torch.device
     trust_remote_code: bool
+    cache: CacheRanges
     why_whole: str | None = None  # Once it has run: why the whole model had to be in memory.
     revisited: set[str] = field(default_factory=set)  # The blocks that got more tokens after their sums were given.
 
@@ -129,6 +131,7 @@ class Pass:
         except Exception as error:
             self.why_whole = str(error) if type(error) is _NeedsWhole else summary(error.__cause__ or error)
         else:
+            self.cache.watch(model.model)
             taps = Taps(model.model, layers, self.task == "causal_lm", model.call)
             return taps, _visits(model, taps, samples, order, taps.add_caught)
         return self._run_whole(samples, layers), iter(())
@@ -166,6 +169,7 @@ class Pass:
                 samples = [with_answer(model, each) for each in samples]
             if head := head_of(model):
                 head.register_forward_pre_hook(_stop)
+            self.cache.watch(model)
             taps = Taps(model, layers, self.task == "causal_lm")
             for sample in samples:
                 with taps:
