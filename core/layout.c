@@ -13,9 +13,9 @@ static bool is_reduced(const qd_level *level)
     return level->groups == 1;
 }
 
-/* Adds the next level outwards. It is merged into the previous level if both are kept (see qd_level), which
- * gives the kernels longer rows. So it is if the previous level is reduced and this one is not kept, since each of its
- * blocks then lies together in memory. */
+/* Adds the next level outwards. To give the kernels longer rows, it is merged into the previous level in two cases
+ * (see qd_level for the words): if both are kept, and if the previous one is reduced and this one is not kept. In the
+ * second case, each block of the merged level is still one run of memory. */
 static void add_level(qd_layout *layout, size_t length, size_t block)
 {
     if (length == 1)
@@ -114,7 +114,7 @@ qd_status qd_layout_of_tiles(const qd_shape *shape, const qd_shape *tile, qd_lay
     *out = (qd_layout){.shape = *shape, .count = qd_shape_count(shape), .group_shape.rank = shape->rank};
     const size_t untiled = shape->rank - tile->rank;
     for (size_t i = 0; i < shape->rank; i++) {
-        out->blocks[i] = i < untiled ? 1 : qd_min_size(tile->dims[i - untiled], qd_max_size(shape->dims[i], 1));
+        out->blocks[i] = i < untiled ? 1 : qd_max_size(qd_min_size(tile->dims[i - untiled], shape->dims[i]), 1);
         out->group_shape.dims[i] = qd_divide_up(shape->dims[i], out->blocks[i]);
     }
     return finish(out, "block_size", err);

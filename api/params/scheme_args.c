@@ -84,7 +84,8 @@ static qd_convention read_convention(const qd_scheme_args *args, qd_dtype dtype,
     return is_block_format ? QD_COMPRESSED_TENSORS : base;
 }
 
-/* A scheme has no tiles. Their first size stands in for them, so that a calibrator refuses them as it does blocks. */
+/* qd_scheme has room for one block size only, so for tiles it gets the first of their sizes. That is enough for a
+ * calibrator, which refuses any block size. */
 static qd_status read_scheme(const qd_scheme_args *args, const qd_scheme *base, qd_scheme *out, qd_error *err)
 {
     const qd_scheme start = base ? *base : qd_scheme_default((qd_dtype){QD_DTYPE_INT, 8}, QD_ONNX);

@@ -114,7 +114,7 @@ static bool asks_for_block_scales(const quantize_args *args)
            (name->given && qd_dtype_parse(name->value, &dtype, &ignored) == QD_OK && qd_dtype_is_block_scaled(dtype));
 }
 
-/* A calibrator gives nvfp4 nothing but the range for its global scale, so the request's scheme is not put to it. */
+/* For nvfp4 the calibrator only supplies the range for the global scale, so its scheme need not match the request's. */
 static qd_status with_calibrator(qd_call *call, const quantize_args *args, computation compute, qd_error *err)
 {
     calibrated_call pending = {args, compute, NULL};

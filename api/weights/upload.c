@@ -51,7 +51,7 @@ static void end_tensor(qd_upload *upload)
     upload->elements.size = 0;
 }
 
-/* Makes a held tensor the current one, and gives its place to the last. */
+/* Makes a held tensor the current one. The last one in the list fills the gap that it leaves. */
 static void resume_tensor(qd_upload *upload, size_t index)
 {
     incoming_tensor *held = (incoming_tensor *)upload->held.data;

@@ -79,10 +79,10 @@ static stored_extension extension_of(const qd_weight *weight, const qd_encoded_f
     };
     memcpy(extension.block_fields, encoded->fields + QD_FORMAT_SCALING_MODE, sizeof extension.block_fields);
     memcpy(extension.tile, encoded->tile, sizeof extension.tile);
-    size_t used = sizeof extension;
-    while (used > 0 && ((const uint8_t *)&extension)[used - 1] == 0)
-        used--;
-    extension.size = qd_divide_up(used, sizeof(uint64_t)) * sizeof(uint64_t);
+    uint64_t words[sizeof extension / sizeof(uint64_t)];
+    memcpy(words, &extension, sizeof words);
+    for (size_t i = 0; i < QD_COUNT(words); i++)
+        extension.size = words[i] != 0 ? (i + 1) * sizeof *words : extension.size;
     return extension;
 }
 

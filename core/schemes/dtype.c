@@ -9,7 +9,7 @@ static const char uint_names[][sizeof "uint16"] = {"",       "",       "uint2", 
                                                    "uint12", "uint13", "uint14", "uint15", "uint16"};
 
 #define SMALL_FLOAT_ROW(element, kind, name, short_name, safetensors, bits, ...)                                       \
-    [kind] = {name, short_name, bits, element},
+    [kind] = {name, short_name, bits, element, 0},
 
 /* The integer kinds come in many widths, so they have no rows here. */
 static const struct {
@@ -18,7 +18,7 @@ static const struct {
     int bits;
     qd_element element;
     size_t block_size;
-} kinds[] = {[QD_DTYPE_BINARY] = {"binary", "binary", 1, QD_U8},
+} kinds[] = {[QD_DTYPE_BINARY] = {"binary", "binary", 1, QD_U8, 0},
              [QD_DTYPE_NVFP4] = {"nvfp4", "nvfp4", 4, QD_F4_E2M1, 16},
              [QD_DTYPE_MXFP4] = {"mxfp4", "mxfp4", 4, QD_F4_E2M1, 32},
              [QD_DTYPE_MXFP8] = {"mxfp8", "mxfp8", 8, QD_F8_E4M3, 32},

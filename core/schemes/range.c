@@ -214,7 +214,7 @@ static qd_status read_global_range(const qd_context *context, const qd_range *ra
         (range->max && qd_tensor_count(range->max) != 1))
         return qd_fail(err, QD_INVALID, field,
                        "gives nvfp4 its global scale, so send one number; the block scales come from the data");
-    const float *min = NULL, *max = NULL;
+    const float *min = &(float){0}, *max = min;
     QD_TRY(read_bounds(context, &format->scheme, range, &(qd_shape){0}, &min, &max, err));
     format->blocks.global_scale = qd_global_scale_for(format, fmaxf(-*min, *max));
     return QD_OK;

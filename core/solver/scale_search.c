@@ -11,9 +11,9 @@ enum { GROUPS = QD_SHORT_ROW, EVEN_TRIALS = 32, CLIPPING_TRIALS = 16, LONG_GROUP
 /* The scales of a block-scaled dtype are coarse, so a few trials meet every one that is worth trying. */
 static void plan_block_trials(qd_scale_search *search)
 {
-    /* Neighbouring E4M3 scales differ by at least a sixteenth. The trials go from 0.6 of the largest code, where the
-     * block's largest weight lands below the wide gap between 4 and 6, to 1.3 of it. Powers of two go from the least
-     * that clips nothing to a quarter of that. */
+    /* Each trial says at which code the block's largest weight should land. For nvfp4 that runs from 3.6 to 7.9, in
+     * steps of a sixteenth, the least by which two E4M3 scales differ. It starts below 4 because there is no code
+     * between 4 and 6. An MX scale is a power of two, so it has three trials, each with half the scale of the last. */
     const bool is_mx = qd_dtype_is_mx(search->format->scheme.dtype);
     search->trial_count = is_mx ? 3 : 14;
     search->steps[0] = search->codes.high * (is_mx ? (float)M_SQRT1_2 : 0.6F);

@@ -45,7 +45,7 @@ def test_a_short_last_block_is_as_if_filled_with_zeros(quantd, dtype, convention
 @pytest.mark.parametrize("dtype", BLOCK_SIZES)
 @pytest.mark.parametrize("element", [np.float32, ml_dtypes.bfloat16])
 def test_every_way_through_the_kernels_gives_the_same_codes(quantd, dtype, element):
-    """A tensor of several parts, by the one-pass way, by the way that makes a report, and with its blocks down columns."""
+    """A tensor of several parts, in one pass, with a report, and with its blocks down the columns."""
     x = gaussian((1031, 544), element)
     plain = ask(quantd, "/quantize", input=x, dtype=dtype)
     reported = ask(quantd, "/quantize", input=x, dtype=dtype, report=True)

@@ -26,14 +26,10 @@ static qd_status check_partner(const qd_checkpoint *checkpoint, const qd_weight 
     if (!qd_dtype_has_global_scale(weight->format.scheme.dtype) ||
         qd_exported_global_scale(weight) == qd_exported_global_scale(partner))
         return QD_OK;
-    /* The one with the smaller range was rounded before the other's range was known. Sent again, it finds that range
-     * stored. */
-    const bool is_stale = qd_exported_global_scale(weight) > qd_exported_global_scale(partner);
-    return qd_fail(
-        err, QD_CONFLICT, "compressed-tensors",
-        "%s and %s have different global scales, and vLLM fuses them under one; send %s again, with no amax or "
-        "global_scale, so that it takes the other's range. If they lie in shards, send all of those once more",
-        weight->name, partner->name, is_stale ? weight->name : partner->name);
+    return qd_fail(err, QD_CONFLICT, "compressed-tensors",
+                   "%s and %s have different global scales, and vLLM fuses them under one; send both again, and any "
+                   "other layer that is fused with them, with one scale_dtype and no amax or global_scale",
+                   weight->name, partner->name);
 }
 
 static qd_status check_partners(const qd_checkpoint *checkpoint, const qd_weight *weight, qd_error *err)

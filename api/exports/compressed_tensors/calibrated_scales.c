@@ -124,7 +124,8 @@ static qd_status add_cache_scale(scale_search *search, module owner, const char 
     return add_scale(search, owner, tensor, element, scale_for(false, element, amax), err);
 }
 
-/* Whether the calibrator is for keys, or for values where there is none for keys. If so, `*owner` gets its module. */
+/* Picks one calibrator for each attention module, and puts that module in `*owner`. It is the one for keys. If that is
+ * missing it is the one for values, so that the lack is noticed. */
 static bool starts_a_cache(const scale_search *search, const char *name, module *owner)
 {
     if (!qd_matches_any("?*" KEYS_SUFFIX ",?*" VALUES_SUFFIX, name))

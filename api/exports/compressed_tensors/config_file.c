@@ -48,6 +48,16 @@ qd_status qd_read_model_config(qd_checkpoint *checkpoint, qd_error *err)
     return QD_OK;
 }
 
+/* What the loader cannot take if it turns the codes into floats while it loads, or NULL. */
+static const char *lost_by_dequantizing(const qd_checkpoint *checkpoint, size_t groups)
+{
+    if (groups > 1)
+        return "mixed schemes";
+    if (qd_input_mode_of(checkpoint, checkpoint->first) == QD_INPUT_STATIC)
+        return "static scales for inputs";
+    return checkpoint->has_kv_cache ? "a quantized KV cache" : NULL;
+}
+
 /* Whether transformers must turn the codes into floats while it loads. An encoder-decoder model's code reads its
  * layers' float weights directly. Block-scaled codes otherwise become bfloat16, on which a model of another type fails.
  * But a loader that dequantizes takes one scheme for all layers, and leaves inputs and the cache in float, so that
@@ -56,7 +66,7 @@ static bool dequantizes(const qd_checkpoint *checkpoint, size_t groups)
 {
     const qd_weight *first = checkpoint->first;
     const bool loses_nothing =
-        groups == 1 && !checkpoint->has_kv_cache && qd_input_mode_of(checkpoint, first) == QD_INPUT_FLOAT;
+        !lost_by_dequantizing(checkpoint, groups) && qd_input_mode_of(checkpoint, first) == QD_INPUT_FLOAT;
     return checkpoint->is_encoder_decoder ||
            (loses_nothing && qd_dtype_is_block_scaled(first->format.scheme.dtype) && first->element != QD_BF16);
 }
@@ -67,11 +77,13 @@ static qd_status put_config(qd_arena *arena, qd_value *config, const qd_checkpoi
     qd_put_text(config, "quantization_status", "compressed");
     size_t groups = 0;
     QD_TRY(qd_put_config_groups(arena, config, checkpoint, &groups, err));
-    if (groups > 1 && checkpoint->is_encoder_decoder && !checkpoint->is_vllm_only)
-        return qd_fail(
-            err, QD_CONFLICT, "compressed-tensors",
-            "the schemes are mixed, and transformers loads an encoder-decoder model by one scheme; store all "
-            "weights alike, or say vllm_only=true");
+    const char *lost = lost_by_dequantizing(checkpoint, groups);
+    if (lost && checkpoint->is_encoder_decoder && !checkpoint->is_vllm_only)
+        return qd_fail(err, QD_CONFLICT, "compressed-tensors",
+                       "transformers must dequantize an encoder-decoder model as it loads, and then cannot take %s; "
+                       "store all weights alike and export them with no static inputs or kv_cache, or say "
+                       "vllm_only=true",
+                       lost);
     if (dequantizes(checkpoint, groups))
         qd_put_bool(config, "dequantize", true);
     return qd_put_ignored(arena, qd_put_array(config, "ignore"), checkpoint, err);

@@ -3,7 +3,6 @@
 #include <string.h>
 
 #include "api/exports/compressed_tensors/checkpoint.h"
-#include "api/formats/text/text.h"
 #include "api/formats/write.h"
 
 enum { MOST_GROUPS = 64 };
@@ -134,47 +133,78 @@ static qd_status find_groups(grouping *all, qd_error *err)
 }
 
 typedef struct member {
-    const char *layer; /* What qd_layer_name gives. It comes first, for qd_compare_names. */
     const qd_weight *weight;
     size_t group;
+    size_t shared; /* The most bytes at the end of its name that a weight of another group has too. */
 } member;
 
-static qd_status put_pattern(qd_buffer *pattern, qd_value *targets, qd_error *err)
+static size_t shared_ending(const member *a, const member *b)
 {
-    QD_TRY(qd_buffer_append(pattern, "$", sizeof "$", err));
-    qd_put_text(targets, NULL, (const char *)pattern->data);
-    return QD_OK;
+    const char *const ours = a->weight->name, *const theirs = b->weight->name;
+    size_t i = strlen(ours), k = strlen(theirs), shared = 0;
+    while (i > 0 && k > 0 && ours[--i] == theirs[--k])
+        shared++;
+    return shared;
 }
 
-/* Names the layers that share the last part of their name. If they are all in one group, one pattern serves, which also
- * holds whatever the loader renames around them. */
-static qd_status put_layers(qd_arena *arena, const grouping *all, const member *members, size_t count,
-                            bool has_experts_pattern, qd_error *err)
+/* Orders names as if they were spelt backwards. */
+static int compare_endings(const void *a, const void *b)
 {
-    bool is_uniform = true;
-    for (size_t i = 1; i < count; i++)
-        is_uniform &= members[i].group == members[0].group;
-    if (is_uniform) {
-        qd_buffer pattern = {.arena = arena};
+    const size_t shared = shared_ending(a, b);
+    const char *const ours = ((const member *)a)->weight->name, *const theirs = ((const member *)b)->weight->name;
+    const size_t i = strlen(ours) - shared, k = strlen(theirs) - shared;
+    return (i > 0 ? (unsigned char)ours[i - 1] : 0) - (k > 0 ? (unsigned char)theirs[k - 1] : 0);
+}
+
+/* In that order, the name in another group that ends most like a member's is the nearest one before or after it. */
+static void find_shared_endings(member *members, size_t count)
+{
+    qsort(members, count, sizeof *members, compare_endings);
+    for (size_t first = 0, end = 0; first < count; first = end) {
+        while (end < count && members[end].group == members[first].group)
+            end++;
+        for (member *each = members + first; each < members + end; each++)
+            each->shared = qd_max_size(first > 0 ? shared_ending(each, &members[first - 1]) : 0,
+                                       end < count ? shared_ending(each, &members[end]) : 0);
+    }
+}
+
+/* The fewest last parts of the member's name that tell its group. A pattern of only these holds whatever the loader
+ * puts in front, such as `bert.` under another head. NULL if there are none, or if they reach a part such as `model.`,
+ * which the loader may move. */
+static const char *telling_ending(const member *each)
+{
+    const char *const name = each->weight->name;
+    if (each->shared == strlen(name))
+        return NULL;
+    const char *dot = memrchr(name, '.', strlen(name) - each->shared - 1);
+    const char *ending = dot ? dot + 1 : name;
+    return strstr(ending, "model.") ? NULL : ending;
+}
+
+static qd_status put_pattern(qd_arena *arena, const qd_weight *weight, const char *ending, qd_value *targets,
+                             qd_error *err)
+{
+    qd_buffer pattern = {.arena = arena}, target = {.arena = arena};
+    size_t unused = 0;
+    if (ending) {
         QD_TRY(qd_json_append_raw(&pattern, "re:(.*\\.)?", err));
-        QD_TRY(qd_append_escaped(&pattern, members[0].layer, strcspn(members[0].layer, "."), err));
-        return put_pattern(&pattern, all->groups[members[0].group].targets, err);
+        QD_TRY(qd_append_escaped(&pattern, ending, strlen(ending) - strlen(".weight"), err));
+    } else {
+        QD_TRY(qd_append_module_pattern(&pattern, weight->name, qd_module_length(weight), &unused, err));
     }
-    for (const member *each = members; each < members + count; each++) {
-        if (has_experts_pattern && qd_is_expert(each->weight))
-            continue;
-        qd_buffer pattern = {.arena = arena};
-        size_t unused = 0;
-        QD_TRY(qd_append_module_pattern(&pattern, each->weight->name, qd_module_length(each->weight), &unused, err));
-        QD_TRY(put_pattern(&pattern, all->groups[each->group].targets, err));
-    }
-    return QD_OK;
-}
+    QD_TRY(qd_buffer_append(&pattern, "$", sizeof "$", err));
 
-static int compare_members(const void *a, const void *b)
-{
-    const int order = qd_compare_names(a, b);
-    return order != 0 ? order : qd_compare_names(((const member *)a)->weight, ((const member *)b)->weight);
+    /* transformers takes any pattern with the word "experts" for that of the numbered experts, even if it names a
+     * dense layer such as `shared_experts`. So here the word is spelt in another way that matches the same. */
+    const char *rest = (const char *)pattern.data;
+    for (const char *word; (word = strstr(rest, "experts")) != NULL; rest = word + strlen("experts")) {
+        QD_TRY(qd_buffer_append(&target, rest, (size_t)(word - rest), err));
+        QD_TRY(qd_json_append_raw(&target, "expert[s]", err));
+    }
+    QD_TRY(qd_buffer_append(&target, rest, strlen(rest) + 1, err));
+    qd_put_text(targets, NULL, (const char *)target.data);
+    return QD_OK;
 }
 
 /* With several groups, none may take the class "Linear", since vLLM can match a fused layer to that before it looks at
@@ -192,12 +222,15 @@ static qd_status put_targets(qd_arena *arena, const grouping *all, qd_error *err
     size_t count = 0;
     for (const qd_weight *weight = checkpoint->weights; weight < checkpoint->weights + checkpoint->count; weight++)
         if (!weight->kept)
-            members[count++] = (member){qd_layer_name(weight), weight, group_of(all, weight)};
-    qsort(members, count, sizeof *members, compare_members);
-    for (size_t first = 0, end = 0; first < count; first = end) {
-        while (end < count && strcmp(members[end].layer, members[first].layer) == 0)
-            end++;
-        QD_TRY(put_layers(arena, all, members + first, end - first, are_experts_alike, err));
+            members[count++] = (member){.weight = weight, .group = group_of(all, weight)};
+    find_shared_endings(members, count);
+    const char *latest = "";
+    for (const member *each = members; each < members + count; each++) {
+        const char *ending = telling_ending(each);
+        if ((are_experts_alike && qd_is_expert(each->weight)) || (ending && strcmp(ending, latest) == 0))
+            continue;
+        QD_TRY(put_pattern(arena, each->weight, ending, all->groups[each->group].targets, err));
+        latest = ending ? ending : "";
     }
     return QD_OK;
 }

@@ -98,16 +98,23 @@ static bool has_short_block(const subject *at)
     return block_size != 0 && at->weight->shape.dims[1] % block_size != 0;
 }
 
-/* vLLM stacks the rows of partners, so a short tile would be shared with the next of them. */
+/* vLLM stacks the rows of partners, so a short tile would be shared with the next of them. That is a fault of them all,
+ * since vLLM does not take some of them in float either. */
 static bool has_short_fused_tile(const subject *at)
 {
-    const qd_quant_format *format = &at->weight->format;
-    if (!qd_format_has_tiles(format) || at->weight->shape.dims[0] % format->blocks.tile.dims[0] == 0)
+    if (!qd_format_has_tiles(&at->weight->format))
         return false;
     qd_partner_names partners;
     qd_name_partners(at->weight->name, &partners);
-    return partners.own + 1 < partners.count &&
-           qd_checkpoint_find(at->checkpoint, "", 0, partners.names[partners.own + 1]);
+    bool follows_short_tile = false;
+    for (size_t i = 0; i < partners.count; i++) {
+        const qd_weight *partner = qd_checkpoint_find(at->checkpoint, "", 0, partners.names[i]);
+        if (partner && follows_short_tile)
+            return true;
+        if (partner && !partner->kept)
+            follows_short_tile = partner->shape.dims[0] % at->weight->format.blocks.tile.dims[0] != 0;
+    }
+    return false;
 }
 
 static bool has_taken_name(const subject *at)
@@ -139,7 +146,7 @@ static const struct rule {
     {has_short_block, false, "the inner size must be a multiple of block_size, so another block_size may serve"},
     {has_taken_name, false, "the names of a weight's scale and codes must be free, and other tensors have them"},
     {has_short_fused_tile, true,
-     "vLLM fuses this layer with others, so its rows must fill whole tiles, which a smaller block_size may do"},
+     "vLLM fuses this layer with others, so their rows must fill whole tiles, which a smaller block_size may do"},
 };
 
 /* Gives each quantized weight the fault of the first rule that it breaks. A kept expert gets a fault too, if there is a

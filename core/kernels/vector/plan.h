@@ -188,8 +188,8 @@ INLINE void split_floats(const qd_plan *plan, floats v[VECTORS], floats magnitud
         EACH (i)
             v[i] = -(broadcast(0) - v[i]);
     }
-    /* A tie's bits are even. Moving each even value to the float just below it takes the ties off the boundary, and no
-     * other value across it. */
+    /* A value halfway between two codes is a float whose last bit is 0. Each such float becomes the next smaller one,
+     * so that ties round down. The step is too small to change how any other value rounds. */
     if (quirks & QD_TIES_TOWARD_ZERO) {
         EACH (i)
             magnitudes[i] = (floats)greater_ints(((ints)magnitudes[i] - 1) | 1, (ints){0});

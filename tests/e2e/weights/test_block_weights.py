@@ -1,5 +1,6 @@
-"""Block-scaled weights: stored, solved, multiplied with and exported. tests/peers loads such exports in transformers."""
+"""Block-scaled weights: stored, solved, multiplied with and exported. tests/peers loads such exports."""
 
+import json
 import re
 
 import ml_dtypes
@@ -136,10 +137,30 @@ def test_partners_in_several_shards_come_to_share_one(start_daemon, store):
     shards = [{name: model[name] for name in names} for names in ((Q, OUT), (K,), (V,))]
     for shard in shards:
         upload(daemon, "s", shard, dtype="nvfp4").ok()
-    export(daemon, "s").refused(409, "different global scales", f"send {Q} again")
+    export(daemon, "s").refused(409, "different global scales", Q, K)
     upload(daemon, "s", shards[0], dtype="nvfp4").ok()
     assert_share_a_global_scale(daemon, "s", model)
     export(daemon, "s").ok()
+
+
+@pytest.mark.parametrize(
+    "history",
+    [
+        [(Q, 1, {"amax": 10}), (K, 2, {})],
+        [(Q, 10, {}), (K, 2, {}), (Q, 1, {})],
+        [(Q, 1.3, {"scale_dtype": "bfloat16"}), (K, 1.3, {})],
+    ],
+    ids=["a given range", "a replaced partner", "two types of scale"],
+)
+def test_sending_partners_again_cures_any_difference(quantd, session, history):
+    latest = {}
+    for name, largest, options in history:
+        latest[name] = np.full((1, 16), largest, np.float32)
+        upload(quantd, session, {name: latest[name]}, dtype="nvfp4", **options).ok()
+    export(quantd, session).refused(409, "send both again", Q, K)
+    for name, weight in latest.items():
+        upload(quantd, session, {name: weight}, dtype="nvfp4").ok()
+    export(quantd, session).ok()
 
 
 def test_a_fault_in_a_waiting_partner_stores_nothing(quantd, session):
@@ -253,15 +274,50 @@ def test_mixed_schemes_become_config_groups(quantd, session):
     written = config(quantd, session)
     assert written["format"] == "mixed-precision" and "dequantize" not in written
     groups = list(written["config_groups"].values())
-    assert groups[0]["format"] == "mxfp4-pack-quantized"  # transformers takes the first that speaks of experts.
+    assert groups[0]["format"] == "mxfp4-pack-quantized"
+    # transformers tells the experts' group from the others by this word.
+    assert ["experts" in str(group["targets"]) for group in groups] == [True, False, False]
     for format, (names, _) in shares.items():
-        for name in (*names, *(f"model.{name}" for name in names)):
+        for name in (*names, *(f"{prefix}.{name}" for name in names for prefix in ("model", "bert"))):
             matching = [each for each in groups if any(re.match(target[3:], name) for target in each["targets"])]
             assert [group["format"] for group in matching] == [format], name
             assert (matching[0]["input_activations"] is None) == (format != "int-quantized")
     export(quantd, session, activations="dynamic").refused(409, "activations", "where each weight is stored")
     body = {"is_encoder_decoder": True}
     quantd.post(f"/sessions/{session}/export", body, to="compressed-tensors", file="config").refused(409, "mixed")
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_each_layer_matches_its_own_group_alone(quantd, session, seed):
+    rng = np.random.default_rng(seed)
+    parts = ["fc", "xfc", "1", "11", "a", "a+"]
+    dtypes = {".".join(rng.choice(parts, rng.integers(1, 4))): rng.choice(["mxfp4", "mxfp8"]) for _ in range(60)}
+    for dtype in ("mxfp4", "mxfp8"):
+        share = {f"{name}.weight": gaussian((2, 32)) for name in dtypes if dtypes[name] == dtype}
+        upload(quantd, session, share, dtype=dtype, linear=True).ok()
+    groups = config(quantd, session)["config_groups"].values()
+    for name, dtype in dtypes.items():
+        matching = [each for each in groups if any(re.match(target[3:], name) for target in each["targets"])]
+        assert [group["format"][:5] for group in matching] == [dtype], name
+
+
+def test_an_encoder_decoder_takes_no_calibrated_scales(quantd, session):
+    upload(quantd, session, {K: gaussian((4, 4))}, dtype="float8_e4m3fn").ok()
+    attention = K.removesuffix(".k_proj.weight")
+    calibrate(quantd, session, {f"{attention}.{part}_quantizer": 1 for part in ("k_proj._input", "_k", "_v")})
+    for options, words in (({"activations": "static"}, "static scales"), ({"kv_cache": "fp8"}, "KV cache")):
+        query = {"to": "compressed-tensors", "file": "config", **options}
+        quantd.post(f"/sessions/{session}/export", {"is_encoder_decoder": True}, **query).refused(409, words)
+        quantd.post(f"/sessions/{session}/export", {"is_encoder_decoder": True}, vllm_only=True, **query).ok()
+
+
+def test_the_advice_for_a_short_tile_keeps_all_the_partners(quantd, session):
+    model = {Q: gaussian((128, 128)), K: gaussian((64, 128)), V: gaussian((64, 128)), OUT: gaussian((64, 128))}
+    upload(quantd, session, model, **TILES).ok()
+    globs = json.loads(export(quantd, session).body)["detail"].rpartition("exclude=")[2]
+    upload(quantd, session, model, exclude=globs, **TILES).ok()
+    file = read_checkpoint(export(quantd, session).ok().body)
+    assert [name for name in model if f"{name}_scale" in file] == [OUT]
 
 
 def test_partners_must_have_one_scheme(quantd, session):

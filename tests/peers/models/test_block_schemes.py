@@ -1,4 +1,4 @@
-"""NVFP4, MXFP4, MXFP8 and the FP8 schemes, with static inputs, the KV cache and overrides, as transformers loads them."""
+"""The NVFP4, MX and FP8 schemes, with static inputs, the KV cache and overrides, as transformers loads them."""
 
 import json
 
@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+import transformers
 from compressed_tensors.quantization.utils import generate_gparam
 from quantd.transformers import compare, quantize
 from quantd.transformers._solving import _pass
@@ -203,8 +204,42 @@ def test_refusals(llama, refused, cause, scheme, options):
 
 def test_what_a_dequantizing_loader_cannot_take_is_refused(saved, refused):
     folder = saved("gpt2").folder
-    refused("must dequantize .* several schemes.*--vllm-only", folder, override="*c_fc=W4A16")
-    refused("must dequantize .* static scales", folder, "FP8", data=DATA)
+    refused("must dequantize .* several schemes, and vLLM does not load", folder, override="*c_fc=W4A16")
+    refused("must dequantize .* static scales", folder, "FP8", data=DATA, vllm_only=True)
+    refused("must dequantize .* several schemes.*--vllm-only", saved("t5", "Seq2SeqLM").folder, override="*.wo=W4A16")
+
+
+def test_a_sentence_transformer_is_not_left_without_float_weights(saved, refused):
+    folder = saved("bert", "").folder
+    (folder / "modules.json").write_text("[]")
+    refused("sentence-transformers .* several schemes", folder, override="*.intermediate=W4A16")
+    refused("sentence-transformers .* static scales", folder, "FP8", data=DATA)
+
+
+@pytest.mark.parametrize(("model", "glob"), [("bert", "*.intermediate"), ("bert", "*layer.1"), ("vit", "*layers.1")])
+@pytest.mark.parametrize("is_saved_with_head", [False, True])
+def test_an_override_holds_under_another_head(saved, write, output, model, glob, is_saved_with_head):
+    head = "SequenceClassification" if model == "bert" else "ImageClassification"
+    subject = saved(model, head if is_saved_with_head else "")
+    write(subject, "W8A16", override={glob: "W4A16"})
+    other = transformers.AutoModel if is_saved_with_head else getattr(transformers, f"AutoModelFor{head}")
+    loaded, inputs = other.from_pretrained(output), inputs_for(subject.model)
+    run(loaded, inputs)
+    for name, weight in subject.model.base_model.named_parameters():
+        if weight.dim() == 2 and "pooler" not in name:
+            assert distance(loaded.base_model.get_parameter(name), weight) < 0.2, name
+
+
+@pytest.mark.parametrize("model", ["opt", "llama4_text"])
+def test_a_cache_that_the_loader_cannot_quantize_is_named(saved, refused, model):
+    refused("KV cache .*; leave --kv-cache out", saved(model).folder, data=DATA, kv_cache="FP8")
+
+
+@pytest.mark.parametrize("model", ["deepseek_v3", "glm4_moe"])
+def test_shared_experts_are_dense_layers(saved, write, model):
+    report, _, _ = write(saved(model), "NVFP4A16", override="*.experts=MXFP4A16")
+    assert report["check"]["status"] == "passed"
+    assert {layer["scheme"] for layer in report["layers"] if "shared_experts" in layer["name"]} == {"NVFP4A16"}
 
 
 def test_a_model_without_a_cache_is_refused(saved, refused):

@@ -15,7 +15,7 @@ from ._planning._weights import Plan
 from ._transfer import export_options
 
 
-def _add_renamed_targets(plan: Plan, groups: Mapping[str, Any]) -> None:
+def _add_renamed_targets(source: Source, plan: Plan, groups: Mapping[str, Any]) -> None:
     """The daemon's patterns go by the names in the checkpoint, and the loader by those of its modules."""
     patterns = [
         (re.compile(target.removeprefix("re:")), group) for group in groups.values() for target in group["targets"]
@@ -23,7 +23,7 @@ def _add_renamed_targets(plan: Plan, groups: Mapping[str, Any]) -> None:
     for weight in plan.quantized:
         if weight.target and weight.target != weight.name and not weight.is_expert:
             group = next(group for pattern, group in patterns if pattern.match(owner(weight.name)))
-            group["targets"].append(owner(weight.target))
+            group["targets"].extend(source.spellings(owner(weight.target)))
 
 
 def make_config(source: Source, plan: Plan, session: Session) -> dict[str, Any]:
@@ -31,7 +31,7 @@ def make_config(source: Source, plan: Plan, session: Session) -> dict[str, Any]:
     quantization = json.loads(exported)["quantization_config"] | {"ignore": plan.ignore}
     describe_blocks(plan, quantization)
     if len(quantization["config_groups"]) > 1:
-        _add_renamed_targets(plan, quantization["config_groups"])
+        _add_renamed_targets(source, plan, quantization["config_groups"])
     quantization.pop("dequantize", None)
     if plan.loading.dequantize:
         quantization["dequantize"] = True

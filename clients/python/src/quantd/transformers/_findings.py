@@ -8,7 +8,7 @@ from typing import Any
 
 from ._errors import some
 from ._planning._layers import EMBEDDING, FUSED_EXPERTS, HEAD, leads_partners, owner
-from ._planning._plan import is_conv1d
+from ._planning._loader import is_conv1d
 from ._planning._schemes import GROUP_SIZES
 from ._planning._source import Source
 from ._planning._weights import EXCLUDED, FUSED_WITH_KEPT, UNUSED, Plan, Weight

@@ -15,9 +15,7 @@ class Layer(TypedDict):
     name: str  # The name in the output, without ".weight".
     shape: list[int]
     scheme: str
-    group_size: (
-        int | None
-    )  # Of a group or a block, or a tile's side. None means a scale for each channel, or in FP8 one.
+    group_size: int | None  # A tile's side counts too. None means that whole rows, or the whole matrix, share a scale.
     method: str
     original_bytes: int
     quantized_bytes: int

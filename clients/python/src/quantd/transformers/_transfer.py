@@ -164,7 +164,7 @@ class Written:
 
 
 def export_options(plan: Plan) -> dict[str, Any]:
-    """The daemon can judge the loader only by the weights' names. The plan has done so from the model itself."""
+    """`vllm_only` turns off the daemon's guesses at what transformers loads. The plan knows that from the model."""
     return {"kv_cache": plan.recipe.kv_cache, "vllm_only": True}
 
 

@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from transformers.pytorch_utils import Conv1D
 
+from .._errors import summary
 from ._layers import owner
 from ._schemes import PRESETS, Preset, Recipe
 from ._source import Source
@@ -15,6 +17,10 @@ from ._weights import Loading, Weight
 
 USE_ONNX = "export the model to ONNX, and quantize that file"
 _FOR_EXPERTS = ", ".join(name for name, each in PRESETS.items() if each.loads_experts and not each.fault_with_experts)
+
+
+def is_conv1d(source: Source, weight: Weight) -> bool:
+    return isinstance(source.layers.modules[owner(weight.target or "")], Conv1D)
 
 
 def is_wrapped(converter: Any) -> bool:
@@ -68,6 +74,19 @@ def _fault_with_experts(quantized: Sequence[Weight]) -> tuple[str, str] | None:
     return None
 
 
+def _fault_with_cache(source: Source) -> tuple[str, str] | None:
+    """The loader makes room for a cache's scales by the sizes in the config, which it knows under a few names only."""
+    # Only a KV cache needs the library here, so other runs do not wait for its import.
+    from compressed_tensors.utils import get_head_dim, get_num_attn_heads, get_num_kv_heads
+
+    try:
+        for read in (get_num_attn_heads, get_num_kv_heads, get_head_dim):
+            read(source.model.config.get_text_config(decoder=True))
+    except Exception as error:
+        return f"transformers cannot quantize this model's KV cache ({summary(error)})", "leave --kv-cache out"
+    return None
+
+
 def _lost_by_dequantizing(recipe: Recipe, quantized: Sequence[Weight]) -> str | None:
     """What the loader cannot take if it dequantizes at once."""
     if len({weight.scheme for weight in quantized if not weight.is_expert}) > 1:
@@ -92,10 +111,13 @@ def plan_loading(source: Source, recipe: Recipe, quantized: Sequence[Weight], ke
     lost = _lost_by_dequantizing(recipe, quantized)
     dequantize = must_dequantize or (is_better and not lost and not any(map(_splits, source.names.converters)))
 
-    found = _fault_with_experts(quantized)
-    if must_dequantize and lost and not found:
-        fault = f"transformers must dequantize a {type(source.model).__name__} as it loads, and then cannot take {lost}"
+    found = _fault_with_experts(quantized) or (_fault_with_cache(source) if recipe.kv_cache else None)
+    if lost and not found and (must_dequantize or source.is_sentence_transformer):
+        kind = type(source.model).__name__ if must_dequantize else "sentence-transformers model"
+        fault = f"transformers must dequantize a {kind} as it loads, and then cannot take {lost}"
         found = fault, "choose one scheme that needs no data, with no --kv-cache"
+    if found and any(is_conv1d(source, weight) for weight in quantized if not weight.is_expert):
+        raise ValueError(f"{found[0]}, and vLLM does not load its Conv1D layers; {found[1]}")
     if found and not recipe.vllm_only:
         raise ValueError(f"{found[0]}; {found[1]}, or add --vllm-only to write it for vLLM alone")
     if not found:

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 
 from torch import nn
-from transformers.pytorch_utils import Conv1D
 
 from .._errors import some
 from ._layers import EMBEDDING, FUSED_EXPERTS, NOT_LINEAR, fused_set, lineage, owner
-from ._loader import USE_ONNX, is_wrapped, plan_loading, refuse_experts
+from ._loader import USE_ONNX, is_conv1d, is_wrapped, plan_loading, refuse_experts
 from ._names import Conversion
 from ._schemes import Preset, Recipe, Scheme, fit_scheme
 from ._source import Source
@@ -76,7 +75,7 @@ def _exclude(weights: Sequence[Weight], globs: Sequence[str], may_match_nothing:
 
 
 def _choose_presets(recipe: Recipe, weights: Sequence[Weight]) -> dict[Preset, list[Weight]]:
-    """The weights of each preset. An override of one member of a fused set is one of them all."""
+    """The weights of each preset. Layers that vLLM fuses need one scheme, so an override of one applies to all."""
     chosen = [weight for weight in weights if not weight.why_kept]
     overridden: dict[str, Preset] = {}
     own: dict[str, Preset] = {}
@@ -115,10 +114,6 @@ def _keep_fused_sets_whole(weights: Sequence[Weight]) -> None:
             weight.why_kept = FUSED_WITH_KEPT
 
 
-def is_conv1d(source: Source, weight: Weight) -> bool:
-    return isinstance(source.layers.modules[owner(weight.target or "")], Conv1D)
-
-
 def _transpose_conv1d(source: Source, weights: Sequence[Weight]) -> None:
     """The loader dequantizes all of a model's layers by one scheme, so either all are transposed or none is."""
     chosen = [weight for weight in weights if not weight.why_kept]
@@ -141,16 +136,9 @@ def _stack_kept_experts(source: Source, weights: list[Weight]) -> list[Weight]:
 def _ignore(source: Source, quantized: Sequence[Weight], kept: Sequence[Weight]) -> list[str]:
     """The layers that a loader must leave in float, under every name that it may have for them.
 
-    transformers goes by the names of its modules, and vLLM mostly by those in the checkpoint. Another class, such as
-    AutoModel's, has them with or without the base model's prefix, and may add a head of its own.
+    transformers goes by the names of its modules, and vLLM mostly by those in the checkpoint. Another class may add a
+    head of its own.
     """
-    prefix = f"{source.model.base_model_prefix}."
-
-    def spellings(name: str) -> Iterator[str]:
-        yield name
-        if prefix != ".":
-            yield name.removeprefix(prefix) if name.startswith(prefix) else prefix + name
-
     taken = {part for weight in quantized for name in weight.all_names for part in lineage(name)}
     linear = {name for name, module in source.layers.modules.items() if isinstance(module, nn.Linear)}
     layers, experts = {*_USUAL_HEADS, *linear}, set()
@@ -159,7 +147,7 @@ def _ignore(source: Source, quantized: Sequence[Weight], kept: Sequence[Weight])
             layers |= {owner(name) for name in weight.all_names if name.endswith(".weight")}
         if weight.why_kept in (FUSED_EXPERTS, EXCLUDED, MISFIT, FUSED_WITH_KEPT):
             experts |= {found[0] for name in weight.all_names if (found := re.match(r".*\bexperts\b", name))}
-    names = {spelling for name in layers - taken for spelling in spellings(name)} - taken
+    names = {spelling for name in layers - taken for spelling in source.spellings(name)} - taken
     # vLLM asks about each of a layer's experts by a name of its own.
     return sorted(names) + sorted(rf"re:^{re.escape(name)}(\..*)?$" for name in experts - taken)
 

@@ -41,6 +41,13 @@ class Source:
     def is_sentence_transformer(self) -> bool:
         return (self.folder / "modules.json").is_file()
 
+    def spellings(self, name: str) -> Iterator[str]:
+        """Another class, such as AutoModel's, has a module's name with or without the base model's prefix."""
+        prefix = f"{self.model.base_model_prefix}."
+        yield name
+        if prefix != ".":
+            yield name.removeprefix(prefix) if name.startswith(prefix) else prefix + name
+
 
 def _is_quantized(config: Mapping[str, Any]) -> bool:
     if config.get("quantization_config") or config.get("compression_config"):

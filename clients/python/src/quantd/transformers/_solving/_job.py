@@ -21,7 +21,7 @@ from ..._session import Session
 from .._compare._predictions import Inputs
 from .._comparison import Task
 from .._planning._layers import owner
-from .._planning._plan import is_conv1d
+from .._planning._loader import is_conv1d
 from .._planning._source import Source
 from .._planning._weights import Plan, Weight
 from .._settings import Settings

@@ -10,7 +10,7 @@ from transformers.core_model_loading import dot_natural_key
 
 from ..._moments import MOST_INPUTS
 from .._planning._layers import owner
-from .._planning._plan import is_conv1d
+from .._planning._loader import is_conv1d
 from .._planning._source import Source
 from .._planning._weights import Plan, Weight
 from ._blocks import block_of, find_blocks

@@ -51,6 +51,10 @@ def _running() -> Iterator[None]:
         try:
             yield
         except Exception as error:
+            if "QuantizedKVCache" in str(error):
+                raise ValueError(
+                    f"this model's code fails with a quantized KV cache ({summary(error)}); leave --kv-cache out"
+                ) from error
             raise ValueError(
                 f"the float model fails on this data ({summary(error)}); give batches of the inputs that its forward "
                 "method takes, or fewer or shorter samples"
