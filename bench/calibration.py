@@ -52,7 +52,7 @@ def run_tool(tool: str, folder: Path, count: int) -> None:
         import quantd.onnx
 
         quantd.onnx.quantize(
-            model, output, images.batches, method="percentile", percentile=PERCENTILE, per_channel=True
+            model, output, images.batches, method="percentile", percentile=PERCENTILE, per_channel=True, check=False
         )
     else:
         from onnxruntime.quantization import CalibrationMethod, quantize_static

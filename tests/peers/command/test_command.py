@@ -133,8 +133,8 @@ def test_data_that_the_model_cannot_read_is_refused_before_any_work(call, folder
     assert_fails(call("quantize", folders("vision")[0], "out", "--data", data), "does not read text")
 
 
-def test_an_onnx_file_is_sent_to_python(call):
-    assert_fails(call("quantize", "model.onnx", "out"), "quantd.onnx.quantize")
+def test_an_onnx_file_needs_data(call):
+    assert_fails(call("quantize", "model.onnx", "out"), "needs --data")
 
 
 def test_a_daemon_that_wants_a_token(call, folders, start_daemon, tmp_path_factory):

@@ -20,7 +20,11 @@ from ._client import Client
 from ._http import Error, Unreachable
 
 _NAME = "quantd-model"
-_EXTRA_MODULES = ("torch", "transformers", "compressed_tensors", "accelerate", "psutil", "greenlet")
+_EXTRA_MODULES = {
+    "transformers": ("torch", "transformers", "compressed_tensors", "accelerate", "psutil", "greenlet"),
+    "onnx": ("onnx", "onnxruntime"),
+}
+_NOT_FOR_ONNX = ("scheme", "override", "kv_cache", "vllm_only", "group_size", "exclude", "samples", "length", "device")
 _SECONDS_TO_CLEAN_UP = 3
 
 Result = tuple[Mapping[str, Any], str]  # The report, and the same as text.
@@ -33,18 +37,23 @@ class _Parser(argparse.ArgumentParser):
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
-        prog=_NAME, description="Quantize a Hugging Face model with a quantd daemon, and measure the result."
+        prog=_NAME, description="Quantize a Hugging Face or ONNX model with a quantd daemon, and measure the result."
     )
     commands = parser.add_subparsers(required=True, metavar="{quantize,compare}")
 
-    def command(name: str, purpose: str, output: str) -> argparse.ArgumentParser:
+    def command(name: str, purpose: str, model: str, output: str) -> argparse.ArgumentParser:
         # An abbreviated option that works today would stop working when a similar one is added.
         added = commands.add_parser(name, help=purpose, description=f"{purpose.capitalize()}.", allow_abbrev=False)
-        added.add_argument("model", metavar="MODEL", help="the float model: a folder, or a Hugging Face id")
+        added.add_argument("model", metavar="MODEL", help=f"the float model: {model}")
         added.add_argument("output", metavar="OUTPUT", help=output)
         return added
 
-    quantize = command("quantize", "write a quantized copy of a model, and check that it loads", "the folder to make")
+    quantize = command(
+        "quantize",
+        "write a quantized copy of a model, and check that it loads",
+        "a folder, a Hugging Face id, or an .onnx file",
+        "the folder or the .onnx file to make",
+    )
     quantize.set_defaults(run=_quantize)
     add = quantize.add_argument
     add("--scheme", default="W4A16", help="W4A16 (the default), W4A16_ASYM, W8A16, W8A8, FP8, FP8_DYNAMIC, FP8_BLOCK, "
@@ -54,16 +63,23 @@ def _parser() -> argparse.ArgumentParser:
     add("--vllm-only", action="store_true", help="write even what transformers would load wrongly, without a check")
     add("--group-size", type=int, metavar="N", help="how many weights share a scale (default: chosen to fit the model)")
     add("--exclude", action="append", default=[], metavar="GLOB", help="keep these layers in float; may be repeated")
+    add("--tune-seconds", type=float, metavar="N", help="how long to search, for an ONNX model (default: 600)")
     add("--session", metavar="ID", help="a session of the daemon in which to keep the work, to resume or reuse it")
     add("--url", help="the daemon's address (default: $QUANTD_URL, or http://127.0.0.1:8080)")
     add("--no-check", dest="check", action="store_false", help="do not load the result to check and measure it")
 
-    compare = command("compare", "measure how far a quantized model is from the float one", "the quantized model")
+    compare = command(
+        "compare",
+        "measure how far a quantized model is from the float one",
+        "a folder, or a Hugging Face id",
+        "the quantized model",
+    )
     compare.set_defaults(run=_compare)
 
     for each in (quantize, compare):
         add = each.add_argument
         use = "on which to measure the quality" if each is compare else "from which to choose the codes (GPTQ)"
+        use += "" if each is compare else "; for an ONNX model, an .npz file of its inputs"
         tokens = "16,384" if each is compare else "65,536"
         add("--data", metavar="FILE", required=each is compare, help='plain text, or JSON Lines with "text" or '
             f'"messages", {use}')  # fmt: skip
@@ -83,6 +99,8 @@ def _shared_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _quantize(args: argparse.Namespace) -> Result:
+    if args.tune_seconds is not None:
+        raise ValueError("--tune-seconds is only for ONNX models; leave it out")
     _check_daemon(args.url)
     from .transformers import quantize
     from .transformers._text_report import report_text
@@ -91,6 +109,31 @@ def _quantize(args: argparse.Namespace) -> Result:
     options = {name: getattr(args, name) for name in names}
     with Client(args.url) as client:
         report = quantize(args.model, args.output, client=client, **options, **_shared_options(args))
+    return report, report_text(report)
+
+
+def _quantize_onnx(args: argparse.Namespace) -> Result:
+    if args.run is _compare:
+        raise ValueError("compare does not take ONNX files; quantize measures the model that it writes")
+    defaults = vars(_parser().parse_args(["quantize", "", ""]))
+    if given := [name for name in _NOT_FOR_ONNX if getattr(args, name) != defaults[name]]:
+        raise ValueError(
+            f"--{given[0].replace('_', '-')} is not for ONNX models, which are tuned in int8; leave it out"
+        )
+    if args.data is None:
+        raise ValueError("an ONNX model needs --data: an .npz file with an array of samples for each of its inputs")
+    if os.path.lexists(args.output):
+        raise ValueError(f"{args.output} exists; name a new file")
+    _check_daemon(args.url)
+    from .onnx import quantize
+    from .onnx._files import read_batches
+    from .onnx._report import report_text
+
+    options = {name: getattr(args, name) for name in ("tune_seconds", "session", "check", "progress")}
+    with Client(args.url) as client:
+        report = quantize(
+            args.model, args.output, read_batches(args.model, args.data), tune=True, client=client, **options
+        )
     return report, report_text(report)
 
 
@@ -119,12 +162,11 @@ def _check_daemon(url: str | None) -> None:
 
 
 def _run(args: argparse.Namespace) -> Result:
-    if args.model.lower().endswith(".onnx"):
-        raise ValueError("this command does not take ONNX files; call quantd.onnx.quantize from Python")
-    if missing := [name for name in _EXTRA_MODULES if importlib.util.find_spec(name) is None]:
+    extra = "onnx" if args.model.lower().endswith(".onnx") else "transformers"
+    if missing := [name for name in _EXTRA_MODULES[extra] if importlib.util.find_spec(name) is None]:
         raise ValueError(
             f"{missing[0]} is not installed; install quantd with its extra, as in "
-            "pip install './clients/python[transformers]'"
+            f"pip install './clients/python[{extra}]'"
         )
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
@@ -133,7 +175,7 @@ def _run(args: argparse.Namespace) -> Result:
     # Whatever a library or a model's own code prints must not get into the report. Our warnings are in the report.
     with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        result: Result = args.run(args)
+        result: Result = _quantize_onnx(args) if extra == "onnx" else args.run(args)
     return result
 
 

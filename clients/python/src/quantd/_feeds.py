@@ -13,6 +13,8 @@ from . import _tensors
 
 Feed = dict[str, NDArray[Any]]
 
+_BATCHES_TO_CUT, _MOST_ROWS_TO_CUT = 16, 8
+
 
 def _is_array(value: object) -> bool:
     return isinstance(value, np.ndarray) or _tensors.is_torch(value)
@@ -98,6 +100,28 @@ class Inputs:
                     yield feed | {each.name: feed[each.name][start : start + rows] for each in self._required}
                 return
         yield feed
+
+    def cut(self, samples: Mapping[str, NDArray[Any]]) -> list[Feed]:
+        """Makes small batches of the samples along the arrays' first axis, or else of the batches along it.
+
+        An array that has just the fixed shape of its input, such as a mask for all samples, goes into every batch.
+        """
+        if len(self._required) == 1 and self._required[0].name not in samples:
+            lone = self._required[0].name
+            return [feed for array in samples.values() for feed in self.cut({lone: array})]
+        given = self.feed(samples)
+        varying = [each for each in self._required if given[each.name].shape != each.shape]
+        if len({given[each.name].shape[:1] for each in varying}) > 1:
+            sizes = ", ".join(f"{each.name} has the shape {list(given[each.name].shape)}" for each in varying)
+            raise ValueError(f"the inputs have different numbers of samples: {sizes}; give as many of each")
+        if not varying or not given[varying[0].name].ndim:
+            return [given]
+        first, count = varying[0], len(given[varying[0].name])
+        if not first.has_rank_of(given[first.name]):
+            return [given | {each.name: given[each.name][at] for each in varying} for at in range(count)]
+        rows = first.rows or min(max(count // _BATCHES_TO_CUT, 1), _MOST_ROWS_TO_CUT)
+        starts = range(0, count, rows)
+        return [given | {each.name: given[each.name][at : at + rows] for each in varying} for at in starts]
 
     def batches(self, data: Any) -> Iterable[Any]:
         """The batches in `data`. One array of samples is cut into batches, and any other iterable is left as it is."""

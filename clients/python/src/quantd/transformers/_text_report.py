@@ -58,9 +58,9 @@ def _scheme_lines(report: Report) -> Iterable[str]:
 
 
 def _method(report: Report) -> str:
-    if (solving := report["solving"]) is None:
-        return "rounded to the nearest code"
     rounded = sum(layer["method"] != "gptq" for layer in report["layers"])
+    if (solving := report["solving"]) is None or rounded == len(report["layers"]):
+        return "rounded to the nearest code"
     tokens = f"{solving['tokens']:,} tokens in " if solving["tokens"] else ""
     but = f"; {_count(rounded, 'layer was', 'layers were')} rounded" if rounded else ""
     return f"GPTQ, from {tokens}{_count(solving['samples'], 'sample', 'samples')}{but}"

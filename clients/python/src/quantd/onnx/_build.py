@@ -1,0 +1,91 @@
+"""Writing a model from a session's ranges, through ONNX Runtime's quantize_static."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import json
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import onnx
+from onnxruntime.quantization import QuantFormat, QuantType, quantize_static
+
+from .._session import Session
+from .._types import Scheme
+from ._graph import File, activations_of, load, load_graph, opset_of, with_opset, without_links
+
+
+def check_options(output: File, options: Mapping[str, Any]) -> None:
+    """Refuses early the options that quantize_static would ignore, or would reject only after all the calibration."""
+    for name in (*options, *(options.get("extra_options") or ())):
+        if name.lower().startswith("calib") or name == "SmoothQuant":
+            raise TypeError(f"{name} belongs to ONNX Runtime's own calibration; use `method` and `percentile`")
+    inspect.signature(quantize_static).bind(None, output, **options)
+    for name, kind in {"activation_type": QuantType, "weight_type": QuantType, "quant_format": QuantFormat}.items():
+        if name in options and not isinstance(options[name], kind):
+            raise TypeError(f"{name} is {options[name]!r}; give an onnxruntime.quantization.{kind.__name__}")
+        if options.get(name) == QuantType.QFLOAT8E4M3FN:
+            raise ValueError(
+                f"{name} is float8, which quantize_static writes only from its own calibration by Distribution; "
+                "choose QInt8 or QUInt8"
+            )
+    if not Path(output).parent.is_dir():
+        raise FileNotFoundError(f"there is no folder {Path(output).parent} for the output; make it first")
+
+
+def _least_opset(model: File, options: Mapping[str, Any]) -> int:
+    """The oldest opset whose QuantizeLinear and DequantizeLinear can do what `options` ask."""
+    types = {options.get("activation_type"), options.get("weight_type")}
+    if types & {QuantType.QInt16, QuantType.QUInt16} or (options.get("extra_options") or {}).get("BlockSize"):
+        return 21
+    halves = activations_of(load_graph(model), options.get("op_types_to_quantize")).values()
+    if any(value.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16 for value in halves):
+        return 19
+    return 13 if options.get("per_channel") and options.get("quant_format") != QuantFormat.QOperator else 10
+
+
+@contextlib.contextmanager
+def prepared(model: File, options: Mapping[str, Any]) -> Iterator[File]:
+    """Yields `model`, or a copy that quantize_static can read and that has the opset for `options`."""
+    with without_links(model) as plain, with_opset(plain, _least_opset(plain, options)) as source:
+        yield source
+
+
+def activation_scheme(options: Mapping[str, Any]) -> Scheme:
+    """The codes that quantize_static will give activations. `entropy` and `mse` choose their range for them."""
+    dtype = options.get("activation_type", QuantType.QInt8).name.removeprefix("Q").lower()
+    return {"dtype": dtype, "symmetric": bool((options.get("extra_options") or {}).get("ActivationSymmetric"))}
+
+
+def build(
+    session: Session,
+    model: File,
+    output: File,
+    *,
+    method: str | None = None,
+    percentile: float | None = None,
+    **options: Any,
+) -> None:
+    """Writes to `output` the quantized model for the ranges in `session`. `options` are those of `quantize_static`.
+
+    If the session keeps histograms, `method` and `percentile` choose other ranges with no new data.
+    """
+    check_options(output, options)
+    ranges = json.loads(session.export("onnxruntime", method=method, percentile=percentile))
+    with prepared(model, options) as source, tempfile.TemporaryDirectory(prefix="quantd-") as folder:
+        for name, value in activations_of(load_graph(source), options.get("op_types_to_quantize")).items():
+            if name not in ranges["data"]:
+                least = _least_opset(model, options)
+                opset = f", converted to opset {least} as these options need" if opset_of(load(model)) < least else ""
+                raise ValueError(f"session {session.id!r} has no range for {name!r}; calibrate it on {model}{opset}")
+            if value.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16:  # A scale gets the type of its range.
+                ranges["data"][name]["lowest"]["dtype"] = ranges["data"][name]["highest"]["dtype"] = "float16"
+        cache = Path(folder, "ranges.json")
+        cache.write_text(json.dumps(ranges))
+        # Given a path, quantize_static writes a file in the model's folder. If it cannot, it gets the loaded model.
+        given = os.fspath(source) if os.access(Path(source).parent, os.W_OK) else onnx.load(os.fspath(source))
+        quantize_static(given, os.fspath(output), None, calibration_cache_path=cache, **options)

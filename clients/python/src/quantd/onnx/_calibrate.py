@@ -1,0 +1,132 @@
+"""Feeding a session with a model's activations."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+from .._feeds import Feed, Inputs
+from .._session import Session
+from .._types import Settings, Tensor
+from ._graph import File, activations_of, inputs_of, load_graph, without_links
+from ._runner import Run, Runtime
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+Batch = Mapping[str, Any] | Sequence[Any] | Tensor  # The model's inputs by name or in order, or its only one.
+
+
+def open_activations(model: File, op_types: Sequence[str] | None, runtime: Runtime) -> tuple[Inputs, Run]:
+    """The model's inputs, and a function from them to its activations."""
+    graph = load_graph(model)
+    if not (activations := activations_of(graph, op_types)):
+        raise ValueError(
+            f"{os.fspath(model)} has no float tensor next to an operator that is to be quantized; if its layers are "
+            "inside an If or a Loop, use quantize with tune=True"
+        )
+    with without_links(model) as source:
+        return inputs_of(graph), runtime.tap(source, graph, list(activations))
+
+
+def tap(
+    model: File,
+    *,
+    op_types: Sequence[str] | None = None,
+    providers: Sequence[Any] | None = None,
+    threads: int | None = None,
+) -> Callable[[Batch], dict[str, NDArray[Any]]]:
+    """A function that runs `model` on a batch and returns its activations, named as the `onnxruntime` export needs.
+
+    `op_types` are the operators that will be quantized: by default, all that ONNX Runtime can. `providers` and
+    `threads` are for its inference session.
+    """
+    inputs, run = open_activations(model, op_types, Runtime(providers, threads))
+
+    def run_batch(batch: Batch) -> dict[str, NDArray[Any]]:
+        inputs.check(feed := inputs.feed(batch))
+        return run(feed)
+
+    return run_batch
+
+
+def _progress_bar(batches: Any, is_shown: bool) -> Any:
+    try:
+        total = len(batches)
+    except (TypeError, NotImplementedError):  # A data loader has a __len__ even when it has no length.
+        total = None
+    line = "calibrating [{bar:30}] {n}/{total_fmt} batches, {elapsed_s:.0f} s"
+    return tqdm(iter(batches), total=total, bar_format=line, ascii=" #", mininterval=1, disable=not is_shown)
+
+
+def refuse_moments(method: str | None) -> None:
+    if method == "moments":
+        raise ValueError(
+            "method='moments' is for solving weights, and an ONNX model is built from ranges; choose another method, "
+            "or use quantd.transformers with data"
+        )
+
+
+def feeds_of(inputs: Inputs, batches: Iterable[Batch], progress: bool) -> Iterator[Feed]:
+    with _progress_bar(inputs.batches(batches), progress) as shown:
+        for batch in shown:
+            for feed in inputs.split(inputs.feed(batch)):
+                inputs.check(feed)
+                yield feed
+
+
+def send_activations(
+    session: Session, run: Run, feeds: Iterable[Feed], reduce: bool, key: str | None, settings: Settings
+) -> int:
+    def with_a_value(x: NDArray[Any]) -> NDArray[Any]:
+        """The quantizer needs a range even for an empty tensor, such as Resize's `roi`, or a mask's lone infinity.
+
+        Adding a 0 does no harm, since a quantized range always includes 0.
+        """
+        has_value = np.isfinite(x).any() if settings.get("non_finite") == "skip" else x.size
+        return x if has_value else np.append(x, x.dtype.type(0))
+
+    def send(index: int, activations: Mapping[str, NDArray[Any]]) -> None:
+        filled = {name: with_a_value(x) for name, x in activations.items()}
+        session.calibrate(filled, reduce=reduce, key=key and f"{key}/{index}", **settings)
+
+    # One batch is reduced and sent while the model runs on the next.
+    count = 0
+    with ThreadPoolExecutor(1, "quantd") as sender:
+        sent = sender.submit(lambda: None)
+        for feed in feeds:
+            activations = run(feed)
+            sent.result()
+            sent = sender.submit(send, count, activations)
+            count += 1
+        sent.result()
+    return count
+
+
+def calibrate(
+    session: Session,
+    model: File,
+    batches: Iterable[Batch],
+    *,
+    op_types: Sequence[str] | None = None,
+    providers: Sequence[Any] | None = None,
+    threads: int | None = None,
+    reduce: bool = True,
+    key: str | None = None,
+    progress: bool = True,
+    **settings: Unpack[Settings],
+) -> int:
+    """Runs `model` on each of `batches`, and feeds its activations to `session`. Any number of workers may at once.
+
+    Give each worker a `key` of its own. If a worker is restarted with its key and the same batches, no batch is
+    counted twice. Returns the number of batches sent.
+    """
+    refuse_moments(settings.get("method"))
+    inputs, run = open_activations(model, op_types, Runtime(providers, threads))
+    return send_activations(session, run, feeds_of(inputs, batches, progress), reduce, key, settings)

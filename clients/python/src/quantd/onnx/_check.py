@@ -1,0 +1,108 @@
+"""Loading a quantized model, and measuring how far it is from the float one, at its outputs and at each layer."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from .._feeds import Feed
+from .._quality import Distance, Layer, Quality, judge, layer
+from ._graph import FLOATS, QUANTIZABLE, File, load_graph
+from ._runner import Run, Runtime
+
+Outputs = Mapping[str, Any]
+
+_FUSED = ("Relu", "Clip", "BatchNormalization")  # These count as part of the layer before them.
+
+
+def is_float(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind == "f"
+
+
+def distances(want: Sequence[Outputs], run: Run, feeds: Sequence[Feed]) -> dict[str, Distance]:
+    """Those of the float outputs. `want` has the float model's outputs for each of `feeds`."""
+    found: dict[str, Distance] = defaultdict(Distance)
+    for expected, feed in zip(want, feeds, strict=False):
+        for name, got in run(feed).items():
+            if is_float(got):
+                found[name].add(expected[name], got)
+    return found
+
+
+def outputs_of(model: File, feeds: Sequence[Feed], runtime: Runtime) -> list[Outputs]:
+    return list(map(runtime.open(Path(model).read_bytes(), Path(model).parent), feeds))
+
+
+def _quantized_tensors(model: File, graph: Any, names: Sequence[str], feed: Feed, runtime: Runtime) -> dict[str, Any]:
+    """The values that stand for the float model's tensors `names`. A tensor that was fused away has none."""
+    made = {name for node in graph.node for name in node.output}
+    constants = {each.name: each for each in graph.initializer}
+    # These are quantize_static's names for a rounded tensor: as floats, or in the QOperator format as codes.
+    twins = {}
+    for name in names:
+        codes = [f"{name}_quantized"] if {f"{name}_scale", f"{name}_zero_point"} <= constants.keys() else []
+        if twin := next((each for each in (f"{name}_DequantizeLinear_Output", name, *codes) if each in made), None):
+            twins[name] = twin
+    values = runtime.tap(model, graph, set(twins.values()))(feed)
+
+    def dequantized(name: str, value: Any) -> Any:
+        if is_float(value):
+            return value
+        scale, zero = (onnx.numpy_helper.to_array(constants[f"{name}_{part}"]) for part in ("scale", "zero_point"))
+        return (value.astype(np.float32) - zero) * scale
+
+    return {name: dequantized(name, values[twin]) for name, twin in twins.items()}
+
+
+def _wiring(node: Any) -> tuple[str, ...]:
+    return (node.op_type, *node.input, *node.output)
+
+
+def _layers(model: File, quantized: File, feed: Feed, runtime: Runtime) -> list[Layer]:
+    """Only nodes that were quantized are listed. Others may magnify an error too, but nothing can be done for them."""
+    graph, other = load_graph(model), load_graph(quantized)
+    floats = {value.name for value in (*graph.value_info, *graph.output) if value.type.tensor_type.elem_type in FLOATS}
+    names = [name for node in graph.node if node.op_type != "Constant" for name in node.output if name in floats]
+    got = _quantized_tensors(quantized, other, names, feed, runtime)
+    want = runtime.tap(model, graph, list(got))(feed)
+    unchanged = set(map(_wiring, other.node))
+    errors: dict[str, float] = defaultdict(float)
+    origins: dict[
+        str, tuple[Any, float]
+    ] = {}  # For each tensor, its quantized node and the error of that one's inputs.
+    for node in graph.node:
+        before = max((errors[name] for name in node.input), default=0)
+        for name in node.output:
+            errors[name] = before
+            if name in got:
+                distance = Distance()
+                distance.add(want.pop(name), got.pop(name))
+                errors[name] = distance.relative_error
+            if node.op_type in _FUSED and node.input[0] in origins:
+                origins[name] = origins.pop(node.input[0])
+            elif node.op_type in QUANTIZABLE and _wiring(node) not in unchanged:
+                origins[name] = node, before
+    return [
+        layer(node.name or node.output[0], node.op_type, errors[name], before)
+        for name, (node, before) in origins.items()
+    ]
+
+
+def check(model: File, quantized: File, feeds: Sequence[Feed], runtime: Runtime, way_out: str) -> Quality:
+    want = outputs_of(model, feeds, runtime)
+    try:
+        outputs = distances(want, runtime.open(Path(quantized).read_bytes(), Path(quantized).parent), feeds)
+    except Exception as error:  # ONNX Runtime's exceptions have no base class of their own.
+        raise ValueError(
+            f"ONNX Runtime cannot run the quantized model, so it was not saved ({error}); {way_out}. If the model is "
+            "for another runtime, say check=False"
+        ) from error
+    quality = judge(outputs, len(feeds), _layers(model, quantized, feeds[0], runtime), way_out)
+    if not outputs:
+        quality["warnings"].append("the model has no float output, so only its layers were compared; test it yourself")
+    return quality

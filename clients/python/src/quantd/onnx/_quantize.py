@@ -1,0 +1,205 @@
+"""From a float model and batches to a quantized model that was checked."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import tempfile
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import onnx
+
+from .._client import Client
+from .._feeds import Feed
+from .._http import Error, Unreachable
+from .._quality import judge
+from .._session import Session
+from .._types import Settings
+from . import _check, _tuning
+from ._build import activation_scheme, build, check_options, prepared
+from ._calibrate import Batch, feeds_of, open_activations, refuse_moments, send_activations
+from ._graph import File, data_files, graphs, load, quantized_operator, without_links
+from ._report import Report
+from ._runner import Runtime
+
+_BATCHES_TO_COMPARE = 4
+_USE_TUNE = "use tune=True with no other options"
+_AFTER_TUNING = "test it on your own task before you use it, and if it falls short there, keep the float model"
+
+
+@contextlib.contextmanager
+def _temporary_session(client: Client) -> Iterator[Session]:
+    """A session that is deleted after the `with` block. If the daemon cannot be reached, it is left to expire."""
+    session = client.create_session()
+    is_reachable = True
+    try:
+        yield session
+    except Unreachable:
+        is_reachable = False
+        raise
+    finally:
+        if is_reachable:
+            with contextlib.suppress(Error, Unreachable):
+                session.delete()
+
+
+def _unused(session: Session) -> Session:
+    """The ranges of an earlier run would be mixed with this one's."""
+    try:
+        is_used = any(each.batches for each in session.calibrators().values())
+    except Error as error:
+        if error.status != 404:
+            raise
+        return session
+    if is_used:
+        raise ValueError(f"session {session.id!r} already holds ranges; name a new session, or delete that one")
+    return session
+
+
+def _settings(method: str | None, percentile: float | None, averaging_constant: float | None) -> Settings:
+    method = method or ("max" if percentile is None else "percentile")
+    refuse_moments(method)
+    if percentile is not None and method != "percentile":
+        raise ValueError(f"method={method!r} takes no percentile; leave one of them out")
+    if averaging_constant is not None and method != "moving_average":
+        raise ValueError("averaging_constant needs method='moving_average'")
+    return {"method": method, "percentile": percentile, "averaging_constant": averaging_constant}
+
+
+def _doubts(model: File) -> Iterator[str]:
+    """What keeps quantize_static from doing all that its user expects."""
+    graph = load(model).graph
+    if operator := quantized_operator(graph):
+        yield f"the model is already quantized, as its {operator} shows, so errors add up; start from the float model"
+    _, *bodies = graphs(graph)
+    products = ("MatMul", "Gemm", "Conv")
+    if inside := [node.name or node.output[0] for body in bodies for node in body.node if node.op_type in products]:
+        yield (
+            f"{len(inside)} layers stay in float because they are in a subgraph of an If or a Loop, such as "
+            f"{inside[0]}; tune=True stores their weights in int8"
+        )
+
+
+def _way_out(model: File) -> str:
+    """What to do if quantize_static's result is bad. Tuning takes neither quantized nor float16 models."""
+    graph = load(model).graph
+    if quantized_operator(graph):
+        return "the model was already quantized, so start from the float model"
+    is_half = any(weight.data_type == onnx.TensorProto.FLOAT16 for weight in graph.initializer)
+    return f"export the model in float32, and {_USE_TUNE}" if is_half else _USE_TUNE
+
+
+def _by_options(
+    session: Session,
+    source: File,
+    output: Path,
+    batches: Iterable[Batch],
+    runtime: Runtime,
+    progress: bool,
+    settings: Settings,
+    options: Mapping[str, Any],
+) -> list[Feed]:
+    """Calibrates and builds as the caller says. Returns some of the batches, on which to check the result."""
+    first: list[Feed] = []
+
+    def noted(feeds: Iterable[Feed]) -> Iterator[Feed]:
+        for feed in feeds:
+            if len(first) < _BATCHES_TO_COMPARE:
+                first.append(feed)
+            yield feed
+
+    try:
+        inputs, run = open_activations(source, options.get("op_types_to_quantize"), runtime)
+        if not send_activations(session, run, noted(feeds_of(inputs, batches, progress)), True, None, settings):
+            raise ValueError("there were no batches to calibrate on")
+        del run  # It holds a copy of the model.
+        build(session, source, output, **options)
+    except Error as error:
+        if error.status != 422:
+            raise
+        detail = f"{error.detail}. If that tensor holds an attention mask, {_way_out(source)}, which leaves masks alone"
+        raise Error(error.status, error.code, detail, error.request_id) from None
+    return first
+
+
+def _bytes_of(model: File) -> int:
+    return sum(each.stat().st_size for each in (Path(model), *data_files(model)))
+
+
+def quantize(
+    model: File,
+    output: File,
+    batches: Iterable[Batch],
+    *,
+    tune: bool = False,
+    tune_seconds: float | None = None,
+    check: bool = True,
+    client: Client | None = None,
+    session: Session | str | None = None,
+    method: str | None = None,
+    percentile: float | None = None,
+    averaging_constant: float | None = None,
+    non_finite: Literal["error", "skip"] = "error",
+    providers: Sequence[Any] | None = None,
+    threads: int | None = None,
+    progress: bool = True,
+    **options: Any,
+) -> Report:
+    """Writes a quantized copy of `model`, and reports how far it is from the float one. A poor result is a warning.
+
+    tune: whether to find out what suits this model, searching for at most `tune_seconds` (600). It takes neither
+        `method` nor `options`.
+    check: whether to load and measure the result. If it does not load, that is an error, and nothing is written.
+    session: a new session in which to keep the ranges. By default they are deleted.
+    method: `max` by default, or `percentile` if one is given.
+    options: those of `quantize_static`, such as `per_channel` and `activation_type`.
+    """
+    settings = _settings(method, percentile, averaging_constant)
+    check_options(output, options)
+    given = {"method": method, "percentile": percentile, "averaging_constant": averaging_constant, **options}
+    if tune and (chosen := [name for name, value in given.items() if value is not None]):
+        raise ValueError(f"tune=True makes its own choices; leave out {', '.join(chosen)}, or else tune")
+    if tune_seconds is not None and not (tune and 0 < tune_seconds < math.inf):
+        raise ValueError("tune_seconds needs tune=True, and must be above 0")
+    client = client or (session.client if isinstance(session, Session) else Client())
+    kept = None if session is None else _unused(client.session(session) if isinstance(session, str) else session)
+    if kept and settings["method"] == "max":
+        # This gives the same ranges, and keeps the histograms that the page shows.
+        settings |= {"method": "percentile", "percentile": 100}
+    runtime, original_bytes, tuning = Runtime(providers, threads), _bytes_of(model), None
+
+    with contextlib.ExitStack() as stack:
+        # The files get their place only when they have passed the check.
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".quantd-", dir=Path(output).parent)))
+        draft = folder / Path(output).name
+        source = stack.enter_context(without_links(model) if tune else prepared(model, options))
+        scratch = stack.enter_context(_temporary_session(client))
+        if tune:
+            job = _tuning.Job(scratch, kept or scratch, runtime, tune_seconds, progress)
+            tuning, feeds, doubts = _tuning.tune(job, source, draft, batches)
+        else:
+            settings = {**settings, "non_finite": non_finite, **activation_scheme(options)}
+            feeds = _by_options(kept or scratch, source, draft, batches, runtime, progress, settings, options)
+            doubts = list(_doubts(source))
+        way_out = _AFTER_TUNING if tune else _way_out(source)
+        quality = _check.check(source, draft, feeds, runtime, way_out) if check else judge({}, 0, [], way_out)
+        quantized_bytes = _bytes_of(draft)
+        for each in (*data_files(draft), draft):
+            each.replace(Path(output).parent / each.name)
+
+    quality["warnings"] += doubts
+    for warning in quality["warnings"]:
+        warnings.warn(warning, stacklevel=2)
+    return {
+        "model": os.fspath(model),
+        "output": os.fspath(output),
+        "original_bytes": original_bytes,
+        "quantized_bytes": quantized_bytes,
+        "session": kept.id if kept else None,
+        "tuning": tuning,
+        **quality,
+    }

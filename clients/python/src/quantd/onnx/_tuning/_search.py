@@ -1,0 +1,267 @@
+"""The steps of tuning. Each choice is made on batches that had no part in the calibration."""
+
+from __future__ import annotations
+
+import math
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import onnx
+from tqdm import tqdm
+
+from ..._feeds import Feed, Inputs
+from ..._quality import POOR_ERROR
+from ..._session import Session
+from ..._types import Floats
+from .._calibrate import Batch, feeds_of
+from .._check import distances, is_float, outputs_of
+from .._graph import File, inputs_of, load
+from .._report import Choice, Tuning
+from .._runner import Runtime
+from . import _ranges, _weights
+from ._float_model import FloatModel, simplified
+from ._layers import Group, Table, find_groups, find_tables
+from ._rewrite import Plan, Recipe, rewrite
+from ._samples import Samples
+from ._smoothing import choose_smoothing
+
+T = TypeVar("T")
+
+_DEFAULT_SECONDS = 600
+_MOST_BATCHES, _MOST_BATCH_BYTES = 512, 2**30
+_MOST_JUDGING_BATCHES = 16
+_CALIBRATION_ROWS, _JUDGING_ROWS, _JUDGING_VALUES = 8192, 1024, 2**18
+_FLOAT_SHARES = (0.2, 0.4)  # Of all multiplications. The second is allowed only while the result is poor.
+_FINE_ERROR = 0.02  # Below this, layers in float would cost more in speed than they bring.
+_SMALL_TABLES_SHARE = 0.01  # Of all weights. In float, these add 3% to the file.
+_LARGEST_TABLE_VALUE = 1e3  # A table with larger values holds a mask, and not weights.
+
+
+@dataclass(frozen=True)
+class Job:
+    scratch: Session  # For moments and weights, which are of no use afterwards.
+    histograms: Session
+    runtime: Runtime
+    seconds: float | None
+    progress: bool
+
+
+def _divide(inputs: Inputs, batches: Iterable[Batch]) -> tuple[list[Feed], list[Feed]]:
+    """The batches to calibrate on, and those to judge on: every fourth."""
+    feeds, size = [], 0
+    for feed in feeds_of(inputs, batches, progress=False):
+        feeds.append(feed)
+        size += sum(x.nbytes for x in feed.values())
+        if len(feeds) == _MOST_BATCHES or (size >= _MOST_BATCH_BYTES and len(feeds) > 1):
+            break
+    if len(feeds) == 1:
+        feeds = inputs.cut(feeds[0])
+    if len(feeds) < 2:
+        raise ValueError(
+            f"tune=True judges on batches that it did not calibrate on, and got {len(feeds)}; give at least 2, and "
+            "better 16 or more"
+        )
+    judged = range(1, len(feeds), max(4, math.ceil(len(feeds) / _MOST_JUDGING_BATCHES)))
+    return [feed for number, feed in enumerate(feeds) if number not in judged], [feeds[number] for number in judged]
+
+
+class _Search:
+    def __init__(self, job: Job, source: File, folder: Path, batches: Iterable[Batch]):
+        self.job, self.folder, self.start, self.finished = job, folder, time.monotonic(), True
+        self.model: FloatModel = simplified(source, folder, job.runtime)
+        self.groups = find_groups(self.model.proto.graph)
+        self.tables = find_tables(self.model.proto.graph, self.groups)
+        if not self.groups and not self.tables:
+            raise ValueError(
+                "the model has no float32 weight in a MatMul, Gemm, Conv or embedding, so there is nothing to tune; "
+                "if it is in float16, export it in float32"
+            )
+        self.calibration, self.judging = _divide(inputs_of(load(source).graph), batches)
+        self.want = outputs_of(self.model.path, self.judging, job.runtime)
+        if not any(map(is_float, self.want[0].values())):
+            raise ValueError("the model has no float output to judge by; export it with its logits as an output")
+        self.seen = Samples(self.groups, folder / "seen", _CALIBRATION_ROWS, len(self.calibration))
+        self.unseen = Samples(self.groups, folder / "unseen", _JUDGING_ROWS, len(self.judging))
+
+    def has_time(self, share: float) -> bool:
+        """Whether less than this share of the time has passed. Each step has its own, so that later ones get some."""
+        is_early = time.monotonic() - self.start < share * (self.job.seconds or _DEFAULT_SECONDS)
+        self.finished &= is_early
+        return is_early
+
+    def shown(self, items: Sequence[T], step: str) -> Iterable[T]:
+        line = f"{step:<12}[{{bar:30}}] {{n}}/{{total_fmt}}, {{elapsed_s:.0f}} s"
+        bar: Iterable[T] = tqdm(items, bar_format=line, ascii=" #", mininterval=1, disable=not self.job.progress)
+        return bar
+
+    def error(self, plan: Plan) -> float:
+        """The mean square of the outputs' relative errors, to which each layer's noise adds about its own part."""
+        proto = rewrite(self.model, plan).SerializeToString()
+        found = distances(self.want, self.job.runtime.open(proto, self.folder, packs_weights=False), self.judging)
+        return float(np.mean([each.relative_error**2 for each in found.values()]))
+
+    def observe(self) -> dict[str, _ranges.Range]:
+        """Runs the float model to take samples. Returns the ranges of the tensors around convolutions."""
+        convs = [each for group in self.groups if group.is_conv for each in group.products]
+        around = dict.fromkeys(name for each in convs for name in (each.input, each.result))
+        names = around | dict.fromkeys(name for group in self.groups for name in group.inputs)
+        run = self.job.runtime.tap(self.model.path, self.model.proto.graph, names)
+        for number, feed in enumerate(self.shown(self.calibration, "calibrating")):
+            if number and not self.has_time(0.25):
+                self.calibration = self.calibration[:number]
+                break
+            self.seen.add(tensors := run(feed))
+            _ranges.observe(self.job.histograms, {name: tensors[name] for name in around})
+        values: dict[str, list[Floats]] = defaultdict(list)
+        random = np.random.default_rng(0)
+        for feed in self.judging:
+            self.unseen.add(tensors := run(feed))
+            for name in around:
+                count = min(tensors[name].size, _JUDGING_VALUES // len(self.judging))
+                values[name].append(random.choice(tensors[name].ravel(), count))
+        return {name: _ranges.choose_range(self.job.histograms, name, np.concatenate(values[name])) for name in around}
+
+    def matrices(self, group: Group) -> dict[str, Floats]:
+        """As `[outputs, inputs]`."""
+        weights = {name: (each, self.model.read(each.weight)) for name, each in group.by_weight.items()}
+        return {name: w.T if each.is_transposed else w.reshape(len(w), -1) for name, (each, w) in weights.items()}
+
+    def integer_recipe(self, group: Group) -> Recipe:
+        """For matrix products it is the static one. Without its range it is the dynamic one."""
+        matrices, rows, others = self.matrices(group), self.seen.rows(group), self.unseen.rows(group)
+        smoothing = within = None
+        if not group.is_conv:
+            name, extremes = group.inputs[0], self.seen.extremes(group)
+            stacked = np.concatenate(list(matrices.values()))
+            if smoothing := choose_smoothing(stacked, rows, extremes, _weights.INTEGER_BITS):
+                matrices = {key: matrix * smoothing.factors for key, matrix in matrices.items()}
+                rows, others, extremes = (each / smoothing.factors for each in (rows, others, extremes))
+            # The sample may lack the largest values. The name is kept apart from that of a convolution's tensor.
+            name += " (smoothed)" if smoothing else " (sampled)"
+            _ranges.observe(self.job.histograms, {name: np.vstack([rows, extremes.min((0, 1)), extremes.max((0, 1))])})
+            within = _ranges.choose_range(self.job.histograms, name, others)
+        solved_from = rows if self.has_time(0.6) else rows[:0]
+        codes = _weights.solved(self.job.scratch, matrices, solved_from, others, _weights.INTEGER_BITS)
+        return Recipe("static", codes, smoothing, within)
+
+    def float_recipe(self, group: Group) -> Recipe:
+        rows = self.seen.rows(group)
+        solved_from = rows if self.has_time(0.95) else rows[:0]
+        others, bits = self.unseen.rows(group), _weights.STORED_BITS
+        return Recipe("float", _weights.solved(self.job.scratch, self.matrices(group), solved_from, others, bits))
+
+    def table_codes(self) -> Iterator[tuple[Table, _weights.Codes]]:
+        """The smallest tables, such as those of positions, stay in float, since that costs little."""
+        sizes = {table: math.prod(table.weight.dims) for table in self.tables}
+        in_groups = sum(math.prod(each.weight.dims) for group in self.groups for each in group.by_weight.values())
+        allowance = _SMALL_TABLES_SHARE * (sum(sizes.values()) + in_groups)
+        for table in sorted(sizes, key=sizes.__getitem__):
+            allowance -= sizes[table]
+            if allowance < 0 and np.abs(weight := self.model.read(table.weight)).max() <= _LARGEST_TABLE_VALUE:
+                yield table, _weights.rounded(self.job.scratch, weight, table.axis, _weights.STORED_BITS)
+
+    def choose_activations(self, static: Plan) -> tuple[Plan, float]:
+        """Tries dynamic against static inputs for the matrix products, and unclipped ranges for the convolutions."""
+        dynamic = {
+            group: recipe if group.is_conv else replace(recipe, activations="dynamic", range=None)
+            for group, recipe in static.recipes.items()
+        }
+        best = replace(static, recipes=dynamic)
+        least = self.error(best)
+        # A dynamic range follows inputs that are unlike these batches, so a static one must be clearly better.
+        has_matrices = not all(group.is_conv for group in self.groups)
+        if has_matrices and self.has_time(0.7) and (error := self.error(static)) < 0.8 * least:
+            best, least = static, error
+        if static.ranges and self.has_time(0.7):
+            whole = {name: _ranges.read_range(self.job.histograms, name, "max") for name in static.ranges}
+            if (error := self.error(replace(best, ranges=whole))) < least:
+                best, least = replace(best, ranges=whole), error
+        return best, least
+
+    def share_of_work(self, groups: Iterable[Group]) -> float:
+        return sum(self.seen.work[group] for group in groups) / max(sum(self.seen.work.values()), 1)
+
+    def measure_harm(self, plan: Plan) -> dict[Group, float]:
+        """The error when only one group is quantized. The cheapest go first, as they are the likeliest to be mended."""
+        affordable = [group for group in self.groups if self.share_of_work([group]) <= _FLOAT_SHARES[-1]]
+        return {
+            group: self.error(Plan({group: plan.recipes[group]}, plan.ranges))
+            for group in self.shown(sorted(affordable, key=self.seen.work.__getitem__), "measuring")
+            if self.has_time(0.85)
+        }
+
+    def mend(self, plan: Plan, least: float) -> Plan:
+        """Moves to float the groups that do most harm for their share of the work."""
+        if least < _FINE_ERROR**2:
+            return plan
+        harm = self.measure_harm(plan)
+        total = max(sum(harm.values()), least)
+        ranked = sorted(harm, key=lambda group: -harm[group] / max(self.seen.work[group], 1))
+        culprits = [group for group in ranked if harm[group] > max(self.share_of_work([group]), 0.002) * total]
+        for share in _FLOAT_SHARES:
+            in_float = [group for group, recipe in plan.recipes.items() if recipe.activations == "float"]
+            moved: list[Group] = []
+            for group in culprits:
+                if group not in in_float and self.share_of_work([*in_float, *moved, group]) <= share:
+                    moved.append(group)
+            trial = replace(plan, recipes={**plan.recipes, **{group: self.float_recipe(group) for group in moved}})
+            if moved and (error := self.error(trial)) < least:
+                plan, least = trial, error
+            if least < POOR_ERROR**2 or not self.has_time(0.95):
+                break
+        return plan
+
+
+def _choices(plan: Plan) -> Iterator[Choice]:
+    for group, recipe in plan.recipes.items():
+        for product in group.products:
+            codes = recipe.codes[product.weight.name]
+            within = plan.ranges[product.input] if group.is_conv and recipe.activations == "static" else recipe.range
+            yield {
+                "name": product.node.name or product.node.output[0],
+                "operator": product.node.op_type,
+                "activations": recipe.activations,
+                "method": within.method if within else None,
+                "smoothing": recipe.smoothing.exponent if recipe.smoothing else None,
+                "weights": codes.method,
+                "bits": codes.bits,
+            }
+    for table, codes in plan.tables.items():
+        for node in table.readers:
+            yield {
+                "name": node.name or node.output[0],
+                "operator": node.op_type,
+                "activations": "float",
+                "method": None,
+                "smoothing": None,
+                "weights": codes.method,
+                "bits": codes.bits,
+            }
+
+
+def tune(job: Job, source: File, output: Path, batches: Iterable[Batch]) -> tuple[Tuning, list[Feed], list[str]]:
+    """Writes the model. Returns what was chosen, the batches on which it was judged, and any warnings."""
+    with tempfile.TemporaryDirectory(prefix="quantd-") as folder:
+        search = _Search(job, source, Path(folder), batches)
+        ranges = search.observe()
+        recipes = {group: search.integer_recipe(group) for group in search.shown(search.groups, "solving")}
+        plan = search.mend(*search.choose_activations(Plan(recipes, ranges, dict(search.table_codes()))))
+        proto = rewrite(search.model, plan)
+        onnx.load_external_data_for_model(proto, folder)
+        output.write_bytes(proto.SerializeToString())
+    in_float = [group for group, recipe in plan.recipes.items() if recipe.activations == "float"]
+    tuning: Tuning = {
+        "choices": list(_choices(plan)),
+        "calibration_batches": len(search.calibration),
+        "float_share": search.share_of_work(in_float) if search.groups else 1,
+        "seconds": time.monotonic() - search.start,
+        "finished": search.finished,
+    }
+    late = [] if search.finished else ["the time ran out before tuning had tried everything; raise tune_seconds"]
+    return tuning, search.judging, late
