@@ -49,20 +49,26 @@ def test_the_readme_gives_a_model_that_agrees_with_the_float_one():
 
     text = names["Tokenizer"].from_pretrained(names["model"]).encode("A cat sat on the mat all afternoon.")
     feed = {"input_ids": [text.ids], "attention_mask": [text.attention_mask], "token_type_ids": [text.type_ids]}
-    options = onnxruntime.SessionOptions()
-    options.add_session_config_entry("session.x64quantprecision", "1")  # Without VNNI, int8 sums would saturate.
     a, b = (
-        onnxruntime.InferenceSession(str(path), options).run(None, feed)[0][0, : sum(text.attention_mask)].mean(0)
+        onnxruntime.InferenceSession(str(path)).run(None, feed)[0][0, : sum(text.attention_mask)].mean(0)
         for path in (samples.minilm(), "int8.onnx")
     )
-    assert 0.95 < a @ b / np.linalg.norm(a) / np.linalg.norm(b) < 0.99999
+    assert 0.995 < a @ b / np.linalg.norm(a) / np.linalg.norm(b) < 0.99999
 
 
-@pytest.mark.parametrize("page", ["docs/python.md", "clients/python/README.md"])
-def test_the_clients_pages(page, given):
+@pytest.mark.parametrize("page", ["docs/onnx.md", "clients/python/README.md"])
+def test_the_pages_that_write_an_onnx_model(page, given):
     for code in blocks(page, "python"):
         exec(code, given)
     check_int8_model(given)
+
+
+def test_the_page_on_the_client(capsys):
+    names = {}
+    for code in blocks("docs/python.md", "python"):
+        exec(code, names)
+    amax, sqnr_db = map(float, capsys.readouterr().out.split())
+    assert amax == 2 and sqnr_db > 15
 
 
 def test_the_page_on_exports(given, daemon, tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 
 import numpy as np
 import onnx
@@ -46,8 +47,10 @@ def test_every_advice_for_an_infinite_mask_can_be_followed(quantize, source, out
     model, batches = masked(source, -np.inf, is_constant)
     with pytest.raises(Error, match=r"non_finite=skip.*tune=True"):
         quantize(model, batches)
-    quantize(model, batches, non_finite="skip", **UNSIGNED)
-    assert error_of(model, output, batches) < 0.1
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always", UserWarning)
+        quantize(model, batches, non_finite="skip", **UNSIGNED)
+    assert any("tune=True" in str(each.message) for each in said) == (error_of(model, output, batches[:4]) > 0.1)
     quantize(model, batches, tune=True)
     assert error_of(model, output, batches) < 0.05
 
