@@ -5,18 +5,11 @@ import pytest
 import safetensors.torch
 import torch
 from modelopt.torch.quantization.calib import MaxCalibrator as NvidiaMaxCalibrator
-from quantd import Client, MaxCalibrator
+from quantd import MaxCalibrator
 from quantd.torch import calibrate
 from torch import nn
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-
-
-@pytest.fixture
-def client(quantd):
-    torch.manual_seed(0)
-    with Client(quantd.url) as client:
-        yield client
 
 
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.float64])
