@@ -17,7 +17,9 @@ def client(quantd):
 def no_unexpected_warning():
     """A false alarm from quantd.torch fails the test."""
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", "these |the hooks |the quantized model |the model's output |no padding ")
+        warnings.filterwarnings(
+            "error", "these |the hooks |the quantized model |the model's output |no padding |with each row"
+        )
         warnings.filterwarnings("ignore", "The PyTorch API of nested tensors")
         yield
 

@@ -133,6 +133,15 @@ def test_other_float_types_are_rounded_in_float32(calibrated, dtype):
     assert torch.equal(convert(model, session, [x])(x), expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("convention", ["onnx", "compressed_tensors", "modelopt", "torchao"])
+def test_float8_of_a_16_bit_input_has_the_daemons_bits(calibrated, convention, dtype):
+    model, x = nn.Identity(), torch.randn(2000, 4).to(dtype)
+    seen = x * torch.tensor([1, 0.3, 1e-7, 0], dtype=dtype)
+    session = calibrated(model, seen, select=lambda *_: True, dtype="float8_e4m3fn", convention=convention, axis=1)
+    assert_same_bits(convert(model, session)(x).float(), rounded(session, "_input_quantizer", x).to(dtype).float())
+
+
 def test_weights_take_settings_of_their_own(calibrated):
     model, x = nn.Linear(16, 4), torch.randn(8, 16)
     weight = model.weight.detach()
@@ -173,6 +182,17 @@ def test_the_input_of_a_container_is_quantized_once(calibrated):
     model, x = nn.Sequential(nn.Sequential(nn.Tanh(), nn.Tanh())), torch.randn(8)
     session = calibrated(model, x, select=lambda name, _: name == "0")
     assert torch.equal(convert(model, session)(x), rounded(session, "0._input_quantizer", x).tanh().tanh())
+
+
+def test_the_copy_of_a_compiled_model_does_not_run_the_float_models_code(calibrated):
+    model, x = torch.compile(net(), backend="eager"), torch.randn(2, 3, 8, 8)
+    with torch.no_grad():
+        model(x)
+        expected = convert(model._orig_mod, calibrated(model._orig_mod, x))(x)
+        converted = convert(model, calibrated(model, x), [x])
+        assert torch.equal(converted(x), expected)
+        assert torch.equal(copy.deepcopy(converted)(x), expected)
+        assert torch.equal(torch.compile(converted._orig_mod, backend="eager")(x), expected)
 
 
 def test_histograms_are_read_again(calibrated):
@@ -220,6 +240,17 @@ def test_a_poor_result_names_its_layer_and_the_way_out_works(calibrated):
         mended = convert(model, session, [x], exclude=exclude)
         assert 0 < mended.quantd_report["relative_error"] < 0.02
         assert torch.equal(mended[1](x), model[1](x))
+
+
+def test_an_offset_in_the_logits_does_not_hide_a_poor_result(calibrated):
+    model, x = nn.Sequential(nn.Linear(8, 8)), torch.randn(32, 8)
+    model[0].bias.data -= 100
+    session = calibrated(model, x, dtype="int2")
+    with pytest.warns(UserWarning, match="as softmax does.*add most are 0;") as caught:
+        converted = convert(model, session, [x])
+    assert converted.quantd_report["relative_error"] < 0.01
+    want, got = (logits - logits.mean(1, keepdim=True) for logits in (model(x), converted(x)))
+    assert f"off by {(got - want).norm() / want.norm():.0%}" in str(caught[0].message)
 
 
 def test_what_cannot_be_followed_is_named(calibrated):

@@ -101,6 +101,15 @@ def test_attention_has_its_projections_calibrated_and_converted(calibrated, kind
     torch.testing.assert_close(laid_out(convert(attention, session)(q, k, v)[0]), expected)
 
 
+def test_a_replica_of_attention_runs_its_own_weights(client):
+    """DataParallel makes replicas in this way, but only where there are several GPUs."""
+    attention, other, x = nn.MultiheadAttention(8, 2), nn.MultiheadAttention(8, 2), torch.randn(5, 2, 8)
+    with calibrate(client.create_session(), attention):
+        replica = attention._replicate_for_data_parallel()
+    replica._parameters, replica._modules = other._parameters, other._modules
+    assert torch.equal(replica(x, x, x)[0], other(x, x, x)[0])
+
+
 def test_the_encoders_fast_path_is_kept_and_leaves_padding_out(client):
     model, x, session = encoder(), torch.randn(2, 5, 8), client.create_session()
     x[PADDED] = 1000

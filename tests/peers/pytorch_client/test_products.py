@@ -95,6 +95,18 @@ def test_fused_experts_are_named(calibrated, implementation):
         assert set(unseen(calibrated, model, inputs_for(model))) == stacks
 
 
+def test_a_compiled_model_is_watched_too(calibrated):
+    model, x = torch.compile(Bare(PRODUCTS["linear"][1]), backend="eager"), torch.randn(4, 4)
+    with torch.no_grad():
+        model(x)
+    assert unseen(calibrated, model, x) == ["_orig_mod.w"]
+
+
+def test_a_torchscript_model_is_refused(calibrated):
+    with pytest.raises(TypeError, match=r"calibrate the nn\.Module that it was made from"):
+        calibrated(torch.jit.script(nn.Linear(4, 4)), torch.ones(4))
+
+
 def test_the_warning_points_at_the_users_code(client):
     model = nn.GRUCell(4, 4)
     with pytest.warns(UserWarning, match="weight_hh") as caught, calibrate(client.create_session(), model):

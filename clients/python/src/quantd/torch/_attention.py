@@ -43,10 +43,9 @@ def own_forward(module: nn.Module) -> str:
 
 
 @contextlib.contextmanager
-def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    attribute = own_forward(module)
+def _replaced(module: nn.Module, attribute: str, value: object) -> Iterator[None]:
     earlier = vars(module).get(attribute)
-    vars(module)[attribute] = forward
+    vars(module)[attribute] = value
     try:
         yield
     finally:
@@ -54,3 +53,15 @@ def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator
             del vars(module)[attribute]
         else:
             vars(module)[attribute] = earlier
+
+
+@contextlib.contextmanager
+def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    def replicate() -> nn.Module:
+        """DataParallel's replica must not inherit `forward`, which would run the weights on the first device."""
+        replica = type(module)._replicate_for_data_parallel(module)
+        vars(replica).pop("forward", None)
+        return replica
+
+    with _replaced(module, own_forward(module), forward), _replaced(module, "_replicate_for_data_parallel", replicate):
+        yield

@@ -8,11 +8,13 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import nn
 
 from .._session import Session
 from .._types import Settings
 from . import _attention, _layers, _offload
+from ._compiled import uncompiled
 from ._outbox import Outbox
 from ._padding import Mask, Padding, unnest
 from ._products import Watcher
@@ -83,6 +85,8 @@ def calibrate(
         # Moments are summed over the last axis, which for a convolution or a pool is a position and not an input.
         return _layers.is_linear(module) or (_layers.is_spatial(module) and settings.get("method") != "moments")
 
+    if isinstance(model, torch.jit.RecursiveScriptModule):
+        raise TypeError("a TorchScript model takes no hooks; calibrate the nn.Module that it was made from")
     layers = {name: module for name, module in model.named_modules() if (select or is_default)(name, module)}
     outbox = Outbox(session, reduce, key)
     padding = Padding(mask)
@@ -103,7 +107,7 @@ def calibrate(
         hooks.enter_context(model.register_forward_hook(end_pass))
         for attention in _attention.around(model, layers):
             hooks.enter_context(_attention.replaced_forward(attention, _attention.through_out_proj(attention)))
-        with watcher.watching():
+        with uncompiled(model), watcher.watching():
             yield
         outbox.flush()  # The model's own hook does not run when `generate` or the user calls its parts directly.
     for warning in watcher.warnings() + padding.warnings():

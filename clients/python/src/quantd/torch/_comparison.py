@@ -16,7 +16,11 @@ from .. import _quality
 from .._types import Floats
 from . import _attention, _layers
 from ._batches import arguments_for
+from ._compiled import uncompiled
 from ._padding import Padding, unnest
+
+# Centered errors run higher: distilgpt2 is all but unharmed at 0.11, and ruined at 0.38.
+_POOR_CENTERED_ERROR = 0.25
 
 Place = tuple[str, str]  # "input" or "layer" with a layer's name, or "output" with the name of one of the model's.
 
@@ -69,7 +73,7 @@ def _run(
         for _, tensor in list(_floats_in(output))[:1]:
             note(("layer", names[module]), tensor, _layers.is_spatial(module))
 
-    with _evaluating(model), contextlib.ExitStack() as hooks:
+    with _evaluating(model), uncompiled(model), contextlib.ExitStack() as hooks:
         for module in names:
             hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
             hooks.enter_context(module.register_forward_hook(after))
@@ -79,6 +83,29 @@ def _run(
         padding.begin(model, args, kwargs)
         for name, tensor in _floats_in(model(*args, **kwargs)):
             note(("output", name), tensor)
+
+
+def _centered(values: Floats) -> Floats:
+    """Takes its mean off each row of what may be logits. An image has more axes, and is left as it is."""
+    if not 1 <= values.ndim <= 3 or values.shape[-1] < 2:
+        return values
+    finite = np.isfinite(values)
+    total = values.sum(-1, keepdims=True, where=finite)
+    result: Floats = values - total / np.maximum(finite.sum(-1, keepdims=True, dtype=np.float32), 1)
+    return result
+
+
+def _judge(
+    distances: Mapping[Place, _quality.Distance], operators: Mapping[str, str], batches: int, way_out: str
+) -> _quality.Quality:
+    errors = {place: distance.relative_error for place, distance in distances.items()}
+    layers = [
+        _quality.layer(layer, operator, errors["layer", layer], errors.get(("input", layer), 0))
+        for layer, operator in operators.items()
+        if ("layer", layer) in errors
+    ]
+    outputs = {name: distance for (kind, name), distance in distances.items() if kind == "output"}
+    return _quality.judge(outputs, batches, layers, way_out)
 
 
 def compare(
@@ -92,6 +119,7 @@ def compare(
     if isinstance(batches, Mapping | torch.Tensor | np.ndarray):
         raise TypeError("`batches` is one batch; put it in a list")
     distances: dict[Place, _quality.Distance] = defaultdict(_quality.Distance)
+    centered: dict[Place, _quality.Distance] = defaultdict(_quality.Distance)
     wanted: dict[Place, deque[Floats]] = defaultdict(deque)  # A layer may run several times in a pass.
 
     def measure(place: Place, got: Floats) -> None:
@@ -101,6 +129,7 @@ def compare(
         # An expert gets other tokens once its router's input is rounded, and then there is nothing to compare.
         if place[0] == "output" or want.shape == got.shape:
             distances[place].add(want, got)
+            centered[place].add(_centered(want), _centered(got))
 
     count = 0
     for batch in batches:
@@ -111,19 +140,13 @@ def compare(
     if not count:
         raise ValueError("`batches` is empty, as an iterator is once it has been used; give a list, or a new iterator")
 
-    outputs = {name: distance for (kind, name), distance in distances.items() if kind == "output"}
-    measured = [
-        _quality.layer(
-            layer,
-            type(converted.get_submodule(layer)).__name__,
-            distances["layer", layer].relative_error,
-            distances["input", layer].relative_error,
-        )
-        for layer in layers
-        if ("layer", layer) in distances
-    ]
-    report = _quality.judge(outputs, count, measured, way_out)
-    if not outputs:
+    operators = {layer: type(converted.get_submodule(layer)).__name__ for layer in layers}
+    report = _judge(distances, operators, count, way_out)
+    # Softmax ignores what a row of logits has in common. In GPT-2 that is most of their norm, and hides the error.
+    hidden = _judge(centered, operators, count, way_out)
+    if not report["warnings"] and (hidden["relative_error"] or 0) >= _POOR_CENTERED_ERROR:
+        report["warnings"] = [f"with each row's mean taken off, as softmax does, {x}" for x in hidden["warnings"]]
+    if not report["outputs"]:
         report["warnings"].append(
             "the model's output was not compared, as it holds no float tensor; have the model return its scores, alone "
             "or in a tuple, list, mapping or dataclass"

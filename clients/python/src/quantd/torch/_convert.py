@@ -16,6 +16,7 @@ from .._types import Calibration
 from . import _attention, _layers, _plan
 from ._calibrate import Observer
 from ._comparison import compare
+from ._compiled import mark_as_changed
 from ._copying import standalone_copy
 from ._padding import Mask, Padding
 from ._quantizer import Quantizer
@@ -49,6 +50,7 @@ def _hook_inputs(layer: str, module: nn.Module, calibrations: Mapping[str, Calib
         if quantizer is not None:
             quantizers[name] = quantizer
     module.register_forward_pre_hook(functools.partial(_quantize_inputs, quantizers), with_kwargs=True)
+    mark_as_changed(module)
 
 
 def _quantize_weight(layer: str, module: nn.Module, name: str, calibration: Calibration) -> bool:

@@ -114,6 +114,7 @@ class Watcher(TorchFunctionMode):  # type: ignore[misc, unused-ignore]
     ) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
+        # Some of torch's own functions, such as flex_attention, compile themselves, and this code with them.
         if torch.compiler.is_compiling() or not (results := _tensors(result)):
             return result
         name = getattr(func, "__name__", "").partition(".")[0].strip("_")

@@ -91,7 +91,7 @@ class Quantizer(nn.Module):  # type: ignore[misc, unused-ignore]
         return [size if axis in kept else 1 for axis, size in enumerate(x.shape)]
 
     def _fake_quantize(self, x: torch.Tensor) -> torch.Tensor:
-        shape = self._shape_for(x)
+        shape, given, x = self._shape_for(x), x.dtype, x.float()
         scale, zero_point, amax = (
             each.reshape(shape).to(x.device) for each in (self.scale, self.zero_point, self.amax)
         )
@@ -100,7 +100,14 @@ class Quantizer(nn.Module):  # type: ignore[misc, unused-ignore]
             is_dead, factor = amax <= _DEAD_AMAX, torch.full_like(amax, self.high) / amax
             codes = (x * factor.masked_fill(is_dead, 0)).round().clamp(self.low, self.high)
             return codes / factor.masked_fill(is_dead, 1)
+        # These two libraries compute in a 16-bit input's own type (docs/block-formats.md).
+        is_narrowed = self.convention in ("compressed_tensors", "torchao") and given in (torch.float16, torch.bfloat16)
+        if is_narrowed:
+            scale = (amax / torch.full_like(amax, self.high)).to(given).float()
+            scale = scale.masked_fill(scale == 0, 1 if self.convention == "torchao" else torch.finfo(given).eps)
         steps = x * (torch.ones_like(scale) / scale) if self.convention == "pytorch" else x / scale
+        if is_narrowed and self.convention == "compressed_tensors":
+            steps = steps.to(given).float()
         if self.scheme in _FLOAT_FORMATS:
             return _round_to_format(steps.clamp(self.low, self.high), _FLOAT_FORMATS[self.scheme]) * scale
         return ((steps.round() + zero_point).clamp(self.low, self.high) - zero_point) * scale
@@ -109,9 +116,9 @@ class Quantizer(nn.Module):  # type: ignore[misc, unused-ignore]
         if not x.is_floating_point():
             raise TypeError(f"{self.name} rounds floats, and got {x.dtype}; convert with its layer in `exclude`")
         if not x.is_nested:
-            return self._fake_quantize(x.float()).to(x.dtype)
+            return self._fake_quantize(x).to(x.dtype)
         # A clone keeps the structure that lets the result be added to other nested tensors.
         result = x.detach().clone()
         for part in result.unbind():
-            part.copy_(self._fake_quantize(part[None].float())[0])
+            part.copy_(self._fake_quantize(part[None])[0])
         return result
