@@ -221,7 +221,7 @@ static qd_status explain_unknown_flag(const char *given, qd_error *err)
         names[i] = flag_name(&table[i]);
         qd_suggestion_offer(&suggestion, names[i].text);
     }
-    if (suggestion.distance <= strlen(given) / 3)
+    if (suggestion.nearest)
         return qd_fail(err, QD_INVALID, given, "there is no such flag; did you mean %s?", suggestion.nearest);
     return qd_fail(err, QD_INVALID, given, "there is no such flag; quantd --help lists them");
 }

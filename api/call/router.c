@@ -54,6 +54,23 @@ const qd_route *qd_route_find(const qd_route *const *routes, const char *method,
     return NULL;
 }
 
+enum { PATH_SIZE = 256 };
+
+/* Writes `pattern` with each parameter, such as {session}, replaced by the segment of `path` in the same place. A
+ * session's id then does not count as a misspelling. */
+static void fill_parameters(const char *pattern, const char *path, char *out, size_t size)
+{
+    out[0] = '\0';
+    while (*pattern == '/') {
+        const size_t own = 1 + strcspn(pattern + 1, "/"), given = *path ? 1 + strcspn(path + 1, "/") : 0;
+        const bool is_filled = pattern[1] == '{' && given > 0;
+        const size_t used = strlen(out);
+        snprintf(out + used, size - used, "%.*s", (int)(is_filled ? given : own), is_filled ? path : pattern);
+        pattern += own;
+        path += given;
+    }
+}
+
 static qd_status explain_unknown_path(const qd_route *const *routes, const char *path, qd_error *err)
 {
     const size_t length = strlen(path);
@@ -66,15 +83,22 @@ static qd_status explain_unknown_path(const qd_route *const *routes, const char 
         return qd_fail(err, QD_NOT_FOUND, NULL, "there is no route %s; write each / inside a name as %%2F", path);
 
     qd_suggestion suggestion = {.word = path};
-    for (qd_route_cursor cursor = {.lists = routes}; qd_route_next(&cursor);)
-        qd_suggestion_offer(&suggestion, cursor.route->path);
-    return qd_fail(err, QD_NOT_FOUND, NULL, "there is no route %s; the nearest is %s", path, suggestion.nearest);
+    const char *nearest = NULL;
+    char filled[2 * PATH_SIZE];
+    for (qd_route_cursor cursor = {.lists = routes}; qd_route_next(&cursor);) {
+        fill_parameters(cursor.route->path, path, filled, sizeof filled);
+        if (qd_suggestion_offer(&suggestion, filled))
+            nearest = cursor.route->path;
+    }
+    if (!nearest)
+        return qd_fail(err, QD_NOT_FOUND, NULL, "there is no route %s; /openapi.json lists them", path);
+    return qd_fail(err, QD_NOT_FOUND, NULL, "there is no route %s; the nearest is %s", path, nearest);
 }
 
 qd_status qd_route_explain_miss(const qd_route *const *routes, const char *method, const char *target,
                                 char allow[QD_ALLOW_SIZE], qd_error *err)
 {
-    char path[256];
+    char path[PATH_SIZE];
     snprintf(path, sizeof path, "%.*s", (int)qd_min_size(strcspn(target, "?"), sizeof path - 1), target);
 
     size_t length = 0;

@@ -55,10 +55,14 @@ static qd_status refuse_unknown(const qd_binder *binder, const qd_entry *entry, 
         if (field->type != QD_FIELD_IGNORED && (!is_tensor || qd_field_holds_tensors(field)))
             qd_suggestion_offer(&suggestion, field->name);
     }
-    if (!suggestion.nearest)
+    if (suggestion.list[0] == '\0')
         return refuse_any_tensor(err);
-    return qd_fail(err, QD_UNKNOWN_PARAMETER, NULL, "unknown %s '%.100s'; did you mean '%s'? This route takes %s",
-                   is_tensor ? "tensor" : "parameter", entry->name, suggestion.nearest, suggestion.list);
+    const char *kind = is_tensor ? "tensor" : "parameter";
+    if (!suggestion.nearest)
+        return qd_fail(err, QD_UNKNOWN_PARAMETER, NULL, "unknown %s '%.100s'. This route takes %s", kind, entry->name,
+                       suggestion.list);
+    return qd_fail(err, QD_UNKNOWN_PARAMETER, NULL, "unknown %s '%.100s'; did you mean '%s'? This route takes %s", kind,
+                   entry->name, suggestion.nearest, suggestion.list);
 }
 
 static qd_status refuse_twice(const qd_field *field, qd_error *err)

@@ -133,6 +133,9 @@ static qd_status read_choice(qd_arena *arena, const qd_field *field, qd_bytes wo
     qd_suggestion suggestion = {.word = QD_TRY_NEW(qd_arena_text(arena, word.data, word.size, err))};
     for (size_t i = 0; field->choices[i]; i++)
         qd_suggestion_offer(&suggestion, field->choices[i]);
+    if (!suggestion.nearest)
+        return qd_fail(err, QD_INVALID, field->name, "'%s' is unknown. The choices are %s", qd_excerpt_of(word).text,
+                       suggestion.list);
     return qd_fail(err, QD_INVALID, field->name, "'%s' is unknown; did you mean %s? The choices are %s",
                    qd_excerpt_of(word).text, suggestion.nearest, suggestion.list);
 }

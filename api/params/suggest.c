@@ -6,17 +6,19 @@
 
 #include "core/common.h"
 
-enum { LONGEST_COMPARED = 64 };
+enum { LONGEST_COMPARED = 64, MOST_EDITS = 3 };
 
 static bool same_letter(char a, char b)
 {
     return tolower((unsigned char)a) == tolower((unsigned char)b);
 }
 
-/* How many insertions, deletions, changes and swaps of neighbours turn `a` into `b`, ignoring case. Only the first
- * LONGEST_COMPARED bytes of each count. */
+/* How many insertions, deletions, changes and swaps of neighbours turn `a` into `b`, ignoring case. Only
+ * LONGEST_COMPARED bytes of each count, from where the two first differ. */
 static size_t edit_distance(const char *a, const char *b)
 {
+    while (*a && same_letter(*a, *b))
+        a++, b++;
     const size_t rows = strnlen(a, LONGEST_COMPARED);
     const size_t columns = strnlen(b, LONGEST_COMPARED);
     uint8_t cost[LONGEST_COMPARED + 1][LONGEST_COMPARED + 1] = {{0}};
@@ -35,17 +37,22 @@ static size_t edit_distance(const char *a, const char *b)
     return cost[rows][columns];
 }
 
-void qd_suggestion_offer(qd_suggestion *suggestion, const char *name)
+bool qd_suggestion_offer(qd_suggestion *suggestion, const char *name)
 {
     size_t distance = edit_distance(suggestion->word, name);
+    /* Any more edits than one for every three letters would make most short words a miss of some name. A path's first
+     * slash and a flag's dashes are no letters. */
+    const size_t letters = strnlen(suggestion->word + strspn(suggestion->word, "-/"), LONGEST_COMPARED);
+    const size_t most_edits = qd_min_size(letters / 3, MOST_EDITS);
     /* A word of four or more letters that is part of the name, as "bits" is of "num_bits", counts as one edit away. */
-    if (distance > 1 && strlen(suggestion->word) >= 4 && strcasestr(name, suggestion->word))
+    if (distance > 1 && letters >= 4 && strcasestr(name, suggestion->word))
         distance = 1;
 
     const size_t used = strlen(suggestion->list);
     snprintf(suggestion->list + used, sizeof suggestion->list - used, "%s%s", used ? ", " : "", name);
-    if (!suggestion->nearest || distance < suggestion->distance) {
-        suggestion->nearest = name;
-        suggestion->distance = distance;
-    }
+    if (distance > most_edits || (suggestion->nearest && distance >= suggestion->distance))
+        return false;
+    suggestion->nearest = name;
+    suggestion->distance = distance;
+    return true;
 }

@@ -169,3 +169,25 @@ def test_info_shows_the_kernels_and_limits(quantd, start_daemon):
     assert start_daemon(env={"QUANTD_KERNELS": "scalar"}).get("/info").json()["kernels"] == "scalar"
     assert quantd.get("/info").json()["limits"]["max_name_bytes"] == 512
     assert quantd.get("/healthz").json() == quantd.get("/readyz").json() == {"status": "ok"}
+
+
+@pytest.mark.parametrize(
+    ("path", "status", "listed"),
+    [
+        ("/quantize?colour=red", 400, "This route takes input"),
+        ("/quantize?foo=1", 400, "This route takes input"),
+        ("/quantize?x=1", 400, "This route takes input"),
+        ("/quantize?convention=tflite", 400, "The choices are onnx"),
+        ("/calibrate?method=kl", 400, "The choices are max"),
+        ("/predict", 404, "/openapi.json"),
+        ("/sessions/a-long-id-that-earns-no-more-edits/train", 404, "/openapi.json"),
+    ],
+)
+def test_a_name_that_is_near_no_other_gets_no_suggestion(quantd, path, status, listed):
+    detail = quantd.post(path, [1]).refused(status, listed)["detail"]
+    assert "did you mean" not in detail and "nearest" not in detail
+
+
+def test_an_id_in_a_misspelt_route_is_no_part_of_the_mistake(quantd):
+    quantd.get(f"/sessions/{'s' * 100}/calibrator").refused(404, "nearest is /sessions/{session}/calibrators")
+    quantd.get("/session/abc").refused(404, "nearest is /sessions/{session}")
