@@ -2,6 +2,7 @@
 
 #include "api/calibration/describe.h"
 #include "core/calibrate/reducer.h"
+#include "core/schemes/scale.h"
 
 qd_status qd_count_channels(const qd_shape *channels, size_t *call_total, qd_error *err)
 {
@@ -33,6 +34,8 @@ qd_status qd_plan_batch(const char *name, const qd_settings_args *asked, const q
     qd_stored_calibrator target;
     qd_layout layout;
     QD_TRY(resolve(asked, stored, shape->rank, &target, err));
+    if (!stored)
+        QD_TRY(qd_check_derivable(&target.settings.scheme, err));
     QD_TRY(qd_batch_layout(&target.settings.scheme, shape, &layout, err));
     size_t inputs = 0;
     if (qd_keeps_moments(&target.settings))
@@ -46,7 +49,8 @@ bool qd_batch_fits(const qd_contribution *batch, const qd_calibrator_settings *s
 {
     return qd_same_axes(&settings->scheme, &batch->reduced_with.scheme, batch->summary.rank) &&
            (!qd_keeps_histogram(settings) || qd_keeps_histogram(&batch->reduced_with)) &&
-           (!qd_keeps_moments(settings) || qd_keeps_moments(&batch->reduced_with));
+           (!qd_keeps_moments(settings) || qd_keeps_moments(&batch->reduced_with)) &&
+           (!qd_keeps_sums(settings) || qd_keeps_sums(&batch->reduced_with));
 }
 
 static qd_status check_entry_fits(const qd_contribution *added, const qd_stored_calibrator *target, qd_error *err)
@@ -64,6 +68,10 @@ static qd_status check_entry_fits(const qd_contribution *added, const qd_stored_
                        "the file has moments, which method=%s does not keep; give the entry the method moments, and a "
                        "name that no other calibrator has",
                        qd_method_names[settings->method]);
+    if (qd_keeps_sums(settings) && !added->summary.sums)
+        return qd_fail(err, QD_CONFLICT, "sums",
+                       "the calibrator keeps a mean, and the file has no sums; add them, or send the batches "
+                       "themselves to /calibrate");
     if (target->track_amax && !added->amaxs)
         return qd_fail(err, QD_CONFLICT, "amaxs", "the calibrator has track_amax, and the file has no amaxs; add them");
     if (qd_keeps_average(settings) && !added->summary.peak)

@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "api/calibration/threshold_cache.h"
+#include "core/calibrate/loss.h"
 
 float *qd_observed_amaxs(qd_arena *arena, const qd_summary *summary, qd_error *err)
 {
@@ -66,6 +67,32 @@ static qd_status put_scale(const qd_context *context, qd_value *object, const qd
     return QD_OK;
 }
 
+/* Both members are null where the scale is, and where quantizing would overflow. */
+static qd_status put_loss(const qd_context *context, qd_value *object, const qd_scheme *scheme,
+                          const qd_summary *summary, const qd_chosen_range *chosen, qd_error *err)
+{
+    qd_loss loss;
+    const qd_status status = chosen ? qd_estimate_loss(context, scheme, summary, chosen, &loss, err) : QD_NOT_FINITE;
+    if (status == QD_NOT_FINITE) {
+        qd_put_null(object, "sqnr_db");
+        qd_put_null(object, "zeroed_share");
+        return QD_OK;
+    }
+    QD_TRY(status);
+    qd_put_double(object, "sqnr_db", loss.sqnr_db);
+    qd_put_double(object, "zeroed_share", loss.zeroed_share);
+    return QD_OK;
+}
+
+static qd_status put_mean(qd_arena *arena, qd_value *object, const qd_summary *summary, qd_error *err)
+{
+    qd_tensor means = {0};
+    if (summary->count > 0)
+        QD_TRY(qd_summary_means(arena, summary, &means, err));
+    put_channels(object, "mean", summary, means.data);
+    return QD_OK;
+}
+
 qd_status qd_put_description(const qd_call *call, qd_value *object, const qd_stored_calibrator *stored,
                              const qd_calibrator_settings *settings, qd_error *err)
 {
@@ -80,6 +107,10 @@ qd_status qd_put_description(const qd_call *call, qd_value *object, const qd_sto
         QD_TRY(qd_recall_range(call, settings, summary, chosen, err));
     qd_put_tensor(object, "amax", chosen ? &chosen->amax : NULL);
     QD_TRY(put_scale(&call->context, object, &settings->scheme, chosen, err));
+    if (qd_keeps_histogram(&stored->settings))
+        QD_TRY(put_loss(&call->context, object, &settings->scheme, summary, chosen, err));
+    if (qd_keeps_sums(settings))
+        QD_TRY(put_mean(call->context.arena, object, summary, err));
     QD_TRY(qd_put_progress(call->context.arena, object, summary, err));
     if (qd_keeps_moments(settings) && summary->inputs == 0)
         qd_put_int(object, "rows", 0);

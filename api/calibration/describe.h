@@ -15,7 +15,7 @@ float *qd_observed_amaxs(qd_arena *arena, const qd_summary *summary, qd_error *e
 qd_status qd_put_progress(qd_arena *arena, qd_value *object, const qd_summary *summary, qd_error *err);
 
 /* Adds all that qd_put_progress does, `rank`, `frozen`, the settings, and the `amax`, `scale` and `zero_point` that
- * `settings` choose from the stored summary. */
+ * `settings` choose from the stored summary. A histogram adds `sqnr_db` and `zeroed_share`, and sums add `mean`. */
 qd_status qd_put_description(const qd_call *call, qd_value *object, const qd_stored_calibrator *stored,
                              const qd_calibrator_settings *settings, qd_error *err);
 

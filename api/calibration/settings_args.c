@@ -1,11 +1,13 @@
 #include "api/calibration/settings_args.h"
 
+#include "core/schemes/scale.h"
+
 static const char *const non_finite_names[] = {[false] = "error", [true] = "skip", NULL};
 
 const qd_field qd_method_fields[] = {
     {QD_FIELD(qd_method_args, method, CHOICE), .choices = qd_method_names, .fallback = "max",
      .help = "How the calibrator chooses its range. percentile, entropy and mse keep a histogram, and take no axis. "
-             "moments is for method=gptq of the weights."},
+             "moments is for method=gptq of the weights, and mean for the threshold of dtype=binary."},
     {QD_FIELD(qd_method_args, percentile, DOUBLE), .fallback = "99.99",
      .help = "The percentile of magnitudes that method=percentile clips at: above 0, and at most 100."},
     {QD_FIELD(qd_method_args, averaging_constant, FLOAT), .fallback = "0.01",
@@ -118,12 +120,12 @@ static qd_status apply_reading(const qd_reading_args *reading, qd_calibrator_set
     if (reading->method.given)
         settings->method = (qd_calibration_method)reading->method.value;
     QD_TRY(check_given_alone(settings, err));
-    if (settings->method == stored.method ||
-        (qd_keeps_histogram(&stored) && !qd_keeps_average(settings) && !qd_keeps_moments(settings)))
+    if (settings->method == stored.method || (qd_keeps_histogram(&stored) && !qd_keeps_average(settings) &&
+                                              !qd_keeps_moments(settings) && !qd_keeps_sums(settings)))
         return QD_OK;
     return qd_fail(err, QD_CONFLICT, reading->method.given ? "method" : "percentile",
                    "%s cannot be read from what method=%s keeps; only a histogram (percentile, entropy, mse) answers "
-                   "for other methods, and none for moving_average or moments",
+                   "for other methods, and none for moving_average, moments or mean",
                    qd_method_names[settings->method], qd_method_names[stored.method]);
 }
 
@@ -131,11 +133,16 @@ qd_status qd_settings_for_reading(const qd_stored_calibrator *stored, const qd_r
                                   const qd_scheme_args *scheme, qd_calibrator_settings *out, qd_error *err)
 {
     *out = stored->settings;
+    /* A store or a state file may hold an asymmetric float calibrator, which has no scale. It is read as symmetric, so
+     * that it does not keep its whole session from being listed and exported. */
+    out->scheme.symmetric |= qd_dtype_is_float(out->scheme.dtype);
+    const qd_scheme own = out->scheme;
     if (reading)
         QD_TRY(apply_reading(reading, out, err));
     if (scheme)
-        QD_TRY(qd_scheme_from_args(scheme, &stored->settings.scheme, &out->scheme, err));
+        QD_TRY(qd_scheme_from_args(scheme, &own, &out->scheme, err));
     QD_TRY(qd_settings_check(out, err));
+    QD_TRY(qd_check_derivable(&out->scheme, err));
     return qd_summary_check_values(out, &stored->summary, "unsigned", err);
 }
 

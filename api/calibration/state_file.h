@@ -16,11 +16,13 @@ typedef enum qd_state_part {
     QD_STATE_OBSERVED_AMAX,
     QD_STATE_AMAXS,
     QD_STATE_HISTOGRAM,
+    QD_STATE_SUMS,
     QD_STATE_MANIFEST,
     QD_STATE_PARTS,
 } qd_state_part;
 
-static const char *const qd_state_part_names[] = {"min", "max", "observed_amax", "amaxs", "histogram", "manifest"};
+static const char *const qd_state_part_names[] = {"min",       "max",  "observed_amax", "amaxs",
+                                                  "histogram", "sums", "manifest"};
 
 static inline qd_element qd_state_part_element(qd_state_part part)
 {

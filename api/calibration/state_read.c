@@ -18,6 +18,7 @@ typedef struct entry_args {
     qd_int_arg buckets;
     qd_int_arg zeros;
     qd_int_arg inputs;
+    qd_bool_arg sums;
 } entry_args;
 
 static const qd_field entry_fields[] = {
@@ -32,6 +33,7 @@ static const qd_field entry_fields[] = {
     {QD_FIELD(entry_args, buckets, INT), .max = QD_BUCKETS},
     {QD_FIELD(entry_args, zeros, INT), .max = QD_MAX_COUNT},
     {QD_FIELD(entry_args, inputs, INT), .max = QD_MAX_INPUTS},
+    {QD_FIELD(entry_args, sums, BOOL)},
     {0},
 };
 
@@ -123,6 +125,31 @@ static qd_status check_amaxs(const qd_summary *summary, const float *amaxs, qd_e
     return QD_OK;
 }
 
+static qd_status read_sums(state_reader *reader, size_t groups, qd_summary *summary, qd_error *err)
+{
+    qd_bytes *rest = &reader->parts[QD_STATE_SUMS];
+    const size_t size = sizeof *summary->sums;
+    if (groups > rest->size / size)
+        return qd_fail(err, QD_INVALID, "sums", "is too short for the manifest; write %zu bytes for every group", size);
+    if (summary->count % groups != 0)
+        return qd_fail(err, QD_INVALID, "count", "%" PRIu64 " is no multiple of %zu groups; sum only whole rows",
+                       summary->count, groups);
+    summary->sums = QD_TRY_NEW(qd_arena_copy(reader->context->arena, rest->data, groups, size, err));
+    *rest = qd_bytes_after(*rest, groups * size);
+    for (size_t group = 0; group < groups; group++) {
+        bool fits = memcmp(&summary->sums[group], &(qd_exact_sum){0}, size) == 0;
+        if (summary->count > 0) {
+            const float mean = qd_group_mean(summary, group);
+            fits = mean >= summary->min[group] && mean <= summary->max[group];
+        }
+        if (!fits)
+            return qd_fail(err, QD_INVALID, "sums",
+                           "that of group %zu gives a mean outside its min and max; write it in units of 2^-150",
+                           group);
+    }
+    return QD_OK;
+}
+
 static qd_status read_arrays(state_reader *reader, const entry_args *entry, qd_contribution *out, qd_error *err)
 {
     qd_summary *summary = &out->summary;
@@ -137,6 +164,8 @@ static qd_status read_arrays(state_reader *reader, const entry_args *entry, qd_c
         QD_TRY(take_floats(reader, QD_STATE_AMAXS, summary->batches, groups, &out->amaxs, err));
         QD_TRY(check_amaxs(summary, out->amaxs, err));
     }
+    if (entry->sums.value)
+        QD_TRY(read_sums(reader, groups, summary, err));
     if (!entry->buckets.given)
         return QD_OK;
     if (summary->channels.rank > 0 || summary->peak)

@@ -26,10 +26,11 @@ static qd_status check_version(const qd_body *body, qd_error *err)
         return qd_fail(err, QD_INVALID, "body",
                        "is not a state file, which is safetensors with " QD_STATE_MARK
                        " in its metadata; get one from export?to=state, and send tensors to /calibrate");
-    if (strcmp(version, "1") != 0 && strcmp(version, "2") != 0)
-        return qd_fail(err, QD_INVALID, QD_STATE_MARK,
-                       "version '%.20s' is unknown, and this quantd reads version 1 and version 2; upgrade it",
-                       version);
+    if (strcmp(version, "1") != 0 && strcmp(version, "2") != 0 && strcmp(version, "3") != 0)
+        return qd_fail(
+            err, QD_INVALID, QD_STATE_MARK,
+            "version '%.20s' is unknown, and this quantd reads version 1, version 2 and version 3; upgrade it",
+            version);
     return QD_OK;
 }
 
@@ -47,10 +48,11 @@ static qd_status find_destination(const char *name, destination *out, qd_error *
     snprintf(spelling, sizeof spelling, QD_STATE_MOMENTS "%zu", out->entry);
     if (strcmp(name, spelling) == 0 && out->entry < QD_MAX_TENSORS)
         return QD_OK;
-    return qd_fail(err, QD_INVALID, "body",
-                   "holds a tensor '%.100s'; a state file has only manifest, min, max, observed_amax, amaxs, histogram "
-                   "and " QD_STATE_MOMENTS "N",
-                   name);
+    return qd_fail(
+        err, QD_INVALID, "body",
+        "holds a tensor '%.100s'; a state file has only manifest, min, max, observed_amax, amaxs, histogram, sums "
+        "and " QD_STATE_MOMENTS "N",
+        name);
 }
 
 static qd_status plan_tensor(const qd_entry *entry, destination *to, qd_state_upload *file, qd_error *err)

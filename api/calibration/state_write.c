@@ -17,6 +17,8 @@ static void put_entry(qd_value *entry, const qd_calibrator_record *record)
     qd_put_bool(entry, "amaxs", stored->track_amax);
     if (qd_keeps_moments(&stored->settings))
         qd_put_int(entry, "inputs", (int64_t)summary->inputs);
+    if (qd_keeps_sums(&stored->settings))
+        qd_put_bool(entry, "sums", true);
     if (qd_keeps_histogram(&stored->settings)) {
         qd_put_int(entry, "buckets", (int64_t)summary->histogram.buckets);
         qd_put_int(entry, "zeros", (int64_t)summary->histogram.zeros);
@@ -32,6 +34,9 @@ static qd_status append_arrays(qd_buffer *parts, const qd_calibrator_record *rec
     QD_TRY(qd_buffer_append(&parts[QD_STATE_MAX], summary->max, size, err));
     QD_TRY(qd_buffer_append(&parts[QD_STATE_OBSERVED_AMAX], summary->peak, summary->peak ? size : 0, err));
     QD_TRY(qd_buffer_append(&parts[QD_STATE_AMAXS], record->amaxs.data, record->amaxs.size, err));
+    if (summary->sums)
+        QD_TRY(qd_buffer_append(&parts[QD_STATE_SUMS], summary->sums,
+                                qd_summary_groups(summary) * sizeof *summary->sums, err));
     return qd_buffer_append(&parts[QD_STATE_HISTOGRAM], buckets.data, buckets.size, err);
 }
 
@@ -98,8 +103,18 @@ static qd_status stream_file(qd_call *call, const qd_calibrator_list *list, cons
     return QD_OK;
 }
 
-/* Adds the version, and the tensors of moments without their data. The version is 2 if any calibrator has the method
- * `moments`, and otherwise 1. */
+/* Adds the oldest version that holds all of the calibrators. */
+static qd_status put_version(qd_call *call, const qd_calibrator_list *list, qd_error *err)
+{
+    size_t version = 1;
+    for (size_t i = 0; i < list->count; i++)
+        version = qd_max_size(version, qd_calibrator_version(&list->items[i].stored.settings));
+    const char *text = QD_TRY_NEW(qd_arena_format(call->context.arena, err, "%zu", version));
+    qd_put_text(call->reply, QD_STATE_MARK, text);
+    return QD_OK;
+}
+
+/* Adds the tensors of moments, without their data. */
 static qd_status put_moments(qd_call *call, const qd_calibrator_list *list, bool *has_moments, qd_error *err)
 {
     *has_moments = false;
@@ -112,7 +127,6 @@ static qd_status put_moments(qd_call *call, const qd_calibrator_list *list, bool
         const qd_shape shape = qd_vector_shape(qd_triangle_count(record->stored.summary.inputs));
         qd_put_tensor(call->reply, name, &(qd_tensor){QD_F32, shape, NULL});
     }
-    qd_put_text(call->reply, QD_STATE_MARK, *has_moments ? "2" : "1");
     return QD_OK;
 }
 
@@ -132,6 +146,7 @@ qd_status qd_send_state_file(qd_call *call, const qd_calibrator_list *list, qd_e
 
     bool has_moments = false;
     QD_TRY(put_moments(call, list, &has_moments, err));
+    QD_TRY(put_version(call, list, err));
     for (qd_state_part part = 0; part < QD_STATE_PARTS; part++) {
         const qd_element element = qd_state_part_element(part);
         const qd_shape shape = qd_vector_shape(parts[part].size / qd_element_size(element));

@@ -85,3 +85,36 @@ qd_status qd_with_observed_range(qd_call *call, const qd_calibrated *request, co
     };
     return qd_update_calibrators(call, &update, err);
 }
+
+static qd_status mean_for_input(qd_arena *arena, const qd_stored_calibrator *stored, const qd_shape *input,
+                                qd_tensor *out, qd_error *err)
+{
+    const qd_scheme *scheme = &stored->settings.scheme;
+    const qd_summary *summary = &stored->summary;
+    if (!qd_keeps_sums(&stored->settings))
+        return qd_fail(err, QD_CONFLICT, "dtype",
+                       "binary takes a calibrator's mean as its threshold, and method=%s keeps none; calibrate another "
+                       "name with method=mean and axis=-1, or leave session out",
+                       qd_method_names[stored->settings.method]);
+    QD_TRY(qd_check_not_empty(stored, "send it a batch first", err));
+    if (scheme->axis_count == 0)
+        return qd_summary_means(arena, summary, out, err);
+    if (scheme->axis_count > 1 || (scheme->axes[0] != -1 && scheme->axes[0] != (int)summary->rank - 1))
+        return qd_fail(err, QD_CONFLICT, "axis",
+                       "is %s in the calibrator, and binary has its thresholds along the last axis; calibrate another "
+                       "name with axis=-1",
+                       qd_axes_text(scheme).text);
+    if (input->rank == 0 || input->dims[input->rank - 1] != summary->channels.dims[0])
+        return qd_fail(err, QD_CONFLICT, "input",
+                       "has shape %s, but the calibrator has %zu channels; send a tensor whose last axis is that long",
+                       qd_shape_text(input).text, summary->channels.dims[0]);
+    return qd_summary_means(arena, summary, out, err);
+}
+
+qd_status qd_read_mean(qd_call *call, const char *session, const char *name, const qd_shape *input, qd_tensor *out,
+                       qd_error *err)
+{
+    qd_calibrator_list list;
+    QD_TRY(qd_read_calibrators(call, session, name, QD_READ_SUMMARY, &list, err));
+    return qd_about_calibrator(name, mean_for_input(call->context.arena, &list.items[0].stored, input, out, err), err);
+}

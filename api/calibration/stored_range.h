@@ -1,4 +1,4 @@
-/* Quantizing with the range of a stored calibrator, with or without feeding the calibrator first. */
+/* Quantizing with the range or the mean of a stored calibrator, with or without feeding the calibrator first. */
 #ifndef QD_API_CALIBRATION_STORED_RANGE_H
 #define QD_API_CALIBRATION_STORED_RANGE_H
 
@@ -27,5 +27,10 @@ qd_status qd_with_calibrated_range(qd_call *call, const qd_calibrated *request, 
  * committed only if `use` succeeds. `use` is called again if another call moves the range before the commit. */
 qd_status qd_with_observed_range(qd_call *call, const qd_calibrated *request, const qd_method_args *settings,
                                  qd_error *err);
+
+/* Sets `out` to the calibrator's mean, as a threshold for `input`. Fails with QD_CONFLICT if the calibrator keeps no
+ * mean, is empty, or has channels that are not those of the input's last axis. */
+qd_status qd_read_mean(qd_call *call, const char *session, const char *name, const qd_shape *input, qd_tensor *out,
+                       qd_error *err);
 
 #endif

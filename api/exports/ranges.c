@@ -28,7 +28,7 @@ static void put_numpy_array(qd_value *object, const char *name, const char *dtyp
 }
 
 qd_status qd_export_onnxruntime(qd_call *call, const qd_calibrator_list *list, const qd_chosen_range *ranges,
-                                const char *model_dtype, qd_error *err)
+                                const qd_calibrator_list *left_out, const char *model_dtype, qd_error *err)
 {
     qd_put_text(call->reply, "CLS", "TensorsData");
     qd_value *method = qd_put_object(call->reply, "calibration_method");
@@ -50,6 +50,11 @@ qd_status qd_export_onnxruntime(qd_call *call, const qd_calibrator_list *list, c
         put_numpy_array(entry, "lowest", model_dtype, first_of(&ranges[i].min));
         put_numpy_array(entry, "highest", model_dtype, first_of(&ranges[i].max));
     }
+    /* ONNX Runtime fails on a tensor without a range unless the nodes around it are excluded. It ignores this member,
+     * from which its caller can find those nodes. */
+    qd_value *names = left_out->count > 0 ? qd_put_array(call->reply, "left_out") : NULL;
+    for (size_t i = 0; i < left_out->count; i++)
+        qd_put_text(names, NULL, left_out->items[i].name);
     return QD_OK;
 }
 

@@ -98,7 +98,9 @@ static qd_status check_parameters_are_read(const export_args *args, qd_error *er
     return QD_OK;
 }
 
-static qd_status read_selected(qd_call *call, const export_args *args, qd_calibrator_list *out, qd_error *err)
+/* `left_out` gets the calibrators that `include` and `exclude` do not choose. */
+static qd_status read_selected(qd_call *call, const export_args *args, qd_calibrator_list *out,
+                               qd_calibrator_list *left_out, qd_error *err)
 {
     const qd_depth depth = args->to.value == STATE ? QD_READ_AMAXS : QD_READ_SUMMARY;
     QD_TRY(qd_read_calibrators(call, args->session.value, NULL, depth, out, err));
@@ -106,11 +108,14 @@ static qd_status read_selected(qd_call *call, const export_args *args, qd_calibr
     if (total == 0)
         return qd_fail(err, QD_CONFLICT, "session", "'%s' has no calibrators to export; send batches to /calibrate",
                        args->session.value);
-    out->count = 0;
+    left_out->items = QD_TRY_NEW(qd_arena_alloc(call->context.arena, total, sizeof *left_out->items, err));
+    out->count = left_out->count = 0;
     for (size_t i = 0; i < total; i++) {
         const char *name = out->items[i].name;
         if ((!args->include.given || qd_globs_match(&args->include, name)) && !qd_globs_match(&args->exclude, name))
             out->items[out->count++] = out->items[i];
+        else
+            left_out->items[left_out->count++] = out->items[i];
     }
     if (out->count == 0)
         return qd_fail(err, QD_CONFLICT, args->include.given ? "include" : "exclude",
@@ -158,8 +163,8 @@ static qd_status export_state(qd_call *call, const export_args *args, qd_error *
     qd_record *leased = NULL;
     size_t leased_count = 0;
     for (int tries = 0; tries < MOST_TRIES; tries++) {
-        qd_calibrator_list list;
-        QD_TRY(read_selected(call, args, &list, err));
+        qd_calibrator_list list, left_out;
+        QD_TRY(read_selected(call, args, &list, &left_out, err));
         if (are_leased(&list, leased, leased_count))
             return qd_send_state_file(call, &list, err);
         if (!lease)
@@ -210,12 +215,12 @@ static qd_status handle_export(qd_call *call, const void *untyped, qd_error *err
     if (args->to.value == STATE)
         return export_state(call, args, err);
 
-    qd_calibrator_list list;
-    QD_TRY(read_selected(call, args, &list, err));
+    qd_calibrator_list list, left_out;
+    QD_TRY(read_selected(call, args, &list, &left_out, err));
     qd_chosen_range *ranges;
     QD_TRY(choose_ranges(call, &list, &args->reading, &ranges, err));
     if (args->to.value == ONNXRUNTIME)
-        return qd_export_onnxruntime(call, &list, ranges, model_dtypes[args->model_dtype.value], err);
+        return qd_export_onnxruntime(call, &list, ranges, &left_out, model_dtypes[args->model_dtype.value], err);
     if (args->to.value == TENSORRT)
         return qd_export_tensorrt(call, &list, ranges, args->trt_version.value, err);
     return qd_export_pytorch_quantization(call, &list, ranges, err);

@@ -4,6 +4,7 @@
 #include "api/early_range.h"
 #include "api/params/scheme_args.h"
 #include "api/routes/routes.h"
+#include "core/schemes/range.h"
 
 /* The five routes share this struct. The table of fields of each route names the members that it uses. */
 typedef struct quantize_args {
@@ -12,6 +13,7 @@ typedef struct quantize_args {
     qd_tensor_arg gradients;
     qd_format_args format;
     qd_tensor_arg scale, global_scale, zero_point, amax, min, max;
+    qd_tensor_arg threshold;
     qd_text_arg session, name;
     qd_bool_arg report;
     qd_bool_arg packed;
@@ -105,13 +107,19 @@ static qd_status compute_calibrated(qd_call *call, const void *state, const qd_s
     return pending->compute(call, pending->args, &format, range, err);
 }
 
-static bool asks_for_block_scales(const quantize_args *args)
+/* False if the request names no dtype, or one that does not exist. */
+static bool find_named_dtype(const quantize_args *args, qd_dtype *out)
 {
     const qd_text_arg *name = &args->format.scheme.dtype;
-    qd_dtype dtype;
     qd_error ignored;
+    return name->given && qd_dtype_parse(name->value, out, &ignored) == QD_OK;
+}
+
+static bool asks_for_block_scales(const quantize_args *args)
+{
+    qd_dtype dtype;
     return args->global_scale.given || args->format.scaling_mode.given ||
-           (name->given && qd_dtype_parse(name->value, &dtype, &ignored) == QD_OK && qd_dtype_is_block_scaled(dtype));
+           (find_named_dtype(args, &dtype) && qd_dtype_is_block_scaled(dtype));
 }
 
 /* For nvfp4 the calibrator only supplies the range for the global scale, so its scheme need not match the request's. */
@@ -214,6 +222,41 @@ static qd_status differentiate(qd_call *call, const quantize_args *args, const q
 static qd_status handle_input(qd_call *call, const void *raw_args, qd_error *err)
 {
     return with_range(call, raw_args, *(const computation *)call->route->variant, err);
+}
+
+/* Quantizes to `binary` with the request's threshold, or with its calibrator's mean. */
+static qd_status binarize(qd_call *call, const quantize_args *args, qd_error *err)
+{
+    const qd_range range = stated_range(args);
+    const char *unread = "report";
+    if (qd_range_first(&range, &unread) || args->report.value)
+        return qd_fail(err, QD_INVALID, unread, "binary keeps only x > threshold, and has no scale; leave this out");
+    if (args->threshold.given && (args->session.given || args->name.given))
+        return qd_fail(err, QD_INVALID, "threshold",
+                       "takes the place of a calibrator's mean; give it, or session and name");
+    qd_quant_format format;
+    QD_TRY(read_format(args, &format, err));
+
+    const qd_tensor *input = &args->input.value;
+    qd_tensor threshold = args->threshold.value;
+    if (args->session.given)
+        QD_TRY(qd_read_mean(call, args->session.value, args->name.value, &input->shape, &threshold, err));
+    qd_quantized quantized = {.scheme = format.scheme, .shape = input->shape};
+    QD_TRY(qd_binarize(&call->context, input, &threshold, &quantized.values, err));
+    qd_put_quantized(call->reply, &quantized, &format.blocks, NULL);
+    return QD_OK;
+}
+
+static qd_status handle_quantize(qd_call *call, const void *raw_args, qd_error *err)
+{
+    const quantize_args *args = raw_args;
+    qd_dtype dtype;
+    const bool is_binary = find_named_dtype(args, &dtype) && dtype.kind == QD_DTYPE_BINARY;
+    if (args->threshold.given && !is_binary)
+        return qd_fail(err, QD_INVALID, "threshold", "is read only by dtype=binary; add that, or to clip give amax");
+    if (is_binary && (args->threshold.given || args->session.given))
+        return binarize(call, args, err);
+    return handle_input(call, args, err);
 }
 
 /* JSON can lose an empty tensor's shape: one of shape [0, 3] is written as []. When an empty reply of /quantize is sent
@@ -320,6 +363,9 @@ static const qd_field quantize_fields[] = {
     {.type = QD_FIELD_GROUP, .fields = input_fields},
     {REPORT_FIELD},
     {QD_FIELD(quantize_args, packed, BOOL), .help = "Packs 2- and 4-bit codes into bytes, as ONNX does."},
+    {QD_FIELD(quantize_args, threshold, FLOATS),
+     .help = "For dtype=binary: a bit is 1 above this. One number, or one for each index of the last axis. The default "
+             "is 0, or with session the calibrator's mean."},
     {0},
 };
 
@@ -357,8 +403,8 @@ static const qd_field gradient_fields[] = {
 #define PREVIEWED .flags = QD_ROUTE_TENSORS | QD_ROUTE_PREVIEWS, .sink = &range_preview
 
 const qd_route qd_quantize_routes[] = {
-    {TENSOR_ROUTE("/quantize", quantize_fields), .summary = "Turn floats into codes", .handle = handle_input, PREVIEWED,
-     .variant = &(const computation){quantize}},
+    {TENSOR_ROUTE("/quantize", quantize_fields), .summary = "Turn floats into codes", .handle = handle_quantize,
+     PREVIEWED, .variant = &(const computation){quantize}},
     {TENSOR_ROUTE("/dequantize", dequantize_fields), .summary = "Turn codes back into floats",
      .flags = QD_ROUTE_TENSORS, .handle = handle_dequantize},
     {TENSOR_ROUTE("/fake-quantize", fake_quantize_fields), .summary = "Round floats to the values that codes can hold",
@@ -367,6 +413,6 @@ const qd_route qd_quantize_routes[] = {
      .summary = "The straight-through gradient of /fake-quantize", .handle = handle_input, .flags = QD_ROUTE_TENSORS,
      .variant = &(const computation){differentiate}},
     {TENSOR_ROUTE("/quantize-activation", quantize_fields), .summary = "Quantize, asymmetric unless told otherwise",
-     .handle = handle_input, PREVIEWED, .variant = &(const computation){quantize_activation}},
+     .handle = handle_quantize, PREVIEWED, .variant = &(const computation){quantize_activation}},
     {0},
 };

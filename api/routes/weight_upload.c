@@ -7,6 +7,7 @@
 #include "api/routes/routes.h"
 #include "api/weights/solving.h"
 #include "core/schemes/block_scales.h"
+#include "core/schemes/scale.h"
 
 enum { WORST_SHOWN = 5 };
 
@@ -86,6 +87,7 @@ static qd_status read_settings(const upload_args *args, bool has_rows, qd_weight
     QD_TRY(read_global_scale(args, &out->format, err));
     if (out->format.scheme.dtype.kind == QD_DTYPE_BINARY)
         return qd_fail(err, QD_INVALID, "dtype", "binary has no scale, so it cannot be stored; int2 is the narrowest");
+    QD_TRY(qd_check_derivable(&out->format.scheme, err));
     if (has_rows && !args->format.scheme.axis.given && out->format.scheme.block_size == 0 &&
         !qd_format_has_tiles(&out->format)) {
         out->format.scheme.axis_count = 1;

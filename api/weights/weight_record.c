@@ -59,7 +59,8 @@ const char *qd_input_mode_fault(const qd_quant_format *format, qd_input_mode mod
         return mode == QD_INPUT_DYNAMIC
                    ? NULL
                    : "beside mxfp4, mxfp8 or tiles, inputs get a scale for each block, so say dynamic";
-    if (scheme->dtype.bits == 8 && scheme->block_size == 0 && scheme->symmetric)
+    const bool is_loadable = qd_dtype_is_integer(scheme->dtype) || scheme->dtype.kind == QD_DTYPE_FLOAT8_E4M3FN;
+    if (is_loadable && scheme->dtype.bits == 8 && scheme->block_size == 0 && scheme->symmetric)
         return NULL;
     return "it needs symmetric int8 or float8_e4m3fn weights with axis=0, or a block-scaled format";
 }

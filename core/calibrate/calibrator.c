@@ -64,6 +64,15 @@ qd_status qd_calibrator_range(const qd_context *context, const qd_calibrator *ca
     return QD_OK;
 }
 
+qd_status qd_calibrator_mean(const qd_context *context, const qd_calibrator *calibrator, qd_tensor *out, qd_error *err)
+{
+    if (!qd_keeps_sums(&calibrator->settings))
+        return qd_fail(err, QD_CONFLICT, "method", "keeps no mean; make the calibrator with QD_CALIBRATE_MEAN");
+    if (calibrator->summary.count == 0)
+        return qd_fail(err, QD_CONFLICT, NULL, "the calibrator has seen no value; collect a batch first");
+    return qd_summary_means(context->arena, &calibrator->summary, out, err);
+}
+
 void qd_calibrator_free(qd_calibrator *calibrator)
 {
     if (calibrator)

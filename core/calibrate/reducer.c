@@ -20,6 +20,10 @@ qd_status qd_reducer_begin(qd_reducer *reducer, const qd_calibrator_settings *se
     reducer->field = field;
     reducer->taken = 0;
     QD_TRY(qd_batch_layout(&settings->scheme, shape, &reducer->layout, err));
+    reducer->sums = NULL;
+    if (qd_keeps_sums(settings))
+        reducer->sums =
+            QD_TRY_NEW(qd_arena_zeroed(reducer->context->arena, reducer->layout.groups, sizeof *reducer->sums, err));
     return qd_extremes_init(reducer->context->arena, reducer->layout.groups, settings->skip_non_finite,
                             &reducer->extremes, err);
 }
@@ -32,10 +36,12 @@ qd_status qd_reducer_add(qd_reducer *reducer, qd_element element, const void *el
     const qd_piece piece = {element, elements, reducer->taken, count};
     const qd_status status =
         qd_extremes_add(reducer->context, &reducer->layout, piece, reducer->field, &reducer->extremes, err);
-    if (status == QD_NOT_FINITE && !qd_keeps_moments(reducer->settings))
+    if (status == QD_NOT_FINITE && !qd_needs_whole_rows(reducer->settings))
         return qd_fail(err, QD_NOT_FINITE, NULL, "%s, or use a calibrator with non_finite=skip", err->detail);
     QD_TRY(status);
     reducer->taken += count;
+    if (reducer->sums)
+        qd_exact_sums_add(reducer->context->kernels, &reducer->layout, piece, reducer->sums);
     return qd_keeps_histogram(reducer->settings) ? qd_tally_add(reducer->context, &reducer->tally, piece, err) : QD_OK;
 }
 
@@ -50,6 +56,7 @@ qd_status qd_reducer_end(qd_reducer *reducer, qd_summary *out, qd_error *err)
         .channels = reducer->layout.group_shape,
         .min = reducer->extremes.min,
         .max = reducer->extremes.max,
+        .sums = reducer->sums,
     };
     if (qd_keeps_moments(reducer->settings))
         out->inputs = reducer->layout.shape.dims[out->rank - 1];

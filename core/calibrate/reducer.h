@@ -14,6 +14,7 @@ typedef struct qd_reducer {
     qd_extremes extremes;
     size_t taken; /* How many elements of this batch have been added. */
     qd_tally tally;
+    qd_exact_sum *sums; /* NULL unless the method keeps sums. */
 } qd_reducer;
 
 /* The layout of a batch of `shape`, whose groups are its channels. QD_INVALID for a wrong axis, or one of length 0. */

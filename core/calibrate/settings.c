@@ -20,7 +20,9 @@ qd_status qd_settings_check(const qd_calibrator_settings *settings, qd_error *er
         return qd_fail(err, QD_INVALID, "block_size",
                        "a calibrator keeps one range per tensor or per channel, not per block; leave it out");
     if (scheme->dtype.kind == QD_DTYPE_BINARY)
-        return qd_fail(err, QD_INVALID, "dtype", "binary has no range to calibrate; quantize to it directly");
+        return qd_fail(err, QD_INVALID, "dtype",
+                       "binary has no range to calibrate; leave dtype out here. For its threshold, calibrate with "
+                       "method=mean and axis=-1, and give dtype=binary and this session when you quantize");
     if ((unsigned)settings->method >= qd_method_count)
         return qd_fail(err, QD_INVALID, "method", "%d is not a qd_calibration_method", (int)settings->method);
     if (!(settings->percentile > 0 && settings->percentile <= 100))
@@ -35,10 +37,11 @@ qd_status qd_settings_check(const qd_calibrator_settings *settings, qd_error *er
                        "method=max");
     if (qd_keeps_moments(settings) && scheme->axis_count > 0)
         return qd_fail(err, QD_INVALID, "axis", "moments are always of the last dimension's inputs; leave axis out");
-    if (qd_keeps_moments(settings) && settings->skip_non_finite)
+    if (qd_needs_whole_rows(settings) && settings->skip_non_finite)
         return qd_fail(err, QD_INVALID, "non_finite",
-                       "moments need whole rows, and cannot skip a value; leave this out, and leave such rows out of "
-                       "the batch");
+                       "%s need whole rows, and cannot skip a value; leave this out, and leave such rows out of "
+                       "the batch",
+                       qd_keeps_sums(settings) ? "means" : "moments");
     if (qd_methods[settings->method].needs_integer_codes && qd_dtype_is_float(scheme->dtype))
         return qd_fail(err, QD_INVALID, "method", "%s needs evenly spaced codes, which %s lacks; use mse or percentile",
                        qd_method_names[settings->method], qd_dtype_name(scheme->dtype));

@@ -4,17 +4,18 @@
  *             percentile (float64), averaging constant (float32)
  *     state   batches; then, unless that is 0: count, skipped, rank, each kept dimension, min, max,
  *             for a moving average: peak; for a histogram: zeros, bucket count, the buckets;
- *             for moments: inputs
+ *             for moments: inputs; for means: the sums, as core/calibrate/sums.h lays them out
  *
- * Version 2 adds moments, whose matrix is in the record's blob (api/moments/blob.h). Any other calibrator is written as
- * version 1, which a replica that has not been upgraded yet can read. */
+ * Version 2 adds moments, whose matrix is in the record's blob (api/moments/blob.h). Version 3 adds means. Each
+ * calibrator is written in the oldest version that holds it, so that a replica that has not been upgraded yet can read
+ * as many as possible. */
 #include "core/calibrate/stored.h"
 
 #include "core/solver/triangle.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "floats are stored as they lie in memory");
 
-enum { NEWEST_VERSION = 2 };
+enum { NEWEST_VERSION = 3 };
 
 /* In the header, `leading_fields` follow the version, and `flag_fields` are the lowest bits of the flags. */
 static const qd_format_field leading_fields[] = {QD_FORMAT_DTYPE_KIND, QD_FORMAT_BITS, QD_FORMAT_CONVENTION};
@@ -23,6 +24,13 @@ enum { SKIP_NON_FINITE = 8, TRACK_AMAX = 16, FROZEN = 32, KNOWN_FLAGS = 63 };
 
 /* Enough for the header, or for the state without its arrays. */
 enum { NUMBERS_SIZE = (10 + QD_MAX_RANK) * QD_VARINT_SIZE };
+
+unsigned qd_calibrator_version(const qd_calibrator_settings *settings)
+{
+    if (qd_keeps_sums(settings))
+        return 3;
+    return qd_keeps_moments(settings) ? 2 : 1;
+}
 
 static uint8_t *write_raw(uint8_t *at, const void *data, size_t size)
 {
@@ -42,7 +50,7 @@ static uint8_t *write_header(uint8_t *at, const qd_stored_calibrator *calibrator
     for (size_t bit = 0; bit < QD_COUNT(flag_fields); bit++)
         flags |= fields[flag_fields[bit]] << bit;
 
-    at = qd_varint_write(at, qd_keeps_moments(settings) ? 2 : 1);
+    at = qd_varint_write(at, qd_calibrator_version(settings));
     for (size_t i = 0; i < QD_COUNT(leading_fields); i++)
         at = qd_varint_write(at, fields[leading_fields[i]]);
     at = qd_varint_write(at, settings->method);
@@ -72,6 +80,8 @@ static uint8_t *write_state(uint8_t *at, const qd_calibrator_settings *settings,
         at = write_raw(at, summary->peak, array_size);
     if (qd_keeps_moments(settings))
         at = qd_varint_write(at, summary->inputs);
+    if (qd_keeps_sums(settings))
+        at = write_raw(at, summary->sums, qd_summary_groups(summary) * sizeof *summary->sums);
     if (!qd_keeps_histogram(settings))
         return at;
     at = qd_varint_write(at, summary->histogram.zeros);
@@ -83,7 +93,8 @@ qd_status qd_calibrator_encode(qd_arena *arena, const qd_stored_calibrator *cali
                                qd_bytes *state, qd_error *err)
 {
     const qd_summary *summary = &calibrator->summary;
-    const size_t arrays_size = qd_summary_groups(summary) * 3 * sizeof(float) + summary->histogram.bytes.size;
+    const size_t group_size = 3 * sizeof(float) + (summary->sums ? sizeof *summary->sums : 0);
+    const size_t arrays_size = qd_summary_groups(summary) * group_size + summary->histogram.bytes.size;
     uint8_t *start = QD_TRY_NEW(qd_arena_alloc(arena, (size_t)2 * NUMBERS_SIZE + arrays_size, 1, err));
     uint8_t *middle = write_header(start, calibrator);
     *header = (qd_bytes){start, (size_t)(middle - start)};
@@ -179,6 +190,12 @@ static qd_status read_summary(qd_arena *arena, reader *in, const qd_calibrator_s
     if (qd_keeps_moments(settings)) {
         out->inputs = (size_t)read_number(in, QD_MAX_INPUTS);
         in->damaged |= out->inputs == 0;
+    }
+    if (qd_keeps_sums(settings)) {
+        qd_exact_sum *sums = QD_TRY_NEW(qd_arena_alloc(arena, groups, sizeof *sums, err));
+        read_raw(in, sums, groups * sizeof *sums);
+        in->damaged |= out->count % groups != 0;
+        out->sums = sums;
     }
     if (!qd_keeps_histogram(settings))
         return QD_OK;

@@ -14,6 +14,9 @@ typedef struct qd_stored_calibrator {
     qd_summary summary; /* This goes in the record's state, and the other members in its header. */
 } qd_stored_calibrator;
 
+/* The oldest version of the stored form, and of the state file, that holds a calibrator with these settings. */
+unsigned qd_calibrator_version(const qd_calibrator_settings *settings);
+
 qd_status qd_calibrator_encode(qd_arena *arena, const qd_stored_calibrator *calibrator, qd_bytes *header,
                                qd_bytes *state, qd_error *err);
 

@@ -15,6 +15,20 @@ float qd_observed_amax(const qd_summary *summary, size_t group)
     return summary->peak ? summary->peak[group] : fmaxf(fabsf(summary->min[group]), fabsf(summary->max[group]));
 }
 
+float qd_group_mean(const qd_summary *summary, size_t group)
+{
+    return qd_exact_sum_mean(&summary->sums[group], summary->count / qd_summary_groups(summary));
+}
+
+qd_status qd_summary_means(qd_arena *arena, const qd_summary *summary, qd_tensor *out, qd_error *err)
+{
+    float *means = QD_TRY_NEW(qd_tensor_new(arena, QD_F32, &summary->channels, out, err));
+    /* A sum from a state file may pass the extremes by a rounding error, which at the end of float32 would overflow. */
+    for (size_t group = 0; group < qd_summary_groups(summary); group++)
+        means[group] = fminf(fmaxf(qd_group_mean(summary, group), summary->min[group]), summary->max[group]);
+    return QD_OK;
+}
+
 qd_status qd_summary_check_values(const qd_calibrator_settings *settings, const qd_summary *summary, const char *field,
                                   qd_error *err)
 {
@@ -87,6 +101,21 @@ static qd_status merge_groups(qd_arena *arena, const qd_calibrator_settings *set
     return QD_OK;
 }
 
+static qd_status merge_sums(qd_arena *arena, const qd_summary *earlier, const qd_summary *later, qd_summary *merged,
+                            qd_error *err)
+{
+    const size_t groups = qd_summary_groups(merged);
+    qd_exact_sum *sums = QD_TRY_NEW(qd_arena_zeroed(arena, groups, sizeof *sums, err));
+    for (size_t group = 0; group < groups; group++) {
+        if (earlier->batches > 0)
+            sums[group] = earlier->sums[group];
+        if (later->batches > 0)
+            qd_exact_sum_merge(&sums[group], &later->sums[group]);
+    }
+    merged->sums = sums;
+    return QD_OK;
+}
+
 qd_status qd_summary_merge(qd_arena *arena, const qd_calibrator_settings *settings, const qd_summary *earlier,
                            const qd_summary *later, qd_summary *out, qd_error *err)
 {
@@ -102,6 +131,8 @@ qd_status qd_summary_merge(qd_arena *arena, const qd_calibrator_settings *settin
     };
     if (merged.batches > 0)
         QD_TRY(merge_groups(arena, settings, earlier, later, &merged, err));
+    if (merged.batches > 0 && qd_keeps_sums(settings))
+        QD_TRY(merge_sums(arena, earlier, later, &merged, err));
     if (qd_keeps_histogram(settings))
         QD_TRY(qd_histogram_merge(arena, &earlier->histogram, &later->histogram, &merged.histogram, err));
     *out = merged;

@@ -5,6 +5,7 @@
 
 #include "core/calibrate/histogram.h"
 #include "core/calibrate/settings.h"
+#include "core/calibrate/sums.h"
 
 /* No count may exceed this, the largest up to which a double, and so any reader of JSON, holds every integer. */
 #define QD_MAX_COUNT ((INT64_C(1) << 53) - 1)
@@ -19,9 +20,10 @@ typedef struct qd_summary {
     /* A group that has seen no value has a min of +infinity and a max of -infinity. With moving averages, rounding
      * can leave min slightly above max. */
     const float *min, *max;
-    const float *peak;      /* For a moving average, each group's largest magnitude ever. Otherwise NULL. */
-    qd_histogram histogram; /* Empty unless the method keeps a histogram. */
-    size_t inputs;          /* If the method keeps moments, the length of the batches' rows. Otherwise 0. */
+    const float *peak;        /* For a moving average, each group's largest magnitude ever. Otherwise NULL. */
+    qd_histogram histogram;   /* Empty unless the method keeps a histogram. */
+    size_t inputs;            /* If the method keeps moments, the length of the batches' rows. Otherwise 0. */
+    const qd_exact_sum *sums; /* If the method keeps sums, that of each group's values. Otherwise NULL. */
 } qd_summary;
 
 static inline size_t qd_summary_groups(const qd_summary *summary)
@@ -39,6 +41,12 @@ bool qd_group_has_values(const qd_summary *summary, size_t group);
 
 /* The largest magnitude that the group has seen, or 0. */
 float qd_observed_amax(const qd_summary *summary, size_t group);
+
+/* The group's mean. The summary has sums, and has counted a value. */
+float qd_group_mean(const qd_summary *summary, size_t group);
+
+/* The same for all groups, in the shape of the channels. */
+qd_status qd_summary_means(qd_arena *arena, const qd_summary *summary, qd_tensor *out, qd_error *err);
 
 /* QD_NOT_FINITE or QD_UNUSABLE if `summary` shows values that `settings` refuse. `field` may be NULL. */
 qd_status qd_summary_check_values(const qd_calibrator_settings *settings, const qd_summary *summary, const char *field,

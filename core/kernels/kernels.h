@@ -21,6 +21,12 @@ enum {
     QD_BUCKET_SHIFT = 15,
     QD_BUCKETS = 1 << (32 - QD_BUCKET_SHIFT),
     QD_BUCKET_SLOTS = QD_BUCKETS + 64, /* The counting kernel uses the 64 extra counters as scratch space. */
+
+    /* A float's tier is the top 4 bits of its exponent. The floats of one tier differ so little in size that a double
+     * holds the sum of QD_MOST_TIER_TERMS of them exactly, in whatever order they are added. */
+    QD_TIER_SHIFT = 27,
+    QD_TIER_EXPONENTS = 16,
+    QD_MOST_TIER_TERMS = 1 << 14,
 };
 
 /* The arrays of one call of the gradient kernel. `first` and `second` get each element's terms of the two sums. */
@@ -74,8 +80,15 @@ struct qd_kernels {
     void (*pack)(unsigned bits, size_t n, const uint8_t *codes, uint8_t *packed);
     void (*unpack)(unsigned bits, bool is_signed, size_t n, const uint8_t *packed, uint8_t *codes);
 
-    /* Writes a 1 bit for each x > 0 and a 0 bit otherwise, starting at a byte's highest bit. Unused bits are 0. */
-    bool (*binarize)(size_t n, const float *x, uint8_t *bits);
+    /* Writes a 1 bit for each x[i] > thresholds[i] and a 0 bit otherwise, starting at a byte's highest bit. Unused bits
+     * are 0. If `thresholds` is NULL, all are 0. */
+    bool (*binarize)(size_t n, const float *x, const float *thresholds, uint8_t *bits);
+
+    /* Both take only finite values. The first returns a mask with bit b set if tier b has a value other than 0. The
+     * second sets sums[i] to the sum of those values of group `patch->group + i` that are in `tier`. A group has at
+     * most QD_MOST_TIER_TERMS values in the patch. */
+    uint32_t (*tiers)(size_t n, const float *x);
+    void (*tier_sums)(const qd_patch *patch, const float *x, unsigned tier, double *sums);
 
     /* Adds 1 to the bucket of each value that is not zero, and returns the number of zeros. NaN and infinities land in
      * the buckets of exponent 255. `counts` has QD_BUCKET_SLOTS entries; the caller empties them before they overflow.

@@ -5,57 +5,6 @@
 #include "core/convert.h"
 #include "core/schemes/block_pass.h"
 #include "core/schemes/range.h"
-#include "core/split.h"
-
-typedef struct sign_job {
-    const qd_kernels *kernels;
-    const qd_tensor *input;
-    size_t row_length; /* If rows fill whole bytes, the whole tensor counts as one row. */
-    uint8_t *bits;
-} sign_job;
-
-/* The index of the first of the eight elements whose bits share a byte with element `at`. */
-static size_t start_of_byte(const sign_job *job, size_t at)
-{
-    return at - at % job->row_length % 8;
-}
-
-static bool binarize_part(void *argument, size_t part, size_t first, size_t count)
-{
-    (void)part;
-    const sign_job *job = argument;
-    const size_t length = job->row_length, end = start_of_byte(job, first + count);
-    size_t at = start_of_byte(job, first), column = at % length;
-    uint8_t *bits = job->bits + at / length * qd_divide_up(length, 8) + column / 8;
-    float room[QD_TILE];
-    while (at < end) {
-        const size_t n = qd_min_size(QD_TILE, qd_min_size(length - column, end - at));
-        const float *x = qd_floats_at(job->kernels, job->input->element, job->input->data, at, n, room);
-        if (!job->kernels->binarize(n, x, bits))
-            return false;
-        bits += qd_divide_up(n, 8);
-        at += n;
-        column = column + n == length ? 0 : column + n;
-    }
-    return true;
-}
-
-/* Gives the same bytes as numpy.packbits(input > 0, axis=-1). */
-static qd_status binarize(const qd_context *context, const qd_tensor *input, qd_tensor *values, qd_error *err)
-{
-    QD_TRY(qd_shape_check(&input->shape, "input", err));
-    if (input->shape.rank == 0)
-        return qd_fail(err, QD_INVALID, "input", "is a scalar, and binary packs along the last axis; send a vector");
-    qd_shape shape = input->shape;
-    const size_t count = qd_tensor_count(input), width = shape.dims[shape.rank - 1];
-    shape.dims[shape.rank - 1] = qd_divide_up(width, 8);
-    uint8_t *bits = QD_TRY_NEW(qd_tensor_new(context->arena, QD_U8, &shape, values, err));
-
-    sign_job job = {context->kernels, input, width % 8 == 0 ? count : width, bits};
-    if (qd_run_split(context->workers, qd_split_into(count, QD_MOST_PARTS), binarize_part, &job) < count)
-        return qd_tensor_check_finite(context, input, "input", err);
-    return QD_OK;
-}
 
 static qd_status quantize(const qd_context *context, const qd_tensor *input, const qd_quant_format *format,
                           const qd_range *range, qd_quantize_options asked, qd_quantized *out, float *global_scale,
@@ -67,8 +16,8 @@ static qd_status quantize(const qd_context *context, const qd_tensor *input, con
     if (scheme->dtype.kind == QD_DTYPE_BINARY) {
         const char *field = "report";
         if (qd_range_first(range, &field) || asked.report)
-            return qd_fail(err, QD_INVALID, field, "binary keeps only x > 0, and has no scale; leave this out");
-        return binarize(context, input, &out->values, err);
+            return qd_fail(err, QD_INVALID, field, "binary keeps only x > threshold, and has no scale; leave this out");
+        return qd_binarize(context, input, NULL, &out->values, err);
     }
 
     unsigned packed_bits = 0;

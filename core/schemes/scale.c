@@ -153,14 +153,21 @@ qd_status qd_scaling_from_magnitudes(qd_arena *arena, const qd_quant_format *for
     return qd_scaling_from_scale(arena, format, groups, amax, NULL, out, err);
 }
 
+qd_status qd_check_derivable(const qd_scheme *scheme, qd_error *err)
+{
+    if (scheme->symmetric || !qd_dtype_is_float(scheme->dtype))
+        return QD_OK;
+    return qd_fail(err, QD_INVALID, "symmetric",
+                   "%s has no zero point to derive; leave this out, or choose an integer dtype",
+                   qd_dtype_name(scheme->dtype));
+}
+
 qd_status qd_scaling_for_format(qd_arena *arena, const qd_quant_format *format, size_t groups, const float *min,
                                 const float *max, qd_scaling *out, qd_error *err)
 {
     const qd_scheme *scheme = &format->scheme;
     const bool affine = !scheme->symmetric && !scheme->is_unsigned;
-    if (affine && qd_dtype_is_float(scheme->dtype))
-        return qd_fail(err, QD_INVALID, "symmetric", "%s has no zero point to derive; leave this out, or give a scale",
-                       qd_dtype_name(scheme->dtype));
+    QD_TRY(qd_check_derivable(scheme, err));
     const float middle = qd_symmetric_zero_point(scheme);
     const bool has_zero_point = affine || middle != 0;
     float *scale = QD_TRY_NEW(qd_arena_alloc(arena, groups, (has_zero_point ? 2 : 1) * sizeof(float), err));

@@ -27,6 +27,9 @@ static inline float qd_round_scale(qd_element element, float scale)
  * otherwise 0. */
 float qd_symmetric_zero_point(const qd_scheme *scheme);
 
+/* QD_INVALID for an asymmetric float dtype, which works with a given scale but with no range. */
+qd_status qd_check_derivable(const qd_scheme *scheme, qd_error *err);
+
 /* The arrays have one value for each group, and are in the arena or borrowed from the arguments. */
 typedef struct qd_scaling {
     qd_plan plan;

@@ -105,6 +105,7 @@ NUMBER(QD_CALIBRATE_PERCENTILE, 2);
 NUMBER(QD_CALIBRATE_ENTROPY, 3);
 NUMBER(QD_CALIBRATE_MSE, 4);
 NUMBER(QD_CALIBRATE_MOMENTS, 5);
+NUMBER(QD_CALIBRATE_MEAN, 6);
 
 STRUCT(qd_error, 1540, 0, {0});
 MEMBER(qd_error, status, 0, qd_status);
@@ -234,6 +235,9 @@ qd_status qd_dequantize_blocks(const qd_context *context, const qd_quantized *qu
 qd_status qd_fake_quantize_blocks(const qd_context *context, const qd_tensor *input, const qd_scheme *scheme,
                                   const qd_blocks *blocks, const qd_range *range, qd_report *report, qd_tensor *output,
                                   qd_error *err);
+qd_status qd_binarize(const qd_context *context, const qd_tensor *input, const qd_tensor *threshold, qd_tensor *bits,
+                      qd_error *err);
+qd_status qd_calibrator_mean(const qd_context *context, const qd_calibrator *calibrator, qd_tensor *out, qd_error *err);
 
 /* The functions from here on are in libquantd-solver. */
 qd_status qd_moments_new(size_t inputs, qd_moments **out, qd_error *err);

@@ -171,3 +171,34 @@ def test_a_bad_batch_is_refused_either_way_and_changes_nothing(client, batch, se
         session.calibrate({"good": [[1.0, 2.0]], "bad": batch}, reduce=reduce, **settings)
     assert refusal.value.status == status
     assert session.calibrators() == {}
+
+
+def test_a_mean_is_right_whether_or_not_a_batch_names_the_method(client):
+    x = np.random.default_rng(0).integers(-99, 99, (16, 40)).astype(np.float32)
+    session = fresh(client)
+    session.calibrate(x[:5], method="mean", axis=-1)
+    session.calibrate(x[5:9], axis=-1, key="once")
+    session.calibrate(x[5:9], axis=-1, key="once")
+    session.calibrate(x[9:])
+    mean = session.calibrator().mean
+    assert np.array_equal(mean, x.mean(0))
+    bits = np.packbits(x > mean, axis=-1)
+    assert np.array_equal(session.quantize(x, dtype="binary").values, bits)
+    assert np.array_equal(client.quantize(x, dtype="binary", threshold=mean).values, bits)
+
+
+def test_a_reduced_histogram_gives_the_sqnr_of_its_values(client):
+    x = np.random.default_rng(0).standard_normal(100_000).astype(np.float32)
+    session = fresh(client)
+    session.calibrate(x, method="mse")
+    session.calibrate(x, name="plain")
+    found = session.calibrators(dtype="int4")
+    measured = session.quantize(x, dtype="int4", report=True).report["sqnr_db"]
+    assert found["input"].sqnr_db == pytest.approx(measured, abs=0.05)
+    assert found["plain"].sqnr_db is None
+
+
+@pytest.mark.parametrize("dtype", ["float8_e5m2", ml_dtypes.float8_e4m3fn])
+def test_an_asymmetric_float_dtype_is_refused_with_the_first_batch(client, dtype):
+    with pytest.raises(Error, match="no zero point"):
+        fresh(client).calibrate([1.0, 2.0], dtype=dtype, symmetric=False)

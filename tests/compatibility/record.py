@@ -26,6 +26,7 @@ CALIBRATORS: dict[str, dict[str, Any]] = {
     "percentile": {"method": "percentile", "percentile": 90, "non_finite": "skip"},
     "entropy": {"method": "entropy", "convention": "pytorch_quantization"},
     "mse": {"method": "mse", "dtype": "float8_e4m3fn"},
+    "mean": {"method": "mean", "axis": -1},
 }
 
 WEIGHTS: dict[str, dict[str, Any]] = {

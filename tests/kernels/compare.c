@@ -214,7 +214,30 @@ static uint64_t run_unpack(const qd_kernels *kernels, const test_case *c, void *
 
 static uint64_t run_binarize(const qd_kernels *kernels, const test_case *c, void *out)
 {
-    return kernels->binarize(c->n, c->x, out);
+    return kernels->binarize(c->n, c->x, NULL, out);
+}
+
+static uint64_t run_binarize_above(const qd_kernels *kernels, const test_case *c, void *out)
+{
+    return kernels->binarize(c->n, c->x, c->g, out) && kernels->binarize(c->n, c->x, c->x, (uint8_t *)out + c->n);
+}
+
+static uint64_t run_tier_sums(const qd_kernels *kernels, const test_case *c, void *out)
+{
+    (void)out;
+    static double sums[QD_MOST_TIER_TERMS];
+    if (c->n > QD_MOST_TIER_TERMS || c->patch.length > QD_MOST_TIER_TERMS || !qd_kernels_scalar.all_finite(c->n, c->x))
+        return 0;
+    uint64_t digest = kernels->tiers(c->n, c->x);
+    for (unsigned tier = 0; tier < 256 / QD_TIER_EXPONENTS; tier++) {
+        kernels->tier_sums(&c->patch, c->x, tier, sums);
+        for (size_t i = 0; i < (c->patch.strided ? c->patch.length : c->patch.rows); i++) {
+            uint64_t bits = 0;
+            memcpy(&bits, sums + i, sizeof bits);
+            digest = (digest ^ digest >> 29 ^ bits) * 0x100000001b3U;
+        }
+    }
+    return digest << 1 | 1;
 }
 
 /* Reads and empties the bucket of each value. A count anywhere else is one that is missing from these. */
@@ -255,6 +278,8 @@ static const struct {
     {"pack", run_pack},
     {"unpack", run_unpack},
     {"binarize", run_binarize},
+    {"binarize, with thresholds", run_binarize_above},
+    {"tiers and tier_sums", run_tier_sums},
     {"count_buckets", run_count_buckets},
 };
 

@@ -1,9 +1,11 @@
 """The Python and shell of the README and the manual that need a model or a framework, run as they are written."""
 
+import json
 import shutil
 import subprocess
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import safetensors.torch
@@ -74,7 +76,7 @@ def test_the_page_on_the_client(capsys):
 def test_the_page_on_exports(given, daemon, tmp_path):
     import quantd.onnx
 
-    onnx_code, torch_code = blocks("docs/exports.md", "python")
+    onnx_code, _, torch_code = blocks("docs/exports.md", "python")
     session = quantd.Client().session("s")
     quantd.onnx.calibrate(session, "model.onnx", given["batches"])
     session.export_file("onnxruntime", "ranges.json")
@@ -85,6 +87,40 @@ def test_the_page_on_exports(given, daemon, tmp_path):
     (tmp_path / "amax.safetensors").write_bytes(daemon.get("/sessions/t/export", to="pytorch_quantization").ok().body)
     exec(torch_code, {"safetensors": safetensors, "model": given["model"]})
     assert given["model"][0].amax == 3
+
+
+def test_the_page_on_exports_keeps_a_tensor_that_was_left_out_in_float():
+    import quantd.onnx
+
+    torch.manual_seed(0)
+    layers = [layer for _ in range(3) for layer in (torch.nn.Conv2d(3, 3, 1), torch.nn.ReLU())][:-1]
+    given = {"model": torch.nn.Sequential(*layers).eval(), "loader": list(torch.randn(4, 1, 3, 8, 8))}
+    torch.onnx.export(given["model"], (given["loader"][0],), "model.onnx", input_names=["x"], dynamo=False)
+    session = quantd.Client().session("s")
+    quantd.onnx.calibrate(session, "model.onnx", given["loader"])
+    plain_code, excluding_code, _ = blocks("docs/exports.md", "python")
+
+    session.export_file("onnxruntime", "ranges.json", exclude="x")
+    with pytest.raises(ValueError, match="Quantization parameters are not specified"):
+        exec(plain_code, {"quantize_static": quantize_static})
+    for name in session.calibrators():
+        session.export_file("onnxruntime", "ranges.json", exclude=name)
+        exec(excluding_code, {"quantize_static": quantize_static, "json": json, "onnx": onnx})
+        nodes = [node for node in onnx.load("int8.onnx").graph.node if node.op_type.endswith("uantizeLinear")]
+        assert nodes and not any(name in (*node.input, *node.output) for node in nodes), name
+        [output] = onnxruntime.InferenceSession("int8.onnx").run(None, {"x": given["loader"][0].numpy()})
+        expected = given["model"](given["loader"][0]).detach().numpy()
+        assert np.abs(output - expected).max() < 0.1 * np.abs(expected).max(), name
+
+
+def test_the_page_on_embeddings():
+    vectors = np.random.default_rng(0).normal(1, 1, (50, 64)).astype(np.float32)
+    names = {"documents": vectors, "queries": vectors[:3]}
+    for code in blocks("docs/embeddings.md", "python"):
+        exec(code, names)
+    assert np.array_equal(names["bits"], np.packbits(vectors > vectors.mean(0, np.float64), axis=1))
+    assert names["nearest"][:, 0].tolist() == [0, 1, 2]
+    assert np.array_equal(names["best"][:, 0], (vectors[:3] @ vectors.T).argmax(1))
 
 
 def test_the_page_on_weights(tmp_path):

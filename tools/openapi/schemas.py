@@ -143,6 +143,15 @@ SCHEMAS: dict[str, Schema] = {
         name=STRING,
         percentile=NUMBER,
         averaging_constant=NUMBER,
+        sqnr_db=about(
+            nullable(NUMBER),
+            "For a histogram: an estimate for its values in this range; null if nothing is lost, or none can be made.",
+        ),
+        zeroed_share=about(
+            nullable(NUMBER),
+            "For a histogram: the share of its nonzero values that become 0; null if no estimate can be made.",
+        ),
+        mean=about(nullable(NUMBERS), "For method=mean: each channel's; null while the calibrator is empty."),
         **MOMENTS,
         amaxs=about(list_of(NUMBERS), "Each batch's amax, with track_amax."),
         histogram=about(

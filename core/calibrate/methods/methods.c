@@ -7,7 +7,8 @@
     ROW(QD_CALIBRATE_ENTROPY, "entropy", .keeps = QD_KEEPS_HISTOGRAM, .search = qd_entropy_threshold,                  \
         .needs_integer_codes = true)                                                                                   \
     ROW(QD_CALIBRATE_MSE, "mse", .keeps = QD_KEEPS_HISTOGRAM, .search = qd_mse_threshold)                              \
-    ROW(QD_CALIBRATE_MOMENTS, "moments", .keeps = QD_KEEPS_MOMENTS)
+    ROW(QD_CALIBRATE_MOMENTS, "moments", .keeps = QD_KEEPS_MOMENTS)                                                    \
+    ROW(QD_CALIBRATE_MEAN, "mean", .keeps = QD_KEEPS_SUMS)
 
 #define TRAITS(method, name, ...) [method] = {__VA_ARGS__},
 #define NAME(method, name, ...) [method] = (name),

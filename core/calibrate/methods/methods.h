@@ -38,6 +38,7 @@ typedef enum qd_statistic {
     QD_KEEPS_AVERAGE,   /* Moving averages of each batch's extremes. */
     QD_KEEPS_HISTOGRAM, /* The extremes and a histogram, both of the whole tensor. */
     QD_KEEPS_MOMENTS,   /* The whole tensor's extremes, and the matrix of core/solver/gram.h, which is stored apart. */
+    QD_KEEPS_SUMS,      /* The extremes and the exact sum of each channel. */
 } qd_statistic;
 
 typedef struct qd_method_traits {
@@ -59,6 +60,17 @@ static inline bool qd_keeps_histogram(const qd_calibrator_settings *settings)
 static inline bool qd_keeps_moments(const qd_calibrator_settings *settings)
 {
     return qd_methods[settings->method].keeps == QD_KEEPS_MOMENTS;
+}
+
+static inline bool qd_keeps_sums(const qd_calibrator_settings *settings)
+{
+    return qd_methods[settings->method].keeps == QD_KEEPS_SUMS;
+}
+
+/* Whether the method counts on every row having all of its values, so that none can be skipped. */
+static inline bool qd_needs_whole_rows(const qd_calibrator_settings *settings)
+{
+    return qd_keeps_moments(settings) || qd_keeps_sums(settings);
 }
 
 static inline bool qd_keeps_average(const qd_calibrator_settings *settings)

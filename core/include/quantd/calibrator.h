@@ -16,6 +16,7 @@ typedef enum qd_calibration_method {
     QD_CALIBRATE_ENTROPY,
     QD_CALIBRATE_MSE,
     QD_CALIBRATE_MOMENTS, /* Only the daemon takes this. A program uses the qd_moments of quantd/solver.h. */
+    QD_CALIBRATE_MEAN,    /* The range of `max`, and each channel's mean. It cannot skip values. */
 } qd_calibration_method;
 
 typedef struct qd_calibrator_settings {
@@ -49,6 +50,11 @@ QD_API qd_status qd_calibrator_merge(qd_calibrator *calibrator, const qd_calibra
  * value. */
 QD_API qd_status qd_calibrator_range(const qd_context *context, const qd_calibrator *calibrator, qd_range *out,
                                      qd_error *err);
+
+/* Sets `out` to each channel's mean, as float32 in the context's arena, to give to qd_binarize. QD_CONFLICT unless the
+ * method is QD_CALIBRATE_MEAN and the calibrator has seen a value. */
+QD_API qd_status qd_calibrator_mean(const qd_context *context, const qd_calibrator *calibrator, qd_tensor *out,
+                                    qd_error *err);
 
 QD_API void qd_calibrator_free(qd_calibrator *calibrator); /* Accepts NULL. */
 

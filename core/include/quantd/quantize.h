@@ -52,6 +52,11 @@ QD_API qd_status qd_quantize(const qd_context *context, const qd_tensor *input, 
                              const qd_range *range, const qd_quantize_options *options, qd_quantized *out,
                              qd_error *err);
 
+/* The `binary` dtype with a threshold: `bits` gets the uint8 bytes of numpy.packbits(input > threshold, axis=-1).
+ * `threshold` is one number, a vector as long as the input's last axis, or NULL for 0. */
+QD_API qd_status qd_binarize(const qd_context *context, const qd_tensor *input, const qd_tensor *threshold,
+                             qd_tensor *bits, qd_error *err);
+
 /* Takes what qd_quantize gave, or the same fields from elsewhere: `values`, `scale` and `zero_point` may have any
  * element type, `zero_point.data` may be NULL, and `shape` is read only if `packed`. For a float dtype, uint8 `values`
  * are bit patterns and wider ones are the numbers themselves. QD_UNUSABLE for a value that is no code of the dtype.

@@ -85,12 +85,12 @@ void qd_scalar_unpack(unsigned bits, bool is_signed, size_t n, const uint8_t *pa
     }
 }
 
-bool qd_scalar_binarize(size_t n, const float *x, uint8_t *bits)
+bool qd_scalar_binarize(size_t n, const float *x, const float *thresholds, uint8_t *bits)
 {
     for (size_t i = 0; i < n;) {
         unsigned byte = 0;
-        for (int bit = 7; bit >= 0 && i < n; bit--)
-            byte |= (unsigned)(x[i++] > 0) << bit;
+        for (int bit = 7; bit >= 0 && i < n; bit--, i++)
+            byte |= (unsigned)(x[i] > (thresholds ? thresholds[i] : 0)) << bit;
         *bits++ = (uint8_t)byte;
     }
     return qd_scalar_all_finite(n, x);

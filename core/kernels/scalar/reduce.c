@@ -90,3 +90,25 @@ size_t qd_scalar_count_buckets(size_t n, const float *x, uint32_t *counts)
     }
     return zeros;
 }
+
+static inline unsigned tier_of(float x)
+{
+    return qd_float_bits(fabsf(x)) >> QD_TIER_SHIFT;
+}
+
+uint32_t qd_scalar_tiers(size_t n, const float *x)
+{
+    uint32_t seen = 0;
+    for (size_t i = 0; i < n; i++)
+        seen |= (uint32_t)(x[i] != 0) << tier_of(x[i]);
+    return seen;
+}
+
+void qd_scalar_tier_sums(const qd_patch *patch, const float *x, unsigned tier, double *sums)
+{
+    for (size_t i = 0; i < (patch->strided ? patch->length : patch->rows); i++)
+        sums[i] = 0;
+    for (size_t row = 0; row < patch->rows; row++, x += patch->length)
+        for (size_t column = 0; column < patch->length; column++)
+            sums[patch->strided ? column : row] += tier_of(x[column]) == tier ? x[column] : 0;
+}

@@ -9,7 +9,7 @@
 void qd_scalar_widen(qd_element element, size_t n, const void *source, float *out);
 void qd_scalar_pack(unsigned bits, size_t n, const uint8_t *codes, uint8_t *packed);
 void qd_scalar_unpack(unsigned bits, bool is_signed, size_t n, const uint8_t *packed, uint8_t *codes);
-bool qd_scalar_binarize(size_t n, const float *x, uint8_t *bits);
+bool qd_scalar_binarize(size_t n, const float *x, const float *thresholds, uint8_t *bits);
 
 bool qd_scalar_all_finite(size_t n, const float *x);
 bool qd_scalar_range(const qd_patch *patch, const float *x, float *min, float *max);
@@ -17,6 +17,8 @@ size_t qd_scalar_range_skipping(const qd_patch *patch, const float *x, float *mi
 bool qd_scalar_magnitudes(size_t rows, size_t length, const float *x, float *amax);
 void qd_scalar_measure(size_t n, const float *x, const float *y, qd_report *report);
 size_t qd_scalar_count_buckets(size_t n, const float *x, uint32_t *counts);
+uint32_t qd_scalar_tiers(size_t n, const float *x);
+void qd_scalar_tier_sums(const qd_patch *patch, const float *x, unsigned tier, double *sums);
 
 bool qd_scalar_quantize(const qd_plan *plan, const qd_patch *patch, const float *x, void *codes);
 bool qd_scalar_dequantize(const qd_plan *plan, const qd_patch *patch, const void *codes, float *y);

@@ -18,6 +18,8 @@ const qd_kernels qd_kernels_scalar = {
     .pack = qd_scalar_pack,
     .unpack = qd_scalar_unpack,
     .binarize = qd_scalar_binarize,
+    .tiers = qd_scalar_tiers,
+    .tier_sums = qd_scalar_tier_sums,
     .count_buckets = qd_scalar_count_buckets,
     .matmul = qd_matmul_scalar,
 };

@@ -110,7 +110,7 @@ static void unpack(unsigned bits, bool is_signed, size_t n, const uint8_t *packe
     qd_scalar_unpack(bits, is_signed, n - at, packed + at * bits / 8, codes + at);
 }
 
-static bool binarize(size_t n, const float *x, uint8_t *bits)
+static bool binarize(size_t n, const float *x, const float *thresholds, uint8_t *bits)
 {
     ints alarm = {0};
     size_t at = 0;
@@ -121,14 +121,14 @@ static bool binarize(size_t n, const float *x, uint8_t *bits)
         watch(&alarm, v);
         uint32_t word = 0;
         EACH (i)
-            word |= mask_bits(v[i] > 0) << (i * LANES);
+            word |= mask_bits(v[i] > (thresholds ? load(thresholds + at + i * LANES) : broadcast(0))) << (i * LANES);
         /* The first element belongs in a byte's highest bit, so the bits of each byte are reversed. */
         word = (word & 0x55555555) << 1 | (word >> 1 & 0x55555555);
         word = (word & 0x33333333) << 2 | (word >> 2 & 0x33333333);
         word = (word & 0x0f0f0f0f) << 4 | (word >> 4 & 0x0f0f0f0f);
         memcpy(bits + at / 8, &word, sizeof word);
     }
-    return qd_scalar_binarize(n - at, x + at, bits + at / 8) && is_silent(alarm);
+    return qd_scalar_binarize(n - at, x + at, thresholds ? thresholds + at : NULL, bits + at / 8) && is_silent(alarm);
 }
 
 #endif

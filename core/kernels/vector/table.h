@@ -5,6 +5,7 @@
 #include "core/kernels/vector/plan.h"
 #include "core/kernels/vector/reduce.h"
 #include "core/kernels/vector/search.h"
+#include "core/kernels/vector/tiers.h"
 
 #define QD_VECTOR_TABLE(table_name, own_quantize, own_matmul)                                                          \
     {                                                                                                                  \
@@ -12,7 +13,8 @@
         .range_skipping = range_skipping, .magnitudes = magnitudes, .block_scales = qd_block_scales_loop,              \
         .block_factors = qd_block_factors_loop, .quantize = (own_quantize), .dequantize = dequantize,                  \
         .fake_quantize = fake_quantize, .gradient = gradient, .measure = measure, .weighted_errors = weighted_errors,  \
-        .pack = pack, .unpack = unpack, .binarize = binarize, .count_buckets = count_buckets, .matmul = (own_matmul)   \
+        .pack = pack, .unpack = unpack, .binarize = binarize, .tiers = tiers, .tier_sums = tier_sums,                  \
+        .count_buckets = count_buckets, .matmul = (own_matmul)                                                         \
     }
 
 #endif

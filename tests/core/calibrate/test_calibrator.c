@@ -103,3 +103,26 @@ Test(calibrator, averages_merge_only_into_nothing)
     qd_calibrator_free(copy);
     qd_calibrator_free(other);
 }
+
+Test(calibrator, its_mean_is_a_threshold_for_bits)
+{
+    const qd_calibrator_settings settings = settings_for(QD_CALIBRATE_MEAN), plain = settings_for(QD_CALIBRATE_MAX);
+    qd_calibrator *calibrator = make(&settings), *other = make(&settings), *without_mean = make(&plain);
+    qd_tensor mean, bits;
+    cr_assert_eq(qd_calibrator_mean(&context, calibrator, &mean, &err), QD_CONFLICT);
+    MUST(collect(without_mean, 1, (float[]){1}));
+    cr_assert_eq(qd_calibrator_mean(&context, without_mean, &mean, &err), QD_CONFLICT);
+
+    MUST(collect(calibrator, 2, (float[]){1e30F, 5}));
+    MUST(collect(other, 2, (float[]){3, -1e30F}));
+    MUST(qd_calibrator_merge(calibrator, other, &err));
+    MUST(qd_calibrator_mean(&context, calibrator, &mean, &err));
+    qd_calibrator_free(calibrator);
+    qd_calibrator_free(other);
+    qd_calibrator_free(without_mean);
+    cr_assert_eq(element(&mean, 0), 2);
+
+    const qd_tensor input = vector(4, (float[]){3, 2, 1, 4});
+    MUST(qd_binarize(&context, &input, &mean, &bits, &err));
+    cr_assert_eq(*(const uint8_t *)bits.data, 0x90);
+}

@@ -69,7 +69,7 @@ Test(stored, cut_bytes_and_later_formats_are_refused)
         cr_assert_eq(decode((qd_bytes){header.data, size}, state, &read), QD_INTERNAL);
     for (size_t size = 0; size < state.size; size++)
         cr_assert_eq(decode(header, (qd_bytes){state.data, size}, &read), QD_INTERNAL);
-    cr_assert_eq(decode((qd_bytes){(const uint8_t[]){3}, 1}, state, &read), QD_CONFLICT);
+    cr_assert_eq(decode((qd_bytes){(const uint8_t[]){4}, 1}, state, &read), QD_CONFLICT);
 }
 
 Test(stored, what_a_newer_release_has_appended_is_not_called_damaged)

@@ -178,3 +178,25 @@ def test_pages(start_daemon):
     assert pages == ["abc", "def"]
     daemon.get("/sessions", limit=0).refused(400, "limit")
     daemon.get("/sessions", limit=10001).refused(400, "limit")
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2", "float4_e2m1fn"])
+def test_an_asymmetric_float_dtype_is_refused_before_anything_is_stored(quantd, session, dtype):
+    scheme = {"dtype": dtype, "symmetric": False}
+    for reply in (
+        quantd.put(f"/sessions/{session}/calibrators/x", **scheme),
+        quantd.post("/calibrate", [1], session=session, **scheme),
+        quantd.post("/calibrate", np.ones(1000), session=session, **scheme),
+        quantd.put(f"/sessions/{session}/weights/w", [[1]], **scheme),
+    ):
+        reply.refused(400, "symmetric", "leave this out")
+    quantd.get(f"/sessions/{session}").refused(404)
+
+
+def test_an_asymmetric_float_calibrator_from_a_state_file_is_read_as_symmetric(quantd, session):
+    settings = {"method": "mse", "dtype": "float8_e4m3fn", "symmetric": False}
+    quantd.post(f"/sessions/{session}/merge", reduced(np.float32([-448, 448]), settings)).ok()
+    found = quantd.get(f"/sessions/{session}/calibrators").json()["calibrators"]["input"]
+    assert (found["symmetric"], found["scale"]) == (True, 1)
+    quantd.get(f"/sessions/{session}/export", to="onnxruntime").ok()
+    quantd.get(f"/sessions/{session}/calibrators", symmetric=False).refused(400, "no zero point")

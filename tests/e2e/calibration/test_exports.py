@@ -153,3 +153,10 @@ def test_wrong_parameters(quantd, session):
     export(quantd, session, "tensorrt", model_dtype="float16").refused(400, "model_dtype")
     export(quantd, session, "onnxruntime", trt_version=8601).refused(400, "trt_version")
     export(quantd, session, "compressed-tensors", include="*").refused(400, "include")
+
+
+def test_onnxruntimes_file_names_the_tensors_that_were_left_out(quantd, session):
+    quantd.post("/calibrate", {"tensors": {"a": [1], "b": [2], "c": [3]}}, session=session).ok()
+    assert "left_out" not in export(quantd, session, "onnxruntime").json()
+    file = export(quantd, session, "onnxruntime", include="a,b", exclude="a").json()
+    assert (list(file["data"]), file["left_out"]) == (["b"], ["a", "c"])

@@ -127,7 +127,7 @@ REFUSALS = {
     "json": (b"{}", 400, "state file"),
     "no body": (b"", 400, "state file"),
     "cut off": (changed()[:-1], 400, "bytes"),
-    "later version": (changed(version="3"), 400, "version"),
+    "later version": (changed(version="4"), 400, "version"),
     "no manifest": (changed(manifest=None), 400, "manifest"),
     "empty manifest": (state_file([]), 400, "manifest"),
     "manifest not json": (changed(manifest=b'[{"name": '), 400, "manifest"),

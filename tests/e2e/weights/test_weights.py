@@ -122,6 +122,7 @@ def test_list_replace_and_delete(quantd, session):
         ([[], []], {}, 400, ["no elements"]),
         ([[1.0]], {"axis": 2}, 400, ["axis"]),
         ([[1.0]], {"dtype": "binary"}, 400, ["binary"]),
+        ([[1.0]], {"dtype": "float8_e5m2", "activations": "per_token"}, 400, ["activations", "float8_e4m3fn"]),
         ([[1.0]], {"method": "entropy"}, 400, ["mse"]),
         ([[1.0]], {"exclude": "*"}, 400, ["checkpoint"]),
         ({"tensors": {"a": [[1.0]], "b": [[1.0]]}}, {}, 400, ["2 tensors", "checkpoint"]),

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from . import _tensors
 from ._http import Transport
 from ._session import Session
-from ._types import Call, Floats, Quantized, SchemeAndRange, Tensor, read_quantized
+from ._types import Call, Floats, Quantized, QuantizeOptions, SchemeAndRange, Tensor, read_quantized
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -70,7 +70,7 @@ class Client:
         return _tensors.exchange(self._transport, "POST", path, fields, key)
 
     def quantize(
-        self, tensor: Tensor, /, *, report: bool = False, packed: bool = False, **options: Unpack[SchemeAndRange]
+        self, tensor: Tensor, /, *, report: bool = False, packed: bool = False, **options: Unpack[QuantizeOptions]
     ) -> Quantized:
         """Quantizes with the range in `options`, or else the tensor's own."""
         flags = {"report": report or None, "packed": packed or None}

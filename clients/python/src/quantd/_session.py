@@ -122,9 +122,9 @@ class Session:
         path = self._path("calibrators", name)
         return read_calibration(self._transport.read(path, histogram=histogram or None, **question))
 
-    def calibrators(self) -> dict[str, Calibration]:
-        """Every calibrator of the session, by name, without its `amaxs`."""
-        reply = self._transport.read(self._path("calibrators"))
+    def calibrators(self, **question: Unpack[Question]) -> dict[str, Calibration]:
+        """Every calibrator of the session, by name, without its `amaxs`. `question` is as for `calibrator`."""
+        reply = self._transport.read(self._path("calibrators"), **question)
         return {name: read_calibration(fields) for name, fields in reply["calibrators"].items()}
 
     def delete_calibrator(self, name: str) -> None:
@@ -148,7 +148,10 @@ class Session:
         packed: bool = False,
         **scheme: Unpack[Scheme],
     ) -> Quantized:
-        """Quantizes with a calibrator's range and, unless `scheme` says otherwise, its scheme."""
+        """Quantizes with a calibrator's range and, unless `scheme` says otherwise, its scheme.
+
+        With `dtype="binary"`, the threshold is the mean that a calibrator of the method "mean" keeps.
+        """
         fields = {"session": self.id, "name": name, "report": report or None, "packed": packed or None, **scheme}
         return read_quantized(self.client.call("/quantize", input=_tensors.as_tensor(tensor), **fields))
 

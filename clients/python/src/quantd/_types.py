@@ -37,6 +37,10 @@ class SchemeAndRange(Format, total=False):
     max: Tensor | None
 
 
+class QuantizeOptions(SchemeAndRange, total=False):
+    threshold: Tensor | None  # For `binary`: one number, or one for each index of the last axis.
+
+
 class Question(Scheme, total=False):
     """The settings that can be changed when a calibrator is read, to get another range from the same data."""
 
@@ -110,6 +114,10 @@ class Calibration(Observed):
     frozen: bool
     histogram: dict[str, Any] | None  # If asked for: `zeros`, and the `low`, `high` and `counts` of its buckets.
     settings: dict[str, Any]
+    # These two are estimates, which only a histogram gives. `sqnr_db` is None too if its range loses nothing.
+    sqnr_db: float | None = field(default=None, kw_only=True)
+    zeroed_share: float | None = field(default=None, kw_only=True)  # Of the nonzero values, those that become 0.
+    mean: Floats | None = field(default=None, kw_only=True)  # Only for method="mean".
 
 
 def _floats(numbers: Any) -> Floats | None:
@@ -146,4 +154,7 @@ def read_calibration(reply: Mapping[str, Any]) -> Calibration:
         frozen=reply["frozen"],
         histogram=reply.get("histogram"),
         settings={name: value for name, value in reply.items() if name in Settings.__optional_keys__},
+        sqnr_db=reply.get("sqnr_db"),
+        zeroed_share=reply.get("zeroed_share"),
+        mean=_floats(reply.get("mean")),
     )
