@@ -8,6 +8,11 @@ function schemeText({ dtype, axis, block_size, symmetric }) {
   return `${dtype}, ${groups}${symmetric ? "" : ", asymmetric"}`;
 }
 
+// The daemon gives a null SQNR both where nothing is lost and where it cannot tell. Only the first has a zeroed share.
+const hasEstimate = ({ zeroed_share }) => typeof zeroed_share === "number";
+const sqnrText = (calibrator) => (hasEstimate(calibrator) ? decibels(calibrator.sqnr_db) : "–");
+const zeroedText = (calibrator) => (hasEstimate(calibrator) ? percent(calibrator.zeroed_share) : "–");
+
 // Estimates the share of values beyond ±amax, assuming that the values in each bucket are spread evenly.
 function clippedShare({ histogram: { low, high, counts }, count, observed_amax }, amax) {
   const clipped = counts.reduce((sum, inBucket, i) => {
@@ -24,7 +29,7 @@ async function histogramCard(path) {
   const isInteger = calibrator.dtype.includes("int");
   const methods = ["max", ...HISTOGRAM_METHODS].filter((method) => isInteger || method !== "entropy");
   const thresholds = await Promise.all(methods.map((method) => getJson(path, { method })));
-  const rows = thresholds.map(({ method, percentile, amax, scale }) => [
+  const rows = thresholds.map(({ method, percentile, amax, scale, ...loss }) => [
     html(
       "span",
       { class: `key ${method}` },
@@ -34,11 +39,13 @@ async function histogramCard(path) {
     decimal(amax),
     decimal(scale),
     percent(clippedShare(calibrator, amax)),
+    sqnrText(loss),
+    zeroedText(loss),
   ]);
   return card(
     "Values, and where each method cuts them",
     histogramChart(calibrator, thresholds),
-    table(["Method", "Threshold", minor("Scale"), "Clipped"], rows),
+    table(["Method", "Threshold", minor("Scale"), "Clipped", "SQNR", minor("Zeroed")], rows),
   );
 }
 

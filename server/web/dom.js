@@ -60,7 +60,8 @@ function table(headings, rows) {
 }
 
 // A card with a table of [name, item] pairs, which the user can filter by name. It shows 100 rows, and more on request.
-function longTable(title, headings, pairs, cellsOf) {
+// `controls` are more inputs for its top row, and `arrange` filters and sorts the pairs as those say.
+function longTable(title, headings, pairs, cellsOf, { controls = [], arrange = (all) => all } = {}) {
   const step = 100;
   let shown = step;
   const holder = html("div");
@@ -69,14 +70,14 @@ function longTable(title, headings, pairs, cellsOf) {
   const more = html("button", { click: () => show(shown + 5 * step) }, "Show more");
   function show(count) {
     shown = count;
-    const matches = pairs.filter(([name]) => name.toLowerCase().includes(filter.value.toLowerCase()));
+    const matches = arrange(pairs).filter(([name]) => name.toLowerCase().includes(filter.value.toLowerCase()));
     holder.replaceChildren(table(headings, matches.slice(0, shown).map(cellsOf)));
     tally.textContent = `${whole(Math.min(shown, matches.length))} of ${whole(matches.length)}`;
     more.hidden = matches.length <= shown;
   }
-  filter.addEventListener("input", () => show(step));
+  for (const control of [filter, ...controls]) control.addEventListener("input", () => show(step));
   show(step);
-  return card("", html("div", { class: "row" }, html("h2", {}, title), tally, filter), holder, more);
+  return card("", html("div", { class: "row" }, html("h2", {}, title), tally, controls, filter), holder, more);
 }
 
 // navigator.clipboard exists only on https and localhost. Elsewhere the text is selected in a temporary field and copied.

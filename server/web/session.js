@@ -12,33 +12,69 @@ const WEIGHT_EXPORTS = [
   ["Its config", { to: "compressed-tensors", file: "config" }, "quantization_config.json"],
 ];
 
-function exportCard(session, exports) {
+const EXCLUDE_NODES =
+  "The file's left_out lists the tensors without a range. Give quantize_static the nodes that read or write them, as nodes_to_exclude.";
+
+// Each name is escaped, so that one with * or [ in it matches only itself.
+const globsFor = (names) => JSON.stringify([...names].map((name) => name.replace(/[*?[\\]/g, "\\$&")));
+
+function exportCard(session, exports, leftOut) {
   const outcome = html("div");
   const buttons = exports.map(([label, query, fileName]) => {
-    const path = address(["sessions", session, "export"], query);
-    const click = () =>
+    const click = () => {
+      const excludes = leftOut.size > 0 && query.to !== "compressed-tensors";
+      const path = address(["sessions", session, "export"], excludes ? { ...query, exclude: globsFor(leftOut) } : query);
+      const notes = excludes && query.to === "onnxruntime" ? [muted(EXCLUDE_NODES)] : [];
       download(path, fileName).then(
-        () => outcome.replaceChildren(command(curlLine(path, "-o", fileName))),
+        () => outcome.replaceChildren(command(curlLine(path, "-o", fileName)), ...notes),
         (error) => outcome.replaceChildren(problem(error.message)),
       );
+    };
     return html("button", { click }, label);
   });
   outcome.append(muted("Each file loads unchanged in the tool that it is for."));
   return card("", html("div", { class: "row" }, html("h2", {}, "Export"), buttons), outcome);
 }
 
-function calibratorsCard(session, calibrators) {
+// Unticking a calibrator adds its name to `leftOut`.
+function exportBox(name, leftOut) {
+  const change = ({ target }) => (target.checked ? leftOut.delete(name) : leftOut.add(name));
+  const box = html("input", { type: "checkbox", "aria-label": `Export ${name}`, change });
+  box.checked = !leftOut.has(name);
+  return box;
+}
+
+function sqnrControls() {
+  const worstFirst = html("input", { type: "checkbox" });
+  const limit = html("input", { type: "number", step: "any", placeholder: "SQNR below, dB", "aria-label": "SQNR below" });
+  const sqnrOf = ([, { sqnr_db }]) => sqnr_db ?? Number.MAX_VALUE;
+  const arrange = (pairs) => {
+    const kept = pairs.filter((pair) => limit.value === "" || sqnrOf(pair) < Number(limit.value));
+    return worstFirst.checked ? kept.sort((a, b) => sqnrOf(a) - sqnrOf(b)) : kept;
+  };
+  return { controls: [html("label", {}, worstFirst, " Lowest SQNR first"), limit], arrange };
+}
+
+function calibratorsCard(session, calibrators, leftOut) {
   const amaxOf = ({ amax }) => (amax === null ? null : largest(flattened(amax)));
   const widest = largest(calibrators.map(([, calibrator]) => amaxOf(calibrator)));
-  const headings = ["Name", minor("Method"), minor("Scheme"), minor("Batches"), "amax", ""];
-  return longTable("Calibrators", headings, calibrators, ([name, item]) => [
+  const hasSqnr = calibrators.some(([, calibrator]) => hasEstimate(calibrator));
+  const lossHeadings = hasSqnr ? ["SQNR", minor("Zeroed")] : [];
+  const headings = ["Name", minor("Method"), minor("Scheme"), minor("Batches"), "amax", minor(""), ...lossHeadings, "Export"];
+  const cellsOf = ([name, item]) => [
     html("a", { href: `#/${address(["sessions", session, "calibrators", name])}` }, name),
     item.method,
     schemeText(item),
     whole(item.batches),
     decimal(amaxOf(item)),
     bar(amaxOf(item) / widest),
-  ]);
+    ...(hasSqnr ? [sqnrText(item), zeroedText(item)] : []),
+    exportBox(name, leftOut),
+  ];
+  const section = longTable("Calibrators", headings, calibrators, cellsOf, hasSqnr ? sqnrControls() : {});
+  if (hasSqnr)
+    section.append(muted("A mask or a huge outlier can have a high SQNR while every other value is lost. Zeroed shows that."));
+  return section;
 }
 
 function weightCards({ weights, original_bytes, stored_bytes, compression_ratio }) {
@@ -86,10 +122,11 @@ async function sessionView(session) {
   const when = (time) => new Date(time).toLocaleString();
   const expiry = about.expires_at ? `expires ${when(about.expires_at)}` : "never expires";
   const exports = [...(calibrators.length > 0 ? CALIBRATOR_EXPORTS : []), ...(hasWeights ? WEIGHT_EXPORTS : [])];
+  const leftOut = new Set();
   return [
     html("div", {}, html("h1", {}, session), muted(`Made ${when(about.created_at)} · ${expiry}`)),
-    exports.length > 0 ? exportCard(session, exports) : startCard("This session is empty", session),
-    calibrators.length > 0 && calibratorsCard(session, calibrators),
+    exports.length > 0 ? exportCard(session, exports, leftOut) : startCard("This session is empty", session),
+    calibrators.length > 0 && calibratorsCard(session, calibrators, leftOut),
     ...(hasWeights ? weightCards(store) : []),
   ];
 }

@@ -1,5 +1,6 @@
 """The page at /, in a real Chromium. With PAGE_SHOTS=folder, it also saves what it sees."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -86,10 +87,10 @@ def test_a_calibrated_session(page, daemon):
     page.goto(daemon.url)
 
     page.get_by_role("link", name="layer.3/mlp").press("Enter")
-    _, threshold, _, clipped = cells(page.get_by_role("row", name="percentile 99.99"))
+    _, threshold, _, clipped, *_ = cells(page.get_by_role("row", name="percentile 99.99"))
     assert float(threshold) == pytest.approx(np.percentile(np.abs(ACTIVATIONS), 99.99), rel=0.003)
     assert float(clipped.rstrip("%")) == pytest.approx(0.01, rel=0.1)
-    _, threshold, _, clipped = cells(page.get_by_role("row", name="entropy"))
+    _, threshold, _, clipped, *_ = cells(page.get_by_role("row", name="entropy"))
     assert float(clipped.rstrip("%")) == pytest.approx(100 * (np.abs(ACTIVATIONS) > float(threshold)).mean(), rel=0.15)
     expect(page.locator(".threshold")).to_have_count(8)
     expect(page.get_by_role("img", name="each batch")).to_be_visible()
@@ -108,6 +109,32 @@ def test_a_calibrated_session(page, daemon):
     page.get_by_role("link", name="layer.3/attention").click()
     expect(page.get_by_role("img", name="each channel")).to_be_visible()
     check_both_widths(page, "channels")
+
+
+def test_calibrators_are_sorted_and_filtered_by_sqnr_and_left_out_of_an_export(page, daemon):
+    x = ACTIVATIONS[0]
+    for name, dtype in {"a0": "int8", "a[0],*": "int4", "fine": "int12"}.items():
+        daemon.post("/calibrate", x, session="s", name=name, method="percentile", percentile=100, dtype=dtype).ok()
+    daemon.post("/calibrate", x, session="s", name="extremes").ok()
+    page.goto(daemon.url)
+    names = page.locator("td:first-child")
+    expect(names).to_have_text(["a0", "a[0],*", "extremes", "fine"])
+    measured = daemon.post("/quantize", x.tolist(), report=True).json()["report"]["sqnr_db"]
+    assert float(cells(page.get_by_role("row", name="a0"))[6].removesuffix(" dB")) == pytest.approx(measured, abs=0.2)
+
+    page.get_by_label("Export a[0],*").uncheck()
+    page.get_by_label("Lowest SQNR first").check()
+    expect(names).to_have_text(["a[0],*", "a0", "fine", "extremes"])
+    check_both_widths(page, "sqnr")
+    page.get_by_label("SQNR below").fill("45")
+    expect(names).to_have_text(["a[0],*", "a0"])
+    expect(page.get_by_label("Export a[0],*")).not_to_be_checked()
+
+    with page.expect_download() as download:
+        page.get_by_role("button", name="ONNX Runtime").click()
+    file = json.loads(Path(download.value.path()).read_text())
+    assert (list(file["data"]), file["left_out"]) == (["a0", "extremes", "fine"], ["a[0],*"])
+    expect(page.get_by_text("nodes_to_exclude")).to_be_visible()
 
 
 def test_weights_are_ranked_by_error(page, daemon):
