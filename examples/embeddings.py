@@ -1,6 +1,6 @@
-"""An indexer and a query service share one frozen range per dimension. Prints what quantizing costs in recall.
+"""An indexer and a query service share one frozen calibration, and search FAISS indexes of int8 and of binary codes.
 
-The sentences are those of Python's language reference, and the model is all-MiniLM-L6-v2.
+Prints what each costs in recall. The sentences are those of Python's language reference.
 """
 
 from __future__ import annotations
@@ -8,76 +8,92 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
+import faiss
 import numpy as np
-import onnxruntime
 import quantd
 import samples
+import torch
 from numpy.typing import NDArray
+from transformers import AutoModel, AutoTokenizer
 
-NAME = "embedding"
 TOP = 10
 BATCH = 16
+# What each model expects before a text.
+PREFIXES = {"sentence-transformers/all-MiniLM-L6-v2": "", "intfloat/e5-small-v2": "query: "}
 
 
-def embed(texts: list[str]) -> NDArray[np.float32]:
-    model = onnxruntime.InferenceSession(str(samples.minilm()), providers=["CPUExecutionProvider"])
-    vectors = np.empty((len(texts), 384), np.float32)
+def embed(model_name: str, texts: list[str]) -> NDArray[np.float32]:
+    tokenizer, model = AutoTokenizer.from_pretrained(model_name), AutoModel.from_pretrained(model_name)
+    vectors = np.empty((len(texts), model.config.hidden_size), np.float32)
     by_length = np.argsort([len(text) for text in texts])  # Which keeps padding short.
     for start in range(0, len(texts), BATCH):
         rows = by_length[start : start + BATCH]
-        batch = samples.tokenize([texts[row] for row in rows])
-        vectors[rows] = (model.run(None, batch)[0] * batch["attention_mask"][..., None]).sum(axis=1)
+        batch = tokenizer([PREFIXES[model_name] + texts[row] for row in rows], padding=True, return_tensors="pt")
+        with torch.no_grad():
+            vectors[rows] = (model(**batch)[0] * batch["attention_mask"][..., None]).sum(1).numpy()
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
     return vectors
 
 
-def build_index(session_id: str, documents: NDArray[np.float32]) -> dict[str, NDArray[Any]]:
-    """The indexer: calibrates on the first half of the documents, freezes the range, and quantizes them all."""
+def calibrate(session: quantd.Session, sample: NDArray[np.float32]) -> None:
+    # An index multiplies the codes as they are. That ranks as the floats do only with one scale and no zero point.
+    session.calibrate(sample, name="range", dtype="int8")
+    # A dimension whose sign hardly ever changes wastes its bit, unless it is compared with its own mean.
+    session.calibrate(sample, name="mean", method="mean", axis=-1)
+    # This one is here only to show what a scale and a zero point for each dimension would cost.
+    session.calibrate(sample, name="dimensions", dtype="int8", axis=-1, symmetric=False)
+    session.freeze()
+
+
+def encode(session_id: str, vectors: NDArray[np.float32]) -> dict[str, NDArray[Any]]:
+    """Documents and queries get the same codes in any process that knows the session's id."""
     session = quantd.Client().session(session_id)
-    session.calibrate(documents[: len(documents) // 2], name=NAME, axis=1, dtype="int8", symmetric=False)
-    session.freeze(NAME)
     return {
-        "int8": session.quantize(documents, name=NAME).values,
-        "binary": session.client.quantize(documents, dtype="binary").values,
+        "int8, one scale": session.quantize(vectors, name="range").values,
+        "int8, a range for each dimension": session.quantize(vectors, name="dimensions").values,
+        "binary, above the mean": session.quantize(vectors, name="mean", dtype="binary").values,
+        "binary, above 0": session.client.quantize(vectors, dtype="binary").values,
     }
 
 
-def search(session_id: str, index: dict[str, NDArray[Any]], queries: NDArray[np.float32]) -> dict[str, NDArray[Any]]:
-    """The query service: knows only the session's id and the codes. Scores each document for each query."""
-    session = quantd.Client().session(session_id)
-    coded = session.quantize(queries, name=NAME)
-    assert coded.scale is not None and coded.zero_point is not None
-    # Both sides have the same scale and zero point, so a dot product is a weighted one of the codes.
-    zero = coded.zero_point.astype(np.float32)
-    int8 = ((coded.values - zero) * coded.scale**2) @ (index["int8"] - zero).T
-
-    bits = session.client.quantize(queries, dtype="binary").values
-    hamming = np.stack([np.unpackbits(row ^ index["binary"], axis=1).sum(axis=1, dtype=int) for row in bits])
-    return {"int8": int8, "binary": -hamming}
-
-
-def best(scores: NDArray[Any]) -> NDArray[np.intp]:
-    return np.argsort(-scores, axis=1, kind="stable")[:, :TOP]
+def search(documents: NDArray[Any], queries: NDArray[Any]) -> NDArray[np.int64]:
+    """Each query's best documents: by Hamming distance for packed bits, and otherwise by the plain dot product."""
+    width = documents.shape[1]
+    if documents.dtype == np.uint8:
+        index = faiss.IndexBinaryFlat(8 * width)
+    elif documents.dtype == np.int8:
+        # This index is given codes as floats, and stores each unchanged in one byte.
+        kind = faiss.ScalarQuantizer.QT_8bit_direct_signed
+        index = faiss.IndexScalarQuantizer(width, kind, faiss.METRIC_INNER_PRODUCT)
+    else:
+        index = faiss.IndexFlatIP(width)
+    index.add(documents)
+    found: NDArray[np.int64] = index.search(queries, TOP)[1]
+    return found
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", choices=PREFIXES, default=next(iter(PREFIXES)))
     parser.add_argument("--sentences", type=int, help="how many to use, a tenth of them as queries (default: all)")
-    vectors = embed(samples.sentences()[: parser.parse_args().sentences])
+    options = parser.parse_args()
+    vectors = embed(options.model, samples.sentences()[: options.sentences])
     queries, documents = np.split(vectors, [len(vectors) // 10])
     print(f"{len(documents)} documents, {len(queries)} queries, {vectors[0].nbytes} bytes a vector as float32")
 
     session = quantd.Client().create_session()
-    index = build_index(session.id, documents)
+    calibrate(session, documents[: len(documents) // 2])
     try:
-        session.calibrate(queries, name=NAME, axis=1)
+        session.calibrate(queries, name="range")
     except quantd.Error as error:
         print(f"a stray batch cannot move the index's range: {error}")
 
-    truth = best(queries @ documents.T)
-    for kind, scores in search(session.id, index, queries).items():
-        recall = np.mean([np.isin(found, wanted).mean() for found, wanted in zip(best(scores), truth, strict=True)])
-        print(f"{kind}: recall@{TOP} {recall:.3f}, {index[kind][0].nbytes} bytes a vector")
+    truth = search(documents, queries)
+    query_codes = encode(session.id, queries)
+    for kind, codes in encode(session.id, documents).items():
+        found = search(codes, query_codes[kind])
+        recall = np.mean([np.isin(best, wanted).mean() for best, wanted in zip(found, truth, strict=True)])
+        print(f"{kind}: recall@{TOP} {recall:.3f}, {codes[0].nbytes} bytes a vector")
     session.delete()
 
 
