@@ -65,6 +65,12 @@ def test_the_pages_that_write_an_onnx_model(page, given):
     check_int8_model(given)
 
 
+def test_the_page_on_pytorch(given):
+    for code in blocks("docs/pytorch.md", "python"):
+        exec(code, given)
+    assert 0 < given["quantized"].quantd_report["relative_error"] < 0.05
+
+
 def test_the_page_on_the_client(capsys):
     names = {}
     for code in blocks("docs/python.md", "python"):

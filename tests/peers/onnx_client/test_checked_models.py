@@ -42,6 +42,13 @@ def test_a_ruined_model_is_a_warning_that_names_the_layer(quantize, source, outp
     assert report["relative_error"] > 0.3 and output.exists()
 
 
+def test_an_offset_in_the_logits_does_not_hide_their_ruin(quantize, source):
+    nodes = [node("MatMul", ["x", "w"], ["h"]), node("Add", ["h", "offset"], ["y"])]
+    body = graph(nodes, matrices("w") | {"offset": np.full(64, 500, np.float32)}, feeds()[0])
+    with pytest.warns(UserWarning, match="as softmax does"):
+        assert quantize(save(source, body), feeds(), **UNSIGNED)["relative_error"] < 0.01
+
+
 @pytest.mark.parametrize("is_constant", [False, True])
 def test_every_advice_for_an_infinite_mask_can_be_followed(quantize, source, output, is_constant):
     model, batches = masked(source, -np.inf, is_constant)

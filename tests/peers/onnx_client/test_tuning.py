@@ -99,6 +99,15 @@ def test_the_layer_at_fault_computes_in_float(tune, source, output):
     assert "Cast" not in operators_as_run(output)  # Its weights are unpacked once, as the model loads.
 
 
+def test_a_model_that_integers_ruin_is_left_in_float_and_still_small(tune, source, output):
+    weights = matrices("w0")
+    weights["w0"] = np.sign(weights["w0"][:32]).repeat(2, 0) * np.tile(np.float32([[1], [-1]]), (32, 1))
+    given, unseen = ([{"x": feed["x"] + 1000} for feed in feeds(seed=seed)] for seed in (0, 1))
+    report, _ = tune(save(source, graph(chain(1), weights, given[0])), given)
+    assert report["tuning"]["float_share"] == 1 and report["quantized_bytes"] < 0.35 * report["original_bytes"]
+    assert error_of(source, output, unseen) < 0.02 < 0.5 < dynamic_error(source, unseen)
+
+
 def test_a_range_is_static_where_clipping_costs_nothing(tune, source, output):
     """A huge value in any channel ruins a dynamic range, and after the Tanh its own row is much the same if clipped."""
 

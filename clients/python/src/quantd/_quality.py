@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
 import numpy as np
@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 
 POOR_ERROR = 0.1
 
+# Centered errors run higher: distilgpt2 is all but unharmed at 0.11, and ruined at 0.38.
+_POOR_CENTERED_ERROR = 0.25
 _LAYERS_TO_NAME = 3
 
 
@@ -55,26 +57,54 @@ class Distance:
         return math.sqrt(self.noise / self.signal) if self.noise else 0.0
 
 
+def _centered(values: NDArray[Any]) -> NDArray[Any]:
+    """Takes its mean off each row of what may be logits. An image has more axes, and is left as it is."""
+    if not 1 <= values.ndim <= 3 or values.shape[-1] < 2:
+        return values
+    finite = np.isfinite(values)
+    total = values.sum(-1, np.float32, keepdims=True, where=finite)
+    result: NDArray[Any] = values - total / np.maximum(finite.sum(-1, keepdims=True, dtype=np.float32), 1)
+    return result
+
+
+@dataclass
+class OutputDistance(Distance):
+    """Softmax ignores what a row of logits has in common. In GPT-2 that is most of their norm, and hides the error."""
+
+    centered: Distance = field(default_factory=Distance)
+
+    def add(self, want: NDArray[Any], got: NDArray[Any]) -> None:
+        super().add(want, got)
+        self.centered.add(_centered(want), _centered(got))
+
+    @property
+    def severity(self) -> float:
+        """The worse of the two errors, on a scale where POOR_ERROR is poor for both."""
+        return max(self.relative_error, self.centered.relative_error * POOR_ERROR / _POOR_CENTERED_ERROR)
+
+
 def layer(name: str, operator: str, output_error: float, input_error: float) -> Layer:
     sqnr = -20 * math.log10(output_error) if output_error else None
     return {"name": name, "operator": operator, "added_error": max(output_error - input_error, 0), "sqnr_db": sqnr}
 
 
-def judge(outputs: Mapping[str, Distance], batches: int, layers: Sequence[Layer], way_out: str) -> Quality:
+def judge(outputs: Mapping[str, OutputDistance], batches: int, layers: Sequence[Layer], way_out: str) -> Quality:
     """The report. If the result is poor, it has a warning that names the worst layers and ends with `way_out`."""
     errors = {name: distance.relative_error for name, distance in outputs.items()}
     ranked = sorted(layers, key=lambda each: -each["added_error"])
-    worst = max(errors, key=errors.__getitem__, default=None)
+    worst = max(outputs, key=lambda name: outputs[name].severity, default=None)
     warnings = []
-    if worst is not None and errors[worst] >= POOR_ERROR:
+    if worst is not None and outputs[worst].severity >= POOR_ERROR:
+        off = f"{errors[worst]:.0%}"
+        if errors[worst] < POOR_ERROR:
+            off = f"{outputs[worst].centered.relative_error:.0%} with each row's mean taken off, as softmax does"
         names = ", ".join(each["name"] for each in ranked[:_LAYERS_TO_NAME] if each["added_error"])
         blame = f", and the layers that add most are {names}" if names else ""
         warnings.append(
-            f"the quantized model is far from the float one: its output {worst!r} is off by {errors[worst]:.0%}"
-            f"{blame}; {way_out}"
+            f"the quantized model is far from the float one: its output {worst!r} is off by {off}{blame}; {way_out}"
         )
     return {
-        "relative_error": None if worst is None else errors[worst],
+        "relative_error": max(errors.values(), default=None),
         "outputs": errors,
         "compared_batches": batches,
         "layers": ranked,

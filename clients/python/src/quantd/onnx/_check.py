@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 
 from .._feeds import Feed
-from .._quality import Distance, Layer, Quality, judge, layer
+from .._quality import Distance, Layer, OutputDistance, Quality, judge, layer
 from ._graph import FLOATS, QUANTIZABLE, File, load_graph
 from ._runner import Run, Runtime
 
@@ -24,9 +24,9 @@ def is_float(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind == "f"
 
 
-def distances(want: Sequence[Outputs], run: Run, feeds: Sequence[Feed]) -> dict[str, Distance]:
+def distances(want: Sequence[Outputs], run: Run, feeds: Sequence[Feed]) -> dict[str, OutputDistance]:
     """Those of the float outputs. `want` has the float model's outputs for each of `feeds`."""
-    found: dict[str, Distance] = defaultdict(Distance)
+    found: dict[str, OutputDistance] = defaultdict(OutputDistance)
     for expected, feed in zip(want, feeds, strict=False):
         for name, got in run(feed).items():
             if is_float(got):

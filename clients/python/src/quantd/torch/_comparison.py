@@ -19,9 +19,6 @@ from ._batches import arguments_for
 from ._compiled import uncompiled
 from ._padding import Padding, unnest
 
-# Centered errors run higher: distilgpt2 is all but unharmed at 0.11, and ruined at 0.38.
-_POOR_CENTERED_ERROR = 0.25
-
 Place = tuple[str, str]  # "input" or "layer" with a layer's name, or "output" with the name of one of the model's.
 
 
@@ -85,27 +82,15 @@ def _run(
             note(("output", name), tensor)
 
 
-def _centered(values: Floats) -> Floats:
-    """Takes its mean off each row of what may be logits. An image has more axes, and is left as it is."""
-    if not 1 <= values.ndim <= 3 or values.shape[-1] < 2:
-        return values
-    finite = np.isfinite(values)
-    total = values.sum(-1, keepdims=True, where=finite)
-    result: Floats = values - total / np.maximum(finite.sum(-1, keepdims=True, dtype=np.float32), 1)
-    return result
-
-
-def _judge(
-    distances: Mapping[Place, _quality.Distance], operators: Mapping[str, str], batches: int, way_out: str
-) -> _quality.Quality:
-    errors = {place: distance.relative_error for place, distance in distances.items()}
-    layers = [
+def _layers_of(
+    distances: Mapping[Place, _quality.OutputDistance], operators: Mapping[str, str], is_centered: bool
+) -> list[_quality.Layer]:
+    errors = {place: (each.centered if is_centered else each).relative_error for place, each in distances.items()}
+    return [
         _quality.layer(layer, operator, errors["layer", layer], errors.get(("input", layer), 0))
         for layer, operator in operators.items()
         if ("layer", layer) in errors
     ]
-    outputs = {name: distance for (kind, name), distance in distances.items() if kind == "output"}
-    return _quality.judge(outputs, batches, layers, way_out)
 
 
 def compare(
@@ -118,8 +103,7 @@ def compare(
 ) -> _quality.Quality:
     if isinstance(batches, Mapping | torch.Tensor | np.ndarray):
         raise TypeError("`batches` is one batch; put it in a list")
-    distances: dict[Place, _quality.Distance] = defaultdict(_quality.Distance)
-    centered: dict[Place, _quality.Distance] = defaultdict(_quality.Distance)
+    distances: dict[Place, _quality.OutputDistance] = defaultdict(_quality.OutputDistance)
     wanted: dict[Place, deque[Floats]] = defaultdict(deque)  # A layer may run several times in a pass.
 
     def measure(place: Place, got: Floats) -> None:
@@ -129,7 +113,6 @@ def compare(
         # An expert gets other tokens once its router's input is rounded, and then there is nothing to compare.
         if place[0] == "output" or want.shape == got.shape:
             distances[place].add(want, got)
-            centered[place].add(_centered(want), _centered(got))
 
     count = 0
     for batch in batches:
@@ -141,11 +124,12 @@ def compare(
         raise ValueError("`batches` is empty, as an iterator is once it has been used; give a list, or a new iterator")
 
     operators = {layer: type(converted.get_submodule(layer)).__name__ for layer in layers}
-    report = _judge(distances, operators, count, way_out)
-    # Softmax ignores what a row of logits has in common. In GPT-2 that is most of their norm, and hides the error.
-    hidden = _judge(centered, operators, count, way_out)
-    if not report["warnings"] and (hidden["relative_error"] or 0) >= _POOR_CENTERED_ERROR:
-        report["warnings"] = [f"with each row's mean taken off, as softmax does, {x}" for x in hidden["warnings"]]
+    outputs = {name: distance for (kind, name), distance in distances.items() if kind == "output"}
+    report = _quality.judge(outputs, count, _layers_of(distances, operators, is_centered=False), way_out)
+    if report["warnings"] and (report["relative_error"] or 0) < _quality.POOR_ERROR:
+        # The offset that hid the model's error hides that of the layer at fault too.
+        centered = _layers_of(distances, operators, is_centered=True)
+        report["warnings"] = _quality.judge(outputs, count, centered, way_out)["warnings"]
     if not report["outputs"]:
         report["warnings"].append(
             "the model's output was not compared, as it holds no float tensor; have the model return its scores, alone "

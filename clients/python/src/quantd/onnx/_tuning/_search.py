@@ -37,8 +37,9 @@ _DEFAULT_SECONDS = 600
 _MOST_BATCHES, _MOST_BATCH_BYTES = 512, 2**30
 _MOST_JUDGING_BATCHES = 16
 _CALIBRATION_ROWS, _JUDGING_ROWS, _JUDGING_VALUES = 8192, 1024, 2**18
-_FLOAT_SHARES = (0.2, 0.4)  # Of all multiplications. The second is allowed only while the result is poor.
-_FINE_ERROR = 0.02  # Below this, layers in float would cost more in speed than they bring.
+# While the error is above the first number, up to this share of the multiplications may be done in float. A good model
+# is not made slower, and a ruined one is of no use however fast it is.
+_FLOAT_SHARES = ((0.02, 0.2), (POOR_ERROR, 0.4), (0.25, 0.7), (0.25, 1.0))
 _SMALL_TABLES_SHARE = 0.01  # Of all weights. In float, these add 3% to the file.
 _LARGEST_TABLE_VALUE = 1e3  # A table with larger values holds a mask, and not weights.
 
@@ -101,10 +102,10 @@ class _Search:
         return bar
 
     def error(self, plan: Plan) -> float:
-        """The mean square of the outputs' relative errors, to which each layer's noise adds about its own part."""
+        """The mean square of the outputs' errors, to which each layer's noise adds about its own part."""
         proto = rewrite(self.model, plan).SerializeToString()
         found = distances(self.want, self.job.runtime.open(proto, self.folder, packs_weights=False), self.judging)
-        return float(np.mean([each.relative_error**2 for each in found.values()]))
+        return float(np.mean([each.severity**2 for each in found.values()]))
 
     def observe(self) -> dict[str, _ranges.Range]:
         """Runs the float model to take samples. Returns the ranges of the tensors around convolutions."""
@@ -189,33 +190,39 @@ class _Search:
 
     def measure_harm(self, plan: Plan) -> dict[Group, float]:
         """The error when only one group is quantized. The cheapest go first, as they are the likeliest to be mended."""
-        affordable = [group for group in self.groups if self.share_of_work([group]) <= _FLOAT_SHARES[-1]]
         return {
             group: self.error(Plan({group: plan.recipes[group]}, plan.ranges))
-            for group in self.shown(sorted(affordable, key=self.seen.work.__getitem__), "measuring")
+            for group in self.shown(sorted(self.groups, key=self.seen.work.__getitem__), "measuring")
             if self.has_time(0.85)
         }
 
+    def culprits(self, harm: dict[Group, float], plan: Plan, allowed: float) -> list[Group]:
+        """Of the groups still in integers, those with more than their share of the harm, as far as `allowed` goes."""
+        in_float = _in_float(plan)
+        left = [group for group in harm if group not in in_float]
+        total_harm, total_work = sum(harm[group] for group in left), self.share_of_work(left)
+        moved: list[Group] = []
+        for group in sorted(left, key=lambda group: -harm[group] / max(self.seen.work[group], 1)):
+            is_worth_it = harm[group] * total_work >= total_harm * max(self.share_of_work([group]), 0.002)
+            if is_worth_it and self.share_of_work([*in_float, *moved, group]) <= allowed:
+                moved.append(group)
+        return moved
+
     def mend(self, plan: Plan, least: float) -> Plan:
-        """Moves to float the groups that do most harm for their share of the work."""
-        if least < _FINE_ERROR**2:
-            return plan
-        harm = self.measure_harm(plan)
-        total = max(sum(harm.values()), least)
-        ranked = sorted(harm, key=lambda group: -harm[group] / max(self.seen.work[group], 1))
-        culprits = [group for group in ranked if harm[group] > max(self.share_of_work([group]), 0.002) * total]
-        for share in _FLOAT_SHARES:
-            in_float = [group for group, recipe in plan.recipes.items() if recipe.activations == "float"]
-            moved: list[Group] = []
-            for group in culprits:
-                if group not in in_float and self.share_of_work([*in_float, *moved, group]) <= share:
-                    moved.append(group)
-            trial = replace(plan, recipes={**plan.recipes, **{group: self.float_recipe(group) for group in moved}})
-            if moved and (error := self.error(trial)) < least:
-                plan, least = trial, error
-            if least < POOR_ERROR**2 or not self.has_time(0.95):
-                break
-        return plan
+        """Moves the worst groups to float, in rounds, since a very bad one hides the next worst."""
+        harm = self.measure_harm(plan) if least > _FLOAT_SHARES[0][0] ** 2 else {}
+        best = plan
+        for bearable, allowed in _FLOAT_SHARES:
+            while least > bearable**2 and (moved := self.culprits(harm, plan, allowed)) and self.has_time(0.95):
+                plan = replace(plan, recipes={**plan.recipes, **{group: self.float_recipe(group) for group in moved}})
+                # A change that only stirs the rounding noise is not worth the speed that it costs.
+                if (error := self.error(plan)) < 0.9 * least:
+                    best, least = plan, error
+        return best
+
+
+def _in_float(plan: Plan) -> list[Group]:
+    return [group for group, recipe in plan.recipes.items() if recipe.activations == "float"]
 
 
 def _choices(plan: Plan) -> Iterator[Choice]:
@@ -255,11 +262,10 @@ def tune(job: Job, source: File, output: Path, batches: Iterable[Batch]) -> tupl
         proto = rewrite(search.model, plan)
         onnx.load_external_data_for_model(proto, folder)
         output.write_bytes(proto.SerializeToString())
-    in_float = [group for group, recipe in plan.recipes.items() if recipe.activations == "float"]
     tuning: Tuning = {
         "choices": list(_choices(plan)),
         "calibration_batches": len(search.calibration),
-        "float_share": search.share_of_work(in_float) if search.groups else 1,
+        "float_share": search.share_of_work(_in_float(plan)) if search.groups else 1,
         "seconds": time.monotonic() - search.start,
         "finished": search.finished,
     }
