@@ -2,7 +2,6 @@
 
 #include "api/calibration/describe.h"
 #include "core/calibrate/reducer.h"
-#include "core/schemes/scale.h"
 
 qd_status qd_count_channels(const qd_shape *channels, size_t *call_total, qd_error *err)
 {
@@ -34,8 +33,6 @@ qd_status qd_plan_batch(const char *name, const qd_settings_args *asked, const q
     qd_stored_calibrator target;
     qd_layout layout;
     QD_TRY(resolve(asked, stored, shape->rank, &target, err));
-    if (!stored)
-        QD_TRY(qd_check_derivable(&target.settings.scheme, err));
     QD_TRY(qd_batch_layout(&target.settings.scheme, shape, &layout, err));
     size_t inputs = 0;
     if (qd_keeps_moments(&target.settings))

@@ -96,6 +96,9 @@ qd_status qd_check_same_settings(const qd_settings_args *args, const qd_stored_c
     qd_calibrator_settings asked = stored->settings;
     QD_TRY(apply_args(args, &stored->settings.scheme, &asked, err));
     QD_TRY(check_given_alone(&asked, err));
+    /* A float dtype is read as symmetric whatever it was given, so neither value contradicts it. */
+    if (qd_dtype_is_float(asked.scheme.dtype))
+        asked.scheme.symmetric = stored->settings.scheme.symmetric;
 
     qd_label value;
     const char *setting = qd_settings_difference(&stored->settings, &asked, rank, &value);
@@ -133,8 +136,8 @@ qd_status qd_settings_for_reading(const qd_stored_calibrator *stored, const qd_r
                                   const qd_scheme_args *scheme, qd_calibrator_settings *out, qd_error *err)
 {
     *out = stored->settings;
-    /* A store or a state file may hold an asymmetric float calibrator, which has no scale. It is read as symmetric, so
-     * that it does not keep its whole session from being listed and exported. */
+    /* A float dtype has no zero point, so an asymmetric one has no scale. Its range is still of use, so such a
+     * calibrator is taken, and is read as symmetric. */
     out->scheme.symmetric |= qd_dtype_is_float(out->scheme.dtype);
     const qd_scheme own = out->scheme;
     if (reading)

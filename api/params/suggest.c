@@ -44,13 +44,15 @@ bool qd_suggestion_offer(qd_suggestion *suggestion, const char *name)
      * slash and a flag's dashes are no letters. */
     const size_t letters = strnlen(suggestion->word + strspn(suggestion->word, "-/"), LONGEST_COMPARED);
     const size_t most_edits = qd_min_size(letters / 3, MOST_EDITS);
-    /* A word of four or more letters that is part of the name, as "bits" is of "num_bits", counts as one edit away. */
-    if (distance > 1 && letters >= 4 && strcasestr(name, suggestion->word))
-        distance = 1;
+    /* From here on an edit counts 2. A word of four or more letters that is part of the name, as "bits" is of
+     * "num_bits", counts 3, so that only a name one edit away comes before it. */
+    const bool is_part = distance > 1 && letters >= 4 && strcasestr(name, suggestion->word);
+    const bool is_near = is_part || distance <= most_edits;
+    distance = is_part ? 3 : 2 * distance;
 
     const size_t used = strlen(suggestion->list);
     snprintf(suggestion->list + used, sizeof suggestion->list - used, "%s%s", used ? ", " : "", name);
-    if (distance > most_edits || (suggestion->nearest && distance >= suggestion->distance))
+    if (!is_near || (suggestion->nearest && distance >= suggestion->distance))
         return false;
     suggestion->nearest = name;
     suggestion->distance = distance;

@@ -5,7 +5,6 @@
 #include "api/calibration/calibrator_locks.h"
 #include "api/calibration/describe.h"
 #include "api/routes/routes.h"
-#include "core/schemes/scale.h"
 
 /* The routes share this struct. The table of fields of each route names the members that it uses. */
 typedef struct calibrator_args {
@@ -121,7 +120,6 @@ static qd_status create_calibrator(qd_call *call, qd_txn *txn, const qd_session 
     } else {
         QD_TRY(qd_calibrator_from_args(&args->settings, &record.stored, err));
         QD_TRY(qd_settings_check_new(&record.stored.settings, err));
-        QD_TRY(qd_check_derivable(&record.stored.settings.scheme, err));
         QD_TRY(qd_put_calibrator(txn, query.arena, session->id, &record, err));
     }
     return answer_with(call, session->id, &record, &record.stored.settings, err);

@@ -196,9 +196,3 @@ def test_a_reduced_histogram_gives_the_sqnr_of_its_values(client):
     measured = session.quantize(x, dtype="int4", report=True).report["sqnr_db"]
     assert found["input"].sqnr_db == pytest.approx(measured, abs=0.05)
     assert found["plain"].sqnr_db is None
-
-
-@pytest.mark.parametrize("dtype", ["float8_e5m2", ml_dtypes.float8_e4m3fn])
-def test_an_asymmetric_float_dtype_is_refused_with_the_first_batch(client, dtype):
-    with pytest.raises(Error, match="no zero point"):
-        fresh(client).calibrate([1.0, 2.0], dtype=dtype, symmetric=False)

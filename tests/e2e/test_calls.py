@@ -190,4 +190,5 @@ def test_a_name_that_is_near_no_other_gets_no_suggestion(quantd, path, status, l
 
 def test_an_id_in_a_misspelt_route_is_no_part_of_the_mistake(quantd):
     quantd.get(f"/sessions/{'s' * 100}/calibrator").refused(404, "nearest is /sessions/{session}/calibrators")
+    assert b"/sessions/" not in quantd.get("/session").body
     quantd.get("/session/abc").refused(404, "nearest is /sessions/{session}")

@@ -181,16 +181,13 @@ def test_pages(start_daemon):
 
 
 @pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2", "float4_e2m1fn"])
-def test_an_asymmetric_float_dtype_is_refused_before_anything_is_stored(quantd, session, dtype):
+def test_an_asymmetric_float_dtype_still_gives_its_range(quantd, session, dtype):
     scheme = {"dtype": dtype, "symmetric": False}
-    for reply in (
-        quantd.put(f"/sessions/{session}/calibrators/x", **scheme),
-        quantd.post("/calibrate", [1], session=session, **scheme),
-        quantd.post("/calibrate", np.ones(1000), session=session, **scheme),
-        quantd.put(f"/sessions/{session}/weights/w", [[1]], **scheme),
-    ):
-        reply.refused(400, "symmetric", "leave this out")
-    quantd.get(f"/sessions/{session}").refused(404)
+    quantd.put(f"/sessions/{session}/weights/w", [[1]], **scheme).refused(400, "symmetric", "leave this out")
+    quantd.post("/calibrate", [-1, 2], session=session, **scheme).ok()
+    quantd.post("/calibrate", [6], session=session, dtype=dtype, symmetric=True).ok()
+    found = quantd.get(f"/sessions/{session}/calibrators/input").json()
+    assert (found["min"], found["max"], found["symmetric"], found["zero_point"]) == (-1, 6, True, 0)
 
 
 def test_an_asymmetric_float_calibrator_from_a_state_file_is_read_as_symmetric(quantd, session):

@@ -82,9 +82,6 @@ def summarize(name: str, batch: Tensor, settings: Settings) -> Summary | None:
     kept = kept_axes(settings.get("axis"), array.ndim)
     if kept is None or array.size == 0 or settings.get("method") in ("moving_average", "moments", "mean"):
         return None
-    # No asymmetric float dtype has a scale. /merge must take one all the same, since a stored state file may hold it.
-    if settings.get("symmetric") in (False, "false") and "float" in query_text(settings.get("dtype") or "").lower():
-        return None
     with np.errstate(over="ignore"):
         x = array.astype(np.float32, copy=False)
 

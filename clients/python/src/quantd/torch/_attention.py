@@ -42,26 +42,37 @@ def own_forward(module: nn.Module) -> str:
     return "_old_forward" if "_old_forward" in vars(module) else "forward"
 
 
+# For each attribute that is replaced, by the module's id and the name: the module's own value, and then the stand-ins.
+_values: dict[tuple[int, str], list[object]] = {}
+
+
 @contextlib.contextmanager
 def _replaced(module: nn.Module, attribute: str, value: object) -> Iterator[None]:
-    earlier = vars(module).get(attribute)
+    """Several calibrations of one model may end in any order."""
+    values = _values.setdefault((id(module), attribute), [vars(module).get(attribute)])
+    values.append(value)
     vars(module)[attribute] = value
     try:
         yield
     finally:
-        if earlier is None:
+        values.remove(value)
+        if values[-1] is None:
             del vars(module)[attribute]
         else:
-            vars(module)[attribute] = earlier
+            vars(module)[attribute] = values[-1]
+        if len(values) == 1:
+            del _values[id(module), attribute]
+
+
+def _replicate(module: nn.Module) -> nn.Module:
+    """DataParallel's replica must not inherit `forward`, which would run the weights on the first device."""
+    replica = type(module)._replicate_for_data_parallel(module)
+    vars(replica).pop("forward", None)
+    return replica
 
 
 @contextlib.contextmanager
 def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    def replicate() -> nn.Module:
-        """DataParallel's replica must not inherit `forward`, which would run the weights on the first device."""
-        replica = type(module)._replicate_for_data_parallel(module)
-        vars(replica).pop("forward", None)
-        return replica
-
+    replicate = functools.partial(_replicate, module)
     with _replaced(module, own_forward(module), forward), _replaced(module, "_replicate_for_data_parallel", replicate):
         yield

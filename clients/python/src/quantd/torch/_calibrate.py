@@ -36,7 +36,9 @@ class Observer:
     def send_weights(self, model: nn.Module, settings: Settings) -> None:
         module = model.get_submodule(self.layer)
         for quantizer, weight in _layers.weights_of(module).items():
-            chosen: Settings = {"axis": weight.axis, **settings}
+            # A histogram is of the whole tensor.
+            is_whole = settings.get("method") in ("percentile", "entropy", "mse") or settings.get("percentile")
+            chosen: Settings = {"axis": None if is_whole else weight.axis, **settings}
             # A lazy layer makes its weight when it first runs, and pruning and weight_norm compute theirs before a run.
             if weight.attribute in vars(module) or nn.parameter.is_lazy(getattr(module, weight.attribute)):
                 self.late_weights.append((quantizer, weight.attribute, chosen))

@@ -127,7 +127,7 @@ def compare(
     outputs = {name: distance for (kind, name), distance in distances.items() if kind == "output"}
     report = _quality.judge(outputs, count, _layers_of(distances, operators, is_centered=False), way_out)
     if report["warnings"] and (report["relative_error"] or 0) < _quality.POOR_ERROR:
-        # The offset that hid the model's error hides that of the layer at fault too.
+        # The error shows only with each row's mean taken off, so the layers are ranked that way too.
         centered = _layers_of(distances, operators, is_centered=True)
         report["warnings"] = _quality.judge(outputs, count, centered, way_out)["warnings"]
     if not report["outputs"]:

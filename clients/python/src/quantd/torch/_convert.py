@@ -34,7 +34,8 @@ def _quantize_inputs(
 
 
 def _hook_inputs(layer: str, module: nn.Module, calibrations: Mapping[str, Calibration]) -> None:
-    # A container may run every child that it has, so the quantizer is kept in the first layer inside it.
+    # nn.Sequential would run a quantizer that was added to it as one more layer. So for a container, the quantizer is
+    # attached to the first layer inside.
     home = module
     while isinstance(home, nn.Sequential | nn.ModuleList | nn.ModuleDict) and len(home):
         home = next(home.children())

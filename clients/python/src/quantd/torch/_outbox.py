@@ -20,6 +20,10 @@ class Outbox:
         self._waiting: dict[str, _state.Summary] = {}
         self._lock = threading.RLock()  # DataParallel runs hooks in threads.
 
+    def __deepcopy__(self, _: object) -> Outbox:
+        """A model that is copied with its hooks on goes on feeding the same session."""
+        return self
+
     def _next_key(self) -> str | None:
         self._calls += 1
         return self._key and f"{self._key}/{self._calls}"

@@ -48,6 +48,10 @@ class Padding:
         self._pass = threading.local()
         self._was_applied = False
 
+    def __deepcopy__(self, _: object) -> Padding:
+        """A model that is copied with its hooks on shares this with the original."""
+        return self
+
     def begin(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if isinstance(self._mask, str):
             by_name = dict(zip(inspect.signature(model.forward).parameters, args, strict=False)) | kwargs

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -44,7 +45,10 @@ def _weight_names(layer: str, module: nn.Module) -> set[str]:
 
 
 def _has_fast_path(module: nn.Module) -> bool:
-    """Whether the module takes another path while it is watched, and has no products but those of known layers."""
+    """Whether torch has a fused way to run the module, which it gives up while a mode such as Watcher is active.
+
+    Only torch's own encoders and attention count. All their products are known, so they need no watching.
+    """
     if not _layers.runs_as(module, nn.TransformerEncoder):
         return _layers.is_attention(module)
     return all(
@@ -53,16 +57,18 @@ def _has_fast_path(module: nn.Module) -> bool:
     )
 
 
+def _call_unwatched(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Runs `forward` as if no Watcher were active, so that it can take its fast path.
+
+    torch suspends a mode while the mode handles a call. So all of `forward` is handed to the mode as a single call.
+    """
+    whole = functools.partial(forward, *args, **kwargs)
+    return handle_torch_function(whole, ()) if has_torch_function((torch.empty(0),)) else whole()
+
+
 def _unwatched(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """torch turns a mode off while the mode handles a call, so the whole of `forward` is made into one call."""
-
-    @functools.wraps(forward)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        is_watched = has_torch_function((torch.empty(0),))
-        whole = functools.partial(forward, *args, **kwargs)
-        return handle_torch_function(whole, ()) if is_watched else whole()
-
-    return call
+    """It is no closure, so that a copy of the module gets one that runs the copy."""
+    return functools.update_wrapper(functools.partial(_call_unwatched, forward), forward)
 
 
 class Watcher(TorchFunctionMode):  # type: ignore[misc, unused-ignore]
@@ -90,7 +96,7 @@ class Watcher(TorchFunctionMode):  # type: ignore[misc, unused-ignore]
 
     def _sources_of(self, tensor: torch.Tensor) -> frozenset[str] | None:
         if isinstance(tensor, nn.Parameter) and tensor not in self._sources:
-            self._sources[tensor] = frozenset()  # It stays so if it belongs to another model.
+            self._sources[tensor] = frozenset()  # A parameter of some other model has no name here.
             self._find_weights()  # accelerate makes a new parameter each time that it loads one.
         sources: frozenset[str] | None = self._sources.get(tensor)
         return sources
@@ -146,8 +152,14 @@ class Watcher(TorchFunctionMode):  # type: ignore[misc, unused-ignore]
                     hooks.enter_context(module.register_forward_hook(self._finisher(names)))
                 else:
                     self._expected |= names
-            with self:
+            thread = threading.get_ident()
+            self.__enter__()
+            try:
                 yield
+            finally:
+                # torch keeps its modes by thread. Left on in another one, this mode changes no result.
+                if threading.get_ident() == thread:
+                    self.__exit__(None, None, None)
 
     def _starter(self, names: set[str]) -> Callable[..., None]:
         return lambda *_: self._expected.update(names)
