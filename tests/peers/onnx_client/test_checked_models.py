@@ -7,10 +7,11 @@ import warnings
 import numpy as np
 import onnx
 import pytest
+from onnx.numpy_helper import from_array
 from onnxruntime.quantization import QuantFormat, QuantType, quantize_dynamic
 from quantd import Error
 from quantd.onnx import _quantize
-from support.onnx_graphs import branching, error_of, feeds, graph, masked, matrices, node, perceptron, save
+from support.onnx_graphs import branching, chain, error_of, feeds, graph, masked, matrices, node, perceptron, save
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 both_ways = pytest.mark.parametrize("tune", [False, True], ids=["plain", "tuned"])
@@ -73,7 +74,8 @@ def test_a_model_that_does_not_load_leaves_the_old_file(quantize, source, output
     with pytest.raises(ValueError, match=r"cannot run the quantized model.*Unheard.*check=False"):
         quantize(perceptron(source), feeds())
     assert list(output.parent.iterdir()) == [output] and output.read_bytes() == b"earlier"
-    assert quantize(source, feeds(), check=False)["relative_error"] is None
+    with pytest.warns(UserWarning, match="of its size"):
+        assert quantize(source, feeds(), check=False)["relative_error"] is None
     assert onnx.load(output).graph.node[0].op_type == "Unheard"
 
 
@@ -146,8 +148,67 @@ def test_a_model_with_no_float_output_is_not_called_good(quantize, source):
     body.output[0].type.tensor_type.elem_type = onnx.TensorProto.INT64
     with pytest.warns(UserWarning, match="no float output"):
         assert quantize(save(source, body), feeds())["relative_error"] is None
-    with pytest.raises(ValueError, match="no float output"):
-        quantize(source, feeds(), tune=True)
+
+
+def test_a_random_output_is_neither_blamed_nor_mended(quantize, source):
+    nodes = [node("MatMul", ["x", "w"], ["h"]), node("RandomNormalLike", ["h"], ["n"]), node("Add", ["h", "n"], ["y"])]
+    with pytest.warns(UserWarning, match="no float output that is the same each time"):
+        report = quantize(save(source, graph(nodes, matrices("w"), feeds()[0])), feeds(), tune=True)
+    assert report["relative_error"] is None and report["tuning"]["float_share"] == 0
+
+
+@pytest.mark.parametrize("large", [-1e9, -1e4, 600])
+def test_large_channels_do_not_hide_the_ruin_of_the_others(quantize, source, large):
+    offset = np.where(np.arange(64) < 4, large, 0).astype(np.float32)
+    nodes = [node("MatMul", ["x", "w"], ["h"]), node("Sigmoid", ["h"], ["s"]), node("Add", ["s", "offset"], ["y"])]
+    save(source, graph(nodes, matrices("w") | {"offset": offset}, feeds()[0]))
+    with pytest.warns(UserWarning, match="dominant channels left out"):
+        assert quantize(source, feeds(), **UNSIGNED)["relative_error"] < 0.01
+    quantize(source, feeds(), tune=True)
+
+
+def test_weights_in_constant_nodes_are_not_left_in_silence(quantize, source):
+    constants = [node("Constant", [], [name], value=from_array(each)) for name, each in matrices("w0", "w1").items()]
+    save(source, graph(constants + chain(), {}, feeds()[0]))
+    with pytest.warns(UserWarning, match="of its size.*tune=True"):
+        quantize(source, feeds(), **UNSIGNED)
+    assert quantize(source, feeds(), tune=True)["quantized_bytes"] < 0.35 * source.stat().st_size
+
+
+def test_a_local_function_at_an_old_opset(quantize, source, output):
+    proto = onnx.load(perceptron(source))
+    proto.opset_import[0].version = 12
+    body = [node("Relu", ["a"], ["b"])]
+    proto.functions.append(onnx.helper.make_function("local", "Act", ["a"], ["b"], body, proto.opset_import))
+    proto.opset_import.append(onnx.helper.make_opsetid("local", 1))
+    proto.graph.node[1].op_type, proto.graph.node[1].domain = "Act", "local"
+    onnx.save(proto, source)
+    quantize(source, feeds(), tune=True)
+    assert error_of(source, output, feeds(seed=1)) < 0.04
+
+
+def test_float16_that_is_not_quantized_leaves_the_opset_alone(quantize, source, output):
+    nodes = [node("MatMul", ["x", "w"], ["h"]), node("Cast", ["h"], ["c"], to=10), node("Relu", ["c"], ["y"], "half")]
+    body = graph(nodes, matrices("w"), feeds()[0])
+    body.output[0].type.tensor_type.elem_type = onnx.TensorProto.FLOAT16
+    quantize(save(source, body), feeds(), nodes_to_exclude=["half"], **UNSIGNED)
+    assert onnx.load(output).opset_import[0].version == 17
+
+
+def test_an_output_that_is_no_file_is_refused(quantize, source, output):
+    os.mkfifo(output)
+    with pytest.raises(ValueError, match="name a file"):
+        quantize(perceptron(source), feeds())
+
+
+def test_an_output_that_is_a_link_is_written_through(quantize, source, output):
+    (target := source.with_name("target.onnx")).touch(0o600)
+    output.symlink_to(target)
+    report = quantize(perceptron(source), feeds(), **UNSIGNED)
+    assert output.is_symlink() and (target.stat().st_size, target.stat().st_mode & 0o777) == (
+        report["quantized_bytes"],
+        0o600,
+    )
 
 
 @pytest.mark.parametrize(

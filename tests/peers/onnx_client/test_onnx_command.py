@@ -71,6 +71,12 @@ def test_a_mistake_is_one_sentence(call, source, output, arrays, options, words)
     assert not list(output.parent.iterdir())
 
 
+def test_labels_are_not_taken_for_inputs(call, source):
+    perceptron(source)
+    np.savez("data.npz", images=SAMPLES, labels=SAMPLES)
+    assert "none of the arrays images, labels has the input's name" in call("--data=data.npz")[2]
+
+
 def test_an_existing_file_is_not_replaced(call, source, output):
     output.write_bytes(perceptron(source).read_bytes())
     assert "exists; name a new file" in call("--data=data.npz")[2] and output.read_bytes() == source.read_bytes()

@@ -144,6 +144,8 @@ def test_embeddings_tied_heads_gemms_and_shared_weights(tune, source, output):
     batches = [{"x": ids} for ids in np.random.default_rng(0).integers(300, size=(16, 20))]
     _, choices = tune(save(source, graph(nodes, weights, batches[0])), batches[:12])
     assert choices.keys() == {each.name for each in nodes} and error_of(source, output, batches[12:]) < 0.05
+    with pytest.raises(ValueError, match="the float model fails on a batch"):
+        tune(source, [*batches, {"x": np.array([300])}])
     stored = [each for each in onnx.load(output).graph.initializer if np.prod(each.dims) > 1000]
     assert {each.data_type for each in stored} == {onnx.TensorProto.INT8} and len(stored) == 5
 

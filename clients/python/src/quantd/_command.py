@@ -180,13 +180,16 @@ def _run(args: argparse.Namespace) -> Result:
 
 
 class _Interruption:
-    """Turns SIGINT and SIGTERM into KeyboardInterrupt, so that the work cleans up after itself as it unwinds."""
+    """Turns the signals to stop into KeyboardInterrupt, so that the work cleans up after itself as it unwinds."""
 
     def __init__(self) -> None:
         self.signal: int | None = None
         self._deaf_until = 0.0
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._handle)
+        # Under nohup this one is ignored, and must stay so.
+        if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+            signal.signal(signal.SIGHUP, self._handle)
 
     def _handle(self, number: int, _frame: object) -> None:
         # A second Ctrl-C right after the first would cut the cleaning short.

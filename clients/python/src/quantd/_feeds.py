@@ -108,6 +108,9 @@ class Inputs:
         """
         if len(self._required) == 1 and self._required[0].name not in samples:
             lone = self._required[0].name
+            # numpy.savez gives these names to arrays that have none. Of arrays with other names, some may be labels.
+            if len(samples) > 1 and not all(name.startswith("arr_") for name in samples):
+                raise ValueError(f"none of the arrays {', '.join(samples)} has the input's name; name one {lone!r}")
             return [feed for array in samples.values() for feed in self.cut({lone: array})]
         given = self.feed(samples)
         varying = [each for each in self._required if given[each.name].shape != each.shape]

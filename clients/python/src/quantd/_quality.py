@@ -12,8 +12,10 @@ from numpy.typing import NDArray
 
 POOR_ERROR = 0.1
 
-# Centered errors run higher: distilgpt2 is all but unharmed at 0.11, and ruined at 0.38.
+# This is for OutputDistance.centered, which runs higher: distilgpt2 is all but unharmed at 0.11, and ruined at 0.38.
 _POOR_CENTERED_ERROR = 0.25
+_MASKED = -5e3  # A lower output is a logit that was masked.
+_LEAST_DOMINANT, _DOMINANCE = 10, 20
 _LAYERS_TO_NAME = 3
 
 
@@ -57,25 +59,48 @@ class Distance:
         return math.sqrt(self.noise / self.signal) if self.noise else 0.0
 
 
-def _centered(values: NDArray[Any]) -> NDArray[Any]:
-    """Takes its mean off each row of what may be logits. An image has more axes, and is left as it is."""
-    if not 1 <= values.ndim <= 3 or values.shape[-1] < 2:
-        return values
-    finite = np.isfinite(values)
-    total = values.sum(-1, np.float32, keepdims=True, where=finite)
-    result: NDArray[Any] = values - total / np.maximum(finite.sum(-1, keepdims=True, dtype=np.float32), 1)
-    return result
+def _dominant_channels(values: NDArray[Any], axis: int) -> NDArray[np.bool_]:
+    """Marks the channels along `axis` that are far larger than all the others, as a detector's boxes beside its scores.
+
+    A probability is too small to be one, so the winner of a softmax is not taken for one.
+    """
+    others = tuple(each for each in range(values.ndim) if each != axis)
+    magnitudes = np.abs(values)
+    means, peaks = magnitudes.mean(others, np.float64, keepdims=True), magnitudes.max(others, keepdims=True)
+    order = np.argsort(means, None)
+    rising, peaks_below = means.ravel()[order][1:], np.maximum.accumulate(peaks.ravel()[order])[:-1]
+    gaps = rising[(rising > _LEAST_DOMINANT) & (rising / _DOMINANCE > peaks_below) & (peaks_below > 0)]
+    marks: NDArray[np.bool_] = means >= gaps.min(initial=np.inf)
+    return marks
+
+
+def _centered(want: NDArray[Any], got: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Both, less the mean of each row. `want` has NaN where nothing is to be counted. An image is left as it is."""
+    if not 1 <= want.ndim <= 3 or want.shape[-1] < 2 or not want.size or want.shape != got.shape:
+        return want, got
+    counted = np.isfinite(want) & (want > _MASKED)
+    unmasked = np.where(counted, want, 0)
+    for axis in range(min(1, want.ndim - 1), want.ndim):
+        counted &= ~_dominant_channels(unmasked, axis)
+    count = np.maximum(counted.sum(-1, keepdims=True, dtype=np.float32), 1)
+    with np.errstate(invalid="ignore", over="ignore"):
+        want, got = (x - x.sum(-1, np.float32, keepdims=True, where=counted) / count for x in (want, got))
+    return np.where(counted, want, np.nan), got
 
 
 @dataclass
 class OutputDistance(Distance):
-    """Softmax ignores what a row of logits has in common. In GPT-2 that is most of their norm, and hides the error."""
+    """Large values that say little can hide an output's error, so it is measured a second time without them.
+
+    They are masks, channels that dwarf the others, and each row's mean. Softmax ignores that mean, and in GPT-2's
+    logits it is most of their norm.
+    """
 
     centered: Distance = field(default_factory=Distance)
 
     def add(self, want: NDArray[Any], got: NDArray[Any]) -> None:
         super().add(want, got)
-        self.centered.add(_centered(want), _centered(got))
+        self.centered.add(*_centered(want, got))
 
     @property
     def severity(self) -> float:
@@ -97,7 +122,10 @@ def judge(outputs: Mapping[str, OutputDistance], batches: int, layers: Sequence[
     if worst is not None and outputs[worst].severity >= POOR_ERROR:
         off = f"{errors[worst]:.0%}"
         if errors[worst] < POOR_ERROR:
-            off = f"{outputs[worst].centered.relative_error:.0%} with each row's mean taken off, as softmax does"
+            off = (
+                f"{outputs[worst].centered.relative_error:.0%} with each row's mean taken off, as softmax does, and "
+                "any masks and dominant channels left out"
+            )
         names = ", ".join(each["name"] for each in ranked[:_LAYERS_TO_NAME] if each["added_error"])
         blame = f", and the layers that add most are {names}" if names else ""
         warnings.append(

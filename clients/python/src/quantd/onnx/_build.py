@@ -16,7 +16,9 @@ from onnxruntime.quantization import QuantFormat, QuantType, quantize_static
 
 from .._session import Session
 from .._types import Scheme
-from ._graph import File, activations_of, load, load_graph, opset_of, with_opset, without_links
+from ._graph import File, activations_of, data_files, load, load_graph, opset_of, with_opset, without_links
+
+_FLOAT16_OPSET = 19
 
 
 def check_options(output: File, options: Mapping[str, Any]) -> None:
@@ -37,21 +39,18 @@ def check_options(output: File, options: Mapping[str, Any]) -> None:
         raise FileNotFoundError(f"there is no folder {Path(output).parent} for the output; make it first")
 
 
-def _least_opset(model: File, options: Mapping[str, Any]) -> int:
+def _least_opset(options: Mapping[str, Any]) -> int:
     """The oldest opset whose QuantizeLinear and DequantizeLinear can do what `options` ask."""
     types = {options.get("activation_type"), options.get("weight_type")}
     if types & {QuantType.QInt16, QuantType.QUInt16} or (options.get("extra_options") or {}).get("BlockSize"):
         return 21
-    halves = activations_of(load_graph(model), options.get("op_types_to_quantize")).values()
-    if any(value.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16 for value in halves):
-        return 19
     return 13 if options.get("per_channel") and options.get("quant_format") != QuantFormat.QOperator else 10
 
 
 @contextlib.contextmanager
 def prepared(model: File, options: Mapping[str, Any]) -> Iterator[File]:
     """Yields `model`, or a copy that quantize_static can read and that has the opset for `options`."""
-    with without_links(model) as plain, with_opset(plain, _least_opset(plain, options)) as source:
+    with without_links(model) as plain, with_opset(plain, _least_opset(options)) as source:
         yield source
 
 
@@ -59,6 +58,32 @@ def activation_scheme(options: Mapping[str, Any]) -> Scheme:
     """The codes that quantize_static will give activations. `entropy` and `mse` choose their range for them."""
     dtype = options.get("activation_type", QuantType.QInt8).name.removeprefix("Q").lower()
     return {"dtype": dtype, "symmetric": bool((options.get("extra_options") or {}).get("ActivationSymmetric"))}
+
+
+def _needs_newer_opset(quantized: File) -> bool:
+    """Whether it has float16 scales where its opset allows none. That depends on too many options to be told before."""
+    proto = load(quantized)
+    halves = {each.name for each in proto.graph.initializer if each.data_type == onnx.TensorProto.FLOAT16}
+    nodes = (node for node in proto.graph.node if not node.domain and node.op_type.endswith("uantizeLinear"))
+    return opset_of(proto) < _FLOAT16_OPSET and any(halves.intersection(node.input[1:2]) for node in nodes)
+
+
+def _write(
+    session: Session, model: File, source: File, ranges: Any, output: File, options: Mapping[str, Any], opset: int
+) -> None:
+    """`source` is `model` with at least `opset`."""
+    for name, value in activations_of(load_graph(source), options.get("op_types_to_quantize")).items():
+        if name not in ranges["data"]:
+            converted = f", converted to opset {opset} as these options need" if opset_of(load(model)) < opset else ""
+            raise ValueError(f"session {session.id!r} has no range for {name!r}; calibrate it on {model}{converted}")
+        if value.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16:  # A scale gets the type of its range.
+            ranges["data"][name]["lowest"]["dtype"] = ranges["data"][name]["highest"]["dtype"] = "float16"
+    with tempfile.TemporaryDirectory(prefix="quantd-") as folder:
+        cache = Path(folder, "ranges.json")
+        cache.write_text(json.dumps(ranges))
+        # Given a path, quantize_static writes a file in the model's folder. If it cannot, it gets the loaded model.
+        given = os.fspath(source) if os.access(Path(source).parent, os.W_OK) else onnx.load(os.fspath(source))
+        quantize_static(given, os.fspath(output), None, calibration_cache_path=cache, **options)
 
 
 def build(
@@ -76,16 +101,10 @@ def build(
     """
     check_options(output, options)
     ranges = json.loads(session.export("onnxruntime", method=method, percentile=percentile))
-    with prepared(model, options) as source, tempfile.TemporaryDirectory(prefix="quantd-") as folder:
-        for name, value in activations_of(load_graph(source), options.get("op_types_to_quantize")).items():
-            if name not in ranges["data"]:
-                least = _least_opset(model, options)
-                opset = f", converted to opset {least} as these options need" if opset_of(load(model)) < least else ""
-                raise ValueError(f"session {session.id!r} has no range for {name!r}; calibrate it on {model}{opset}")
-            if value.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16:  # A scale gets the type of its range.
-                ranges["data"][name]["lowest"]["dtype"] = ranges["data"][name]["highest"]["dtype"] = "float16"
-        cache = Path(folder, "ranges.json")
-        cache.write_text(json.dumps(ranges))
-        # Given a path, quantize_static writes a file in the model's folder. If it cannot, it gets the loaded model.
-        given = os.fspath(source) if os.access(Path(source).parent, os.W_OK) else onnx.load(os.fspath(source))
-        quantize_static(given, os.fspath(output), None, calibration_cache_path=cache, **options)
+    with prepared(model, options) as source:
+        _write(session, model, source, ranges, output, options, _least_opset(options))
+        if _needs_newer_opset(output):
+            for each in data_files(output):
+                each.unlink()
+            with with_opset(source, _FLOAT16_OPSET) as newer:
+                _write(session, model, newer, ranges, output, options, _FLOAT16_OPSET)

@@ -13,10 +13,12 @@ import onnx
 from .._feeds import Feed
 from .._quality import Distance, Layer, OutputDistance, Quality, judge, layer
 from ._graph import FLOATS, QUANTIZABLE, File, load_graph
+from ._report import Tuning
 from ._runner import Run, Runtime
 
 Outputs = Mapping[str, Any]
 
+_MOST_JITTER = 1e-3  # A GPU may add in another order each time.
 _FUSED = ("Relu", "Clip", "BatchNormalization")  # These count as part of the layer before them.
 
 
@@ -25,17 +27,27 @@ def is_float(value: Any) -> bool:
 
 
 def distances(want: Sequence[Outputs], run: Run, feeds: Sequence[Feed]) -> dict[str, OutputDistance]:
-    """Those of the float outputs. `want` has the float model's outputs for each of `feeds`."""
+    """`want` is what `comparable_outputs` gave for `feeds`."""
     found: dict[str, OutputDistance] = defaultdict(OutputDistance)
     for expected, feed in zip(want, feeds, strict=False):
         for name, got in run(feed).items():
-            if is_float(got):
+            if name in expected:
                 found[name].add(expected[name], got)
     return found
 
 
-def outputs_of(model: File, feeds: Sequence[Feed], runtime: Runtime) -> list[Outputs]:
-    return list(map(runtime.open(Path(model).read_bytes(), Path(model).parent), feeds))
+def _is_repeatable(first: Any, second: Any) -> bool:
+    distance = Distance()
+    distance.add(first, second)
+    return distance.relative_error < _MOST_JITTER
+
+
+def comparable_outputs(model: File, feeds: Sequence[Feed], runtime: Runtime) -> list[Outputs]:
+    """For each feed, the model's float outputs, but for those that are random, as the speech of a voice is."""
+    run = runtime.open(Path(model).read_bytes(), Path(model).parent)
+    outputs, again = list(map(run, feeds)), run(feeds[0])
+    names = [name for name, value in again.items() if is_float(value) and _is_repeatable(outputs[0][name], value)]
+    return [{name: each[name] for name in names} for each in outputs]
 
 
 def _quantized_tensors(model: File, graph: Any, names: Sequence[str], feed: Feed, runtime: Runtime) -> dict[str, Any]:
@@ -79,7 +91,7 @@ def _layers(model: File, quantized: File, feed: Feed, runtime: Runtime) -> list[
         before = max((errors[name] for name in node.input), default=0)
         for name in node.output:
             errors[name] = before
-            if name in got:
+            if name in got and got[name].shape == want[name].shape:
                 distance = Distance()
                 distance.add(want.pop(name), got.pop(name))
                 errors[name] = distance.relative_error
@@ -93,8 +105,10 @@ def _layers(model: File, quantized: File, feed: Feed, runtime: Runtime) -> list[
     ]
 
 
-def check(model: File, quantized: File, feeds: Sequence[Feed], runtime: Runtime, way_out: str) -> Quality:
-    want = outputs_of(model, feeds, runtime)
+def check(
+    model: File, quantized: File, feeds: Sequence[Feed], runtime: Runtime, way_out: str, tuning: Tuning | None
+) -> Quality:
+    want = comparable_outputs(model, feeds, runtime)
     try:
         outputs = distances(want, runtime.open(Path(quantized).read_bytes(), Path(quantized).parent), feeds)
     except Exception as error:  # ONNX Runtime's exceptions have no base class of their own.
@@ -102,7 +116,14 @@ def check(model: File, quantized: File, feeds: Sequence[Feed], runtime: Runtime,
             f"ONNX Runtime cannot run the quantized model, so it was not saved ({error}); {way_out}. If the model is "
             "for another runtime, say check=False"
         ) from error
-    quality = judge(outputs, len(feeds), _layers(model, quantized, feeds[0], runtime), way_out)
+    layers = _layers(model, quantized, feeds[0], runtime)
+    if tuning:  # It has also rewired nodes that it only simplified.
+        chosen = {each["name"] for each in tuning["choices"]}
+        layers = [each for each in layers if each["name"] in chosen]
+    quality = judge(outputs, len(feeds), layers, way_out)
     if not outputs:
-        quality["warnings"].append("the model has no float output, so only its layers were compared; test it yourself")
+        quality["warnings"].append(
+            "the model has no float output that is the same each time, so its quality is not known; test it on your "
+            "own task"
+        )
     return quality

@@ -18,7 +18,7 @@ def read_batches(model: File, data: File) -> list[Feed]:
     except (ValueError, EOFError, zipfile.BadZipFile) as error:
         raise ValueError(
             f"{data} is not an .npz or .npy file of numbers; write it with numpy.savez, with an array of samples "
-            "under the name of each of the model's inputs"
+            "under the name of each of the model's inputs. Pad texts to one length, or call quantd.onnx.quantize"
         ) from error
     try:
         return inputs.cut(arrays)

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import onnx
+import onnx.inliner
 from google.protobuf.message import DecodeError
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 from onnxruntime.quantization.registry import QDQRegistry, QLinearOpsRegistry
@@ -95,7 +96,10 @@ def with_opset(model: File, least: int) -> Iterator[File]:
     with tempfile.TemporaryDirectory(prefix="quantd-") as folder:
         path = Path(folder, "model.onnx")
         try:
-            onnx.save(onnx.version_converter.convert_version(onnx.load(os.fspath(model)), max(least, 11)), path)
+            proto = onnx.load(os.fspath(model))
+            if proto.functions:  # The converter would drop them.
+                proto = onnx.inliner.inline_local_functions(proto)
+            onnx.save(onnx.version_converter.convert_version(proto, max(least, 11)), path)
         except (RuntimeError, onnx.version_converter.ConvertError) as error:
             raise ValueError(
                 f"the model has opset {opset}, and cannot be converted to the opset {least} that is needed "

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+import shutil
 import tempfile
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -27,6 +28,7 @@ from ._report import Report
 from ._runner import Runtime
 
 _BATCHES_TO_COMPARE = 4
+_SMALLEST_FILE_TO_JUDGE, _MOST_SIZE_LEFT = 2**15, 0.7
 _USE_TUNE = "use tune=True with no other options"
 _AFTER_TUNING = "test it on your own task before you use it, and if it falls short there, keep the float model"
 
@@ -82,6 +84,16 @@ def _doubts(model: File) -> Iterator[str]:
             f"{len(inside)} layers stay in float because they are in a subgraph of an If or a Loop, such as "
             f"{inside[0]}; tune=True stores their weights in int8"
         )
+
+
+def _doubts_of_size(before: int, after: int, options: Mapping[str, Any]) -> list[str]:
+    is_selective = any(options.get(name) for name in ("op_types_to_quantize", "nodes_to_quantize", "nodes_to_exclude"))
+    if is_selective or before < _SMALLEST_FILE_TO_JUDGE or after < _MOST_SIZE_LEFT * before:
+        return []
+    return [
+        f"the file is still {after / before:.0%} of its size, since quantize_static leaves weights in float that are "
+        f"in Constant nodes, in functions or in operators that it does not know; {_USE_TUNE}"
+    ]
 
 
 def _way_out(model: File) -> str:
@@ -165,6 +177,9 @@ def quantize(
         raise ValueError(f"tune=True makes its own choices; leave out {', '.join(chosen)}, or else tune")
     if tune_seconds is not None and not (tune and 0 < tune_seconds < math.inf):
         raise ValueError("tune_seconds needs tune=True, and must be above 0")
+    target = Path(output).resolve()
+    if target.exists() and not target.is_file():
+        raise ValueError(f"{os.fspath(output)} is a folder or a device; name a file for the model")
     client = client or (session.client if isinstance(session, Session) else Client())
     kept = None if session is None else _unused(client.session(session) if isinstance(session, str) else session)
     if kept and settings["method"] == "max":
@@ -174,8 +189,9 @@ def quantize(
 
     with contextlib.ExitStack() as stack:
         # The files get their place only when they have passed the check.
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".quantd-", dir=Path(output).parent)))
-        draft = folder / Path(output).name
+        draft = Path(
+            stack.enter_context(tempfile.TemporaryDirectory(prefix=".quantd-", dir=target.parent)), target.name
+        )
         source = stack.enter_context(without_links(model) if tune else prepared(model, options))
         scratch = stack.enter_context(_temporary_session(client))
         if tune:
@@ -184,12 +200,14 @@ def quantize(
         else:
             settings = {**settings, "non_finite": non_finite, **activation_scheme(options)}
             feeds = _by_options(kept or scratch, source, draft, batches, runtime, progress, settings, options)
-            doubts = list(_doubts(source))
+            doubts = list(_doubts(source)) or _doubts_of_size(original_bytes, _bytes_of(draft), options)
         way_out = _AFTER_TUNING if tune else _way_out(source)
-        quality = _check.check(source, draft, feeds, runtime, way_out) if check else judge({}, 0, [], way_out)
+        quality = _check.check(source, draft, feeds, runtime, way_out, tuning) if check else judge({}, 0, [], way_out)
         quantized_bytes = _bytes_of(draft)
+        if target.exists():
+            shutil.copymode(target, draft)
         for each in (*data_files(draft), draft):
-            each.replace(Path(output).parent / each.name)
+            each.replace(target.parent / each.name)
 
     quality["warnings"] += doubts
     for warning in quality["warnings"]:

@@ -187,7 +187,7 @@ def _rewrite_graph(model: FloatModel, graph: Any, plan: Plan) -> None:
             # An operator that changes no value keeps it from seeing the pattern.
             lowest = out.constant("quantd/lowest", np.finfo(np.float32).min)
             node.input[0] = out.add("Max", [node.input[0], lowest], f"{node.input[0]}/for_float")
-        # The rounded tensor takes over the name, so that all who read it get that.
+        # A static result is renamed, and its rounded copy gets the old name. So later nodes need no change.
         results = [name for name in node.output if name in static]
         node.output[:] = [f"{name}/exact" if name in static else name for name in node.output]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import tempfile
 import time
@@ -20,7 +21,7 @@ from ..._quality import POOR_ERROR
 from ..._session import Session
 from ..._types import Floats
 from .._calibrate import Batch, feeds_of
-from .._check import distances, is_float, outputs_of
+from .._check import comparable_outputs, distances
 from .._graph import File, inputs_of, load
 from .._report import Choice, Tuning
 from .._runner import Runtime
@@ -72,6 +73,14 @@ def _divide(inputs: Inputs, batches: Iterable[Batch]) -> tuple[list[Feed], list[
     return [feed for number, feed in enumerate(feeds) if number not in judged], [feeds[number] for number in judged]
 
 
+@contextlib.contextmanager
+def _running() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # ONNX Runtime's exceptions have no base class of their own.
+        raise ValueError(f"the float model fails on a batch ({error}); prepare the batches as for inference") from error
+
+
 class _Search:
     def __init__(self, job: Job, source: File, folder: Path, batches: Iterable[Batch]):
         self.job, self.folder, self.start, self.finished = job, folder, time.monotonic(), True
@@ -84,9 +93,8 @@ class _Search:
                 "if it is in float16, export it in float32"
             )
         self.calibration, self.judging = _divide(inputs_of(load(source).graph), batches)
-        self.want = outputs_of(self.model.path, self.judging, job.runtime)
-        if not any(map(is_float, self.want[0].values())):
-            raise ValueError("the model has no float output to judge by; export it with its logits as an output")
+        with _running():
+            self.want = comparable_outputs(self.model.path, self.judging, job.runtime)
         self.seen = Samples(self.groups, folder / "seen", _CALIBRATION_ROWS, len(self.calibration))
         self.unseen = Samples(self.groups, folder / "unseen", _JUDGING_ROWS, len(self.judging))
 
@@ -102,7 +110,9 @@ class _Search:
         return bar
 
     def error(self, plan: Plan) -> float:
-        """The mean square of the outputs' errors, to which each layer's noise adds about its own part."""
+        """The mean square of the outputs' errors. Squares are used since those of independent noises add up."""
+        if not self.want[0]:  # With nothing to judge by, the first plan stands.
+            return 0
         proto = rewrite(self.model, plan).SerializeToString()
         found = distances(self.want, self.job.runtime.open(proto, self.folder, packs_weights=False), self.judging)
         return float(np.mean([each.severity**2 for each in found.values()]))
@@ -117,7 +127,9 @@ class _Search:
             if number and not self.has_time(0.25):
                 self.calibration = self.calibration[:number]
                 break
-            self.seen.add(tensors := run(feed))
+            with _running():
+                tensors = run(feed)
+            self.seen.add(tensors)
             _ranges.observe(self.job.histograms, {name: tensors[name] for name in around})
         values: dict[str, list[Floats]] = defaultdict(list)
         random = np.random.default_rng(0)
@@ -134,7 +146,7 @@ class _Search:
         return {name: w.T if each.is_transposed else w.reshape(len(w), -1) for name, (each, w) in weights.items()}
 
     def integer_recipe(self, group: Group) -> Recipe:
-        """For matrix products it is the static one. Without its range it is the dynamic one."""
+        """A recipe with static inputs. `choose_activations` may later make those of matrix products dynamic."""
         matrices, rows, others = self.matrices(group), self.seen.rows(group), self.unseen.rows(group)
         smoothing = within = None
         if not group.is_conv:
@@ -143,8 +155,9 @@ class _Search:
             if smoothing := choose_smoothing(stacked, rows, extremes, _weights.INTEGER_BITS):
                 matrices = {key: matrix * smoothing.factors for key, matrix in matrices.items()}
                 rows, others, extremes = (each / smoothing.factors for each in (rows, others, extremes))
-            # The sample may lack the largest values. The name is kept apart from that of a convolution's tensor.
+            # A convolution may have a calibrator under the tensor's plain name.
             name += " (smoothed)" if smoothing else " (sampled)"
+            # The sample may have missed the largest values, so they are added to it.
             _ranges.observe(self.job.histograms, {name: np.vstack([rows, extremes.min((0, 1)), extremes.max((0, 1))])})
             within = _ranges.choose_range(self.job.histograms, name, others)
         solved_from = rows if self.has_time(0.6) else rows[:0]
