@@ -217,7 +217,7 @@ def test_the_readme_shows_what_its_command_prints(call, tmp_path):
 def test_the_page_on_models(call, folders, data, texts):
     shutil.copytree(folders("causal")[0], "MODEL")
     shutil.copy(data, "FILE")
-    assert [call(*command)[0] for command in shown_commands("docs/models.md")] == [0, 0]
+    assert [call(*command)[0] for command in shown_commands("docs/models.md")] == [0, 0, 0]
 
     os.rename("MODEL", "my-model")
     names = {"texts": texts}

@@ -201,8 +201,12 @@ def test_an_input_that_is_always_zero_keeps_its_weights(llama, saved, quantized,
     assert distance(column, llama.model.get_parameter(name)[:, 5]) < 0.15
 
 
-@pytest.mark.parametrize("scheme", MOST_WEIGHT_ERROR)
-@pytest.mark.parametrize("model_type", ["llama", "gpt2"])
+# A static scheme has no rounded twin, since it needs data. A Conv1D is solved only by channels or in groups.
+@pytest.mark.parametrize(
+    ("model_type", "scheme"),
+    [("llama", scheme) for scheme in MOST_WEIGHT_ERROR if scheme not in ("FP8", "NVFP4")]
+    + [("gpt2", scheme) for scheme in ("W8A16", "W8A8", "FP8_DYNAMIC", "W4A16", "W4A16_ASYM")],
+)
 def test_every_scheme_loads_and_beats_rounding(saved, quantized, client, output, tmp_path, model_type, scheme):
     subject = saved(model_type)
     report = quantized(subject, scheme, data=DATA)
@@ -212,11 +216,11 @@ def test_every_scheme_loads_and_beats_rounding(saved, quantized, client, output,
     for folder in (output, tmp_path / "rounded"):
         loaded = type(subject.model).from_pretrained(folder)
         run(loaded, inputs_for(loaded))  # The first pass turns the codes into floats.
-        weights = [each.get_submodule(name).weight for each in (loaded, subject.model)]
+        weights = [each.get_submodule(name).weight.float() for each in (loaded, subject.model)]
         errors.append(distance(*(x @ (weight if model_type == "gpt2" else weight.T) for weight in weights)))
     assert errors[0] < errors[1]
     scales = torch.cat(
-        [each.flatten() for key, each in load_file(output / "model.safetensors").items() if "scale" in key]
+        [each.float().flatten() for key, each in load_file(output / "model.safetensors").items() if "scale" in key]
     )
     assert bool((scales < 0).any()) == (scheme in ("W4A16", "W8A16"))
 

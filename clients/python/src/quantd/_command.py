@@ -170,6 +170,8 @@ def _run(args: argparse.Namespace) -> Result:
         )
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    # transformers imports torchao where it is installed, which then warns about kernels that are not used here.
+    logging.getLogger("torchao").setLevel(logging.ERROR)
     if not args.progress:
         os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     # Whatever a library or a model's own code prints must not get into the report. Our warnings are in the report.
