@@ -7,6 +7,7 @@
 #include "api/store.h"
 
 typedef struct qd_route qd_route;
+typedef struct qd_rights qd_rights;
 typedef struct qd_calibrator_locks qd_calibrator_locks;
 typedef struct qd_long_calls qd_long_calls;
 typedef struct qd_weight_cache qd_weight_cache;
@@ -42,6 +43,7 @@ typedef struct qd_service {
     qd_threshold_cache *threshold_cache; /* May be NULL. */
     qd_limits limits;
     qd_host host;
+    const qd_rights *rights; /* The caller's. NULL allows everything. */
     qd_bytes page;           /* The HTML at /. */
     const char *page_policy; /* The page's Content-Security-Policy, or NULL. */
 } qd_service;

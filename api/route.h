@@ -27,6 +27,18 @@ typedef enum qd_route_flag {
     QD_ROUTE_PREVIEWS = 64,
 } qd_route_flag;
 
+/* What a route reads and writes, from which api/call/rights.h decides who may call it. "The session" is the value of
+ * the route's QD_FIELD_SESSION field. */
+typedef enum qd_route_access {
+    QD_ACCESS_UNDECLARED,   /* A mistake. Only a caller with all rights is served. */
+    QD_READS_NOTHING,       /* The reply depends on nothing that callers have stored or done. */
+    QD_READS_SESSION,       /* Reads the session, if one is given. */
+    QD_WRITES_SESSION,      /* Changes the session, or makes one if none is given. */
+    QD_WRITES_IF_OBSERVING, /* Reads the session, and changes it if the field `observe` is true. */
+    QD_LISTS_SESSIONS,      /* The handler must leave out each session that fails qd_call_may_see. */
+    QD_READS_DAEMON,        /* Gives totals over all sessions and callers. */
+} qd_route_access;
+
 /* A sink lets a route take tensors that are too large for memory. `begin` is called first, then `elements` for the
  * pieces of each tensor in order (never for an empty tensor), and then the route's handler. Bodies that had to be
  * buffered, such as JSON, reach the route in the same way. The first member of the route's arguments must be its
@@ -42,6 +54,7 @@ typedef struct qd_route_sink {
 struct qd_route {
     unsigned methods; /* qd_method bits. A POST that takes tensors has QD_PUT too, which `curl -T` sends. */
     unsigned flags;   /* qd_route_flag bits. */
+    qd_route_access access;
     const char *path; /* A `{field}` stands for one segment. */
     const char *summary;
     const qd_field *fields;

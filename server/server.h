@@ -23,7 +23,7 @@ typedef struct qd_server {
     qd_options options;
     qd_log log;
     qd_address address;
-    qd_service service; /* A template: each call copies it, and fills in its own allocator and host. */
+    qd_service service; /* A template: each call copies it, and fills in its own allocator, host and rights. */
     qd_tokens tokens;   /* Empty without --token-file. */
     qd_memory memory;
     qd_work_slots work_slots;

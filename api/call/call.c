@@ -3,6 +3,7 @@
 #include <strings.h>
 
 #include "api/call/exchange.h"
+#include "api/call/rights.h"
 #include "api/formats/binary/opaque.h"
 #include "api/formats/text/text.h"
 #include "api/formats/url.h"
@@ -18,6 +19,7 @@ static qd_status bind_url(qd_exchange *exchange, const char *target, qd_error *e
     return qd_bind_entries(&exchange->binder, &entries, err);
 }
 
+/* Every call passes through here before its sink or handler runs, so none escapes the check of rights. */
 static qd_status bind_body(qd_exchange *exchange, qd_error *err)
 {
     const qd_entries *entries = &exchange->call.body.entries;
@@ -25,6 +27,7 @@ static qd_status bind_body(qd_exchange *exchange, qd_error *err)
         QD_TRY(qd_check_not_opaque(entries->items[i].opaque_dtype, entries->items[i].name, err));
     if (!(exchange->call.route->flags & QD_ROUTE_READS_FILE))
         QD_TRY(qd_bind_body(&exchange->binder, &exchange->call.body, err));
+    QD_TRY(qd_check_rights(&exchange->call, &exchange->binder, true, err));
     return qd_bind_finish(&exchange->binder, err);
 }
 
@@ -119,6 +122,8 @@ static qd_status begin(qd_exchange *exchange, const qd_request *request, qd_erro
     exchange->format.value = qd_read_accept(request->accept);
 
     QD_TRY(bind_url(exchange, request->target, err));
+    /* What the URL already rules out is refused before the body is sent. */
+    QD_TRY(qd_check_rights(call, &exchange->binder, false, err));
     if (request->idempotency_key)
         QD_TRY(qd_retry_key_new(arena, request, &exchange->retry_key, err));
     return open_body(exchange, request, err);

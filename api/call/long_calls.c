@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "api/call/rights.h"
 #include "api/clock.h"
 
 struct qd_long_calls {
@@ -86,6 +87,7 @@ qd_status qd_put_long_calls(qd_call *call, qd_error *err)
     qd_value *list = qd_put_array(call->reply, "calls");
     QD_HOLD(&calls->lock);
     for (const qd_long_call *each = TAILQ_FIRST(&calls->list); each; each = TAILQ_NEXT(each, link))
-        QD_TRY(put_call(call->context.arena, qd_put_object(list, NULL), each, err));
+        if (qd_call_may_see(call, each->session))
+            QD_TRY(put_call(call->context.arena, qd_put_object(list, NULL), each, err));
     return QD_OK;
 }

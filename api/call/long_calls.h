@@ -31,7 +31,7 @@ qd_long_calls *qd_long_calls_new(qd_error *err);
 void qd_long_call_begin(qd_long_call *running);
 qd_status qd_long_call_end(qd_long_call *running, qd_status status, qd_error *err);
 
-/* Adds the member `calls` to the reply, with the oldest call first. */
+/* Adds the member `calls` to the reply, with the oldest call first. Only the caller's own sessions are shown. */
 qd_status qd_put_long_calls(qd_call *call, qd_error *err);
 
 #endif

@@ -221,6 +221,7 @@ const qd_route qd_calibrate_routes[] = {
     {
         .methods = QD_POST | QD_PUT,
         .path = "/calibrate",
+        .access = QD_WRITES_SESSION,
         .summary = "Feed a batch to one calibrator, or one each to many: all or nothing.",
         .fields = calibrate_fields,
         .args_size = sizeof(calibrate_args),
@@ -230,6 +231,7 @@ const qd_route qd_calibrate_routes[] = {
     {
         .methods = QD_POST | QD_PUT,
         .path = "/sessions/{session}/merge",
+        .access = QD_WRITES_SESSION,
         .summary = "Merge a state file, exactly as if its batches had been sent.",
         .flags = QD_ROUTE_READS_FILE,
         .fields = merge_fields,

@@ -195,6 +195,7 @@ const qd_route qd_calibrator_routes[] = {
     {
         .methods = QD_GET,
         .path = "/sessions/{session}/calibrators",
+        .access = QD_READS_SESSION,
         .summary = "List a session's calibrators, each with its range and scale.",
         .flags = QD_ROUTE_ALWAYS_HEAVY,
         .fields = list_fields,
@@ -204,6 +205,7 @@ const qd_route qd_calibrator_routes[] = {
     {
         .methods = QD_GET,
         .path = "/sessions/{session}/calibrators/{name}",
+        .access = QD_READS_SESSION,
         .summary = "Read a calibrator's range and scale, or ask for another method's or scheme's with no new data.",
         .fields = get_fields,
         .args_size = sizeof(calibrator_args),
@@ -212,6 +214,7 @@ const qd_route qd_calibrator_routes[] = {
     {
         .methods = QD_PUT,
         .path = "/sessions/{session}/calibrators/{name}",
+        .access = QD_WRITES_SESSION,
         .summary = "Make an empty calibrator, and its session if need be. One that exists and agrees is left as it is.",
         .fields = put_fields,
         .args_size = sizeof(calibrator_args),
@@ -221,6 +224,7 @@ const qd_route qd_calibrator_routes[] = {
     {
         .methods = QD_DELETE,
         .path = "/sessions/{session}/calibrators/{name}",
+        .access = QD_WRITES_SESSION,
         .summary = "Delete a calibrator.",
         .fields = delete_fields,
         .args_size = sizeof(calibrator_args),
@@ -230,6 +234,7 @@ const qd_route qd_calibrator_routes[] = {
     {
         .methods = QD_POST,
         .path = "/sessions/{session}/reset",
+        .access = QD_WRITES_SESSION,
         .summary = "Forget the data of one calibrator or of all, and keep the settings.",
         .fields = reset_fields,
         .args_size = sizeof(calibrator_args),
@@ -239,6 +244,7 @@ const qd_route qd_calibrator_routes[] = {
     {
         .methods = QD_POST,
         .path = "/sessions/{session}/freeze",
+        .access = QD_WRITES_SESSION,
         .summary = "Make one calibrator or all refuse batches, merges and resets.",
         .fields = freeze_fields,
         .args_size = sizeof(calibrator_args),

@@ -230,6 +230,7 @@ const qd_route qd_export_routes[] = {
     {
         .methods = QD_GET,
         .path = "/sessions/{session}/export",
+        .access = QD_READS_SESSION,
         .summary = "Write a session as a file that another tool, or /merge, loads unchanged.",
         .flags = QD_ROUTE_ALWAYS_HEAVY,
         .fields = export_fields,
@@ -239,6 +240,7 @@ const qd_route qd_export_routes[] = {
     {
         .methods = QD_POST | QD_PUT,
         .path = "/sessions/{session}/export",
+        .access = QD_READS_SESSION,
         .summary = "Add the session's quantization_config to a model's config.json.",
         .flags = QD_ROUTE_ALWAYS_HEAVY | QD_ROUTE_READS_FILE,
         .fields = merge_fields,

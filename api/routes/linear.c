@@ -259,6 +259,7 @@ static const qd_field linear_fields[] = {
 const qd_route qd_linear_routes[] = {
     {.methods = QD_POST | QD_PUT,
      .path = "/linear",
+     .access = QD_READS_SESSION,
      .summary = "Multiply activations by a stored weight",
      .flags = QD_ROUTE_TENSORS | QD_ROUTE_ALWAYS_HEAVY,
      .fields = linear_fields,

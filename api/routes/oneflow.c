@@ -125,8 +125,8 @@ static qd_status handle_average(qd_call *call, const void *arguments, qd_error *
 }
 
 #define MODULE(module, field_list, handler)                                                                            \
-    .methods = QD_POST | QD_PUT, .path = "/oneflow/" module, .flags = QD_ROUTE_TENSORS, .fields = (field_list),        \
-    .args_size = sizeof(module_args), .handle = (handler)
+    .methods = QD_POST | QD_PUT, .path = "/oneflow/" module, .access = QD_READS_NOTHING, .flags = QD_ROUTE_TENSORS,    \
+    .fields = (field_list), .args_size = sizeof(module_args), .handle = (handler)
 
 const qd_route qd_oneflow_routes[] = {
     {MODULE("quantization", rounding_fields, handle_rounding), .variant = &(const bool){true},

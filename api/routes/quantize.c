@@ -403,16 +403,18 @@ static const qd_field gradient_fields[] = {
 #define PREVIEWED .flags = QD_ROUTE_TENSORS | QD_ROUTE_PREVIEWS, .sink = &range_preview
 
 const qd_route qd_quantize_routes[] = {
-    {TENSOR_ROUTE("/quantize", quantize_fields), .summary = "Turn floats into codes", .handle = handle_quantize,
-     PREVIEWED, .variant = &(const computation){quantize}},
-    {TENSOR_ROUTE("/dequantize", dequantize_fields), .summary = "Turn codes back into floats",
-     .flags = QD_ROUTE_TENSORS, .handle = handle_dequantize},
-    {TENSOR_ROUTE("/fake-quantize", fake_quantize_fields), .summary = "Round floats to the values that codes can hold",
-     .handle = handle_input, PREVIEWED, .variant = &(const computation){fake_quantize}},
-    {TENSOR_ROUTE("/fake-quantize/gradient", gradient_fields),
+    {TENSOR_ROUTE("/quantize", quantize_fields), .access = QD_READS_SESSION, .summary = "Turn floats into codes",
+     .handle = handle_quantize, PREVIEWED, .variant = &(const computation){quantize}},
+    {TENSOR_ROUTE("/dequantize", dequantize_fields), .access = QD_READS_SESSION,
+     .summary = "Turn codes back into floats", .flags = QD_ROUTE_TENSORS, .handle = handle_dequantize},
+    {TENSOR_ROUTE("/fake-quantize", fake_quantize_fields), .access = QD_WRITES_IF_OBSERVING,
+     .summary = "Round floats to the values that codes can hold", .handle = handle_input, PREVIEWED,
+     .variant = &(const computation){fake_quantize}},
+    {TENSOR_ROUTE("/fake-quantize/gradient", gradient_fields), .access = QD_READS_SESSION,
      .summary = "The straight-through gradient of /fake-quantize", .handle = handle_input, .flags = QD_ROUTE_TENSORS,
      .variant = &(const computation){differentiate}},
-    {TENSOR_ROUTE("/quantize-activation", quantize_fields), .summary = "Quantize, asymmetric unless told otherwise",
-     .handle = handle_quantize, PREVIEWED, .variant = &(const computation){quantize_activation}},
+    {TENSOR_ROUTE("/quantize-activation", quantize_fields), .access = QD_READS_SESSION,
+     .summary = "Quantize, asymmetric unless told otherwise", .handle = handle_quantize, PREVIEWED,
+     .variant = &(const computation){quantize_activation}},
     {0},
 };

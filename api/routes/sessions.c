@@ -1,7 +1,9 @@
 /* The routes that create, list, read and delete sessions. */
+#include <string.h>
 #include <time.h>
 
 #include "api/calibration/contribution.h"
+#include "api/call/rights.h"
 #include "api/routes/routes.h"
 
 /* The four routes share this struct, and each one's table of fields names the members that it uses. */
@@ -85,6 +87,34 @@ static qd_status handle_create(qd_call *call, const void *untyped, qd_error *err
     return qd_call_write(call, &write, err);
 }
 
+/* Lists as qd_store_list_sessions does, but only the caller's own sessions. The store knows nothing of globs, so its
+ * list is read in parts until enough have matched. */
+static qd_status list_own_sessions(qd_call *call, qd_txn *txn, const char *after, size_t limit, qd_session **out,
+                                   size_t *count, qd_error *err)
+{
+    enum { PART = 256 };
+    qd_arena *arena = call->context.arena;
+    if (!qd_call_is_scoped(call))
+        return qd_store_list_sessions(txn, arena, after, limit, out, count, err);
+
+    qd_session *own = *out = QD_TRY_NEW(qd_arena_alloc(arena, limit, sizeof *own, err));
+    *count = 0;
+    for (size_t listed = PART; listed == PART && *count < limit;) {
+        QD_SCOPED qd_arena *scratch = QD_TRY_NEW(qd_arena_sibling(arena, err));
+        qd_session *part = NULL;
+        QD_TRY(qd_store_list_sessions(txn, scratch, after, PART, &part, &listed, err));
+        for (size_t i = 0; i < listed && *count < limit; i++) {
+            if (!qd_call_may_see(call, part[i].id))
+                continue;
+            own[*count] = part[i];
+            own[(*count)++].id = QD_TRY_NEW(qd_arena_text(arena, part[i].id, strlen(part[i].id), err));
+        }
+        if (listed > 0)
+            after = QD_TRY_NEW(qd_arena_text(arena, part[listed - 1].id, strlen(part[listed - 1].id), err));
+    }
+    return QD_OK;
+}
+
 static qd_status read_page(qd_txn *txn, void *state, qd_error *err)
 {
     qd_call *call = state;
@@ -94,7 +124,7 @@ static qd_status read_page(qd_txn *txn, void *state, qd_error *err)
     qd_session *sessions = NULL;
     size_t count = 0;
     /* Asking for one more session than the page takes shows whether another page follows. */
-    QD_TRY(qd_store_list_sessions(txn, arena, args->after.value, limit + 1, &sessions, &count, err));
+    QD_TRY(list_own_sessions(call, txn, args->after.value, limit + 1, &sessions, &count, err));
     qd_value *page = qd_put_array(call->reply, "sessions");
     for (size_t i = 0; i < qd_min_size(count, limit); i++)
         QD_TRY(put_session(arena, qd_put_object(page, NULL), &sessions[i], err));
@@ -120,6 +150,7 @@ const qd_route qd_session_routes[] = {
     {
         .methods = QD_POST,
         .path = "/sessions",
+        .access = QD_WRITES_SESSION,
         .summary = "Make a session, or set the time to live of one that exists.",
         .fields = create_fields,
         .args_size = sizeof(session_args),
@@ -128,6 +159,7 @@ const qd_route qd_session_routes[] = {
     {
         .methods = QD_GET,
         .path = "/sessions",
+        .access = QD_LISTS_SESSIONS,
         .summary = "List sessions in pages, by id.",
         .fields = list_fields,
         .args_size = sizeof(session_args),
@@ -137,6 +169,7 @@ const qd_route qd_session_routes[] = {
     {
         .methods = QD_GET,
         .path = "/sessions/{session}",
+        .access = QD_READS_SESSION,
         .summary = "Read what a session holds and when it expires. This does not count as a use.",
         .fields = one_fields,
         .args_size = sizeof(session_args),
@@ -146,6 +179,7 @@ const qd_route qd_session_routes[] = {
     {
         .methods = QD_DELETE,
         .path = "/sessions/{session}",
+        .access = QD_WRITES_SESSION,
         .summary = "Delete a session, with its calibrators and weights.",
         .fields = one_fields,
         .args_size = sizeof(session_args),

@@ -250,8 +250,8 @@ static qd_status handle_fake(qd_call *call, const void *arguments, qd_error *err
 static const qd_tf_fake_kind args_kind = QD_TF_ARGS, vars_kind = QD_TF_VARS, per_channel_kind = QD_TF_VARS_PER_CHANNEL;
 
 #define FUNCTION(function, field_list, args_type, handler)                                                             \
-    .methods = QD_POST | QD_PUT, .path = "/tf/" function, .flags = QD_ROUTE_TENSORS, .fields = (field_list),           \
-    .args_size = sizeof(args_type), .handle = (handler)
+    .methods = QD_POST | QD_PUT, .path = "/tf/" function, .access = QD_READS_NOTHING, .flags = QD_ROUTE_TENSORS,       \
+    .fields = (field_list), .args_size = sizeof(args_type), .handle = (handler)
 
 const qd_route qd_tensorflow_routes[] = {
     {FUNCTION("quantize", quantize_fields, range_args, handle_quantize),

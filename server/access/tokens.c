@@ -18,17 +18,24 @@ static qd_status hash_token(qd_bytes token, qd_token_digest *out, qd_error *err)
     return QD_OK;
 }
 
-static qd_status add_token(qd_token_list *list, qd_bytes token, size_t line, qd_error *err)
+static qd_status add_token(qd_token_list *list, qd_bytes text, size_t line, qd_error *err)
 {
-    for (size_t i = 0; i < token.size; i++)
-        if (token.data[i] <= ' ' || token.data[i] > '~')
+    qd_token added;
+    qd_bytes secret;
+    QD_TRY(qd_token_line_read(text, line, &secret, &added.grant, err));
+    QD_TRY(hash_token(secret, &added.digest, err));
+    for (const qd_token *earlier = list->items; earlier && earlier < list->items + list->count; earlier++)
+        if (memcmp(&earlier->digest, &added.digest, sizeof added.digest) == 0 &&
+            !qd_grants_equal(&earlier->grant, &added.grant))
             return qd_fail(err, QD_INVALID, FLAG,
-                           "line %zu holds a space or a character that is not ASCII; write one token a line", line);
-    qd_token_digest *grown = reallocarray(list->items, list->count + 1, sizeof *grown);
+                           "line %zu repeats an earlier token with another name or other rights; keep one of the lines",
+                           line);
+    qd_token *grown = reallocarray(list->items, list->count + 1, sizeof *grown);
     if (!grown)
         return qd_fail(err, QD_NO_MEMORY, FLAG, "there is no memory for the tokens");
     list->items = grown;
-    return hash_token(token, &list->items[list->count++], err);
+    list->items[list->count++] = added;
+    return QD_OK;
 }
 
 static qd_status add_tokens(qd_token_list *list, qd_bytes text, qd_error *err)
@@ -63,7 +70,7 @@ qd_status qd_tokens_load(qd_tokens *tokens, qd_error *err)
     return status;
 }
 
-qd_status qd_tokens_check(qd_tokens *tokens, const char *authorization, qd_error *err)
+qd_status qd_tokens_check(qd_tokens *tokens, const char *authorization, qd_grant *out, qd_error *err)
 {
     static const char scheme[] = "Bearer ";
     if (!authorization || strncasecmp(authorization, scheme, strlen(scheme)) != 0)
@@ -72,12 +79,14 @@ qd_status qd_tokens_check(qd_tokens *tokens, const char *authorization, qd_error
     qd_token_digest given;
     QD_TRY(hash_token(qd_bytes_trim(qd_bytes_of(authorization + strlen(scheme))), &given, err));
 
-    unsigned matches = 0;
+    const qd_token *found = NULL;
     QD_HOLD(&tokens->lock);
     for (size_t i = 0; i < tokens->known.count; i++)
-        matches += gnutls_memcmp(&given, &tokens->known.items[i], sizeof given) == 0;
-    if (matches == 0)
+        if (gnutls_memcmp(&given, &tokens->known.items[i].digest, sizeof given) == 0)
+            found = &tokens->known.items[i];
+    if (!found)
         return qd_fail(err, QD_UNAUTHORIZED, "Authorization",
                        "the token is not known; send one from the daemon's --token-file");
+    *out = found->grant;
     return QD_OK;
 }

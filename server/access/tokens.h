@@ -5,14 +5,19 @@
 
 #include <pthread.h>
 
-#include "core/common.h"
+#include "server/access/token_line.h"
 
 typedef struct qd_token_digest {
     uint8_t bytes[32];
 } qd_token_digest;
 
+typedef struct qd_token {
+    qd_token_digest digest;
+    qd_grant grant;
+} qd_token;
+
 typedef struct qd_token_list {
-    qd_token_digest *items;
+    qd_token *items;
     size_t count;
 } qd_token_list;
 
@@ -28,7 +33,8 @@ typedef struct qd_tokens {
  * lines and lines that begin with # are skipped. */
 qd_status qd_tokens_load(qd_tokens *tokens, qd_error *err);
 
-/* Returns QD_UNAUTHORIZED unless `authorization`, the Authorization header or NULL, holds a known token. */
-qd_status qd_tokens_check(qd_tokens *tokens, const char *authorization, qd_error *err);
+/* Copies the grant of the token in `authorization`, the Authorization header or NULL, to `out`. Returns QD_UNAUTHORIZED
+ * if that holds no known token. */
+qd_status qd_tokens_check(qd_tokens *tokens, const char *authorization, qd_grant *out, qd_error *err);
 
 #endif

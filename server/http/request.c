@@ -28,6 +28,7 @@ typedef struct http_request {
     char id[LONGEST_ID + 1];
     char method[16]; /* Empty until the headers have come. */
     const qd_route *route;
+    qd_grant grant; /* Zeroed unless the request has a known token. */
 
     qd_account account;
     qd_allocator allocator;
@@ -118,7 +119,7 @@ static qd_status admit(http_request *request, const qd_head *head, bool is_never
     if (!server->options.token_file)
         QD_TRY(qd_check_site(&head->site, server->address.host, server->options.allow_hosts, err));
     else if (!request->route || !(request->route->flags & QD_ROUTE_OPEN))
-        QD_TRY(qd_tokens_check(&server->tokens, head->authorization, err));
+        QD_TRY(qd_tokens_check(&server->tokens, head->authorization, &request->grant, err));
     if (is_never_shed) {
         /* Health checks and the like skip the limits on load, so bodies sent to them could fill the memory. */
         if (head->request.content_length != 0)
@@ -139,6 +140,7 @@ static qd_status begin_call(http_request *request, const qd_head *head, qd_error
     request->allocator = qd_account_allocator(&request->account);
     request->service = request->server->service;
     request->service.allocator = &request->allocator;
+    request->service.rights = &request->grant.rights;
     request->caller = (qd_caller){request->server, request->connection, request->id};
     request->service.host = qd_caller_host(&request->caller);
     request->call = qd_call_begin(&request->service, &head->request, err);
@@ -302,6 +304,7 @@ static void log_request(http_request *request, const qd_request_stats *stats, co
     qd_log_begin(&line, log, level, "request");
     qd_log_text(&line, "id", request->id);
     qd_log_text(&line, "client", request->connection->client);
+    qd_log_text(&line, "token_name", request->grant.name[0] ? request->grant.name : NULL);
     qd_log_text(&line, "method", stats->method);
     qd_log_text(&line, "path", request->target);
     qd_log_number(&line, "status", stats->status, 0);

@@ -4,6 +4,7 @@
 
 #include "api/call/exchange.h"
 #include "api/routes/routes.h"
+#include "tests/support/routes.h"
 
 typedef void (*route_check)(const qd_route *route, qd_binder *binder, const uint8_t *args);
 
@@ -103,6 +104,29 @@ static void check_reachable(const qd_route *route, qd_binder *binder, const uint
 Test(route_table, every_route_can_be_reached)
 {
     check_every_route(check_reachable);
+}
+
+static void check_access(const qd_route *route, qd_binder *binder, const uint8_t *args)
+{
+    (void)args;
+    bool has_session = false;
+    for (size_t i = 0; i < binder->count; i++) {
+        const qd_field *field = binder->bindings[i].field;
+        const bool is_session = field->type == QD_FIELD_SESSION;
+        cr_expect_eq(is_session, strcmp(field->name, "session") == 0, "%s: %s", route->path, field->name);
+        cr_expect(!is_session || !field->fallback, "%s: a default session would not be checked", route->path);
+        has_session |= is_session;
+    }
+    const bool writes = route->access == QD_WRITES_SESSION || route->access == QD_WRITES_IF_OBSERVING;
+    cr_expect_neq(route->access, QD_ACCESS_UNDECLARED, "%s", route->path);
+    cr_expect_eq(writes, test_route_may_write(route), "%s", route->path);
+    cr_expect_eq(writes || route->access == QD_READS_SESSION, has_session, "%s", route->path);
+    cr_expect_eq(route->access == QD_WRITES_IF_OBSERVING, test_has_field(route->fields, "observe"), "%s", route->path);
+}
+
+Test(route_table, every_route_declares_the_access_that_its_fields_imply)
+{
+    check_every_route(check_access);
 }
 
 Test(route_table, paths_match_before_they_are_decoded)

@@ -236,6 +236,24 @@ def test_a_token(page, start_daemon, tmp_path):
     forgive_refusals(page, 401)
 
 
+def test_a_token_that_may_only_read_some_sessions(page, start_daemon, tmp_path):
+    (tmp_path / "tokens").write_text("owner\nguest access=read sessions=ours-*\n")
+    daemon = start_daemon("--token-file", str(tmp_path / "tokens"))
+    for session in ["hidden", "ours-1"]:
+        daemon.post("/calibrate", [1], session=session, method="mse", headers={"Authorization": "Bearer owner"}).ok()
+    page.goto(daemon.url)
+    page.get_by_label("Token").fill("guest")
+    page.keyboard.press("Enter")
+    expect(page.locator("#sessions a")).to_have_text(["ours-11 calibrator"])
+    with page.expect_download():
+        page.get_by_role("button", name="State file").click()
+    page.get_by_role("link", name="input").click()
+    expect(page.locator("code")).to_contain_text("session=ours-1&name=input")
+    page.get_by_role("link", name="Running calls").click()
+    expect(page.get_by_text("Nothing is being solved")).to_be_visible()
+    forgive_refusals(page, 401)
+
+
 def test_names_stay_text(page, daemon):
     daemon.post("/calibrate", [0.0], session=MARKUP, name=MARKUP, method="mse", track_amax=True).ok()
     daemon.post("/sessions/w/weights", {"tensors": {MARKUP: WEIGHT}}).ok()

@@ -14,6 +14,12 @@ static const char *const type_names[] = {
     [QD_FIELD_NAMED] = "named",     [QD_FIELD_IGNORED] = "ignored",
 };
 
+static const char *const access_names[] = {
+    [QD_READS_NOTHING] = "none",   [QD_READS_SESSION] = "read",
+    [QD_WRITES_SESSION] = "write", [QD_WRITES_IF_OBSERVING] = "write_if_observing",
+    [QD_LISTS_SESSIONS] = "list",  [QD_READS_DAEMON] = "daemon",
+};
+
 static void describe_fields(const qd_field *fields, json_t *out)
 {
     for (const qd_field *field = fields; field && (field->name || field->fields); field++) {
@@ -43,9 +49,10 @@ static json_t *describe_route(const qd_route *route)
     describe_fields(route->fields, fields);
     if (route->flags & QD_ROUTE_TENSORS)
         describe_fields(qd_common_fields, fields);
-    return json_pack("{ss so ss so sb sb sb}", "path", route->path, "methods", methods, "summary", route->summary,
-                     "fields", fields, "open", (route->flags & QD_ROUTE_OPEN) != 0, "answers_tensors",
-                     (route->flags & QD_ROUTE_TENSORS) != 0, "reads_file", (route->flags & QD_ROUTE_READS_FILE) != 0);
+    return json_pack("{ss so ss so ss sb sb sb}", "path", route->path, "methods", methods, "summary", route->summary,
+                     "fields", fields, "access", access_names[route->access], "open",
+                     (route->flags & QD_ROUTE_OPEN) != 0, "answers_tensors", (route->flags & QD_ROUTE_TENSORS) != 0,
+                     "reads_file", (route->flags & QD_ROUTE_READS_FILE) != 0);
 }
 
 int main(void)

@@ -23,8 +23,6 @@ REFUSALS = {
     "507": "The disk or a quota is full.",
 }
 
-ONLY_READING = ("linear", "export_config")  # These take a body, but change no session.
-
 IDEMPOTENCY_KEY = {
     "name": "Idempotency-Key",
     "in": "header",
@@ -130,8 +128,7 @@ class Document:
     def add(self, route: Route, operation: Operation) -> None:
         in_url = [f for f in route["fields"] if not f["main"] and f["type"] not in ("named", "ignored")]
         parameters = [self.parameter(field, operation) for field in in_url]
-        is_stateful = operation.tag in ("Sessions", "Calibration", "Weights") and operation.name not in ONLY_READING
-        if operation.method != "get" and (is_stateful or operation.name == "fake_quantize"):
+        if route["access"] in ("write", "write_if_observing"):
             parameters.append(self.share("parameters", "Idempotency-Key", IDEMPOTENCY_KEY))
         for method in route["methods"]:
             is_alias = method != operation.method
@@ -139,6 +136,7 @@ class Document:
                 "operationId": operation.name + ("_by_put" if is_alias else ""),
                 "summary": "The same as POST, for curl -T" if is_alias else route["summary"].rstrip("."),
                 "tags": [operation.tag],
+                "x-access": route["access"],
                 "parameters": parameters,
                 "responses": self.responses(route, operation),
             }

@@ -48,6 +48,18 @@ def test_a_solve_is_listed_with_growing_progress(start_daemon):
     assert (seen[-1]["stage"], seen[-1]["name"]) == ("rounding", "w")
 
 
+def test_a_scoped_token_sees_only_the_solves_in_its_sessions(start_daemon, tmp_path):
+    (tmp_path / "tokens").write_text("ours sessions=s\ntheirs sessions=t*\n")
+    daemon = start_daemon("--token-file", str(tmp_path / "tokens"), "--threads=1", store="memory")
+    ours, theirs = {"Authorization": "Bearer ours"}, {"Authorization": "Bearer theirs"}
+    daemon.post("/calibrate?session=s&name=x&method=moments", correlated_inputs(8, INPUTS), headers=ours).ok()
+    body = npy(np.tile(gaussian((64, INPUTS), np.float16), (128, 1)))
+    with send_head(daemon, f"PUT {SOLVE}", f"Content-Length: {len(body)}", "Authorization: Bearer ours") as connection:
+        connection.sendall(body)
+        wait_for(lambda: daemon.get("/calls", headers=ours).json()["calls"])
+        assert daemon.get("/calls", headers=theirs).json()["calls"] == []
+
+
 @pytest.mark.parametrize("stage", ["factoring", "rounding"])
 def test_a_solve_stops_when_its_client_goes(start_daemon, stage):
     daemon = calibrated(start_daemon)
