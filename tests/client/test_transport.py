@@ -14,6 +14,7 @@ import pytest
 import quantd._http
 import safetensors.numpy
 from quantd import Client, Error, Unreachable
+from quantd._connection import Connection
 
 X = np.float32([1, -2, 3])
 
@@ -240,6 +241,22 @@ def test_https_trusts_only_the_given_certificate(start_daemon, tmp_path, pauses)
     with pytest.raises(Unreachable, match="certificate"):
         Client(url).info()
     assert pauses == []
+
+
+def test_each_piece_of_a_body_has_the_whole_timeout(quantd, session, monkeypatch):
+    sent, send = [], Connection.send
+
+    def record(connection, data):
+        send(connection, data)
+        sent.append((len(data), connection.sock.gettimeout()))
+
+    monkeypatch.setattr(Connection, "send", record)
+    own = Client(quantd.url, timeout=600).session(session)
+    for _ in ["a new connection", "a kept one"]:
+        sent.clear()
+        own.calibrate(np.ones(1 << 20, np.float32), reduce=False)
+        sizes, timeouts = zip(*sent, strict=True)
+        assert set(timeouts) == {600} and max(sizes) <= 1 << 20 and sum(sizes) > 4 << 20
 
 
 def hammer(session, worker):
