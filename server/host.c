@@ -57,6 +57,8 @@ static qd_status write_metrics(void *state, qd_buffer *out, qd_error *err)
         {"quantd_connections", "Open connections.", (double)server->connections.count, NULL},
         {"quantd_connections_cut_total", "Connections closed for stalling, or for staying idle.",
          (double)server->connections.cut_count, NULL},
+        {"quantd_log_lines_dropped_total", "Lines that the log's reader was too slow for.",
+         (double)qd_log_queue_dropped(server->log.queue), NULL},
         {"quantd_calls", "Calls in progress, which --max-connections bounds.", (double)server->calls, NULL},
         {"quantd_work_running", "Heavy calls that are computing.", (double)server->work_slots.running, NULL},
         {"quantd_work_waiting", "Heavy calls that wait for a work slot.", (double)server->work_slots.waiting, NULL},

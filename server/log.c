@@ -5,6 +5,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
 #include <unistr.h>
@@ -142,9 +143,21 @@ void qd_log_number(qd_log_line *line, const char *name, double number, int decim
 void qd_log_end(qd_log_line *line)
 {
     append(line, line->log->format == QD_LOG_JSON ? "}\n" : "\n");
+    if (line->log->queue) {
+        qd_log_queue_add(line->log->queue, (qd_bytes){(const uint8_t *)line->text, line->size});
+        return;
+    }
     /* A log that cannot be written is no reason to stop serving. */
     while (write(line->log->descriptor, line->text, line->size) < 0 && errno == EINTR)
         continue;
+}
+
+qd_status qd_log_start_queue(qd_log *log, qd_error *err)
+{
+    struct stat about;
+    if (fstat(log->descriptor, &about) == 0 && !S_ISREG(about.st_mode))
+        log->queue = QD_TRY_NEW(qd_log_queue_start(log->descriptor, err));
+    return QD_OK;
 }
 
 void qd_log_say(const qd_log *log, qd_log_level level, const char *format, ...)

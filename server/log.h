@@ -3,7 +3,7 @@
 #ifndef QD_SERVER_LOG_H
 #define QD_SERVER_LOG_H
 
-#include "core/common.h"
+#include "server/log_queue.h"
 
 typedef enum qd_log_format { QD_LOG_TEXT, QD_LOG_JSON } qd_log_format;
 typedef enum qd_log_level { QD_LOG_DEBUG, QD_LOG_INFO, QD_LOG_WARNING, QD_LOG_ERROR } qd_log_level;
@@ -11,8 +11,13 @@ typedef enum qd_log_level { QD_LOG_DEBUG, QD_LOG_INFO, QD_LOG_WARNING, QD_LOG_ER
 typedef struct qd_log {
     int descriptor;
     qd_log_format format;
-    qd_log_level level; /* Events below this level are not logged. */
+    qd_log_level level;  /* Events below this level are not logged. */
+    qd_log_queue *queue; /* NULL if each thread writes its own lines. */
 } qd_log;
+
+/* Gives the log a queue, unless it goes to a file. A file has no reader to wait for, and keeps every line even if the
+ * daemon is killed. */
+qd_status qd_log_start_queue(qd_log *log, qd_error *err);
 
 /* Linux never interleaves writes of up to 4096 bytes to a pipe, so threads can log without a lock. Long values are
  * cut to keep a line within that size. */

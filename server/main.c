@@ -107,6 +107,7 @@ static qd_status start(qd_server *server, qd_http *http, const qd_options *optio
 {
     QD_TRY(qd_server_open(server, options, err));
     catch_signals();
+    QD_TRY(qd_log_start_queue(&server->log, err));
     /* The port is opened before the store, so that a start that finds the port taken leaves no new store file
      * behind. */
     QD_TRY(qd_http_open(http, server, err));
@@ -129,6 +130,7 @@ static qd_status serve(const qd_options *options, qd_error *err)
     qd_server_close(&server);
     if (status == QD_OK)
         qd_log_say(&server.log, QD_LOG_INFO, "stopped");
+    qd_log_queue_stop(server.log.queue);
     return status;
 }
 

@@ -90,7 +90,7 @@ qd_status qd_server_open(qd_server *server, const qd_options *options, qd_error 
 {
     *server = (qd_server){
         .options = *options,
-        .log = {STDERR_FILENO, (qd_log_format)options->log_format, (qd_log_level)options->log_level},
+        .log = {STDERR_FILENO, (qd_log_format)options->log_format, (qd_log_level)options->log_level, NULL},
         .tokens = {.path = options->token_file, .lock = PTHREAD_MUTEX_INITIALIZER},
         .memory = {.budget = options->max_memory, .lock = PTHREAD_MUTEX_INITIALIZER},
         .connections = {.lock = PTHREAD_MUTEX_INITIALIZER,

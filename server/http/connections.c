@@ -1,10 +1,12 @@
 #include "server/http/connections.h"
 
+#include <linux/sockios.h>
 #include <linux/tcp.h>
 #include <math.h>
 #include <poll.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <sys/ioctl.h>
 
 #include "api/clock.h"
 
@@ -66,6 +68,20 @@ static uint64_t count_delivered(const qd_connection *connection)
     struct tcp_info info = {0};
     socklen_t size = sizeof info;
     return getsockopt(connection->descriptor, IPPROTO_TCP, TCP_INFO, &info, &size) == 0 ? info.tcpi_bytes_acked : 0;
+}
+
+uint64_t qd_connection_count_written(const qd_connection *connection)
+{
+    /* Bytes that are acknowledged between the two questions would be counted twice, so both are then asked again. */
+    uint64_t delivered = count_delivered(connection), before = 0;
+    int queued = 0;
+    do {
+        before = delivered;
+        if (ioctl(connection->descriptor, SIOCOUTQ, &queued) != 0)
+            queued = 0;
+        delivered = count_delivered(connection);
+    } while (delivered != before);
+    return delivered + (uint64_t)queued;
 }
 
 /* Whether the client has acknowledged no byte of its reply for the whole timeout. The kernel is asked because

@@ -48,6 +48,9 @@ void qd_connections_cut_late(qd_connections *all, double now);
 /* Whether the client has closed the connection, or its sending side. */
 bool qd_connection_has_hung_up(const qd_connection *connection);
 
+/* The bytes that have been written to the socket since it was opened. */
+uint64_t qd_connection_count_written(const qd_connection *connection);
+
 /* Sets the deadline to the timeout from now, plus the time that `bytes` take at the minimum rate. */
 void qd_connection_expect(qd_connection *connection, uint64_t bytes);
 

@@ -290,6 +290,13 @@ static const char *interruption(const http_request *request, enum MHD_RequestTer
     return how == MHD_REQUEST_TERMINATED_WITH_ERROR ? "broken" : "disconnected";
 }
 
+static uint64_t count_sent(const http_request *request, enum MHD_RequestTerminationCode how)
+{
+    if (strcmp(request->method, "HEAD") == 0)
+        return 0;
+    return how == MHD_REQUEST_TERMINATED_COMPLETED_OK ? request->reply.size : qd_sender_count_written(&request->reply);
+}
+
 static void log_request(http_request *request, const qd_request_stats *stats, const char *cut_short)
 {
     const qd_log *log = &request->server->log;
@@ -340,7 +347,7 @@ void qd_http_request_end(void *state, struct MHD_Connection *http, void **contex
         .status = request->status ? request->status : unanswered_status(request, how),
         .seconds = qd_seconds() - request->started,
         .received_bytes = request->received,
-        .sent_bytes = strcmp(request->method, "HEAD") == 0 ? 0 : request->reply.size,
+        .sent_bytes = count_sent(request, how),
     };
     qd_metrics_count(&server->metrics, &stats);
     log_request(request, &stats, interruption(request, how));

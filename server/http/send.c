@@ -7,6 +7,8 @@ enum {
      * connection's small buffer, which a longer list might not fit. */
     MAX_PIECES_IN_PLACE = 256,
     BLOCK_SIZE = 256 << 10,
+    /* A reply of up to this size goes out in one write or not at all, so it is spared the system calls for counting. */
+    ONE_WRITE_BYTES = 4 << 10,
 };
 
 static ssize_t read_stream(void *state, uint64_t position, char *out, size_t capacity)
@@ -88,6 +90,8 @@ static bool add_headers(struct MHD_Response *made, const qd_sender *reply)
 enum MHD_Result qd_sender_queue(qd_sender *reply)
 {
     struct MHD_Response *made = make_body(reply);
+    if (reply->size > ONE_WRITE_BYTES)
+        reply->written_before = qd_connection_count_written(reply->connection);
     enum MHD_Result result = MHD_NO;
     if (made && add_headers(made, reply))
         result = MHD_queue_response(reply->http, (unsigned)reply->response->status, made);
@@ -99,4 +103,10 @@ enum MHD_Result qd_sender_queue(qd_sender *reply)
     qd_connection_expect(reply->connection, reply->size);
     reply->connection->is_replying = true;
     return result;
+}
+
+uint64_t qd_sender_count_written(const qd_sender *reply)
+{
+    const uint64_t written = reply->size > ONE_WRITE_BYTES ? qd_connection_count_written(reply->connection) : 0;
+    return written > reply->written_before ? qd_min_size(written - reply->written_before, reply->size) : 0;
 }

@@ -18,10 +18,15 @@ typedef struct qd_sender {
     qd_error *err; /* Receives the error if the reply cannot be queued, or its stream fails midway. */
 
     uint64_t size;
-    size_t piece; /* With `piece_offset`, how far a reply of very many pieces has been copied out. */
+    uint64_t written_before; /* The connection's count of written bytes when the reply began. */
+    size_t piece;            /* With `piece_offset`, how far a reply of very many pieces has been copied out. */
     size_t piece_offset;
 } qd_sender;
 
 enum MHD_Result qd_sender_queue(qd_sender *reply);
+
+/* How much of a reply that was cut had been written. libmicrohttpd does not tell, so this is the kernel's count, which
+ * includes the headers and what TLS adds. It is never more than the body's size. */
+uint64_t qd_sender_count_written(const qd_sender *reply);
 
 #endif

@@ -14,7 +14,7 @@ static const char *log_value(qd_log_format format, const char *value, size_t cou
     static const char *const names[] = {"a", "b", "c", "d", "e", "f"};
     int ends[2];
     cr_assert_eq(pipe(ends), 0);
-    const qd_log log = {ends[1], format, QD_LOG_INFO};
+    const qd_log log = {ends[1], format, QD_LOG_INFO, NULL};
     qd_log_line line;
     qd_log_begin(&line, &log, QD_LOG_INFO, "event");
     for (size_t i = 0; i < count; i++)
@@ -76,7 +76,7 @@ Test(log, long_values_are_cut_between_characters)
 Test(log, numbers_are_printed_as_printf_prints_them)
 {
     static const double numbers[] = {0, 0.0004, 0.007, 0.9996, 12.3, 200, 1e15};
-    const qd_log log = {-1, QD_LOG_TEXT, QD_LOG_INFO};
+    const qd_log log = {-1, QD_LOG_TEXT, QD_LOG_INFO, NULL};
     for (size_t i = 0; i < 2 * QD_COUNT(numbers); i++) {
         const int decimals = i % 2 ? 3 : 0;
         qd_log_line line = {.log = &log};
