@@ -2,6 +2,7 @@
 #ifndef QD_API_API_H
 #define QD_API_API_H
 
+#include "api/formats/body.h"
 #include "api/formats/write.h"
 #include "api/limits.h"
 #include "api/store.h"
@@ -25,6 +26,7 @@ typedef struct qd_host {
     void (*put_limits)(void *state, qd_value *limits);                      /* Adds the process's limits to /info. */
     /* Fails once the client has gone, or the process can wait no longer for the call. Any thread may ask. */
     qd_status (*check_wanted)(void *state, qd_error *err);
+    qd_body_filling note_filling; /* Lets the process lend out the memory that a slow body has not reached. */
     void *state;
     const char *request_id; /* As in the log. May be NULL. */
 } qd_host;

@@ -43,6 +43,11 @@ static qd_status check_wanted(void *state, qd_error *err)
     return QD_OK;
 }
 
+static qd_status note_filling(void *state, uint8_t *buffer, size_t size, size_t filled, qd_error *err)
+{
+    return qd_account_fill(((qd_caller *)state)->account, buffer, size, filled, err);
+}
+
 static qd_status write_metrics(void *state, qd_buffer *out, qd_error *err)
 {
     qd_server *server = ((qd_caller *)state)->server;
@@ -95,6 +100,6 @@ static void put_limits(void *state, qd_value *limits)
 
 qd_host qd_caller_host(qd_caller *caller)
 {
-    return (qd_host){take_work_slot, release_work_slot, check_ready, write_metrics,
-                     put_limits,     check_wanted,      caller,      caller->request_id};
+    return (qd_host){take_work_slot, release_work_slot, check_ready, write_metrics,     put_limits,
+                     check_wanted,   note_filling,      caller,      caller->request_id};
 }

@@ -9,6 +9,7 @@ typedef struct qd_caller {
     qd_server *server;
     const qd_connection *connection;
     const char *request_id;
+    qd_account *account;
 } qd_caller;
 
 /* Returns the host for one call. It points to `caller`, which must outlast the call. */

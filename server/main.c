@@ -60,6 +60,7 @@ static bool tick(qd_server *server, int milliseconds)
         reload_tokens(server);
     const double now = qd_seconds();
     qd_connections_cut_late(&server->connections, now);
+    qd_memory_trim_uploads(&server->memory, now);
     qd_memory_release_idle(&server->memory, now);
     return caught != SIGTERM && caught != SIGINT;
 }

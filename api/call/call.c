@@ -101,6 +101,8 @@ static qd_status open_body(qd_exchange *exchange, const qd_request *request, qd_
         .declared_gzip = is_gzip,
         .sink = {call->route->sink ? begin_streamed_body : NULL, take_streamed_elements, exchange},
         .is_preview = call->route->flags & QD_ROUTE_PREVIEWS,
+        .note_filling = call->service->host.note_filling,
+        .filling_state = call->service->host.state,
     };
     return qd_body_reader_new(&call->context, &options, &exchange->reader, err);
 }

@@ -34,6 +34,7 @@ struct qd_body_reader {
     uint64_t size; /* The bytes that have arrived. */
     qd_container container;
     qd_buffer buffered;
+    bool is_reserved;   /* `buffered` has room for the whole body. */
     size_t header_size; /* 0 unless the file is .npy or safetensors. */
     qd_binary_file file;
     qd_body binary;           /* The format and the entries of `file`, as the sink and the caller get them. */
@@ -87,6 +88,15 @@ static bool knows_size(const qd_body_reader *reader)
     return !reader->gzip && reader->options.declared_size >= 0;
 }
 
+static qd_status note_filling(const qd_body_reader *reader, size_t more, qd_error *err)
+{
+    const qd_body_options *options = &reader->options;
+    if (!reader->is_reserved || !options->note_filling)
+        return QD_OK;
+    return options->note_filling(options->filling_state, reader->buffered.data, (size_t)options->declared_size,
+                                 reader->buffered.size + more, err);
+}
+
 /* Reserves the buffer for the whole body if Content-Length gives its size, which it does not for gzip. Otherwise the
  * buffer grows as bytes arrive, since the size in a file's own header could be a lie that wastes memory. */
 static qd_status reserve_whole(qd_body_reader *reader, qd_error *err)
@@ -95,7 +105,9 @@ static qd_status reserve_whole(qd_body_reader *reader, qd_error *err)
         return QD_OK;
     const size_t size = (size_t)reader->options.declared_size;
     QD_TRY(check_limit(reader, false, size, err));
-    return qd_buffer_reserve(&reader->buffered, size - qd_min_size(size, reader->buffered.size), err);
+    QD_TRY(qd_buffer_reserve(&reader->buffered, size - qd_min_size(size, reader->buffered.size), err));
+    reader->is_reserved = true;
+    return note_filling(reader, 0, err);
 }
 
 static qd_status end_header(qd_body_reader *reader, qd_error *err)
@@ -144,6 +156,7 @@ static qd_status buffer_data(qd_body_reader *reader, qd_bytes data, qd_error *er
 {
     enum { FITS_IN_CACHE = 8 << 20 };
     qd_buffer *buffered = &reader->buffered;
+    QD_TRY(note_filling(reader, data.size, err));
     if (reader->file.data_size <= FITS_IN_CACHE)
         return qd_buffer_append(buffered, data.data, data.size, err);
     QD_TRY(qd_buffer_reserve(buffered, data.size, err));
@@ -168,6 +181,7 @@ static qd_status take_data(qd_body_reader *reader, qd_bytes bytes, qd_error *err
 
 static qd_status buffer_bytes(qd_body_reader *reader, qd_bytes bytes, qd_error *err)
 {
+    QD_TRY(note_filling(reader, bytes.size, err));
     reader->size += bytes.size;
     return qd_buffer_append(&reader->buffered, bytes.data, bytes.size, err);
 }

@@ -56,6 +56,10 @@ typedef struct qd_body_sink {
     void *state;
 } qd_body_sink;
 
+/* Called before each write to a buffer that was reserved for a whole body of `size` bytes. After the write, `filled` of
+ * them will be in use. If this fails, nothing is written. */
+typedef qd_status (*qd_body_filling)(void *state, uint8_t *buffer, size_t size, size_t filled, qd_error *err);
+
 typedef struct qd_body_options {
     qd_limits limits;
     int64_t declared_size; /* Content-Length, or -1. */
@@ -66,6 +70,8 @@ typedef struct qd_body_options {
     /* If set, the body is always buffered. The sink sees it too as it arrives, but only if it is one that could be
      * streamed and has at least 512 KiB of data. */
     bool is_preview;
+    qd_body_filling note_filling; /* May be NULL. */
+    void *filling_state;
 } qd_body_options;
 
 typedef struct qd_body_reader qd_body_reader; /* The reader, and all that it returns, lives in the context's arena. */

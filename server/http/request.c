@@ -141,7 +141,7 @@ static qd_status begin_call(http_request *request, const qd_head *head, qd_error
     request->service = request->server->service;
     request->service.allocator = &request->allocator;
     request->service.rights = &request->grant.rights;
-    request->caller = (qd_caller){request->server, request->connection, request->id};
+    request->caller = (qd_caller){request->server, request->connection, request->id, &request->account};
     request->service.host = qd_caller_host(&request->caller);
     request->call = qd_call_begin(&request->service, &head->request, err);
     return request->call ? QD_OK : qd_failure(err);

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include "api/clock.h"
 
@@ -110,6 +111,98 @@ static void refund(qd_account *account, size_t size)
     account->memory->used -= size;
 }
 
+static void release_idle_past_budget(qd_memory *memory)
+{
+    while (memory->used + memory->idle > memory->budget && release_oldest(memory, INFINITY))
+        continue;
+}
+
+/* Charging a slow upload only for what has arrived. */
+
+/* An upload is slow if, at its rate so far, the rest will take longer than this. */
+static const double slow_seconds = 1;
+static const double seconds_to_judge_rate = 0.1;
+
+/* A slow upload is charged this far ahead, since a write may make a whole huge page resident. */
+enum { UPLOAD_STEP = 2 << 20 };
+
+static size_t unneeded_bytes(const qd_upload_buffer *upload, size_t filled)
+{
+    const size_t needed = (filled / UPLOAD_STEP + 1) * UPLOAD_STEP;
+    return needed < upload->size ? charged_size(upload->size) - needed : 0;
+}
+
+static qd_status fill_locked(qd_account *account, uint8_t *buffer, size_t size, size_t filled, qd_error *err)
+{
+    qd_upload_buffer *upload = &account->upload;
+    if (!upload->start) {
+        *upload = (qd_upload_buffer){.start = buffer, .size = size, .since = qd_seconds()};
+        LIST_INSERT_HEAD(&account->memory->uploads, account, link);
+    }
+    const size_t unneeded = unneeded_bytes(upload, filled);
+    if (upload->returned > unneeded) {
+        QD_TRY(charge(account, upload->returned - unneeded, err));
+        upload->returned = unneeded;
+    }
+    upload->filled = filled;
+    return QD_OK;
+}
+
+qd_status qd_account_fill(qd_account *account, uint8_t *buffer, size_t size, size_t filled, qd_error *err)
+{
+    if (size <= UPLOAD_STEP)
+        return QD_OK;
+    pthread_mutex_lock(&account->memory->lock);
+    const qd_status status = fill_locked(account, buffer, size, filled, err);
+    pthread_mutex_unlock(&account->memory->lock);
+    release_idle_past_budget(account->memory);
+    return status;
+}
+
+static bool is_slow(const qd_upload_buffer *upload, double now)
+{
+    const double seconds = now - upload->since;
+    return seconds >= seconds_to_judge_rate &&
+           (double)(upload->size - upload->filled) * seconds > (double)upload->filled * slow_seconds;
+}
+
+/* A block that an earlier call used is resident, so its pages must go along with their charge. */
+static void drop_unfilled_pages(const qd_upload_buffer *upload)
+{
+    const size_t page = (size_t)sysconf(_SC_PAGESIZE);
+    const size_t first = upload->filled + -(uintptr_t)(upload->start + upload->filled) % page;
+    if (first < upload->size)
+        madvise(upload->start + first, (upload->size - first) / page * page, MADV_DONTNEED);
+}
+
+void qd_memory_trim_uploads(qd_memory *memory, double now)
+{
+    QD_HOLD(&memory->lock);
+    for (qd_account *account = LIST_FIRST(&memory->uploads); account; account = LIST_NEXT(account, link)) {
+        qd_upload_buffer *upload = &account->upload;
+        const size_t unneeded = unneeded_bytes(upload, upload->filled);
+        if (unneeded <= upload->returned || !is_slow(upload, now))
+            continue;
+        drop_unfilled_pages(upload);
+        refund(account, unneeded - upload->returned);
+        upload->returned = unneeded;
+    }
+}
+
+/* Forgets the account's upload if it lies in this block. Returns how much of the block is not charged. */
+static size_t end_upload(qd_account *account, const void *start, size_t size)
+{
+    qd_upload_buffer *upload = &account->upload;
+    if (!upload->start || (uintptr_t)upload->start - (uintptr_t)start >= size)
+        return 0;
+    QD_HOLD(&account->memory->lock);
+    LIST_REMOVE(account, link);
+    upload->start = NULL;
+    return upload->returned;
+}
+
+/* The allocator. */
+
 static void *allocate(size_t size)
 {
     void *start = NULL;
@@ -134,8 +227,7 @@ static void *take(void *state, size_t wanted, qd_error *err)
     void *start = size >= MAPPED_FROM ? reuse_idle(memory, size) : NULL;
     if (start)
         return start;
-    while (memory->used + memory->idle > memory->budget && release_oldest(memory, INFINITY))
-        continue;
+    release_idle_past_budget(memory);
     do
         start = allocate(size);
     while (!start && release_oldest(memory, INFINITY));
@@ -152,16 +244,17 @@ static void give_back(void *state, void *start, size_t wanted)
     qd_memory *memory = account->memory;
     const size_t size = charged_size(wanted);
     const size_t most_idle = memory->budget / 2;
+    const size_t returned = end_upload(account, start, size);
     if (size < MAPPED_FROM) {
         free(start);
-    } else if (size > most_idle) {
+    } else if (size > most_idle || returned > 0) {
         munmap(start, size);
     } else {
         while (memory->idle + size > most_idle && release_oldest(memory, INFINITY))
             continue;
         keep_idle(memory, start, size);
     }
-    refund(account, size);
+    refund(account, size - returned);
 }
 
 qd_allocator qd_account_allocator(qd_account *account)

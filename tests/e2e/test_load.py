@@ -82,6 +82,21 @@ def test_memory_is_refused_for_now_or_for_good(start_daemon):
     wait_for(lambda: daemon.post("/fake-quantize", batch_of(8)).status == 200)
 
 
+@pytest.mark.parametrize("form", ["npy", "json"])
+def test_a_slow_upload_holds_only_what_has_arrived(start_daemon, form):
+    daemon = start_daemon("--max-memory", "64MiB", "--client-timeout", "10m")
+    body = batch_of(20) if form == "npy" else b"[127," + b" " * (20 * MIB) + b"-3]"
+    with send_head(daemon, "POST /fake-quantize", f"Content-Length: {len(body)}") as slow:
+        slow.sendall(body[: 3 * MIB])
+        wait_for(lambda: 3 * MIB < metrics(daemon)["quantd_memory_held_bytes"] < 5 * MIB)
+        daemon.post("/fake-quantize", batch_of(20)).ok()
+        wait_for(lambda: metrics(daemon)["quantd_memory_held_bytes"] < 5 * MIB)
+        slow.sendall(body[3 * MIB :])
+        reply = read_reply(slow).ok()
+    assert reply.body.endswith(body[-20 * MIB :]) if form == "npy" else reply.json()["output"] == [127, -3]
+    wait_for(lambda: metrics(daemon)["quantd_memory_held_bytes"] < MIB)
+
+
 def test_heavy_calls_wait_for_a_work_slot_or_get_429(start_daemon):
     body = b"[" + b"1.5," * 300_000 + b"1]"
 

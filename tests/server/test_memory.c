@@ -108,3 +108,33 @@ Test(memory, idle_blocks_stay_within_the_budget)
 }
 
 #endif
+
+Test(memory, a_slow_upload_is_charged_as_it_arrives)
+{
+    uint8_t *body = take(0, 12 * MIB);
+    cr_assert_eq(qd_account_fill(&accounts[0], body, 12 * MIB, MIB, &err), QD_OK);
+    const double began = accounts[0].upload.since;
+    qd_memory_trim_uploads(&memory, began);
+    cr_assert_null(take(1, 8 * MIB));
+
+    qd_memory_trim_uploads(&memory, began + 1);
+    cr_assert_eq(memory.used, 2 * MIB);
+    cr_assert(body[0] == 1 && body[MIB - 1] == 1);
+    void *other = take(1, 8 * MIB);
+    cr_assert_not_null(other);
+    cr_assert_eq(qd_account_fill(&accounts[0], body, 12 * MIB, 5 * MIB, &err), QD_OK);
+    cr_assert_eq(qd_account_fill(&accounts[0], body, 12 * MIB, 7 * MIB, &err), QD_BUSY);
+    give_back(1, other, 8 * MIB);
+    cr_assert_eq(qd_account_fill(&accounts[0], body, 12 * MIB, 7 * MIB, &err), QD_OK);
+    cr_assert_eq(memory.used, 8 * MIB);
+    give_back(0, body, 12 * MIB);
+}
+
+Test(memory, an_upload_that_will_soon_end_keeps_its_room)
+{
+    uint8_t *body = take(0, 12 * MIB);
+    cr_assert_eq(qd_account_fill(&accounts[0], body, 12 * MIB, 6 * MIB, &err), QD_OK);
+    qd_memory_trim_uploads(&memory, accounts[0].upload.since + 0.5);
+    cr_assert_eq(memory.used, 12 * MIB);
+    give_back(0, body, 12 * MIB);
+}
