@@ -37,9 +37,12 @@ static qd_status refuse_element(const qd_shape *shape, qd_piece piece, size_t at
     if (piece.element == QD_F64 && isfinite(((const double *)piece.data)[at]))
         return qd_fail(err, QD_NOT_FINITE, field, "%s%s is %g, which is infinite as a float32; scale it down", subject,
                        where, ((const double *)piece.data)[at]);
+    /* A number that was too large when it was read from text, or narrowed, has left nothing but the infinity. */
+    const bool may_have_overflowed = piece.element == QD_F32 && !isnan(value);
     const char *infinity = value > 0 ? "Infinity" : "-Infinity";
-    return qd_fail(err, QD_NOT_FINITE, field, "%s%s is %s; send finite numbers only", subject, where,
-                   isnan(value) ? "NaN" : infinity);
+    return qd_fail(err, QD_NOT_FINITE, field, "%s%s is %s%s; send finite numbers only", subject, where,
+                   isnan(value) ? "NaN" : infinity,
+                   may_have_overflowed ? ", or was too large for a float32 (3.4e38)" : "");
 }
 
 qd_status qd_piece_check_finite(const qd_kernels *kernels, const qd_shape *shape, qd_piece piece, const char *field,

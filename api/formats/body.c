@@ -301,6 +301,20 @@ static bool is_json_array(qd_bytes text)
            qd_bytes_start_with(text, "[NaN") || qd_bytes_start_with(text, "[Infinity");
 }
 
+/* Whether the text begins with a comment that is no part of a CSV file: one of C's, or lines of # before JSON. */
+static bool begins_with_comment(qd_bytes text)
+{
+    if (qd_bytes_start_with(text, "//") || qd_bytes_start_with(text, "/*"))
+        return true;
+    if (!qd_bytes_start_with(text, "#"))
+        return false;
+    while (qd_bytes_start_with(text, "#")) {
+        qd_take_until(&text, '\n');
+        text = qd_bytes_trim(text);
+    }
+    return text.size > 0 && (text.data[0] == '{' || is_json_array(text));
+}
+
 static qd_status read_text(qd_arena *arena, qd_bytes encoded, qd_body *out, qd_error *err)
 {
     qd_bytes text;
@@ -317,7 +331,11 @@ static qd_status read_text(qd_arena *arena, qd_bytes encoded, qd_body *out, qd_e
         out->format = QD_BODY_CSV;
         entry = (qd_entry){.kind = QD_ENTRY_TENSOR};
         QD_TRY(qd_check_may_be_csv(trimmed, err));
-        QD_TRY(qd_csv_read(arena, text, &entry.tensor, err));
+        const qd_status status = qd_csv_read(arena, text, &entry.tensor, err);
+        if (status == QD_UNREADABLE && begins_with_comment(trimmed))
+            return qd_fail(err, QD_UNREADABLE, "body",
+                           "begins with a comment; JSON has none, and those of CSV begin with #, so remove it");
+        QD_TRY(status);
     }
     out->entries = (qd_entries){qd_arena_copy(arena, &entry, 1, sizeof entry, err), 1};
     return out->entries.items ? QD_OK : qd_failure(err);

@@ -117,7 +117,9 @@ static qd_status read_finite(const qd_field *field, qd_bytes word, double *out, 
     QD_TRY(qd_read_number(word, field->type == QD_FIELD_FLOAT ? QD_F32 : QD_F64, field->name, out, err));
     if (!isfinite(*out))
         return qd_fail(err, QD_NOT_FINITE, field->name, "is %s; give a finite number",
-                       isnan(*out) ? "NaN" : "infinite");
+                       isnan(*out)                     ? "NaN"
+                       : field->type == QD_FIELD_FLOAT ? "infinite, or too large for a float32"
+                                                       : "infinite");
     return QD_OK;
 }
 

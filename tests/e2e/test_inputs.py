@@ -54,6 +54,20 @@ def test_refused_with_its_words(quantd, name):
     reply.refused(reply.status, *REFUSED[name])
 
 
+@pytest.mark.parametrize(
+    ("query", "body"),
+    [("", b"[5e60]"), ("", b'{"input": [[1, -1e39]]}'), ("", b"1,2\n3,5e60"), ("?amax=5e60", b"[1]")],
+)
+def test_a_number_beyond_float32_is_refused_as_that(quantd, query, body):
+    quantd.post("/quantize" + query, body).refused(422, "float32")
+
+
+@pytest.mark.parametrize("comment", [b"// weights\n", b"/* the\nweights */ ", b"# the\r\n\r\n# weights\r\n"])
+@pytest.mark.parametrize("document", [b'{"input": [1, 2]}', b"[1, 2]", b"[\n[1, 2],\n[3, 4]\n]"])
+def test_a_comment_before_json_is_refused_as_that(quantd, comment, document):
+    quantd.post("/quantize", comment + document).refused(400, "comment")
+
+
 @pytest.mark.parametrize("separator", [",", ";", "\t", " "])
 @pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
 def test_csv_saved_in_every_usual_way(quantd, plain, separator, quoting):
