@@ -13,11 +13,15 @@ typedef struct calibrator_args {
     qd_settings_args settings;
     qd_reading_args reading;
     qd_bool_arg histogram;
+    qd_bool_arg amaxs;
     qd_bool_arg frozen;
 } calibrator_args;
 
 #define SESSION_FIELD QD_FIELD(calibrator_args, session, SESSION), .required = true, .help = "The session."
 #define NAME_FIELD QD_FIELD(calibrator_args, name, NAME), .required = true, .help = "The calibrator, percent-encoded."
+#define AMAXS_FIELD                                                                                                    \
+    QD_FIELD(calibrator_args, amaxs, BOOL), .fallback = "true",                                                        \
+                                            .help = "False leaves out the history that track_amax keeps."
 
 static const qd_field get_fields[] = {
     {SESSION_FIELD},
@@ -25,6 +29,7 @@ static const qd_field get_fields[] = {
     {QD_FIELD(calibrator_args, reading, GROUP), .fields = qd_reading_fields},
     {QD_FIELD(calibrator_args, settings.scheme, GROUP), .fields = qd_scheme_fields},
     {QD_FIELD(calibrator_args, histogram, BOOL), .fallback = "false", .help = "Add the histogram's occupied bins."},
+    {AMAXS_FIELD},
     {0},
 };
 
@@ -36,10 +41,8 @@ static const qd_field list_fields[] = {
 };
 
 static const qd_field put_fields[] = {
-    {SESSION_FIELD},
-    {NAME_FIELD},
-    {QD_FIELD(calibrator_args, settings, GROUP), .fields = qd_settings_fields},
-    {0},
+    {SESSION_FIELD}, {NAME_FIELD}, {QD_FIELD(calibrator_args, settings, GROUP), .fields = qd_settings_fields},
+    {AMAXS_FIELD},   {0},
 };
 
 static const qd_field delete_fields[] = {{SESSION_FIELD}, {NAME_FIELD}, {0}};
@@ -57,13 +60,19 @@ static const qd_field freeze_fields[] = {
     {0},
 };
 
+static qd_depth depth_of(const calibrator_args *args)
+{
+    return args->amaxs.value ? QD_READ_AMAXS : QD_READ_SUMMARY;
+}
+
 static qd_status answer_with(qd_call *call, const char *session, const qd_calibrator_record *record,
                              const qd_calibrator_settings *settings, qd_error *err)
 {
     qd_put_text(call->reply, "session", session);
     qd_put_text(call->reply, "name", record->name);
     QD_TRY(qd_put_description(call, call->reply, &record->stored, settings, err));
-    qd_put_amaxs(call->reply, record);
+    if (depth_of(call->args) == QD_READ_AMAXS)
+        qd_put_amaxs(call->reply, record);
     char tag[24];
     snprintf(tag, sizeof tag, "\"%" PRId64 "\"", record->version);
     return qd_call_add_header(call, "ETag", tag, err);
@@ -73,7 +82,7 @@ static qd_status handle_get(qd_call *call, const void *untyped, qd_error *err)
 {
     const calibrator_args *args = untyped;
     qd_calibrator_list list;
-    QD_TRY(qd_read_calibrators(call, args->session.value, args->name.value, QD_READ_AMAXS, &list, err));
+    QD_TRY(qd_read_calibrators(call, args->session.value, args->name.value, depth_of(args), &list, err));
     const qd_calibrator_record *record = list.items;
 
     qd_calibrator_settings settings;
@@ -108,7 +117,7 @@ static qd_status handle_list(qd_call *call, const void *untyped, qd_error *err)
 static qd_status create_calibrator(qd_call *call, qd_txn *txn, const qd_session *session, void *state, qd_error *err)
 {
     const calibrator_args *args = state;
-    const qd_calibrator_query query = {call->context.arena, session->id, QD_READ_AMAXS};
+    const qd_calibrator_query query = {call->context.arena, session->id, depth_of(args)};
     qd_calibrator_record record = {.name = args->name.value};
     bool found = false;
     QD_TRY(qd_find_calibrator(txn, &query, record.name, &record, &found, err));

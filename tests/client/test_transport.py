@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import quantd._http
 import safetensors.numpy
-from quantd import Client, Error, Unreachable
+from quantd import Client, Error, MaxCalibrator, Unreachable
 from quantd._connection import Connection
 
 X = np.float32([1, -2, 3])
@@ -257,6 +257,15 @@ def test_each_piece_of_a_body_has_the_whole_timeout(quantd, session, monkeypatch
         own.calibrate(np.ones(1 << 20, np.float32), reduce=False)
         sizes, timeouts = zip(*sent, strict=True)
         assert set(timeouts) == {600} and max(sizes) <= 1 << 20 and sum(sizes) > 4 << 20
+
+
+def test_the_history_is_fetched_only_when_it_is_wanted(proxy, session):
+    own = Client(proxy.url).session(session)
+    calibrator = MaxCalibrator(8, None, False, track_amax=True, session=own)
+    calibrator.collect(X)
+    assert calibrator.compute_amax() == 3 and "amaxs=false" in proxy.seen[-1].path
+    assert calibrator.amaxs == [3]
+    assert own.calibrator(amaxs=False).amaxs is None
 
 
 def hammer(session, worker):

@@ -153,7 +153,7 @@ SCHEMAS: dict[str, Schema] = {
         ),
         mean=about(nullable(NUMBERS), "For method=mean: each channel's; null while the calibrator is empty."),
         **MOMENTS,
-        amaxs=about(list_of(NUMBERS), "Each batch's amax, with track_amax."),
+        amaxs=about(list_of(NUMBERS), "Each batch's amax, with track_amax, unless amaxs=false."),
         histogram=about(
             record({"zeros": INTEGER, "low": list_of(NUMBER), "high": list_of(NUMBER), "counts": list_of(INTEGER)}),
             "The occupied bins, in order, and the zeros, which are in none.",

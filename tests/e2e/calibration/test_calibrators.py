@@ -197,3 +197,12 @@ def test_an_asymmetric_float_calibrator_from_a_state_file_is_read_as_symmetric(q
     assert (found["symmetric"], found["scale"]) == (True, 1)
     quantd.get(f"/sessions/{session}/export", to="onnxruntime").ok()
     quantd.get(f"/sessions/{session}/calibrators", symmetric=False).refused(400, "no zero point")
+
+
+def test_the_history_can_be_left_out(quantd, session):
+    for batch in [[1], [-3]]:
+        quantd.post("/calibrate", batch, session=session, track_amax=True).ok()
+    for call in [quantd.get, quantd.put]:
+        whole = call(f"/sessions/{session}/calibrators/input").json()
+        assert whole.pop("amaxs") == [1, 3]
+        assert call(f"/sessions/{session}/calibrators/input", amaxs=False).json() == whole

@@ -77,7 +77,7 @@ class MaxCalibrator:
         """Each batch's own amax, as numpy arrays."""
         if not self._track_amax:
             raise AttributeError("amaxs are kept only with track_amax=True")
-        found = self._read()
+        found = self._read(amaxs=True)
         if found is None or found.amaxs is None:
             return []
         return [_keep_dimensions(found.amaxs[batch, ...], found) for batch in range(len(found.amaxs))]
@@ -87,9 +87,9 @@ class MaxCalibrator:
         if self._session and self._read():
             self._session.reset(self._name)
 
-    def _read(self) -> Calibration | None:
+    def _read(self, amaxs: bool = False) -> Calibration | None:
         try:
-            return self._session.calibrator(self._name) if self._session else None
+            return self._session.calibrator(self._name, amaxs=amaxs) if self._session else None
         except Error as error:
             if error.status != 404:
                 raise

@@ -115,12 +115,18 @@ class Session:
         return _observed(self._transport.write("POST", self._path("merge"), {}, state, key))[name]
 
     def create_calibrator(self, name: str = "input", **settings: Unpack[Settings]) -> None:
-        self._transport.write("PUT", self._path("calibrators", name), settings)
+        self._transport.write("PUT", self._path("calibrators", name), {**settings, "amaxs": False})
 
-    def calibrator(self, name: str = "input", *, histogram: bool = False, **question: Unpack[Question]) -> Calibration:
-        """The calibrator's range. `question` asks for the range under another scheme, method or percentile."""
+    def calibrator(
+        self, name: str = "input", *, histogram: bool = False, amaxs: bool = True, **question: Unpack[Question]
+    ) -> Calibration:
+        """The calibrator's range. `question` asks for the range under another scheme, method or percentile.
+
+        `amaxs=False` leaves out the history that `track_amax` keeps, which grows with every batch.
+        """
         path = self._path("calibrators", name)
-        return read_calibration(self._transport.read(path, histogram=histogram or None, **question))
+        reply = self._transport.read(path, histogram=histogram or None, amaxs=None if amaxs else False, **question)
+        return read_calibration(reply)
 
     def calibrators(self, **question: Unpack[Question]) -> dict[str, Calibration]:
         """Every calibrator of the session, by name, without its `amaxs`. `question` is as for `calibrator`."""
