@@ -1,5 +1,6 @@
 #include "server/host.h"
 
+#include "api/weights/cache.h"
 #include "server/http/head.h"
 #include "server/store/open.h"
 
@@ -52,6 +53,7 @@ static qd_status write_metrics(void *state, qd_buffer *out, qd_error *err)
 {
     qd_server *server = ((qd_caller *)state)->server;
     const qd_store_stats *store = qd_store_get_stats(server->service.store);
+    const qd_cache_stats cache = qd_weight_cache_stats(server->service.weight_cache);
     char build[128];
     snprintf(build, sizeof build, "version=\"%s\",kernels=\"%s\",store=\"%s\"", QD_VERSION,
              qd_kernels_name(server->service.kernels), qd_store_kind(server->service.store));
@@ -67,6 +69,11 @@ static qd_status write_metrics(void *state, qd_buffer *out, qd_error *err)
         {"quantd_calls", "Calls in progress, which --max-connections bounds.", (double)server->calls, NULL},
         {"quantd_work_running", "Heavy calls that are computing.", (double)server->work_slots.running, NULL},
         {"quantd_work_waiting", "Heavy calls that wait for a work slot.", (double)server->work_slots.waiting, NULL},
+        {"quantd_weight_cache_hits_total", "Calls of /linear that found their weight ready.", (double)cache.hits, NULL},
+        {"quantd_weight_cache_misses_total", "Calls of /linear that read the store.", (double)cache.misses, NULL},
+        {"quantd_weight_cache_evictions_total", "Weights dropped to make room.", (double)cache.evictions, NULL},
+        {"quantd_weight_cache_size_bytes", "What the cache holds, which --weight-cache bounds.", (double)cache.size,
+         NULL},
         {"quantd_memory_budget_bytes", "The value of --max-memory.", (double)server->memory.budget, NULL},
         {"quantd_memory_held_bytes", "Memory that calls hold.", (double)server->memory.used, NULL},
         {"quantd_memory_idle_bytes", "Memory kept for the next large call.", (double)server->memory.idle, NULL},

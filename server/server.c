@@ -80,8 +80,9 @@ static qd_status open_service(qd_server *server, qd_error *err)
     QD_TRY(qd_workers_start(options->threads, &service->workers, err));
     if (!(service->calibrator_locks = qd_calibrator_locks_new(err)) ||
         !(service->threshold_cache = qd_threshold_cache_new(err)) || !(service->long_calls = qd_long_calls_new(err)) ||
-        !(service->factor_cache = qd_weight_cache_new(qd_min_size(options->weight_cache, FACTOR_CACHE_BYTES), err)) ||
-        !(service->weight_cache = qd_weight_cache_new(options->weight_cache, err)))
+        !(service->factor_cache =
+              qd_weight_cache_new(qd_min_size(options->weight_cache, FACTOR_CACHE_BYTES), QD_EVICT_OLDEST, err)) ||
+        !(service->weight_cache = qd_weight_cache_new(options->weight_cache, QD_EVICT_FOR_CYCLES, err)))
         return qd_failure(err);
     return QD_OK;
 }

@@ -11,12 +11,16 @@
  * entries, so a linear search is fast enough. */
 enum { ENTRY_OVERHEAD = 64 << 10 };
 
+/* An entry is stale once the cache has answered this many times as many calls as it has entries, without using it. */
+enum { STALE_AFTER_CYCLES = 4 };
+
 typedef struct entry {
     TAILQ_ENTRY(entry) link;
     qd_weight_cache *cache;
     qd_arena *arena; /* The entry itself is in this arena too. */
     size_t size;
     size_t users;
+    uint64_t last_use; /* The cache's count of uses at that time. */
     int64_t version, blob;
     qd_bytes header;
     int form;
@@ -29,17 +33,22 @@ struct qd_weight_cache {
     TAILQ_HEAD(entry_list, entry) entries; /* The least recently used entry is first. */
     size_t capacity;
     size_t size;
+    qd_eviction eviction;
+    unsigned seed;
+    uint64_t hits, misses, evictions;
 };
 
-qd_weight_cache *qd_weight_cache_new(size_t capacity_bytes, qd_error *err)
+qd_weight_cache *qd_weight_cache_new(size_t capacity_bytes, qd_eviction eviction, qd_error *err)
 {
     qd_weight_cache *cache = malloc(sizeof(*cache));
     if (!cache) {
         qd_set_error(err, QD_NO_MEMORY, NULL, "there is no memory for the cache of weights");
         return NULL;
     }
-    *cache = (qd_weight_cache){
-        .lock = PTHREAD_MUTEX_INITIALIZER, .built = PTHREAD_COND_INITIALIZER, .capacity = capacity_bytes};
+    *cache = (qd_weight_cache){.lock = PTHREAD_MUTEX_INITIALIZER,
+                               .built = PTHREAD_COND_INITIALIZER,
+                               .capacity = capacity_bytes,
+                               .eviction = eviction};
     TAILQ_INIT(&cache->entries);
     return cache;
 }
@@ -60,6 +69,17 @@ void qd_weight_cache_free(qd_weight_cache *cache)
     pthread_cond_destroy(&cache->built);
     pthread_mutex_destroy(&cache->lock);
     free(cache);
+}
+
+qd_cache_stats qd_weight_cache_stats(qd_weight_cache *cache)
+{
+    QD_HOLD(&cache->lock);
+    return (qd_cache_stats){cache->hits, cache->misses, cache->evictions, cache->size};
+}
+
+static uint64_t count_uses(const qd_weight_cache *cache)
+{
+    return cache->hits + cache->misses;
 }
 
 /* A restored backup could give out a version a second time, so the headers are compared too. A header has the sums of
@@ -91,7 +111,9 @@ static entry *use_entry(qd_weight_cache *cache, qd_cache_key key)
         pthread_cond_clockwait(&cache->built, &cache->lock, CLOCK_MONOTONIC, &until);
     }
     if (found) {
+        cache->hits++;
         found->users++;
+        found->last_use = count_uses(cache);
         TAILQ_REMOVE(&cache->entries, found, link);
         TAILQ_INSERT_TAIL(&cache->entries, found, link);
     }
@@ -106,6 +128,22 @@ static void release_entry(void *state)
     used->users--;
 }
 
+/* Returns an entry that is not in use, or NULL if there is none. */
+static entry *choose_victim(qd_weight_cache *cache)
+{
+    entry *oldest = NULL, *drawn = NULL;
+    size_t count = 0, unused = 0;
+    for (entry *each = TAILQ_FIRST(&cache->entries); each; each = TAILQ_NEXT(each, link), count++) {
+        if (each->users > 0)
+            continue;
+        oldest = oldest ? oldest : each;
+        if ((size_t)rand_r(&cache->seed) % ++unused == 0)
+            drawn = each;
+    }
+    const bool is_stale = oldest && count_uses(cache) - oldest->last_use > STALE_AFTER_CYCLES * count;
+    return cache->eviction == QD_EVICT_OLDEST || is_stale ? oldest : drawn;
+}
+
 /* The caller has locked the cache. Nothing is dropped unless dropping can make enough room. */
 static bool make_room(qd_weight_cache *cache, size_t size)
 {
@@ -114,11 +152,8 @@ static bool make_room(qd_weight_cache *cache, size_t size)
         in_use += each->users > 0 ? each->size : 0;
     if (size > cache->capacity - in_use)
         return false;
-    for (entry *each = TAILQ_FIRST(&cache->entries), *next; each && size > cache->capacity - cache->size; each = next) {
-        next = TAILQ_NEXT(each, link);
-        if (each->users == 0)
-            remove_entry(cache, each);
-    }
+    for (entry *victim; size > cache->capacity - cache->size && (victim = choose_victim(cache)); cache->evictions++)
+        remove_entry(cache, victim);
     return true;
 }
 
@@ -137,6 +172,7 @@ static entry *add_entry(qd_weight_cache *cache, qd_cache_key key, size_t size, q
                     .arena = arena,
                     .size = size,
                     .users = 1,
+                    .last_use = count_uses(cache),
                     .version = record->version,
                     .blob = record->blob,
                     .header = {header, record->header.size},
@@ -165,6 +201,7 @@ qd_status qd_weight_cache_get(qd_weight_cache *cache, qd_cache_key key, size_t s
 {
     pthread_mutex_lock(&cache->lock);
     entry *used = use_entry(cache, key);
+    cache->misses += !used && build;
     const bool is_new = !used && build && qd_advance(key.monitor, 0) && make_room(cache, size + ENTRY_OVERHEAD);
     if (is_new)
         used = add_entry(cache, key, size + ENTRY_OVERHEAD, err);

@@ -1,15 +1,29 @@
-/* A cache of what has been prepared from stored records: weights for /linear, or factors for the solver. When it is
- * full, the least recently used are dropped. */
+/* A cache of what has been prepared from stored records: weights for /linear, or factors for the solver. */
 #ifndef QD_API_WEIGHTS_CACHE_H
 #define QD_API_WEIGHTS_CACHE_H
 
 #include "api/api.h"
 #include "core/solver/monitor.h"
 
+/* Which entries a full cache drops. */
+typedef enum qd_eviction {
+    QD_EVICT_OLDEST, /* The least recently used. */
+    /* One that has long been unused, or else one at random. A model uses its layers in a cycle, so the least recently
+     * used is the very one that it needs next. */
+    QD_EVICT_FOR_CYCLES,
+} qd_eviction;
+
 /* Returns an empty cache that all threads may share, or NULL. */
-qd_weight_cache *qd_weight_cache_new(size_t capacity_bytes, qd_error *err);
+qd_weight_cache *qd_weight_cache_new(size_t capacity_bytes, qd_eviction eviction, qd_error *err);
 
 void qd_weight_cache_free(qd_weight_cache *cache); /* Accepts NULL. */
+
+typedef struct qd_cache_stats {
+    uint64_t hits, misses, evictions; /* A look with no `build` does not count as a miss. */
+    size_t size;
+} qd_cache_stats;
+
+qd_cache_stats qd_weight_cache_stats(qd_weight_cache *cache);
 
 /* An entry is identified by `form` and by the record's version, blob and header. A caller that prepares a record in
  * several ways numbers them in `form`. */

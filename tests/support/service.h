@@ -30,9 +30,9 @@ static inline qd_service test_service_open(const qd_allocator *allocator)
     qd_service service = {
         .routes = qd_routes, .kernels = qd_kernels_best(), .allocator = allocator, .limits = {1 << 20, 1 << 22}};
     qd_error err;
-    service.weight_cache = qd_weight_cache_new(1 << 20, &err);
+    service.weight_cache = qd_weight_cache_new(1 << 20, QD_EVICT_FOR_CYCLES, &err);
     service.calibrator_locks = qd_calibrator_locks_new(&err);
-    service.factor_cache = qd_weight_cache_new(1 << 20, &err);
+    service.factor_cache = qd_weight_cache_new(1 << 20, QD_EVICT_OLDEST, &err);
     service.long_calls = qd_long_calls_new(&err);
     if (!service.weight_cache || !service.factor_cache || !service.long_calls || !service.calibrator_locks ||
         qd_store_open(&(qd_store_options){.location = "memory"}, &service.store, &err) != QD_OK)

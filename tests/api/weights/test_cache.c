@@ -9,7 +9,7 @@ static qd_weight_cache *cache;
 
 static void set_up(void)
 {
-    cache = qd_weight_cache_new(ROOM_FOR_TWO, &err);
+    cache = qd_weight_cache_new(ROOM_FOR_TWO, QD_EVICT_OLDEST, &err);
 }
 
 static void tear_down(void)
@@ -98,4 +98,23 @@ Test(weight_cache, a_failed_build_gives_its_room_back)
         qd_weight_cache_get(cache, (qd_cache_key){&stored, 0, NULL}, ENTRY, build, &version, NULL, &value, &err),
         QD_UNAVAILABLE);
     cr_assert(!has(stored, 0) && add(1, ENTRY) && add(2, ENTRY) && has(record(1), 0));
+}
+
+/* Uses the versions from `first` on in a cycle, and returns the share of hits. */
+static double run_cycles(int64_t first, int64_t count, int64_t cycles)
+{
+    const uint64_t before = qd_weight_cache_stats(cache).hits;
+    for (int64_t i = 0; i < cycles * count; i++)
+        cr_assert(add(first + i % count, ENTRY));
+    return (double)(qd_weight_cache_stats(cache).hits - before) / (double)(cycles * count);
+}
+
+Test(weight_cache, a_cycle_that_nearly_fits_mostly_hits_and_the_next_model_replaces_it)
+{
+    qd_weight_cache_free(cache);
+    cache = qd_weight_cache_new((size_t)32 * ENTRY, QD_EVICT_FOR_CYCLES, &err); /* With their overhead, 30 fit. */
+    run_cycles(1, 32, 1);
+    cr_assert_gt(run_cycles(1, 32, 20), 0.8);
+    run_cycles(100, 30, 8);
+    cr_assert_eq(run_cycles(100, 30, 2), 1);
 }

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from support.checkpoints import gaussian
+from support.wire import metrics
 
 F = np.float32
 
@@ -143,3 +144,14 @@ def test_a_replica_never_uses_a_weight_that_another_has_replaced(start_daemon, p
             np.testing.assert_allclose(output, 2100 * value, rtol=1e-5)
     writer.delete("/sessions/s/weights/w").ok()
     reader.post("/linear", np.ones(2100, F), session="s", weights="w").refused(404, "'w'")
+
+
+def test_a_cache_that_is_a_little_too_small_serves_most_of_a_cycle(start_daemon):
+    daemon = start_daemon("--weight-cache", "1MiB", store="memory")  # With their overhead, 15 of the weights fit.
+    for layer in range(16):
+        daemon.put(f"/sessions/s/weights/{layer}", gaussian((4, 4))).ok()
+    for call in range(160):
+        daemon.post("/linear", [1, 2, 3, 4], session="s", weights=call % 16).ok()
+    seen = {name.removeprefix("quantd_weight_cache_"): value for name, value in metrics(daemon).items()}
+    assert seen["hits_total"] > 100 and seen["hits_total"] + seen["misses_total"] == 160
+    assert seen["evictions_total"] == seen["misses_total"] - 15 and 900_000 < seen["size_bytes"] <= 1 << 20
