@@ -85,9 +85,14 @@ struct qd_call {
 };
 
 /* Heavy work goes between these two. The call takes a work slot for it, unless it holds one already, as a call with a
- * large buffered body does in its handler. Beginning may wait, and fails with QD_BUSY if the wait is too long. */
+ * large buffered body does in its handler. Beginning may wait, and fails with QD_BUSY if the wait is too long. With a
+ * slot in hand, it fails as qd_call_check_wanted does. */
 qd_status qd_call_begin_work(qd_call *call, qd_error *err);
 void qd_call_end_work(qd_call *call);
+
+/* Work that can take many seconds asks this between its steps, and ends if it fails: the client has gone, or the
+ * process can wait no longer. */
+qd_status qd_call_check_wanted(const qd_call *call, qd_error *err);
 
 /* Adds a header to the response. `value` is copied, and `name` is borrowed. */
 qd_status qd_call_add_header(qd_call *call, const char *name, const char *value, qd_error *err);

@@ -64,6 +64,7 @@ qd_status qd_recall_range(const qd_call *call, const qd_calibrator_settings *set
     pthread_mutex_unlock(&cache->lock);
 
     if (!known.is_used) {
+        QD_TRY(qd_call_check_wanted(call, err));
         QD_TRY(qd_find_threshold(&call->context, settings, summary, &known.threshold, err));
         pthread_mutex_lock(&cache->lock);
         memmove(set + 1, set, (WAYS - 1) * sizeof *set);

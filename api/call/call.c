@@ -4,6 +4,7 @@
 
 #include "api/call/exchange.h"
 #include "api/call/rights.h"
+#include "api/clock.h"
 #include "api/formats/binary/opaque.h"
 #include "api/formats/text/text.h"
 #include "api/formats/url.h"
@@ -191,10 +192,25 @@ static qd_status answer(qd_exchange *exchange, qd_error *err)
     return qd_call_encode_reply(call, err);
 }
 
+qd_status qd_call_check_wanted(const qd_call *call, qd_error *err)
+{
+    /* A client that has closed only its sending side looks as if it had gone, so short work is never stopped. */
+    static const double short_seconds = 0.5;
+    const qd_host *host = &call->service->host;
+    qd_exchange *exchange = qd_exchange_of(call);
+    const double now = qd_seconds();
+    if (exchange->work_began == 0)
+        exchange->work_began = now;
+    const bool is_long = now - exchange->work_began >= short_seconds;
+    return host->check_wanted && is_long ? host->check_wanted(host->state, err) : QD_OK;
+}
+
 qd_status qd_call_begin_work(qd_call *call, qd_error *err)
 {
     const qd_host *host = &call->service->host;
-    if (host->take_work_slot && qd_exchange_of(call)->work_depth == 0)
+    if (qd_exchange_of(call)->work_depth > 0)
+        QD_TRY(qd_call_check_wanted(call, err));
+    else if (host->take_work_slot)
         QD_TRY(host->take_work_slot(host->state, err));
     qd_exchange_of(call)->work_depth++;
     return QD_OK;
@@ -212,7 +228,9 @@ void qd_call_end_work(qd_call *call)
 static qd_status finish(qd_exchange *exchange, qd_error *err)
 {
     qd_call *call = &exchange->call;
-    if (!(call->route->flags & QD_ROUTE_ALWAYS_HEAVY) && !qd_body_reader_has_much_work(exchange->reader))
+    if (qd_body_reader_has_much_work(exchange->reader))
+        exchange->work_began = qd_seconds();
+    else if (!(call->route->flags & QD_ROUTE_ALWAYS_HEAVY))
         return answer(exchange, err);
     QD_TRY(qd_call_begin_work(call, err));
     const qd_status status = answer(exchange, err);

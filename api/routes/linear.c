@@ -25,7 +25,7 @@ typedef struct linear_args {
 
 /* A weight, prepared for the integer product or for the float product. */
 typedef struct prepared_weight {
-    const qd_context *context;
+    const qd_call *call;
     qd_weight_source source;
     /* The mode that was asked for, or ACTIVATIONS_FLOAT if the integer product cannot use this weight. */
     activation_mode mode;
@@ -114,7 +114,7 @@ static qd_status build_panels(qd_arena *arena, void *state, const void **value, 
     *value = panels;
     row_reader reader;
     QD_TRY(qd_panels_new(arena, shape->dims[0], shape->dims[1], panels, err));
-    QD_TRY(open_rows(from->context, &from->source, &reader, err));
+    QD_TRY(open_rows(&from->call->context, &from->source, &reader, err));
     return read_panels(&reader, panels, err);
 }
 
@@ -152,16 +152,32 @@ static qd_status open_operand(qd_call *call, bool with_data, prepared_weight *op
     return QD_OK;
 }
 
+/* Multiplies some rows at a time, so that work which nobody waits for can end. Each row's result is its own, so the
+ * steps change no bit. */
+static qd_status multiply_in_steps(const qd_call *call, const qd_activations *all, const qd_panels *panels,
+                                   float *output, size_t stride, qd_error *err)
+{
+    /* Each step reads the whole weight from memory, so it must have enough rows to pay for that. */
+    enum { PRODUCTS_PER_THREAD = 1 << 30, FEWEST_ROWS = 8 * QD_MATMUL_MAX_ROWS };
+    const size_t threads = call->context.workers ? call->context.workers->threads : 1;
+    const size_t rows = qd_divide_up(threads * PRODUCTS_PER_THREAD, panels->columns * panels->depth);
+    const size_t step = qd_divide_up(rows, FEWEST_ROWS) * FEWEST_ROWS;
+    for (size_t first = 0; first < all->rows; first += step) {
+        QD_TRY(qd_call_check_wanted(call, err));
+        const qd_activations some = qd_activation_rows(all, first, qd_min_size(step, all->rows - first));
+        qd_integer_product(&call->context, &some, panels, output + first * stride, stride);
+    }
+    return QD_OK;
+}
+
 static qd_status multiply_integers(const qd_context *context, const prepared_weight *operand, const qd_tensor *input,
                                    float *output, qd_error *err)
 {
     const size_t columns = operand->source.weight.shape.dims[0], depth = input->shape.dims[1];
     qd_activations activations;
     QD_TRY(qd_quantize_activations(context, input, operand->mode == ACTIVATIONS_PER_TOKEN, &activations, err));
-    if (operand->panels) {
-        qd_integer_product(context, &activations, operand->panels, output, columns);
-        return QD_OK;
-    }
+    if (operand->panels)
+        return multiply_in_steps(operand->call, &activations, operand->panels, output, columns, err);
 
     const size_t band_columns = qd_divide_up(BAND_BYTES, qd_panels_size(QD_PANEL_COLUMNS, depth)) * QD_PANEL_COLUMNS;
     row_reader reader;
@@ -171,7 +187,7 @@ static qd_status multiply_integers(const qd_context *context, const prepared_wei
     for (size_t first = 0; first < columns; first += band.columns) {
         band.columns = qd_min_size(band_columns, columns - first);
         QD_TRY(read_panels(&reader, &band, err));
-        qd_integer_product(context, &activations, &band, output + first, columns);
+        QD_TRY(multiply_in_steps(operand->call, &activations, &band, output + first, columns, err));
     }
     return QD_OK;
 }
@@ -190,6 +206,7 @@ static qd_status multiply_floats(const qd_context *context, const prepared_weigh
     QD_TRY(qd_cursor_open(context, &operand->source, QD_VIEW_FLOATS, &cursor, err));
     for (size_t first = 0; first < columns; first += product.columns) {
         product.columns = qd_min_size(band_columns, columns - first);
+        QD_TRY(qd_call_check_wanted(operand->call, err));
         const void *band;
         QD_TRY(qd_cursor_lend(cursor, product.columns * product.depth * sizeof(float), &band, err));
         product.weights = band;
@@ -212,12 +229,13 @@ static qd_status apply_layer(const linear_args *args, const prepared_weight *ope
     const size_t rows = qd_tensor_count(&args->input.value) / depth;
     if (rows == 0)
         return QD_OK;
+    const qd_context *context = &operand->call->context;
     const qd_tensor matrix = {QD_F32, {2, {rows, depth}}, args->input.value.data};
-    QD_TRY(operand->mode == ACTIVATIONS_FLOAT ? multiply_floats(operand->context, operand, &matrix, output, err)
-                                              : multiply_integers(operand->context, operand, &matrix, output, err));
+    QD_TRY(operand->mode == ACTIVATIONS_FLOAT ? multiply_floats(context, operand, &matrix, output, err)
+                                              : multiply_integers(context, operand, &matrix, output, err));
     if (args->bias.given)
         add_bias(rows, columns, args->bias.value.data, output);
-    if (!operand->context->kernels->all_finite(rows * columns, output))
+    if (!context->kernels->all_finite(rows * columns, output))
         return qd_fail(err, QD_NOT_FINITE, "output", "is not finite in float32; scale the input or the weights down");
     return QD_OK;
 }
@@ -229,12 +247,14 @@ static qd_status handle_linear(qd_call *call, const void *arguments, qd_error *e
     if (args->bias.given)
         QD_TRY(qd_tensor_check_finite(&call->context, &args->bias.value, "bias", err));
 
-    prepared_weight operand = {.context = &call->context};
+    prepared_weight operand = {.call = call};
     QD_TRY(open_operand(call, false, &operand, err));
     /* The cache lacks the weight, so it is opened again with its data. Another call may have replaced the weight since
      * the first look, so its shape is checked again too. */
-    if (!operand.panels && !operand.source.chunks)
+    if (!operand.panels && !operand.source.chunks) {
+        QD_TRY(qd_call_check_wanted(call, err));
         QD_TRY(open_operand(call, true, &operand, err));
+    }
 
     const qd_shape shape = output_shape(&args->input.value.shape, &operand.source.weight);
     qd_tensor output;

@@ -192,6 +192,16 @@ static void run_job(const qd_context *context, product_job job)
                  qd_divide_up(rows, TASK_ROWS) * qd_divide_up(columns, TASK_COLUMNS), multiply_block, &job);
 }
 
+qd_activations qd_activation_rows(const qd_activations *all, size_t first, size_t count)
+{
+    return (qd_activations){count,
+                            all->depth,
+                            all->codes + first * all->depth,
+                            all->scales + first,
+                            all->zero_points + first,
+                            all->code_sums + first};
+}
+
 void qd_integer_sums(const qd_context *context, const qd_activations *activations, const qd_panels *weights,
                      int64_t *sums)
 {

@@ -39,6 +39,9 @@ typedef struct qd_activations {
 qd_status qd_quantize_activations(const qd_context *context, const qd_tensor *input, bool per_row, qd_activations *out,
                                   qd_error *err);
 
+/* A view of `count` rows, from row `first` on. */
+qd_activations qd_activation_rows(const qd_activations *all, size_t first, size_t count);
+
 /* Sets `sums`, [rows, columns], to the exact sums of (activation - its zero point) * (weight - its zero point). */
 void qd_integer_sums(const qd_context *context, const qd_activations *activations, const qd_panels *weights,
                      int64_t *sums);

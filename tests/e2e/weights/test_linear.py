@@ -1,12 +1,14 @@
 """/linear against numpy: bit for bit where the product is in integers."""
 
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import safetensors.numpy
 from support.checkpoints import gaussian
-from support.wire import metrics
+from support.daemon import npy
+from support.wire import log_line, metrics, read_reply, send_head, wait_for
 
 F = np.float32
 
@@ -155,3 +157,53 @@ def test_a_cache_that_is_a_little_too_small_serves_most_of_a_cycle(start_daemon)
     seen = {name.removeprefix("quantd_weight_cache_"): value for name, value in metrics(daemon).items()}
     assert seen["hits_total"] > 100 and seen["hits_total"] + seen["misses_total"] == 160
     assert seen["evictions_total"] == seen["misses_total"] - 15 and 900_000 < seen["size_bytes"] <= 1 << 20
+
+
+def test_a_product_in_several_steps_has_the_rows_of_its_parts(start_daemon):
+    daemon = start_daemon("--threads=1", store="memory")
+    daemon.put("/sessions/s/weights/w", gaussian((2048, 2048), np.float16)).ok()
+    x = gaussian((400, 2048))
+
+    def product(rows):
+        return daemon.post("/linear?session=s&weights=w&activations=per_token", rows).array()
+
+    assert np.array_equal(product(x)[-20:], product(x[-20:]))
+
+
+def begin_product(daemon, activations, shape):
+    daemon.put("/sessions/s/weights/w", np.ones(shape[1:], np.float16)).ok()
+    body = npy(np.ones((shape[0], shape[2]), np.float16))
+    first_line = f"POST /linear?session=s&weights=w&activations={activations}"
+    connection = send_head(daemon, first_line, f"Content-Length: {len(body)}", "X-Request-Id: mine")
+    connection.sendall(body)
+    return connection
+
+
+LONG_PRODUCT = (8192, 4096, 4096)  # Rows, outputs and inputs: some hundred billion operations.
+
+
+@pytest.mark.parametrize(("activations", "cache"), [("dynamic", "1G"), ("dynamic", "0"), ("float", "1G")])
+def test_a_product_stops_when_its_client_goes(start_daemon, activations, cache):
+    daemon = start_daemon("--threads=1", "--kernels=scalar", "--max-memory=2G", "--weight-cache", cache, store="memory")
+    with begin_product(daemon, activations, LONG_PRODUCT) as connection:
+        connection.shutdown(socket.SHUT_WR)
+        assert "hung up" in wait_for(lambda: "id=mine" in daemon.log() and log_line(daemon, "id=mine"), 300)
+
+
+def test_a_short_product_is_answered_to_a_client_that_closed_its_sending_side(start_daemon):
+    daemon = start_daemon(store="memory")
+    daemon.put("/sessions/s/weights/w", np.ones((3, 2), F)).ok()
+    daemon.post("/linear?session=s&weights=w", [1, 2]).ok()  # With the weight in the cache, the product is one step.
+    with send_head(daemon, "POST /linear?session=s&weights=w", "Content-Length: 6") as connection:
+        connection.sendall(b"[1, 2]")
+        connection.shutdown(socket.SHUT_WR)
+        assert len(read_reply(connection).json()["output"]) == 3
+
+
+def test_a_product_stops_when_the_drain_ends(start_daemon):
+    daemon = start_daemon("--threads=1", "--kernels=scalar", "--max-memory=2G", "--drain-timeout=1ms", store="memory")
+    with begin_product(daemon, "dynamic", LONG_PRODUCT):
+        wait_for(lambda: metrics(daemon)["quantd_work_running"] == 1)
+        daemon.process.terminate()
+        assert daemon.process.wait(300) == 0
+    assert "nothing changed" in log_line(daemon, "id=mine")

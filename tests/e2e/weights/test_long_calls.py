@@ -1,5 +1,8 @@
 """A solve is listed while it runs, takes its memory first, and stops when nobody waits for it."""
 
+import io
+import socket
+
 import numpy as np
 import pytest
 from support.checkpoints import gaussian
@@ -80,6 +83,17 @@ def test_rounding_with_a_calibrator_makes_progress_and_stops_too(start_daemon):
         wait_for(lambda: seen.add(calls(daemon)[0]["progress"]) or len(seen) == 3, 300)
     wait_for(lambda: not seen.update(call["progress"] for call in calls(daemon)) and not calls(daemon), 300)
     assert max(seen) < 0.9 and "hung up" in log_line(daemon, "mine") and weight_count(daemon) == 0
+
+
+def test_summing_a_buffered_batch_stops_when_its_client_goes(start_daemon):
+    daemon, body = start_daemon("--threads=1", "--max-memory=2G", store="memory"), io.BytesIO()
+    np.savez(body, x=np.ones((16384, 6144), np.int8))  # Some hundred billion operations.
+    headers = [f"Content-Length: {body.tell()}", "X-Request-Id: mine"]
+    with send_head(daemon, "POST /calibrate?session=s&method=moments", *headers) as connection:
+        connection.sendall(body.getbuffer())
+        connection.shutdown(socket.SHUT_WR)
+        assert "hung up" in log_line(daemon, "id=mine")
+    daemon.get("/sessions/s").refused(404)
 
 
 def test_a_solve_stops_when_the_drain_ends(start_daemon):
