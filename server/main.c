@@ -40,24 +40,32 @@ static void catch_signals(void)
     signal(SIGXFSZ, SIG_IGN);
 }
 
-static void reload_tokens(qd_server *server)
+static void log_reload(const qd_log *log, const char *what, qd_status status, const qd_error *err)
 {
-    qd_error err;
-    if (!server->options.token_file)
-        qd_log_say(&server->log, QD_LOG_INFO, "SIGHUP changes nothing without --token-file");
-    else if (qd_tokens_load(&server->tokens, &err) == QD_OK)
-        qd_log_say(&server->log, QD_LOG_INFO, "read the tokens again");
+    if (status == QD_OK)
+        qd_log_say(log, QD_LOG_INFO, "read the %s again", what);
     else
-        qd_log_say(&server->log, QD_LOG_ERROR, "kept the earlier tokens: %s", err.detail);
+        qd_log_say(log, QD_LOG_ERROR, "kept the earlier %s: %s", what, err->detail);
 }
 
-/* Waits up to `milliseconds` for a signal, and reloads the tokens on SIGHUP. Then cuts late connections and frees idle
- * memory. Returns false on SIGTERM or SIGINT. */
+static void reload(qd_server *server)
+{
+    qd_error err;
+    if (server->options.token_file)
+        log_reload(&server->log, "tokens", qd_tokens_load(&server->tokens, &err), &err);
+    if (server->options.tls_cert)
+        log_reload(&server->log, "certificate", qd_tls_load(&server->tls, &err), &err);
+    if (!server->options.token_file && !server->options.tls_cert)
+        qd_log_say(&server->log, QD_LOG_INFO, "SIGHUP changes nothing without --token-file or --tls-cert");
+}
+
+/* Waits up to `milliseconds` for a signal, and reloads the tokens and the certificate on SIGHUP. Then cuts late
+ * connections and frees idle memory. Returns false on SIGTERM or SIGINT. */
 static bool tick(qd_server *server, int milliseconds)
 {
     const int caught = sigtimedwait(&awaited_signals, NULL, &(struct timespec){.tv_nsec = milliseconds * 1000000L});
     if (caught == SIGHUP)
-        reload_tokens(server);
+        reload(server);
     const double now = qd_seconds();
     qd_connections_cut_late(&server->connections, now);
     qd_memory_trim_uploads(&server->memory, now);

@@ -93,6 +93,7 @@ qd_status qd_server_open(qd_server *server, const qd_options *options, qd_error 
         .options = *options,
         .log = {STDERR_FILENO, (qd_log_format)options->log_format, (qd_log_level)options->log_level, NULL},
         .tokens = {.path = options->token_file, .lock = PTHREAD_MUTEX_INITIALIZER},
+        .tls = {options->tls_cert, options->tls_key, .lock = PTHREAD_MUTEX_INITIALIZER},
         .memory = {.budget = options->max_memory, .lock = PTHREAD_MUTEX_INITIALIZER},
         .connections = {.lock = PTHREAD_MUTEX_INITIALIZER,
                         .timeout = options->client_timeout,
@@ -158,5 +159,6 @@ void qd_server_close(qd_server *server)
     qd_workers_stop(server->service.workers);
     qd_memory_release_idle(&server->memory, INFINITY);
     free(server->tokens.known.items);
+    qd_certificate_release(server->tls.current);
     qd_metrics_clear(&server->metrics);
 }

@@ -3,6 +3,7 @@
 #define QD_SERVER_SERVER_H
 
 #include "api/api.h"
+#include "server/access/certificate.h"
 #include "server/access/tokens.h"
 #include "server/http/address.h"
 #include "server/http/connections.h"
@@ -25,6 +26,7 @@ typedef struct qd_server {
     qd_address address;
     qd_service service; /* A template: each call copies it, and fills in its own allocator, host and rights. */
     qd_tokens tokens;   /* Empty without --token-file. */
+    qd_tls tls;
     qd_memory memory;
     qd_work_slots work_slots;
     qd_connections connections;

@@ -1,23 +1,31 @@
 #include "server/http/http.h"
 
-#include <gnutls/gnutls.h>
 #include <netdb.h>
-#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "server/http/head.h"
 #include "server/http/request.h"
-#include "server/resources/system.h"
 
 enum { STACK_SIZE = 2 << 20 };
+
+/* libmicrohttpd cannot replace its certificate. It does tell us of a connection before the handshake, so each session
+ * is given the current one here. If GnuTLS has no memory for that, the session keeps the first. */
+static void use_current_certificate(qd_server *server, struct MHD_Connection *http, qd_connection *connection)
+{
+    gnutls_session_t session = MHD_get_connection_info(http, MHD_CONNECTION_INFO_GNUTLS_SESSION)->tls_session;
+    connection->certificate = qd_tls_hold(&server->tls);
+    gnutls_credentials_set(session, GNUTLS_CRD_CERTIFICATE, connection->certificate->credentials);
+}
 
 static void on_connection(void *state, struct MHD_Connection *http, void **context,
                           enum MHD_ConnectionNotificationCode event)
 {
     qd_server *server = state;
     if (event == MHD_CONNECTION_NOTIFY_CLOSED) {
-        qd_connections_remove(*context);
+        qd_connection *closed = *context;
+        qd_certificate_release(closed ? closed->certificate : NULL);
+        qd_connections_remove(closed);
         return;
     }
     const int descriptor = MHD_get_connection_info(http, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
@@ -28,6 +36,8 @@ static void on_connection(void *state, struct MHD_Connection *http, void **conte
                     NI_NUMERICHOST);
     else
         shutdown(descriptor, SHUT_RDWR);
+    if (connection && server->options.tls_cert)
+        use_current_certificate(server, http, connection);
     *context = connection;
 }
 
@@ -45,31 +55,11 @@ QD_PRINTF(2, 0) static void on_library_message(void *log, const char *format, va
     qd_log_say(log, QD_LOG_DEBUG, "libmicrohttpd: %s", message);
 }
 
-/* Loads the certificate and key once as a trial, because libmicrohttpd refuses bad ones without saying why. */
-static qd_status check_certificate(const qd_http *http, qd_error *err)
-{
-    const gnutls_datum_t certificate = {(unsigned char *)http->certificate, (unsigned)strlen(http->certificate)};
-    const gnutls_datum_t key = {(unsigned char *)http->key, (unsigned)strlen(http->key)};
-    gnutls_certificate_credentials_t credentials = NULL;
-    int result = gnutls_certificate_allocate_credentials(&credentials);
-    if (result >= 0) {
-        result = gnutls_certificate_set_x509_key_mem(credentials, &certificate, &key, GNUTLS_X509_FMT_PEM);
-        gnutls_certificate_free_credentials(credentials);
-    }
-    if (result < 0)
-        return qd_fail(err, QD_INVALID, NULL,
-                       "--tls-cert and --tls-key must be a PEM certificate and its key, with no passphrase: %s",
-                       gnutls_strerror(result));
-    return QD_OK;
-}
-
 qd_status qd_http_open(qd_http *http, qd_server *server, qd_error *err)
 {
-    const qd_options *options = &server->options;
-    if (options->tls_cert) {
-        QD_TRY(qd_read_small_file(options->tls_cert, "--tls-cert", &http->certificate, err));
-        QD_TRY(qd_read_small_file(options->tls_key, "--tls-key", &http->key, err));
-        QD_TRY(check_certificate(http, err));
+    if (server->options.tls_cert) {
+        QD_TRY(qd_tls_load(&server->tls, err));
+        http->certificate = qd_tls_hold(&server->tls);
     }
     return qd_address_listen(&server->address, &http->listener, err);
 }
@@ -83,8 +73,9 @@ qd_status qd_http_start(qd_http *http, qd_server *server, qd_error *err)
         {MHD_OPTION_THREAD_STACK_SIZE, STACK_SIZE, NULL},
         {MHD_OPTION_SIGPIPE_HANDLED_BY_APP, 1, NULL},
         /* Without a certificate the list ends here, before the TLS options. */
-        {http->certificate ? MHD_OPTION_HTTPS_MEM_CERT : MHD_OPTION_END, 0, http->certificate},
-        {MHD_OPTION_HTTPS_MEM_KEY, 0, http->key},
+        {http->certificate ? MHD_OPTION_HTTPS_MEM_CERT : MHD_OPTION_END, 0,
+         http->certificate ? http->certificate->chain : NULL},
+        {MHD_OPTION_HTTPS_MEM_KEY, 0, http->certificate ? http->certificate->key : NULL},
         {MHD_OPTION_HTTPS_PRIORITIES, 0, "NORMAL:-VERS-ALL:+VERS-TLS1.3:+VERS-TLS1.2"},
         {MHD_OPTION_END, 0, NULL},
     };
@@ -120,6 +111,5 @@ void qd_http_close(qd_http *http)
         MHD_stop_daemon(http->daemon);
     if (http->listener >= 0)
         close(http->listener);
-    free(http->certificate);
-    free(http->key);
+    qd_certificate_release(http->certificate);
 }

@@ -7,8 +7,7 @@
 /* Start from `{.listener = -1}`. */
 typedef struct qd_http {
     int listener;
-    char *certificate; /* PEM text, or NULL without TLS. */
-    char *key;
+    qd_certificate *certificate; /* The one that libmicrohttpd was started with, or NULL without TLS. */
     struct MHD_Daemon *daemon;
 } qd_http;
 

@@ -1,5 +1,6 @@
 """Tokens, TLS, and the guards of a daemon with no token. tests/server checks which routes need the token."""
 
+import contextlib
 import http.client
 import re
 import shutil
@@ -122,6 +123,34 @@ def test_tls(start_daemon, tmp_path):
     health_check = ["--health-check", "--listen", f"127.0.0.1:{daemon.port}"]
     assert run_quantd(*health_check, *flags, cwd=tmp_path).returncode == 0
     assert "is not ready" in run_quantd(*health_check, cwd=tmp_path).stderr
+
+
+@pytest.mark.concurrent
+def test_sighup_reads_the_certificate_again(start_daemon, tmp_path):
+    first, second = make_certificate(tmp_path, "first"), make_certificate(tmp_path, "second")
+    certificate, key = shutil.copy(first[0], tmp_path / "live.crt"), shutil.copy(first[1], tmp_path / "live.key")
+    daemon = start_daemon("--tls-cert", str(certificate), "--tls-key", str(key))
+
+    def connect(pair):
+        trusting = ssl.create_default_context(cafile=pair[0])
+        return contextlib.closing(http.client.HTTPSConnection("127.0.0.1", daemon.port, context=trusting, timeout=60))
+
+    def is_served(connection):
+        connection.request("GET", "/healthz")
+        return b"ok" in connection.getresponse().read()
+
+    shutil.copy(second[0], certificate)
+    daemon.process.send_signal(signal.SIGHUP)
+    assert "do not match" in log_line(daemon, "kept the earlier certificate")
+    with connect(first) as earlier:
+        assert is_served(earlier)
+        shutil.copy(second[1], key)
+        daemon.process.send_signal(signal.SIGHUP)
+        log_line(daemon, "read the certificate again")
+        with connect(second) as later:
+            assert is_served(later) and is_served(earlier)
+    with connect(first) as refused, pytest.raises(ssl.SSLCertVerificationError):
+        is_served(refused)
 
 
 def test_a_key_of_another_certificate_is_refused(tmp_path):
