@@ -58,6 +58,17 @@ qd_status qd_store_list_sessions(qd_txn *txn, qd_arena *arena, const char *after
 qd_status qd_store_set_session_ttl(qd_txn *txn, const char *id, int64_t ttl_seconds, qd_error *err);
 qd_status qd_store_delete_session(qd_txn *txn, const char *id, qd_error *err);
 
+/* A visit is a long call's use of a session. Until it ends the session does not expire, and its end counts as a use.
+ * The session need not exist yet. Do not begin a visit inside a transaction. */
+typedef struct qd_visit qd_visit;
+
+qd_status qd_store_begin_visit(qd_store *store, const char *session, qd_visit **out, qd_error *err);
+void qd_store_end_visit(qd_visit *visit);
+
+/* Call this in a write, before qd_store_lock_session. It gives QD_NOT_FOUND if the visited session has been deleted,
+ * even if another now has its name. */
+qd_status qd_store_check_visit(qd_txn *txn, const qd_visit *visit, qd_error *err);
+
 /* Records: the named things in a session. Each kind has its own names. */
 
 /* These numbers are stored, so add new kinds at the end. Each kind has a row in server/store/tables/records.c. */

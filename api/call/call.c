@@ -9,6 +9,9 @@
 #include "api/formats/text/text.h"
 #include "api/formats/url.h"
 
+/* A body of up to this size usually arrives at once. */
+enum { SHORT_BODY_BYTES = 16384 };
+
 static qd_status bind_url(qd_exchange *exchange, const char *target, qd_error *err)
 {
     QD_TRY(qd_route_bind_path(&exchange->binder, exchange->call.route, target, err));
@@ -29,7 +32,8 @@ static qd_status bind_body(qd_exchange *exchange, qd_error *err)
     if (!(exchange->call.route->flags & QD_ROUTE_READS_FILE))
         QD_TRY(qd_bind_body(&exchange->binder, &exchange->call.body, err));
     QD_TRY(qd_check_rights(&exchange->call, &exchange->binder, true, err));
-    return qd_bind_finish(&exchange->binder, err);
+    QD_TRY(qd_bind_finish(&exchange->binder, err));
+    return qd_visit_if_long(exchange, err);
 }
 
 static qd_status open_sink(qd_exchange *exchange, qd_error *err)
@@ -129,7 +133,10 @@ static qd_status begin(qd_exchange *exchange, const qd_request *request, qd_erro
     QD_TRY(qd_check_rights(call, &exchange->binder, false, err));
     if (request->idempotency_key)
         QD_TRY(qd_retry_key_new(arena, request, &exchange->retry_key, err));
-    return open_body(exchange, request, err);
+    QD_TRY(open_body(exchange, request, err));
+    exchange->body_size = request->content_length;
+    exchange->is_long = exchange->body_size < 0 || exchange->body_size > SHORT_BODY_BYTES;
+    return qd_visit_if_long(exchange, err);
 }
 
 qd_call *qd_call_begin(const qd_service *service, const qd_request *request, qd_error *err)
@@ -154,6 +161,13 @@ const qd_error *qd_call_error(const qd_call *call)
     return error->status == QD_OK ? NULL : error;
 }
 
+static qd_status feed(qd_exchange *exchange, qd_bytes piece, qd_error *err)
+{
+    exchange->is_long |= (int64_t)piece.size < exchange->body_size;
+    QD_TRY(qd_visit_if_long(exchange, err));
+    return qd_body_reader_feed(exchange->reader, piece, err);
+}
+
 void qd_call_feed(qd_call *call, qd_bytes piece)
 {
     qd_exchange *exchange = qd_exchange_of(call);
@@ -161,7 +175,7 @@ void qd_call_feed(qd_call *call, qd_bytes piece)
         return;
     if (exchange->retry_key)
         qd_retry_key_feed(exchange->retry_key, piece);
-    exchange->error.status = qd_body_reader_feed(exchange->reader, piece, &exchange->error);
+    exchange->error.status = feed(exchange, piece, &exchange->error);
 }
 
 static qd_status handle(qd_exchange *exchange, qd_error *err)
@@ -208,6 +222,8 @@ qd_status qd_call_check_wanted(const qd_call *call, qd_error *err)
 qd_status qd_call_begin_work(qd_call *call, qd_error *err)
 {
     const qd_host *host = &call->service->host;
+    qd_exchange_of(call)->is_long = true;
+    QD_TRY(qd_visit_if_long(qd_exchange_of(call), err));
     if (qd_exchange_of(call)->work_depth > 0)
         QD_TRY(qd_call_check_wanted(call, err));
     else if (host->take_work_slot)

@@ -171,6 +171,8 @@ static qd_status run_write(qd_txn *txn, void *state, qd_error *err)
     const qd_write *write = exchange->write;
     const qd_retry_key *key = exchange->retry_key;
 
+    if (exchange->visit)
+        QD_TRY(qd_store_check_visit(txn, exchange->visit, err));
     qd_session session;
     QD_TRY(qd_store_lock_session(txn, write->session, write->kind == QD_WRITE_CREATING, write->ttl_seconds, &session,
                                  err));

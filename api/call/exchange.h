@@ -24,6 +24,9 @@ typedef struct qd_exchange {
     double work_began;       /* When a large body ended, or else the first qd_call_check_wanted came; or 0. */
     qd_retry_key *retry_key; /* NULL without an Idempotency-Key. */
     const qd_write *write;   /* The write that qd_call_write is running. */
+    int64_t body_size;       /* As the request declares it, or -1. */
+    bool is_long;            /* The body is large or comes in pieces, or the call does heavy work. */
+    qd_visit *visit;         /* NULL until a long call's session is known. */
     qd_response response;    /* `response.content_type` is NULL until the response has a body. */
     qd_binder binder;
     char allow[QD_ALLOW_SIZE];
@@ -53,6 +56,12 @@ qd_status qd_route_bind_path(qd_binder *binder, const qd_route *route, const cha
 
 /* The reply format that an Accept header prefers, or QD_REPLY_ANY. `accept` may be NULL. */
 qd_reply_format qd_read_accept(const char *accept);
+
+/* Defined in visit.c. */
+
+/* Begins the call's visit, once the call is known to be long and has named its session. Call it whenever either may
+ * have become true. The visit lasts until the response has been sent. */
+qd_status qd_visit_if_long(qd_exchange *exchange, qd_error *err);
 
 /* Defined in commit.c. */
 

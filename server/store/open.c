@@ -41,6 +41,7 @@ qd_status qd_store_open(const qd_store_options *options, qd_store **out, qd_erro
     store->pool = (qd_connection_pool){.context = &store->context, .mutex = PTHREAD_MUTEX_INITIALIZER};
     store->writer = (qd_writer){.context = &store->context, .mutex = PTHREAD_MUTEX_INITIALIZER};
     pthread_mutex_init(&store->context.uses.mutex, NULL);
+    pthread_mutex_init(&store->context.visits.mutex, NULL);
     pthread_mutex_init(&store->leases_mutex, NULL);
 
     const qd_status status = start(store, options->location, err);

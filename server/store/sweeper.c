@@ -4,6 +4,7 @@
 #include "server/store/tables/blobs.h"
 #include "server/store/tables/leases.h"
 #include "server/store/tables/sessions.h"
+#include "server/store/tables/visited_sessions.h"
 #include "server/store/transactions/dispatch.h"
 
 enum {
@@ -243,6 +244,7 @@ static qd_status save_uses(qd_store *store, qd_error *err)
 static qd_status renew_leases_and_sessions(qd_store *store, qd_error *err)
 {
     QD_TRY(qd_update_leases(store, err));
+    QD_TRY(qd_use_visited_sessions(store, err));
     const qd_status status = save_uses(store, err);
     return status == QD_FULL ? QD_OK : status;
 }
@@ -274,7 +276,7 @@ static void *run(void *state)
             options->warn(options->warn_state, err.detail);
         }
         was_failing = is_failing;
-    } while (qd_await_next_sweep(&store->context.sweeps, &served));
+    } while (qd_await_next_sweep(&store->context.sweeps, qd_has_urgent_visit(&store->context.visits), &served));
     if (!was_failing)
         renew_leases_and_sessions(store, &err);
     return NULL;

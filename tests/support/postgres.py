@@ -110,10 +110,11 @@ class Postgres:
 
     @contextlib.contextmanager
     def locked(self, url: str) -> Iterator[None]:
-        """Locks the sessions table at `url` inside the `with` block, so every call that needs a session waits."""
+        """Locks the sessions table at `url` inside the `with` block, so every write to a session waits."""
         psql = [str(self.programs / "psql"), "-XAtq", "-d", url]
         with subprocess.Popen(psql, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as holder:
-            print("BEGIN; LOCK TABLE quantd.sessions; SELECT 'locked';", file=holder.stdin, flush=True)
+            script = "BEGIN; LOCK TABLE quantd.sessions IN EXCLUSIVE MODE; SELECT 'locked';"
+            print(script, file=holder.stdin, flush=True)
             assert holder.stdout and holder.stdout.readline() == "locked\n"
             yield
 

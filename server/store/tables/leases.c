@@ -1,6 +1,5 @@
 #include "server/store/tables/leases.h"
 
-#include "api/clock.h"
 #include "server/store/tables/blobs.h"
 #include "server/store/tables/sessions.h"
 #include "server/store/transactions/dispatch.h"
@@ -17,11 +16,6 @@ struct qd_lease {
     int64_t renewed_ms;
 };
 
-static int64_t local_time_ms(const qd_store *store)
-{
-    return qd_steady_ms() + store->context.skipped_ms;
-}
-
 static int64_t lease_end(const qd_txn *txn)
 {
     return txn->context->database->is_shared ? txn->now_ms + LEASE_MS : INT64_MAX;
@@ -32,7 +26,7 @@ qd_status qd_store_begin_lease(qd_store *store, qd_lease **out, qd_error *err)
     qd_lease *lease = malloc(sizeof *lease);
     if (!lease)
         return qd_store_out_of_memory(err);
-    *lease = (qd_lease){.store = store, .renewed_ms = local_time_ms(store)};
+    *lease = (qd_lease){.store = store, .renewed_ms = qd_local_time_ms(&store->context)};
     QD_HOLD(&store->leases_mutex);
     LIST_INSERT_HEAD(&store->leases, lease, link);
     *out = lease;
@@ -156,7 +150,7 @@ static void discard(qd_store *store, qd_lease *lease)
 static qd_status release_or_renew(qd_store *store, qd_lease *lease, qd_error *err)
 {
     const bool is_ended = lease->is_ended; /* Read once, since the lease may end at any moment. */
-    const int64_t now_ms = local_time_ms(store);
+    const int64_t now_ms = qd_local_time_ms(&store->context);
     const bool is_due = store->context.database->is_shared && now_ms - lease->renewed_ms >= RENEW_MS;
     if (lease->id != 0 && (is_ended || is_due)) {
         QD_TRY(qd_run_in_background(store, QD_ACCESS_REMOVE, save_lease, lease, err));

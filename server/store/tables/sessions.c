@@ -71,12 +71,27 @@ static void postpone_expiry(qd_session_row *row, int64_t used_ms)
     }
 }
 
+bool qd_is_session_visited(qd_txn *txn)
+{
+    const qd_session_row *row = &txn->session;
+    return row->id != 0 &&
+           qd_match_visits(&txn->context->visits, (qd_sighting){row->name, row->id, row->ttl_seconds, row->expires_ms});
+}
+
+/* Postpones the entered session's expiry by the uses that only this process knows of. */
+static void apply_unsaved_uses(qd_txn *txn)
+{
+    const int64_t used_ms =
+        qd_is_session_visited(txn) ? txn->now_ms : qd_noted_use(&txn->context->uses, txn->session.id);
+    postpone_expiry(&txn->session, used_ms);
+}
+
 static bool has_expired(qd_txn *txn)
 {
     qd_session_row *row = &txn->session;
     if (row->expires_ms == 0 || row->expires_ms > txn->now_ms)
         return false;
-    postpone_expiry(row, qd_noted_use(&txn->context->uses, row->id));
+    apply_unsaved_uses(txn);
     return row->expires_ms <= txn->now_ms;
 }
 
@@ -123,7 +138,7 @@ qd_status qd_enter_session_by_id(qd_txn *txn, int64_t id, qd_error *err)
     QD_TRY(QD_SQL(txn, err, "SELECT " SESSION_COLUMNS " FROM sessions WHERE id = $1 AND name IS NOT NULL FOR UPDATE",
                   qd_sql_int(id)));
     QD_TRY(read_row(txn, true, &txn->session, err));
-    postpone_expiry(&txn->session, qd_noted_use(&txn->context->uses, id));
+    apply_unsaved_uses(txn);
     return QD_OK;
 }
 
@@ -220,5 +235,7 @@ qd_status qd_store_set_session_ttl(qd_txn *txn, const char *id, int64_t ttl_seco
 qd_status qd_store_delete_session(qd_txn *txn, const char *id, qd_error *err)
 {
     QD_TRY(qd_enter_session(txn, id, true, err));
+    /* This makes a visit that began before the session was made notice the deletion too. */
+    (void)qd_is_session_visited(txn);
     return qd_mark_session_deleted(txn, err);
 }

@@ -4,18 +4,21 @@
 
 #include <string.h>
 
+#include "api/clock.h"
 #include "api/limits.h"
 #include "api/store.h"
 #include "server/store/drivers/driver.h"
 #include "server/store/options.h"
 #include "server/store/transactions/sweep_requests.h"
 #include "server/store/transactions/uses.h"
+#include "server/store/transactions/visits.h"
 
 /* What all the transactions of one store share. */
 typedef struct qd_txn_context {
     qd_store_options options; /* `location` is NULL here, because the caller's string may not last. */
     qd_database *database;
     qd_uses uses;
+    qd_visits visits;
     qd_sweep_requests sweeps;
     _Atomic uint64_t next_totals_shard;
     qd_store_stats stats;
@@ -26,6 +29,12 @@ typedef struct qd_txn_context {
     _Atomic qd_status fault;
     _Atomic bool fault_persists;
 } qd_txn_context;
+
+/* The time by this process's steady clock, which a test may have moved. */
+static inline int64_t qd_local_time_ms(const qd_txn_context *context)
+{
+    return qd_steady_ms() + context->skipped_ms;
+}
 
 /* The columns in which a session's row counts its records. */
 typedef enum qd_session_count {

@@ -4,6 +4,7 @@
 
 enum {
     LONGEST_PAUSE_MS = 1000, /* The sweeper runs this often even if nobody asks. */
+    URGENT_PAUSE_MS = 200,   /* Several of these fit in the shortest time to live, which is a second. */
     SHORTEST_PAUSE_MS = 20,  /* This pause between sweeps lets a stream of small deletes be swept in batches. */
 };
 
@@ -24,10 +25,10 @@ bool qd_await_sweep(qd_sweep_requests *requests, int64_t timeout_ms)
     return requests->completed >= request;
 }
 
-bool qd_await_next_sweep(qd_sweep_requests *requests, uint64_t *served)
+bool qd_await_next_sweep(qd_sweep_requests *requests, bool is_urgent, uint64_t *served)
 {
     const struct timespec earliest = qd_deadline_after(SHORTEST_PAUSE_MS);
-    const struct timespec latest = qd_deadline_after(LONGEST_PAUSE_MS);
+    const struct timespec latest = qd_deadline_after(is_urgent ? URGENT_PAUSE_MS : LONGEST_PAUSE_MS);
     QD_HOLD(&requests->mutex);
     requests->completed = *served;
     pthread_cond_broadcast(&requests->changed);

@@ -20,8 +20,9 @@ void qd_request_sweep(qd_sweep_requests *requests);
 bool qd_await_sweep(qd_sweep_requests *requests, int64_t timeout_ms);
 
 /* The sweeper calls this after each sweep. It marks the first `*served` requests as served, sleeps until the next sweep
- * is due, and sets `*served` to the number that sweep will serve. Returns false once qd_stop_sweeps has been called. */
-bool qd_await_next_sweep(qd_sweep_requests *requests, uint64_t *served);
+ * is due, and sets `*served` to the number that sweep will serve. Returns false once qd_stop_sweeps has been called.
+ * `is_urgent` shortens the sleep. */
+bool qd_await_next_sweep(qd_sweep_requests *requests, bool is_urgent, uint64_t *served);
 
 void qd_stop_sweeps(qd_sweep_requests *requests);
 

@@ -183,3 +183,61 @@ TEST_ON_ALL(the_quota_of_bytes_counts_uploads_and_is_freed_at_once)
     OK(check_blob(kept, 2));
     cr_assert(swept_stats()->stored_bytes == 2 * (strlen("a") + strlen("w") + (size_t)2 * QD_CHUNK_BYTES));
 }
+
+static qd_status check_visit(qd_txn *txn, void *state, qd_error *err)
+{
+    return qd_store_check_visit(txn, state, err);
+}
+
+TEST_ON_ALL(a_visited_session_expires_only_after_the_visit)
+{
+    qd_visit *visit = NULL;
+    OK(make_session("a", 3600));
+    OK(qd_store_begin_visit(store, "a", &visit, &error));
+    qd_store_skip_time(store, INT64_C(5) * HOUR_MS);
+    OK(get_session("a", &(qd_session){0}));
+    cr_assert(swept_stats()->sessions == 1);
+    OK(qd_store_write(store, check_visit, visit, &error));
+
+    qd_store_skip_time(store, INT64_C(5) * HOUR_MS);
+    qd_store_end_visit(visit);
+    qd_store_skip_time(store, HOUR_MS / 2);
+    cr_assert(swept_stats()->sessions == 1);
+    qd_store_skip_time(store, HOUR_MS);
+    FAILS(get_session("a", &(qd_session){0}), QD_NOT_FOUND, NULL);
+}
+
+TEST_ON_ALL(a_visit_follows_a_session_that_is_made_later_and_revives_none)
+{
+    qd_visit *visit = NULL;
+    OK(make_session("a", 3600));
+    qd_store_skip_time(store, INT64_C(2) * HOUR_MS);
+    OK(qd_store_begin_visit(store, "a", &visit, &error));
+    FAILS(get_session("a", &(qd_session){0}), QD_NOT_FOUND, NULL);
+    OK(qd_store_write(store, check_visit, visit, &error));
+
+    OK(make_session("a", 3600));
+    qd_store_skip_time(store, INT64_C(2) * HOUR_MS);
+    OK(delete_session("a"));
+    FAILS(qd_store_write(store, check_visit, visit, &error), QD_NOT_FOUND, "was deleted");
+    OK(make_session("a", 0));
+    FAILS(qd_store_write(store, check_visit, visit, &error), QD_NOT_FOUND, "was deleted");
+    qd_store_end_visit(visit);
+}
+
+TEST_ON(postgresql, a_visit_keeps_a_session_from_other_sweepers)
+{
+    qd_store *replica = open_store((qd_store_options){0});
+    qd_visit *visit = NULL;
+    OK(make_session("a", 3600));
+    OK(qd_store_begin_visit(store, "a", &visit, &error));
+    for (int round = 0; round < 5; round++) {
+        qd_store_skip_time(store, HOUR_MS / 2);
+        cr_assert(qd_store_sweep_now(store));
+        qd_store_skip_time(replica, HOUR_MS / 2);
+        cr_assert(qd_store_sweep_now(replica));
+    }
+    qd_store_close(replica);
+    OK(qd_store_write(store, check_visit, visit, &error));
+    qd_store_end_visit(visit);
+}
