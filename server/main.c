@@ -143,6 +143,12 @@ static qd_status serve(const qd_options *options, qd_error *err)
     return status;
 }
 
+static qd_status back_up(const qd_options *options, qd_error *err)
+{
+    signal(SIGXFSZ, SIG_IGN); /* Past the limit on file size, the write must fail and give its cause. */
+    return qd_store_backup(options->store, options->backup, err);
+}
+
 static qd_status run(const qd_options *options, qd_error *err)
 {
     if (options->help)
@@ -152,7 +158,7 @@ static qd_status run(const qd_options *options, qd_error *err)
     else if (options->health_check)
         return qd_health_check(options->listen, options->tls_cert != NULL, err);
     else if (options->backup)
-        return qd_store_backup(options->store, options->backup, err);
+        return back_up(options, err);
     else
         return serve(options, err);
     return QD_OK;

@@ -1,6 +1,6 @@
 #include "server/store/open.h"
 
-#include "server/store/drivers/sqlite_file.h"
+#include "server/store/drivers/sqlite_backup.h"
 #include "server/store/sweeper.h"
 #include "server/store/tables/leases.h"
 #include "server/store/transactions/dispatch.h"

@@ -1,16 +1,23 @@
 """The store as an operator meets it: files, backups, and what it refuses to open."""
 
 import contextlib
+import fcntl
+import os
+import resource
+import shutil
+import signal
 import sqlite3
 import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from urllib.parse import quote
 
 import numpy as np
 import pytest
 from support.daemon import BINARY
+from support.wire import log_line, wait_for
 
 
 def run(*flags):
@@ -98,6 +105,100 @@ def test_a_backup_of_a_busy_store_is_one_moment(start_daemon, tmp_path):
         restored.post("/calibrate", [1], session="s", name="a").ok()
         tags.add(restored.get("/sessions/s/calibrators/a").headers["ETag"])
     assert last_tag not in tags
+
+
+def test_only_the_owner_can_read_a_store_or_its_backup(start_daemon):
+    usual = os.umask(0)
+    try:
+        daemon = start_daemon()
+        daemon.post("/calibrate", [1]).ok()
+        assert run("--store", daemon.directory / "quantd.db", "--backup", daemon.directory / "copy.db").returncode == 0
+    finally:
+        os.umask(usual)
+    modes = {file.name: file.stat().st_mode & 0o777 for file in daemon.directory.glob("*.db*")}
+    assert modes == dict.fromkeys(["quantd.db", "quantd.db-wal", "quantd.db-shm", "copy.db"], 0o600)
+
+
+def test_a_file_system_that_locks_as_nfs_does_is_named(tmp_path):
+    with (tmp_path / "quantd.db").open("wb") as file:
+        fcntl.lockf(file, fcntl.LOCK_EX)  # On NFS, the daemon's own flock becomes such a lock.
+        check_refused(tmp_path / "quantd.db", "NFS")
+
+
+def test_a_backup_that_fails_leaves_nothing(start_daemon, tmp_path):
+    daemon = start_daemon()
+    daemon.put("/sessions/s/weights/w", np.ones((2048, 1024), np.float16)).ok()
+    ended = subprocess.run(
+        [BINARY, "--store", daemon.directory / "quantd.db", "--backup", tmp_path / "copy.db"],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20)),
+        capture_output=True,
+        text=True,
+    )
+    assert ended.returncode == 1 and "copy.db' cannot be written: File too large" in ended.stderr, ended.stderr
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_backup_that_is_killed_is_whole_or_absent(start_daemon, tmp_path):
+    daemon = start_daemon()
+    daemon.put("/sessions/s/weights/w", np.ones((8192, 4096), np.float16)).ok()
+
+    def is_writing(backup):
+        with contextlib.suppress(OSError):
+            files = Path(f"/proc/{backup.pid}/fd").iterdir()
+            return any(file.readlink().parent == tmp_path and file.stat().st_size > 0 for file in files)
+
+    with subprocess.Popen(
+        [BINARY, "--store", daemon.directory / "quantd.db", "--backup", tmp_path / "copy.db"]
+    ) as backup:
+        wait_for(lambda: backup.poll() is not None or is_writing(backup))
+        backup.kill()
+    assert backup.returncode in (0, -signal.SIGKILL)
+    for file in list(tmp_path.iterdir()):
+        assert file.name == "copy.db"
+        start_daemon(store=str(file)).get("/sessions/s/weights/w", format="npy").ok()
+
+
+def check_out_of_service(daemon, words):
+    daemon.post("/calibrate", [1], session="s", name="lost").refused(503, words, "restart")
+    daemon.delete("/sessions/s").refused(503, words)
+    daemon.get("/readyz").refused(503)
+    daemon.post("/quantize", [1]).ok()
+    log_line(daemon, "the sweep failed")
+
+
+@pytest.mark.parametrize("name", ["quantd.db", "quantd.db-wal", "quantd.db-shm"])
+def test_a_store_is_out_of_service_while_a_file_is_away(start_daemon, name):
+    daemon = start_daemon()
+    daemon.post("/calibrate", [1], session="s", name="kept").ok()
+    (daemon.directory / name).rename(daemon.directory / "away")
+    check_out_of_service(daemon, "removed or replaced")
+    (daemon.directory / "away").rename(daemon.directory / name)
+    daemon.post("/calibrate", [1], session="s", name="later").ok()
+    daemon.get("/readyz").ok()
+    assert list(daemon.get("/sessions/s/calibrators").json()["calibrators"]) == ["kept", "later"]
+
+
+def test_a_restart_saves_what_a_removed_log_held(start_daemon):
+    daemon = start_daemon()
+    daemon.post("/calibrate", [1], session="s", name="kept").ok()
+    (daemon.directory / "quantd.db-wal").unlink()
+    daemon.stop()
+    daemon.start()
+    daemon.get("/sessions/s/calibrators/kept").ok()
+
+
+@pytest.mark.parametrize(("restore", "words"), [(os.replace, "replaced"), (shutil.copyfile, "overwritten")])
+def test_a_backup_that_is_restored_under_the_daemon_stays_whole(start_daemon, restore, words):
+    daemon = start_daemon()
+    path, copy = daemon.directory / "quantd.db", daemon.directory / "copy.db"
+    daemon.post("/calibrate", [1], session="s", name="kept").ok()
+    assert run("--store", path, "--backup", copy).returncode == 0
+    daemon.post("/calibrate", [1], session="s", name="later").ok()
+    restore(copy, path)
+    check_out_of_service(daemon, words)
+    daemon.stop()
+    daemon.start()
+    assert list(daemon.get("/sessions/s/calibrators").json()["calibrators"]) == ["kept"]
 
 
 def test_hostile_names_stay_text(store, start_daemon):

@@ -3,9 +3,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "api/clock.h"
 #include "server/store/drivers/driver.h"
+#include "server/store/drivers/sqlite_presence.h"
 #include "server/store/drivers/sqlite_space.h"
 
 enum {
@@ -37,6 +39,11 @@ typedef struct sqlite_connection {
 static sqlite_connection *own(qd_sql_connection *connection)
 {
     return (sqlite_connection *)connection;
+}
+
+static qd_sqlite_file *file_of(const qd_sql_connection *connection)
+{
+    return &((sqlite_database *)connection->database)->file;
 }
 
 static qd_status failure(sqlite_connection *connection, qd_error *err)
@@ -161,6 +168,7 @@ static qd_status run_script(sqlite_connection *connection, const char *script, q
 
 static qd_status begin(qd_sql_connection *base, int64_t *now_ms, qd_error *err)
 {
+    QD_TRY(qd_sqlite_check_presence(file_of(base), err));
     qd_sqlite_prepare_log(&own(base)->space);
     *now_ms = qd_clock_us(CLOCK_REALTIME) / 1000;
     return qd_run_plain(base, base->access == QD_ACCESS_READ ? "BEGIN" : "BEGIN IMMEDIATE", err);
@@ -222,6 +230,7 @@ static qd_status reclaim(qd_sql_connection *base, uint64_t swept_bytes, bool *ha
     (void)swept_bytes;
     sqlite_connection *connection = own(base);
     int64_t free_pages = 0;
+    QD_TRY(qd_sqlite_check_presence(file_of(base), err));
     QD_TRY(read_number(connection, "PRAGMA freelist_count", &free_pages, err));
     *has_more = free_pages > (connection->has_shrunk ? 0 : SPARE_PAGES);
     if (*has_more) {
@@ -277,7 +286,24 @@ static qd_status set_up_writer(sqlite_connection *connection, qd_error *err)
     QD_TRY(read_number(connection, "SELECT ceiling FROM ids", &connection->id_ceiling, err));
     const int64_t now_us = qd_clock_us(CLOCK_REALTIME);
     connection->last_id = now_us > connection->id_ceiling ? now_us : connection->id_ceiling;
+    if (connection->space.file)
+        qd_sqlite_note_files(connection->space.file);
     return QD_OK;
+}
+
+/* The log belongs to the file that the daemon opened. If it were left beside another file, or copied into one, it would
+ * damage that file. */
+static void drop_stray_log(sqlite_connection *connection)
+{
+    const qd_sqlite_file *file = connection->space.file;
+    qd_error ignored;
+    if (!file || qd_sqlite_check_presence(file, &ignored) == QD_OK)
+        return;
+    sqlite3_db_config(connection->handle, SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1, NULL);
+    if (qd_sqlite_is_overwritten(file))
+        (void)!ftruncate(file->log_descriptor, 0);
+    else
+        sqlite3_wal_checkpoint_v2(connection->handle, "main", SQLITE_CHECKPOINT_TRUNCATE, NULL, NULL);
 }
 
 static void disconnect(qd_sql_connection *base)
@@ -285,6 +311,7 @@ static void disconnect(qd_sql_connection *base)
     sqlite_connection *connection = own(base);
     for (size_t i = 0; i < QD_SQL_MAX_STATEMENTS; i++)
         sqlite3_finalize(connection->statements[i]);
+    drop_stray_log(connection);
     sqlite3_close(connection->handle);
 }
 
@@ -312,7 +339,8 @@ static void configure_library(void)
 
 static qd_status connect_to(qd_sql_connection *base, bool writes, qd_error *err)
 {
-    qd_sqlite_file *file = &((sqlite_database *)base->database)->file;
+    qd_sqlite_file *file = file_of(base);
+    QD_TRY(qd_sqlite_check_presence(file, err));
     const qd_status status = set_up(own(base), file, writes, err);
     if (status != QD_OK && status != QD_CONFLICT && writes && file->path)
         qd_prefix_error(err, "the store '%s' cannot be opened", file->path);

@@ -4,14 +4,12 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
-#include <libgen.h>
-#include <limits.h>
-#include <sqlite3.h>
-#include <stdio.h>
+#include <linux/magic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #include "server/store/drivers/driver.h"
@@ -45,9 +43,42 @@ static qd_status check_header(int descriptor, const char *path, bool may_be_empt
     return qd_sqlite_check_version(path, be32toh(header[USER_VERSION_AT]), err);
 }
 
+static bool is_on_nfs(int descriptor)
+{
+    struct statfs disk;
+    return fstatfs(descriptor, &disk) == 0 && disk.f_type == NFS_SUPER_MAGIC;
+}
+
+/* SQLite never locks a file's first byte, so a POSIX lock there is one on the whole file. */
+static bool has_whole_file_lock(int descriptor)
+{
+    struct flock probe = {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_len = 1};
+    return fcntl(descriptor, F_GETLK, &probe) == 0 && probe.l_type != F_UNLCK;
+}
+
+/* On a local disk flock does not interfere with SQLite's POSIX locks, and the kernel releases it even after a kill. NFS
+ * and SMB turn it into a POSIX lock on the whole file, and SQLite would then only say that the database is locked. */
+static qd_status lock(int descriptor, const char *path, qd_error *err)
+{
+    const int failure = flock(descriptor, LOCK_EX | LOCK_NB) == 0 ? 0 : errno;
+    if (failure == EWOULDBLOCK)
+        return qd_fail(err, QD_CONFLICT, NULL,
+                       "the store '%s' is in use by another quantd; stop that one, name another file, or share a "
+                       "PostgreSQL database",
+                       path);
+    if (failure != 0 ? is_on_nfs(descriptor) : has_whole_file_lock(descriptor))
+        return qd_fail(err, QD_UNAVAILABLE, NULL,
+                       "the store '%s' cannot be locked as SQLite needs, as happens on NFS and other network file "
+                       "systems; name a file on a local disk, or use PostgreSQL",
+                       path);
+    if (failure != 0)
+        return qd_fail(err, QD_UNAVAILABLE, NULL, "the store '%s' cannot be locked: %s", path, strerror(failure));
+    return QD_OK;
+}
+
 qd_status qd_sqlite_claim(const char *path, qd_sqlite_file *file, qd_error *err)
 {
-    file->descriptor = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0644);
+    file->descriptor = open(path, O_RDWR | O_CREAT | O_CLOEXEC, QD_SQLITE_FILE_MODE);
     if (file->descriptor < 0)
         return qd_fail(err, QD_UNAVAILABLE, NULL,
                        "the store '%s' cannot be written (%s); name a file in a directory that this user may write to",
@@ -55,15 +86,7 @@ qd_status qd_sqlite_claim(const char *path, qd_sqlite_file *file, qd_error *err)
     struct stat facts;
     if (fstat(file->descriptor, &facts) != 0 || !S_ISREG(facts.st_mode))
         return qd_fail(err, QD_INVALID, NULL, "the store '%s' is not a regular file; name a file, or 'memory'", path);
-    /* flock does not interfere with the POSIX locks that SQLite takes, and the kernel releases it even after a kill. */
-    if (flock(file->descriptor, LOCK_EX | LOCK_NB) != 0) {
-        if (errno != EWOULDBLOCK)
-            return qd_fail(err, QD_UNAVAILABLE, NULL, "the store '%s' cannot be locked: %s", path, strerror(errno));
-        return qd_fail(err, QD_CONFLICT, NULL,
-                       "the store '%s' is in use by another quantd; stop that one, name another file, or share a "
-                       "PostgreSQL database",
-                       path);
-    }
+    QD_TRY(lock(file->descriptor, path, err));
     QD_TRY(check_header(file->descriptor, path, true, err));
     file->path = realpath(path, NULL);
     if (!file->path)
@@ -80,75 +103,12 @@ void qd_sqlite_release(qd_sqlite_file *file)
     free(file->path);
 }
 
-static qd_status cannot_write_backup(const char *destination, qd_error *err)
+qd_status qd_sqlite_check_file(const char *path, qd_error *err)
 {
-    return qd_fail(err, QD_UNAVAILABLE, NULL, "the backup '%s' cannot be written: %s", destination, strerror(errno));
-}
-
-/* VACUUM INTO copies one consistent snapshot, even while a daemon writes, and leaves out the free pages. */
-static qd_status copy_snapshot(const char *path, const char *copy, qd_error *err)
-{
-    char source[PATH_MAX], target[PATH_MAX];
-    if (!realpath(path, source) || !realpath(copy, target))
-        return cannot_write_backup(copy, err);
-    sqlite3 *handle = NULL;
-    sqlite3_stmt *statement = NULL;
-    qd_status status = QD_OK;
-    if (sqlite3_open_v2(source, &handle, SQLITE_OPEN_READWRITE, NULL) != SQLITE_OK ||
-        sqlite3_busy_timeout(handle, 10000) != SQLITE_OK ||
-        sqlite3_prepare_v2(handle, "VACUUM INTO ?", -1, &statement, NULL) != SQLITE_OK ||
-        sqlite3_bind_text(statement, 1, target, -1, SQLITE_STATIC) != SQLITE_OK ||
-        sqlite3_step(statement) != SQLITE_DONE)
-        status =
-            qd_fail(err, QD_UNAVAILABLE, NULL, "the store '%s' cannot be copied: %s", path, sqlite3_errmsg(handle));
-    sqlite3_finalize(statement);
-    sqlite3_close(handle);
-    return status;
-}
-
-static bool sync_directory_of(const char *path)
-{
-    char copy[PATH_MAX];
-    snprintf(copy, sizeof copy, "%s", path);
-    const int directory = open(dirname(copy), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (directory < 0)
-        return false;
-    const bool is_synced = fsync(directory) == 0;
-    close(directory);
-    return is_synced;
-}
-
-static qd_status check_source(const char *path, mode_t *mode, qd_error *err)
-{
-    const int source = open(path, O_RDONLY | O_CLOEXEC);
-    if (source < 0)
+    const int descriptor = open(path, O_RDONLY | O_CLOEXEC);
+    if (descriptor < 0)
         return qd_fail(err, QD_UNAVAILABLE, NULL, "the store '%s' cannot be read: %s", path, strerror(errno));
-    struct stat facts;
-    *mode = fstat(source, &facts) == 0 ? facts.st_mode & 0666 : 0600;
-    const qd_status status = check_header(source, path, false, err);
-    close(source);
-    return status;
-}
-
-/* The copy is written under a temporary name and renamed once it is on the disk, so `destination` is never partial. */
-qd_status qd_sqlite_backup(const char *path, const char *destination, qd_error *err)
-{
-    mode_t mode = 0;
-    QD_TRY(check_source(path, &mode, err));
-    if (access(destination, F_OK) == 0)
-        return qd_fail(err, QD_CONFLICT, NULL, "the backup '%s' already exists; name a new file", destination);
-
-    char partial[PATH_MAX + 16];
-    snprintf(partial, sizeof partial, "%s.partial-XXXXXX", destination);
-    const int copy = mkostemp(partial, O_CLOEXEC);
-    if (copy < 0)
-        return cannot_write_backup(destination, err);
-    qd_status status = copy_snapshot(path, partial, err);
-    if (status == QD_OK && (fchmod(copy, mode) != 0 || fsync(copy) != 0 || rename(partial, destination) != 0 ||
-                            !sync_directory_of(destination)))
-        status = cannot_write_backup(destination, err);
-    close(copy);
-    if (status != QD_OK)
-        unlink(partial);
+    const qd_status status = check_header(descriptor, path, false, err);
+    close(descriptor);
     return status;
 }

@@ -1,5 +1,4 @@
-/* The file of a SQLite store: checking that it is a quantd store, locking it against other daemons, and backing it
- * up. */
+/* The file of a SQLite store: checking that it is a quantd store, and locking it against other daemons. */
 #ifndef QD_SERVER_STORE_DRIVERS_SQLITE_FILE_H
 #define QD_SERVER_STORE_DRIVERS_SQLITE_FILE_H
 
@@ -7,10 +6,23 @@
 
 #define QD_APPLICATION_ID 1903064164 /* The bytes "qntd", which mark a SQLite file as a quantd store. */
 
+enum {
+    QD_SQLITE_FILE_MODE = 0600, /* SQLite gives the -wal and -shm files the mode of the main file. */
+    QD_SQLITE_FILES = 3,
+};
+
+typedef struct qd_file_identity {
+    uint64_t device, inode;
+} qd_file_identity;
+
 typedef struct qd_sqlite_file {
     char *path; /* The path is absolute, so SQLite cannot mistake it for a URI. It is NULL for a store in memory. */
     int descriptor;
     int log_descriptor; /* -1 until the write-ahead log is first needed. */
+    /* Only sqlite_presence.c uses these. */
+    bool is_noted;
+    qd_file_identity identities[QD_SQLITE_FILES];
+    uint8_t first_bytes[20]; /* These include the mark of WAL mode, which a backup lacks. No commit changes them. */
 } qd_sqlite_file;
 
 /* Opens or creates the file, and locks it against other daemons. A file of another program, or of a newer quantd, is
@@ -23,6 +35,7 @@ void qd_sqlite_release(qd_sqlite_file *file);
 
 qd_status qd_sqlite_check_version(const char *path, int64_t version, qd_error *err);
 
-qd_status qd_sqlite_backup(const char *path, const char *destination, qd_error *err);
+/* Checks that the file is a store that this quantd can read, without locking it. */
+qd_status qd_sqlite_check_file(const char *path, qd_error *err);
 
 #endif
