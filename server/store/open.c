@@ -38,7 +38,8 @@ qd_status qd_store_open(const qd_store_options *options, qd_store **out, qd_erro
     store->context.options.location = NULL;
     store->context.sweeps =
         (qd_sweep_requests){.mutex = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
-    store->pool = (qd_connection_pool){.context = &store->context, .mutex = PTHREAD_MUTEX_INITIALIZER};
+    store->pool = (qd_connection_pool){
+        .context = &store->context, .mutex = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
     store->writer = (qd_writer){.context = &store->context, .mutex = PTHREAD_MUTEX_INITIALIZER};
     pthread_mutex_init(&store->context.uses.mutex, NULL);
     pthread_mutex_init(&store->context.visits.mutex, NULL);

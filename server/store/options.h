@@ -22,7 +22,8 @@ typedef struct qd_store_stats {
     _Atomic uint64_t commits; /* This is below `writes` when writes have shared a commit, or have failed. */
     _Atomic uint64_t failures;
     _Atomic uint64_t commit_us;
-    /* These two totals may be out of date. They are measured when the store opens, at each sweep and at a ping. */
+    /* These two totals may be out of date. They are measured when the store opens, at each sweep and at a ping,
+     * and the bytes also when a quota is checked. */
     _Atomic uint64_t sessions;
     _Atomic uint64_t stored_bytes;
 } qd_store_stats;

@@ -199,14 +199,21 @@ static qd_status take_step(qd_store *store, sweep *current, qd_error *err)
 {
     current->budget = current->step_rows * ROW_COST;
     current->has_more = false;
+    const uint64_t swept_before = current->swept_bytes;
     qd_status status = qd_run_in_background(store, QD_ACCESS_REMOVE, sweep_some, current, err);
     if (status == QD_FULL && current->step_rows > 1) {
         current->step_rows /= 2;
         current->has_more = true;
         return QD_OK;
     }
+    /* SQLite can use the space of deleted rows at once, and PostgreSQL only after a vacuum. */
+    const bool needs_vacuum = store->context.database->is_shared;
+    if (status == QD_OK && !needs_vacuum)
+        store->context.shortage.disk_room += (int64_t)(current->swept_bytes - swept_before);
     if (status == QD_OK && !current->has_more) {
         status = qd_run_in_background(store, QD_ACCESS_DIRECT, reclaim, current, err);
+        if (status == QD_OK && needs_vacuum)
+            store->context.shortage.disk_room += (int64_t)current->swept_bytes;
         current->swept_bytes = 0;
     }
     return status;
@@ -258,6 +265,7 @@ static qd_status run_sweep(qd_store *store, qd_error *err)
             renew_at_ms = qd_steady_ms() + RENEW_EVERY_MS;
         }
         QD_TRY(take_step(store, &current, err));
+        qd_announce_step(&store->context.sweeps);
     }
     return QD_OK;
 }

@@ -19,8 +19,13 @@ void qd_store_skip_time(qd_store *store, int64_t ms)
     store->context.skipped_ms += ms;
 }
 
+bool qd_store_awaits_room(const qd_store *store)
+{
+    return qd_is_short_of_room(store);
+}
+
 bool qd_store_sweep_now(qd_store *store)
 {
     qd_request_sweep(&store->context.sweeps);
-    return qd_await_sweep(&store->context.sweeps, 60000);
+    return qd_await_sweep(&store->context.sweeps, 60000, NULL, NULL);
 }

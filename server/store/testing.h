@@ -15,6 +15,9 @@ bool qd_store_step_failed(const qd_store *store);
 /* Moves the clock forward for this store alone. Other stores on the same database do not see the change. */
 void qd_store_skip_time(qd_store *store, int64_t ms);
 
+/* Whether a write would now wait for a pending sweep. */
+bool qd_store_awaits_room(const qd_store *store);
+
 /* Waits for a whole sweep that starts after this call. Returns false if that takes over a minute. */
 bool qd_store_sweep_now(qd_store *store);
 

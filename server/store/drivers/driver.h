@@ -59,7 +59,8 @@ typedef struct qd_sql_connection {
 struct qd_driver {
     void (*close)(void *database);
 
-    /* Use these through qd_connect and qd_disconnect, which allocate and free the connection's struct. */
+    /* Use these through qd_connect and qd_disconnect, which allocate and free the connection's struct. `connect`
+     * gives QD_BUSY if the server refuses at once, as it does at its limit of connections. */
     size_t connection_size;
     qd_status (*connect)(qd_sql_connection *connection, bool writes, qd_error *err);
     void (*disconnect)(qd_sql_connection *connection);

@@ -217,7 +217,11 @@ static qd_status read_version(qd_postgres_link *link, int64_t *version, qd_error
 static qd_status connect_to(qd_sql_connection *base, bool writes, qd_error *err)
 {
     (void)writes;
-    QD_TRY(qd_postgres_connect(own(base), ((postgres_database *)base->database)->url, err));
+    if (qd_postgres_connect(own(base), ((postgres_database *)base->database)->url, err) != QD_OK) {
+        if (qd_postgres_was_refused(own(base)))
+            err->status = QD_BUSY;
+        return qd_failure(err);
+    }
     int64_t version = 0;
     return read_version(own(base), &version, err);
 }

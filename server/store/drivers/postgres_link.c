@@ -152,14 +152,21 @@ qd_status qd_postgres_run(qd_sql_connection *connection, const qd_statement *sta
     return receive(link, PQsendQueryPrepared(link->handle, name, count, values, sizes, formats, BINARY), err);
 }
 
-/* libpq lets later keys override earlier ones, so the URL, given as `dbname`, overrides the timeouts listed before
- * it. */
+/* libpq lets later keys override earlier ones, so the URL, given as `dbname`, overrides the defaults listed before it.
+ * Of several hosts only the primary will do, because a standby would pass /readyz and fail every write. */
 qd_status qd_postgres_connect(qd_postgres_link *link, const char *url, qd_error *err)
 {
-    const char *const keys[] = {
-        "connect_timeout",           "tcp_user_timeout", "keepalives_idle", "keepalives_interval",
-        "fallback_application_name", "dbname",           "client_encoding", NULL};
-    const char *const values[] = {"5", "15000", "5", "5", "quantd", url, "UTF8", NULL};
+    const char *target = getenv("PGTARGETSESSIONATTRS") ? NULL : "read-write";
+    const char *const keys[] = {"connect_timeout",
+                                "tcp_user_timeout",
+                                "keepalives_idle",
+                                "keepalives_interval",
+                                "fallback_application_name",
+                                "target_session_attrs",
+                                "dbname",
+                                "client_encoding",
+                                NULL};
+    const char *const values[] = {"5", "15000", "5", "5", "quantd", target, url, "UTF8", NULL};
     link->handle = PQconnectdbParams(keys, values, 1);
     link->timeout_ms = QD_POSTGRES_SHORT_TIMEOUT_MS;
     if (PQstatus(link->handle) == CONNECTION_OK && PQsetnonblocking(link->handle, 1) == 0)
@@ -167,6 +174,13 @@ qd_status qd_postgres_connect(qd_postgres_link *link, const char *url, qd_error 
     const char *cause = PQerrorMessage(link->handle);
     return qd_fail(err, QD_UNAVAILABLE, NULL, "PostgreSQL cannot be reached (%.*s); try again once it is up",
                    (int)strcspn(cause, "\n"), cause);
+}
+
+/* A failed connection has no error code, and the server's words depend on its language. libpq's own words for a timeout
+ * do not, because quantd sets no locale. */
+bool qd_postgres_was_refused(const qd_postgres_link *link)
+{
+    return PQstatus(link->handle) == CONNECTION_BAD && !strstr(PQerrorMessage(link->handle), "timeout expired");
 }
 
 /* Refuses a bad URL before libpq can leak its password. libpq's errors quote the URL, and if a password contains @ or

@@ -26,6 +26,9 @@ qd_status qd_postgres_check_url(const char *url, qd_error *err);
 /* The caller must free `link->handle` and `link->result`, even after a failure. */
 qd_status qd_postgres_connect(qd_postgres_link *link, const char *url, qd_error *err);
 
+/* After qd_postgres_connect has failed: whether the server said no, and was not just silent. */
+bool qd_postgres_was_refused(const qd_postgres_link *link);
+
 /* Runs a statement, preparing it on its first use. Arguments and results are in binary form. */
 qd_status qd_postgres_run(qd_sql_connection *connection, const qd_statement *statement, qd_error *err);
 

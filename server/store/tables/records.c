@@ -122,11 +122,13 @@ qd_status qd_store_put_record(qd_txn *txn, qd_record_kind kind, const char *sess
     QD_TRY(find_footprint(txn, kind, session, record->name, true, &old, err));
     const uint64_t quota = txn->context->options.max_calibrators;
     if (!old.exists && kinds[kind].count == QD_CALIBRATOR_COUNT && quota > 0 &&
-        (uint64_t)txn->session.counts[QD_CALIBRATOR_COUNT] >= quota)
+        (uint64_t)txn->session.counts[QD_CALIBRATOR_COUNT] >= quota) {
+        txn->limit = QD_LIMIT_COUNT;
         return qd_fail(err, QD_FULL, NULL,
                        "the quota of %" PRIu64 " calibrators in session '%s' is full; delete some, use another "
                        "session, or raise --max-calibrators",
                        quota, session);
+    }
     return write_record(txn, kind, record, &old, err);
 }
 

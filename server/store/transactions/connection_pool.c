@@ -5,59 +5,103 @@
 
 #include "api/clock.h"
 
-enum { WAIT_MS = 20000 };
+enum { WAIT_MS = 20000, REFUSAL_PAUSE_MS = 1000 };
 
-/* Waits until the pool is below its limit. `*idle` gets an idle connection, or NULL if the caller must open one. */
-static qd_status take_place(qd_connection_pool *pool, qd_sql_connection **idle, qd_error *err)
+static qd_status none_came_free(size_t count, qd_error *err)
 {
-    const struct timespec deadline = qd_deadline_after(WAIT_MS);
-    if (TEMP_FAILURE_RETRY(sem_clockwait(&pool->places, CLOCK_MONOTONIC, &deadline)) != 0)
-        return qd_fail(err, QD_UNAVAILABLE, NULL,
-                       "none of the store's %zu connections came free in %d seconds; try again shortly", pool->limit,
-                       WAIT_MS / 1000);
+    return qd_fail(err, QD_UNAVAILABLE, NULL,
+                   "none of the store's %zu connections came free in %d seconds; try again shortly", count,
+                   WAIT_MS / 1000);
+}
+
+/* `*idle` gets an idle connection, or NULL if the caller may open one. */
+static qd_status take_idle(qd_connection_pool *pool, int64_t deadline_ms, qd_sql_connection **idle, qd_error *err)
+{
     QD_HOLD(&pool->mutex);
+    while (!pool->idle && pool->open > 0) {
+        const int64_t now_ms = qd_steady_ms();
+        if (now_ms >= pool->may_grow_at_ms)
+            break;
+        if (now_ms >= deadline_ms)
+            return none_came_free(pool->open, err);
+        const struct timespec until = qd_deadline_after(pool->may_grow_at_ms - now_ms);
+        pthread_cond_clockwait(&pool->changed, &pool->mutex, CLOCK_MONOTONIC, &until);
+    }
     *idle = pool->idle;
     if (pool->idle)
         pool->idle = pool->idle->next_idle;
     return QD_OK;
 }
 
-static void leave_place(qd_connection_pool *pool, qd_sql_connection *connection)
+static void close_one(qd_connection_pool *pool, qd_sql_connection **connection)
 {
-    if (connection && !connection->is_lost) {
-        QD_HOLD(&pool->mutex);
-        connection->next_idle = pool->idle;
-        pool->idle = connection;
-    } else {
-        qd_disconnect(&connection);
+    if (!*connection)
+        return;
+    qd_disconnect(connection);
+    QD_HOLD(&pool->mutex);
+    pool->open--;
+    pthread_cond_broadcast(&pool->changed);
+}
+
+static void give_back(qd_connection_pool *pool, qd_sql_connection *connection)
+{
+    if (!connection || connection->is_lost) {
+        close_one(pool, &connection);
+        return;
     }
-    sem_post(&pool->places);
+    QD_HOLD(&pool->mutex);
+    connection->next_idle = pool->idle;
+    pool->idle = connection;
+    pthread_cond_signal(&pool->changed);
+}
+
+/* Gives QD_BUSY if the server refuses another connection, and the pool has one to wait for. */
+static qd_status open_one(qd_connection_pool *pool, qd_sql_connection **out, qd_error *err)
+{
+    qd_database *database = pool->context->database;
+    const qd_status status = qd_connect(database, database->is_shared, out, err);
+    QD_HOLD(&pool->mutex);
+    pool->open += status == QD_OK;
+    if (status != QD_BUSY)
+        return status;
+    pool->may_grow_at_ms = qd_steady_ms() + REFUSAL_PAUSE_MS;
+    if (pool->open == 0)
+        err->status = QD_UNAVAILABLE;
+    return qd_failure(err);
 }
 
 /* A connection that died while idle fails only when it is next used, at BEGIN. The job has not started by then, so it
  * is safe to try once more on a new connection. */
-static qd_status connect_and_begin(qd_txn *txn, const qd_txn_job *job)
+static qd_status connect_and_begin(qd_connection_pool *pool, int64_t deadline_ms, qd_txn *txn, const qd_txn_job *job)
 {
-    qd_error ignored;
-    if (txn->connection && qd_txn_begin(txn, job, &ignored) == QD_OK)
-        return QD_OK;
-    qd_disconnect(&txn->connection);
-    QD_TRY(qd_connect(txn->context->database, txn->context->database->is_shared, &txn->connection, job->err));
-    return qd_txn_begin(txn, job, job->err);
+    qd_status status = QD_BUSY;
+    while (status == QD_BUSY) {
+        qd_error ignored;
+        QD_TRY(take_idle(pool, deadline_ms, &txn->connection, job->err));
+        if (txn->connection && qd_txn_begin(txn, job, &ignored) == QD_OK)
+            return QD_OK;
+        close_one(pool, &txn->connection);
+        status = open_one(pool, &txn->connection, job->err);
+    }
+    return status == QD_OK ? qd_txn_begin(txn, job, job->err) : status;
 }
 
 void qd_connection_pool_run(qd_connection_pool *pool, qd_txn_job *job)
 {
-    qd_txn txn = {.context = pool->context};
-    job->status = take_place(pool, &txn.connection, job->err);
-    if (job->status != QD_OK)
+    const int64_t deadline_ms = qd_steady_ms() + WAIT_MS;
+    const struct timespec deadline = qd_deadline_after(WAIT_MS);
+    if (TEMP_FAILURE_RETRY(sem_clockwait(&pool->places, CLOCK_MONOTONIC, &deadline)) != 0) {
+        job->status = none_came_free(pool->limit, job->err);
         return;
-    job->status = connect_and_begin(&txn, job);
+    }
+    qd_txn txn = {.context = pool->context};
+    job->status = connect_and_begin(pool, deadline_ms, &txn, job);
     if (job->status == QD_OK) {
         qd_txn_run(&txn, job);
         qd_txn_end(&txn, job);
     }
-    leave_place(pool, txn.connection);
+    give_back(pool, txn.connection);
+    sem_post(&pool->places);
 }
 
 void qd_connection_pool_close(qd_connection_pool *pool)

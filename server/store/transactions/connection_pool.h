@@ -8,9 +8,12 @@
 typedef struct qd_connection_pool {
     qd_txn_context *context;
     size_t limit;
-    sem_t places;          /* Counts how many more connections may be in use at once. */
-    pthread_mutex_t mutex; /* Guards `idle`. */
+    sem_t places;           /* Counts how many more connections may be in use at once. */
+    pthread_mutex_t mutex;  /* Guards the members below. */
+    pthread_cond_t changed; /* A connection has become idle, or has been closed. */
     qd_sql_connection *idle;
+    size_t open;            /* Counts the connections that are idle or in use. */
+    int64_t may_grow_at_ms; /* After the server has refused a connection, it is not asked again until this time. */
 } qd_connection_pool;
 
 /* Waits for a connection, and runs `job` on it as one transaction. */

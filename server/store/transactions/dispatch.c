@@ -1,11 +1,6 @@
 #include "server/store/transactions/dispatch.h"
 
-#include "api/clock.h"
-
-enum {
-    SHORT_OF_SPACE_MS = 60000, /* The store counts as short of space for this long after it has answered QD_FULL. */
-    SWEEP_WAIT_MS = 5000,      /* While the store is short of space, a write waits this long at most for a sweep. */
-};
+enum { SWEEP_WAIT_MS = 5000 };
 
 static qd_status dispatch(qd_store *store, qd_txn_job *job)
 {
@@ -25,7 +20,9 @@ static qd_status run_for_caller(qd_store *store, qd_txn_job job)
     if (status == QD_FULL || status == QD_UNAVAILABLE || status == QD_OUTCOME_UNKNOWN)
         store->context.stats.failures++;
     if (status == QD_FULL)
-        store->short_of_space_until_ms = qd_steady_ms() + SHORT_OF_SPACE_MS;
+        qd_note_refusal(&store->context.shortage, job.limit, job.added_bytes);
+    if (status == QD_OK && job.added_bytes > 0)
+        store->context.shortage.disk_room -= job.added_bytes;
     if (status == QD_FULL || (status == QD_OK && job.needs_sweep))
         qd_request_sweep(&store->context.sweeps);
     return status;
@@ -42,11 +39,23 @@ qd_status qd_store_read(qd_store *store, qd_store_work work, void *state, qd_err
     return run_for_caller(store, (qd_txn_job){QD_ACCESS_READ, .work = work, .state = state, .err = err});
 }
 
+bool qd_is_short_of_room(const qd_store *store)
+{
+    const qd_txn_context *context = &store->context;
+    const uint64_t quota = context->options.max_stored_bytes, stored = context->stats.stored_bytes;
+    return qd_lacks_room(&context->shortage, stored < quota ? (int64_t)qd_min_size(quota - stored, INT64_MAX) : 0);
+}
+
+static bool has_room(const void *store)
+{
+    return !qd_is_short_of_room(store);
+}
+
 qd_status qd_store_write(qd_store *store, qd_store_work work, void *state, qd_error *err)
 {
-    /* A client that deletes something to make room expects its next write to fit, but only the sweep frees the disk. */
-    if (qd_steady_ms() < store->short_of_space_until_ms)
-        qd_await_sweep(&store->context.sweeps, SWEEP_WAIT_MS);
+    /* If a sweep makes no room in this long, the writes that follow do not wait for it again. */
+    if (qd_is_short_of_room(store) && !qd_await_sweep(&store->context.sweeps, SWEEP_WAIT_MS, has_room, store))
+        qd_forget_shortage(&store->context.shortage);
     return run_for_caller(store, (qd_txn_job){QD_ACCESS_WRITE, .work = work, .state = state, .err = err});
 }
 

@@ -12,7 +12,6 @@ struct qd_store {
     qd_txn_context context;
     qd_connection_pool pool;
     qd_writer writer;
-    _Atomic int64_t short_of_space_until_ms; /* Until this time, a write first waits for any pending sweep. */
 
     pthread_mutex_t leases_mutex;
     LIST_HEAD(, qd_lease) leases;
@@ -22,5 +21,8 @@ struct qd_store {
 
 /* Runs the store's own work, such as a sweep. Such work is left out of the metrics. */
 qd_status qd_run_in_background(qd_store *store, qd_access access, qd_store_work work, void *state, qd_error *err);
+
+/* Whether a write would now wait for a pending sweep. */
+bool qd_is_short_of_room(const qd_store *store);
 
 #endif

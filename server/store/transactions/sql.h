@@ -9,6 +9,7 @@
 #include "api/store.h"
 #include "server/store/drivers/driver.h"
 #include "server/store/options.h"
+#include "server/store/transactions/shortage.h"
 #include "server/store/transactions/sweep_requests.h"
 #include "server/store/transactions/uses.h"
 #include "server/store/transactions/visits.h"
@@ -20,6 +21,7 @@ typedef struct qd_txn_context {
     qd_uses uses;
     qd_visits visits;
     qd_sweep_requests sweeps;
+    qd_shortage shortage;
     _Atomic uint64_t next_totals_shard;
     qd_store_stats stats;
 
@@ -63,6 +65,7 @@ struct qd_txn {
     int64_t added_sessions, added_bytes; /* These are added to the table `totals` when the job ends. */
     /* The bytes of text and binary arguments so far, which bound a group commit. */
     size_t sent_bytes;
+    qd_limit limit;   /* What was exceeded, if the job fails with QD_FULL. */
     bool needs_sweep; /* The job has left rows for the sweeper to delete. */
     /* The error of a statement that has failed; its status is QD_OK if none has. The failure may have made the database
      * abort the transaction, so the job's later statements fail with the same error, even if it ignored the first. */

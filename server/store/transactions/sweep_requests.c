@@ -15,14 +15,24 @@ void qd_request_sweep(qd_sweep_requests *requests)
         pthread_cond_broadcast(&requests->changed);
 }
 
-bool qd_await_sweep(qd_sweep_requests *requests, int64_t timeout_ms)
+bool qd_await_sweep(qd_sweep_requests *requests, int64_t timeout_ms, bool (*is_enough)(const void *state),
+                    const void *state)
 {
     const struct timespec deadline = qd_deadline_after(timeout_ms);
     QD_HOLD(&requests->mutex);
     const uint64_t request = requests->requested;
-    for (int waited = 0; waited == 0 && requests->completed < request;)
+    for (int waited = 0; requests->completed < request && !(is_enough && is_enough(state));) {
+        if (waited != 0)
+            return false;
         waited = pthread_cond_clockwait(&requests->changed, &requests->mutex, CLOCK_MONOTONIC, &deadline);
-    return requests->completed >= request;
+    }
+    return true;
+}
+
+void qd_announce_step(qd_sweep_requests *requests)
+{
+    QD_HOLD(&requests->mutex);
+    pthread_cond_broadcast(&requests->changed);
 }
 
 bool qd_await_next_sweep(qd_sweep_requests *requests, bool is_urgent, uint64_t *served)

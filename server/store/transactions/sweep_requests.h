@@ -16,8 +16,13 @@ typedef struct qd_sweep_requests {
 
 void qd_request_sweep(qd_sweep_requests *requests);
 
-/* Waits until every request made before this call has been served. Returns false if `timeout_ms` passes first. */
-bool qd_await_sweep(qd_sweep_requests *requests, int64_t timeout_ms);
+/* Waits until every request made before this call has been served, or until `is_enough(state)`, which is asked after
+ * each step of a sweep and may be NULL. Returns false if `timeout_ms` passes first. */
+bool qd_await_sweep(qd_sweep_requests *requests, int64_t timeout_ms, bool (*is_enough)(const void *state),
+                    const void *state);
+
+/* The sweeper calls this after each step. */
+void qd_announce_step(qd_sweep_requests *requests);
 
 /* The sweeper calls this after each sweep. It marks the first `*served` requests as served, sleeps until the next sweep
  * is due, and sets `*served` to the number that sweep will serve. Returns false once qd_stop_sweeps has been called.

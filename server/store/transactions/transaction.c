@@ -78,15 +78,21 @@ static qd_status update_totals(qd_txn *txn, qd_error *err)
 
     uint64_t sessions = 0, bytes = 0;
     QD_TRY(read_totals(txn, &sessions, &bytes, err));
-    if (checks_sessions && sessions > quotas->max_sessions)
+    if (checks_sessions && sessions > quotas->max_sessions) {
+        txn->limit = QD_LIMIT_COUNT;
         return qd_fail(err, QD_FULL, NULL,
                        "the store's quota of %" PRIu64 " sessions is full; delete one, or raise --max-sessions",
                        quotas->max_sessions);
-    if (checks_bytes && bytes > quotas->max_stored_bytes)
+    }
+    if (checks_bytes && bytes > quotas->max_stored_bytes) {
+        txn->limit = QD_LIMIT_BYTES;
+        context->stats.stored_bytes = bytes - (uint64_t)txn->added_bytes;
         return qd_fail(err, QD_FULL, NULL,
                        "the store's quota of %" PRIu64 " bytes is too full for this call; delete sessions or weights, "
                        "or raise --max-stored",
                        quotas->max_stored_bytes);
+    }
+    context->stats.stored_bytes = bytes;
     return QD_OK;
 }
 
@@ -103,8 +109,11 @@ void qd_txn_run(qd_txn *txn, qd_txn_job *job)
     txn->session = (qd_session_row){0};
     txn->added_sessions = txn->added_bytes = 0;
     txn->needs_sweep = false;
+    txn->limit = QD_LIMIT_DISK;
     job->status = run_work(txn, job);
     job->needs_sweep = txn->needs_sweep;
+    job->limit = txn->limit;
+    job->added_bytes = txn->added_bytes;
 }
 
 static qd_status commit(qd_txn *txn, qd_error *err)

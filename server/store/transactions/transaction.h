@@ -17,6 +17,8 @@ typedef struct qd_txn_job {
     qd_status status;
     qd_error *err;
     bool needs_sweep;
+    qd_limit limit;
+    int64_t added_bytes;
     /* Only writer.c uses these. `next` links the waiting jobs, and later the jobs that share a commit. */
     struct qd_txn_job *next;
     sem_t is_done;

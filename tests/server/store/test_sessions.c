@@ -241,3 +241,36 @@ TEST_ON(postgresql, a_visit_keeps_a_session_from_other_sweepers)
     OK(qd_store_write(store, check_visit, visit, &error));
     qd_store_end_visit(visit);
 }
+
+TEST_ON_ALL(a_full_count_makes_no_write_wait)
+{
+    reopen((qd_store_options){.max_sessions = 1, .max_calibrators = 1});
+    OK(put_calibrator("a", "x", ""));
+    FAILS(put_calibrator("a", "y", ""), QD_FULL, NULL);
+    FAILS(make_session("b", 0), QD_FULL, NULL);
+    cr_assert(!qd_store_awaits_room(store));
+}
+
+TEST_ON_ALL(writes_wait_for_the_sweep_only_while_the_quota_is_short)
+{
+    reopen((qd_store_options){.max_stored_bytes = UINT64_C(12) * QD_CHUNK_BYTES});
+    qd_lease *lease = NULL;
+    OK(qd_store_begin_lease(store, &lease, &error));
+    FAILS(stage_blob(lease, 13, &(int64_t){0}), QD_FULL, "--max-stored");
+    swept_stats();
+    cr_assert(qd_store_awaits_room(store));
+    qd_store_end_lease(lease);
+    swept_stats();
+    cr_assert(!qd_store_awaits_room(store));
+}
+
+TEST_ON_LASTING(writes_wait_for_the_sweep_only_while_the_disk_is_short)
+{
+    OK(put_weight("a", "w", 10, &(int64_t){0}));
+    qd_store_fail_step(store, 1, QD_FULL, false);
+    FAILS(make_session("b", 0), QD_FULL, NULL);
+    cr_assert(qd_store_awaits_room(store));
+    OK(delete_session("a"));
+    swept_stats();
+    cr_assert(!qd_store_awaits_room(store));
+}
