@@ -1,7 +1,8 @@
 /* The storage that routes use. The store keeps opaque bytes under names, and only the routes know what they mean.
  *
- * Any function may fail with QD_UNAVAILABLE, and any write with QD_FULL. Results are copied into `arena`. Lists are
- * sorted by the bytes of their names. An expired session, with all its contents, is treated as missing. */
+ * Any function may fail with QD_UNAVAILABLE, and any write with QD_FULL. Bytes that do not match their checksum give
+ * QD_INTERNAL. Results are copied into `arena`. Lists are sorted by the bytes of their names. An expired session, with
+ * all its contents, is treated as missing. */
 #ifndef QD_API_STORE_H
 #define QD_API_STORE_H
 

@@ -1,9 +1,10 @@
 pkg_check_modules(DATABASES REQUIRED IMPORTED_TARGET sqlite3 libpq)
+pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
 pkg_check_modules(MICROHTTPD REQUIRED IMPORTED_TARGET libmicrohttpd gnutls)
 
 file(GLOB_RECURSE store_sources CONFIGURE_DEPENDS store/*.c)
 add_library(quantd_store STATIC ${store_sources})
-target_link_libraries(quantd_store PUBLIC quantd_core PkgConfig::DATABASES)
+target_link_libraries(quantd_store PUBLIC quantd_core PkgConfig::DATABASES PkgConfig::XXHASH)
 
 file(GLOB page_parts CONFIGURE_DEPENDS web/*)
 add_custom_command(

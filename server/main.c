@@ -1,5 +1,6 @@
 /* The life of the process, from its command line to its exit code. While other threads serve, the main thread handles
  * signals, closes connections that are past their deadline, and frees idle memory. */
+#include <inttypes.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -149,6 +150,23 @@ static qd_status back_up(const qd_options *options, qd_error *err)
     return qd_store_backup(options->store, options->backup, err);
 }
 
+static void print_damage(const char *damage)
+{
+    printf("damaged: %s\n", damage);
+}
+
+static qd_status verify(const qd_options *options, qd_error *err)
+{
+    qd_verification found = {.report = print_damage};
+    QD_TRY(qd_store_verify(options->store, &found, err));
+    if (found.has_checksums)
+        printf("no damage in %" PRIu64 " records, %" PRIu64 " receipts and %" PRIu64 " bytes\n", found.records,
+               found.receipts, found.bytes);
+    else
+        puts("the store has no checksums yet; it gets them when this quantd first serves it");
+    return QD_OK;
+}
+
 static qd_status run(const qd_options *options, qd_error *err)
 {
     if (options->help)
@@ -159,6 +177,8 @@ static qd_status run(const qd_options *options, qd_error *err)
         return qd_health_check(options->listen, options->tls_cert != NULL, err);
     else if (options->backup)
         return back_up(options, err);
+    else if (options->verify)
+        return verify(options, err);
     else
         return serve(options, err);
     return QD_OK;

@@ -83,6 +83,7 @@ static const option table[] = {
 
     {OPTION(backup, TEXT, "FILE", "Copy the SQLite store, even while in use, to a new file"), .is_command = true,
      .heading = "In place of serving"},
+    {OPTION(verify, SWITCH, NULL, "Check the store against its checksums, even while in use"), .is_command = true},
     {OPTION(health_check, SWITCH, NULL, "Exit 0 if the daemon at --listen is ready, else 1"), .is_command = true},
     {OPTION(version, SWITCH, NULL, "Print the version"), .is_command = true},
     {OPTION(help, SWITCH, NULL, "Print this"), .is_command = true},

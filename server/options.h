@@ -40,6 +40,7 @@ typedef struct qd_options {
     unsigned log_level;  /* A qd_log_level. */
 
     const char *backup;
+    bool verify;
     bool health_check;
     bool version;
     bool help;

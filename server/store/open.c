@@ -4,14 +4,26 @@
 #include "server/store/sweeper.h"
 #include "server/store/tables/leases.h"
 #include "server/store/transactions/dispatch.h"
+#include "server/store/verify.h"
+
+static bool is_postgres(const char *location)
+{
+    return strncmp(location, "postgresql://", 13) == 0 || strncmp(location, "postgres://", 11) == 0;
+}
+
+static qd_status check_location(const char *location, qd_error *err)
+{
+    /* This error does not quote the location, which may contain a password. */
+    if (!is_postgres(location) && (strstr(location, "://") || strstr(location, "password=")))
+        return qd_fail(err, QD_INVALID, NULL, "the store must be a file's path, 'memory', or a postgresql:// URL");
+    return QD_OK;
+}
 
 static qd_status open_database(const char *location, qd_database **out, qd_error *err)
 {
-    if (strncmp(location, "postgresql://", 13) == 0 || strncmp(location, "postgres://", 11) == 0)
+    QD_TRY(check_location(location, err));
+    if (is_postgres(location))
         return qd_postgres_open(location, out, err);
-    /* This error does not quote the location, which may contain a password. */
-    if (strstr(location, "://") || strstr(location, "password="))
-        return qd_fail(err, QD_INVALID, NULL, "the store must be a file's path, 'memory', or a postgresql:// URL");
     return qd_sqlite_open(strcmp(location, "memory") == 0 ? NULL : location, out, err);
 }
 
@@ -67,10 +79,28 @@ void qd_store_close(qd_store *store)
     free(store);
 }
 
+qd_status qd_store_verify(const char *location, qd_verification *verification, qd_error *err)
+{
+    QD_TRY(check_location(location, err));
+    if (strcmp(location, "memory") == 0)
+        return qd_fail(err, QD_INVALID, NULL,
+                       "a store in memory cannot be verified; name a file or a postgresql:// URL");
+    qd_database *database = NULL;
+    qd_status status = is_postgres(location) ? qd_postgres_inspect(location, &database, err)
+                                             : qd_sqlite_inspect(location, &database, err);
+    if (status == QD_OK)
+        status = qd_verify(database, verification, err);
+    if (database)
+        database->driver->close(database);
+    return status;
+}
+
 qd_status qd_store_backup(const char *location, const char *destination, qd_error *err)
 {
     if (strstr(location, "://") || strcmp(location, "memory") == 0)
         return qd_fail(err, QD_INVALID, NULL, "only a store in a file can be backed up; for PostgreSQL, use pg_dump");
+    QD_TRY(qd_sqlite_check_destination(destination, err));
+    QD_TRY(qd_store_verify(location, &(qd_verification){0}, err));
     return qd_sqlite_backup(location, destination, err);
 }
 

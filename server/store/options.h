@@ -1,4 +1,4 @@
-/* The settings that the server gives a store, and the figures that it reads back for the metrics. */
+/* The settings that the server gives a store, and the figures that it reads back for the metrics or from a check. */
 #ifndef QD_SERVER_STORE_OPTIONS_H
 #define QD_SERVER_STORE_OPTIONS_H
 
@@ -11,7 +11,7 @@ typedef struct qd_store_options {
     uint64_t max_sessions;
     uint64_t max_calibrators; /* In one session. */
     uint64_t max_stored_bytes;
-    /* Is called on the sweeper's thread when sweeping starts to fail. May be NULL. */
+    /* Is called, on any thread, when sweeping starts to fail or a read meets damaged data. May be NULL. */
     void (*warn)(void *state, const char *message);
     void *warn_state;
 } qd_store_options;
@@ -27,5 +27,13 @@ typedef struct qd_store_stats {
     _Atomic uint64_t sessions;
     _Atomic uint64_t stored_bytes;
 } qd_store_stats;
+
+typedef struct qd_verification {
+    /* Is told of each damaged item, in one line. May be NULL. */
+    void (*report)(const char *damage);
+    /* The results. */
+    bool has_checksums; /* False for a store from before checksums, of which only SQLite's structure is checked. */
+    uint64_t records, receipts, bytes, damaged;
+} qd_verification;
 
 #endif

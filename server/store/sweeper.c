@@ -127,6 +127,8 @@ static qd_status remove_chunks(qd_txn *txn, sweep *current, int64_t blob, bool *
         QD_TRY(qd_sql_next_row(txn, err));
     }
     *has_more = qd_sql_has_row(txn);
+    QD_TRY(QD_SQL(txn, err, "DELETE FROM migrated_checksums WHERE blob = $1 AND number <= $2", qd_sql_int(blob),
+                  qd_sql_int(last)));
     return QD_SQL(txn, err, "DELETE FROM chunks WHERE blob = $1 AND number <= $2", qd_sql_int(blob), qd_sql_int(last));
 }
 

@@ -1,55 +1,23 @@
 """What each earlier format stored still opens, whole."""
 
 import gzip
-import io
 import json
-import subprocess
-from pathlib import Path
 
 import numpy as np
-import pytest
-from support.moments import NARROW_INPUTS, WIDE_INPUTS, gram, stored_moments
-
-FOLDERS = sorted(path.parent for path in Path(__file__).parent.glob("*/answers.jsonl"))
-BEFORE_MOMENTS = {"v1", "v2"}
-each_version = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
-
-
-def recorded(file):
-    return {line["path"]: line["reply"] for line in map(json.loads, file.read_text().splitlines())}
-
-
-def restore_postgresql(folder, postgres):
-    url = postgres.new_database()
-    dump = gzip.decompress((folder / "postgresql.sql.gz").read_bytes())
-    subprocess.run([postgres.programs / "psql", "-Xq", "-v", "ON_ERROR_STOP=1", "-d", url], input=dump, check=True)
-    return url
-
-
-def cut_to(expected, reply):
-    """`reply` without the members that were added since `expected` was recorded."""
-    if isinstance(expected, dict) and isinstance(reply, dict):
-        return {name: cut_to(item, reply[name]) for name, item in expected.items() if name in reply}
-    return reply
+from support.moments import NARROW_INPUTS, gram, stored_moments
+from support.stored import (
+    BEFORE_MOMENTS,
+    FOLDERS,
+    check_opens_and_takes_more,
+    cut_to,
+    each_version,
+    recorded,
+    restore_postgresql,
+)
 
 
 def test_the_first_format_is_kept():
     assert FOLDERS[0].name == "v1"
-
-
-def check_opens_and_takes_more(daemon, folder, answers):
-    for path, expected in recorded(folder / answers).items():
-        assert cut_to(expected, daemon.get(path).json()) == expected, path
-    long = np.load(io.BytesIO(gzip.decompress((folder / "long.npy.gz").read_bytes())))
-    assert np.array_equal(daemon.get("/sessions/s/weights/long", format="npy").array(), long)
-
-    progress = daemon.post("/calibrate", [100], session="s", name="max").json()["calibrators"]["max"]
-    assert (progress["batches"], progress["max"]) == (4, 100)
-    daemon.post("/calibrate", [1], session="s", name="entropy").refused(409, "frozen")
-
-    if folder.name not in BEFORE_MOMENTS:
-        daemon.post("/calibrate", WIDE_INPUTS, session="wide", name="x").ok()
-        assert np.array_equal(stored_moments(daemon, "wide"), 2 * gram(WIDE_INPUTS))
 
 
 @each_version

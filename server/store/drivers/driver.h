@@ -3,6 +3,7 @@
 #define QD_SERVER_STORE_DRIVERS_DRIVER_H
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "core/common.h"
 
@@ -19,6 +20,22 @@ typedef struct qd_sql_argument {
     int64_t integer;
     qd_bytes bytes;
 } qd_sql_argument;
+
+static inline qd_sql_argument qd_sql_int(int64_t value)
+{
+    return (qd_sql_argument){.type = QD_SQL_INTEGER, .integer = value};
+}
+
+static inline qd_sql_argument qd_sql_text(const char *text)
+{
+    return (qd_sql_argument){.type = QD_SQL_TEXT, .bytes = {(const uint8_t *)text, strlen(text)}};
+}
+
+static inline qd_sql_argument qd_sql_bytes(qd_bytes bytes)
+{
+    return (qd_sql_argument){.type = QD_SQL_BYTES,
+                             .bytes = {bytes.size ? bytes.data : (const uint8_t *)"", bytes.size}};
+}
 
 enum { QD_SQL_MAX_ARGUMENTS = 12, QD_SQL_MAX_STATEMENTS = 96 };
 
@@ -91,19 +108,35 @@ struct qd_driver {
 qd_status qd_postgres_open(const char *url, qd_database **out, qd_error *err);
 qd_status qd_sqlite_open(const char *path, qd_database **out, qd_error *err);
 
+/* These two open a store that exists, for reading connections only. They neither lock it nor migrate it. */
+qd_status qd_postgres_inspect(const char *url, qd_database **out, qd_error *err);
+qd_status qd_sqlite_inspect(const char *path, qd_database **out, qd_error *err);
+
 /* schema.c has the migrations that build the tables. docs/storage.md describes the tables, and how to add more. */
 typedef struct qd_migration {
     const char *sqlite;
     const char *postgres;
+    /* Runs after those statements, in the same transaction, to do what SQL cannot. May be NULL. */
+    qd_status (*finish)(qd_sql_connection *connection, qd_error *err);
 } qd_migration;
 
-enum { QD_SCHEMA_VERSION = 1 };
+enum { QD_SCHEMA_VERSION = 2 };
 
 /* Entry N takes a store from version N to N + 1. Never edit an entry that has been released. */
 extern const qd_migration qd_migrations[QD_SCHEMA_VERSION];
 
+qd_status qd_add_first_checksums(qd_sql_connection *connection, qd_error *err);
+
 /* SQLite's writing connection runs this script when it opens. */
 extern const char qd_sqlite_temporary_tables[];
+
+/* Runs a statement with arguments on a bare connection. `text` must be a string literal. */
+#define QD_RUN(connection, err, text, ...)                                                                             \
+    (connection)                                                                                                       \
+        ->driver->run(                                                                                                 \
+            (connection),                                                                                              \
+            &(qd_statement){"" text, (qd_sql_argument[]){__VA_ARGS__}, QD_COUNT(((qd_sql_argument[]){__VA_ARGS__}))},  \
+            (err))
 
 /* Runs a statement that has no arguments. */
 static inline qd_status qd_run_plain(qd_sql_connection *connection, const char *text, qd_error *err)
@@ -130,6 +163,17 @@ static inline qd_status qd_store_out_of_memory(qd_error *err)
 static inline qd_status qd_store_disk_full(qd_error *err)
 {
     return qd_fail(err, QD_FULL, NULL, "the store's disk is full; delete sessions or weights, or give it more space");
+}
+
+/* A migration is one transaction, and the way out of a full disk is not the usual one: no daemon runs to delete with.
+ */
+static inline qd_status qd_migration_failed(qd_error *err)
+{
+    if (err->status != QD_FULL)
+        return qd_failure(err);
+    return qd_fail(err, QD_FULL, NULL,
+                   "the disk is too full to migrate the store, which is unchanged; give it more space, or delete "
+                   "sessions with the earlier quantd");
 }
 
 /* Closes and frees `*connection` unless it is NULL, and sets it to NULL. */

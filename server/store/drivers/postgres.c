@@ -163,7 +163,8 @@ static void refill_reserve(qd_postgres_link *link)
 
 static qd_status vacuum(qd_postgres_link *link, bool was_full, qd_error *err)
 {
-    const char *script = was_full ? "VACUUM (SKIP_LOCKED) chunks, records, receipts, blobs, holds, sessions, totals"
+    const char *script = was_full ? "VACUUM (SKIP_LOCKED) chunks, records, receipts, blobs, holds, sessions, totals, "
+                                    "migrated_checksums"
                                   : "VACUUM (SKIP_LOCKED) chunks";
     qd_status status = qd_postgres_script(link, script, err);
     if (status == QD_FULL && qd_postgres_script(link, SPEND_RESERVE, err) == QD_OK)
@@ -265,6 +266,8 @@ static qd_status connect_and_migrate(qd_postgres_link *link, const char *url, qd
     const bool is_new = version == 0;
     for (; version < QD_SCHEMA_VERSION; version++) {
         QD_TRY(qd_postgres_script(link, qd_migrations[version].postgres, err));
+        if (qd_migrations[version].finish)
+            QD_TRY(qd_migrations[version].finish(&link->base, err));
         QD_TRY(qd_postgres_script(link, "UPDATE quantd_schema SET version = version + 1", err));
     }
     if (is_new)
@@ -292,7 +295,7 @@ static const qd_driver driver = {
     .reclaim = reclaim,
 };
 
-qd_status qd_postgres_open(const char *url, qd_database **out, qd_error *err)
+qd_status qd_postgres_inspect(const char *url, qd_database **out, qd_error *err)
 {
     QD_TRY(qd_postgres_check_url(url, err));
     postgres_database *database = calloc(1, sizeof *database + strlen(url) + 1);
@@ -301,9 +304,14 @@ qd_status qd_postgres_open(const char *url, qd_database **out, qd_error *err)
     database->base = (qd_database){&driver, "postgresql", true, CONNECTIONS};
     memcpy(database->url, url, strlen(url) + 1);
     *out = &database->base;
+    return QD_OK;
+}
 
-    qd_postgres_link link = {0};
+qd_status qd_postgres_open(const char *url, qd_database **out, qd_error *err)
+{
+    QD_TRY(qd_postgres_inspect(url, out, err));
+    qd_postgres_link link = {.base = {.driver = &driver, .database = *out}};
     const qd_status status = connect_and_migrate(&link, url, err);
     disconnect(&link.base);
-    return status;
+    return status == QD_OK ? QD_OK : qd_migration_failed(err);
 }

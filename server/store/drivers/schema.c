@@ -63,6 +63,20 @@
     "  PRIMARY KEY (blob, hold));"                                                                                     \
     "CREATE INDEX holds_by_owner ON holds (hold);"
 
+/* Version 2 adds checksums. Filling a column of `chunks` would make SQLite write the whole store again, so the chunks
+ * from before keep a NULL there, and have their checksums in `migrated_checksums`. The receipts from before get none,
+ * since they soon expire. */
+#define CHECKSUMS(INTEGER)                                                                                             \
+    "ALTER TABLE records ADD header_checksum " INTEGER " NOT NULL DEFAULT 0;"                                          \
+    "ALTER TABLE records ADD state_checksum " INTEGER " NOT NULL DEFAULT 0;"                                           \
+    "ALTER TABLE chunks ADD checksum " INTEGER ";"                                                                     \
+    "ALTER TABLE receipts ADD checksum " INTEGER ";"                                                                   \
+    "CREATE TABLE migrated_checksums ("                                                                                \
+    "  blob " INTEGER " NOT NULL,"                                                                                     \
+    "  number " INTEGER " NOT NULL,"                                                                                   \
+    "  checksum " INTEGER " NOT NULL,"                                                                                 \
+    "  PRIMARY KEY (blob, number));"
+
 const qd_migration qd_migrations[QD_SCHEMA_VERSION] = {
     {
         .sqlite = FIRST_TABLES("INTEGER", "TEXT", "BLOB")
@@ -80,6 +94,14 @@ const qd_migration qd_migrations[QD_SCHEMA_VERSION] = {
                     "ALTER TABLE blobs SET (fillfactor = 70);"
                     /* EXTERNAL turns compression off: codes hardly compress, and trying is several times slower. */
                     "ALTER TABLE chunks ALTER bytes SET STORAGE EXTERNAL;",
+    },
+    {
+        .sqlite = CHECKSUMS("INTEGER"),
+        .postgres = CHECKSUMS("bigint")
+                    /* An older replica that is still connected must fail, or its rows would look damaged. */
+                    "ALTER TABLE records ALTER header_checksum DROP DEFAULT, ALTER state_checksum DROP DEFAULT;"
+                    "ALTER TABLE chunks ADD CONSTRAINT has_checksum CHECK (checksum IS NOT NULL) NOT VALID;",
+        .finish = qd_add_first_checksums,
     },
 };
 // clang-format on

@@ -255,10 +255,19 @@ static qd_status migrate(sqlite_connection *connection, int64_t version, qd_erro
              "PRAGMA page_size = %d; PRAGMA auto_vacuum = INCREMENTAL; PRAGMA application_id = %d",
              QD_SQLITE_PAGE_BYTES, QD_APPLICATION_ID);
     QD_TRY(run_script(connection, "BEGIN", err));
-    if (version == 0)
+    const bool is_new = version == 0;
+    if (is_new)
         QD_TRY(run_script(connection, script, err));
-    for (; version < QD_SCHEMA_VERSION; version++)
+    for (; version < QD_SCHEMA_VERSION; version++) {
         QD_TRY(run_script(connection, qd_migrations[version].sqlite, err));
+        if (qd_migrations[version].finish)
+            QD_TRY(qd_migrations[version].finish(&connection->base, err));
+    }
+    /* As with any write, the main file must have room before the commit, or the log could never be emptied. */
+    int64_t pages = 0;
+    QD_TRY(read_number(connection, "PRAGMA page_count", &pages, err));
+    if (!is_new && !qd_sqlite_make_room(&connection->space, pages))
+        return qd_store_disk_full(err);
     snprintf(script, sizeof script, "PRAGMA user_version = %d; COMMIT; PRAGMA wal_checkpoint", QD_SCHEMA_VERSION);
     return run_script(connection, script, err);
 }
@@ -274,8 +283,8 @@ static qd_status set_up_writer(sqlite_connection *connection, qd_error *err)
         return qd_failure(err);
     }
     QD_TRY(run_script(connection, "PRAGMA synchronous = FULL; PRAGMA secure_delete = FAST", err));
-    if (version < QD_SCHEMA_VERSION)
-        QD_TRY(migrate(connection, version, err));
+    if (version < QD_SCHEMA_VERSION && migrate(connection, version, err) != QD_OK)
+        return version > 0 ? qd_migration_failed(err) : qd_failure(err);
     QD_TRY(run_script(
         connection, "PRAGMA journal_mode = WAL; PRAGMA journal_size_limit = 16777216; PRAGMA cache_size = -4096", err));
     QD_TRY(run_script(connection, qd_sqlite_temporary_tables, err));
@@ -375,7 +384,7 @@ static const qd_driver driver = {
 
 /* A store in memory has no pool of readers, because a ":memory:" database is private to one connection. SQLite's
  * shareable kind of memory database is limited to 1 GiB. */
-qd_status qd_sqlite_open(const char *path, qd_database **out, qd_error *err)
+static qd_status new_database(const char *path, qd_database **out, qd_error *err)
 {
     static pthread_once_t is_configured = PTHREAD_ONCE_INIT;
     pthread_once(&is_configured, configure_library);
@@ -385,5 +394,18 @@ qd_status qd_sqlite_open(const char *path, qd_database **out, qd_error *err)
     database->base = (qd_database){&driver, path ? "sqlite" : "memory", .default_connections = path ? READERS : 0};
     database->file = (qd_sqlite_file){.descriptor = -1, .log_descriptor = -1};
     *out = &database->base;
-    return path ? qd_sqlite_claim(path, &database->file, err) : QD_OK;
+    return QD_OK;
+}
+
+qd_status qd_sqlite_open(const char *path, qd_database **out, qd_error *err)
+{
+    QD_TRY(new_database(path, out, err));
+    return path ? qd_sqlite_claim(path, &((sqlite_database *)*out)->file, err) : QD_OK;
+}
+
+qd_status qd_sqlite_inspect(const char *path, qd_database **out, qd_error *err)
+{
+    QD_TRY(new_database(path, out, err));
+    QD_TRY(qd_sqlite_check_file(path, err));
+    return qd_sqlite_resolve(path, &((sqlite_database *)*out)->file, err);
 }

@@ -83,12 +83,13 @@ static qd_status copy_snapshot(const char *path, const draft *copy, const char *
     return status;
 }
 
+qd_status qd_sqlite_check_destination(const char *destination, qd_error *err)
+{
+    return access(destination, F_OK) == 0 ? cannot_write(destination, EEXIST, err) : QD_OK;
+}
+
 qd_status qd_sqlite_backup(const char *path, const char *destination, qd_error *err)
 {
-    QD_TRY(qd_sqlite_check_file(path, err));
-    if (access(destination, F_OK) == 0)
-        return cannot_write(destination, EEXIST, err);
-
     draft copy = {.descriptor = -1};
     qd_status status = open_draft(destination, &copy) ? copy_snapshot(path, &copy, destination, err)
                                                       : cannot_write(destination, errno, err);

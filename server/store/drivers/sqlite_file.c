@@ -76,6 +76,14 @@ static qd_status lock(int descriptor, const char *path, qd_error *err)
     return QD_OK;
 }
 
+qd_status qd_sqlite_resolve(const char *path, qd_sqlite_file *file, qd_error *err)
+{
+    file->path = realpath(path, NULL);
+    if (!file->path)
+        return qd_fail(err, QD_UNAVAILABLE, NULL, "the store '%s' cannot be found: %s", path, strerror(errno));
+    return QD_OK;
+}
+
 qd_status qd_sqlite_claim(const char *path, qd_sqlite_file *file, qd_error *err)
 {
     file->descriptor = open(path, O_RDWR | O_CREAT | O_CLOEXEC, QD_SQLITE_FILE_MODE);
@@ -88,10 +96,7 @@ qd_status qd_sqlite_claim(const char *path, qd_sqlite_file *file, qd_error *err)
         return qd_fail(err, QD_INVALID, NULL, "the store '%s' is not a regular file; name a file, or 'memory'", path);
     QD_TRY(lock(file->descriptor, path, err));
     QD_TRY(check_header(file->descriptor, path, true, err));
-    file->path = realpath(path, NULL);
-    if (!file->path)
-        return qd_fail(err, QD_UNAVAILABLE, NULL, "the store '%s' cannot be found: %s", path, strerror(errno));
-    return QD_OK;
+    return qd_sqlite_resolve(path, file, err);
 }
 
 void qd_sqlite_release(qd_sqlite_file *file)

@@ -29,6 +29,9 @@ typedef struct qd_sqlite_file {
  * refused before SQLite opens it, so the refusal changes nothing on the disk. Release `file` even after a failure. */
 qd_status qd_sqlite_claim(const char *path, qd_sqlite_file *file, qd_error *err);
 
+/* Sets `file->path` alone, for a reader that does not claim the file. */
+qd_status qd_sqlite_resolve(const char *path, qd_sqlite_file *file, qd_error *err);
+
 /* Call this only after SQLite has closed the file. Closing any descriptor of a file drops all the POSIX locks that the
  * process has on that file, including SQLite's. */
 void qd_sqlite_release(qd_sqlite_file *file);

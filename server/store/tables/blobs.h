@@ -17,6 +17,12 @@ typedef enum qd_blob_stage {
 /* Creates an empty blob. The sweeper deletes it unless this transaction also attaches it or leases it. */
 qd_status qd_insert_blob(qd_txn *txn, int64_t *blob, qd_error *err);
 
+/* Stores a chunk with its checksum. The caller counts its bytes. */
+qd_status qd_insert_chunk(qd_txn *txn, int64_t blob, int64_t index, qd_bytes bytes, qd_error *err);
+
+/* Appends all the chunks of a blob, in order. */
+qd_status qd_join_chunks(qd_txn *txn, int64_t blob, qd_buffer *joined, qd_error *err);
+
 /* Counts one more record that points to `blob`, and gives the blob's size in bytes. */
 qd_status qd_attach_blob(qd_txn *txn, int64_t blob, int64_t *size, qd_error *err);
 

@@ -6,6 +6,7 @@
  * other. */
 #include <stdio.h>
 
+#include "server/store/drivers/checksums.h"
 #include "server/store/tables/sessions.h"
 
 enum { RECEIPT_MS = 24 * 60 * 60 * 1000 };
@@ -27,16 +28,28 @@ static headers_key key_of_headers(const char *key)
     return out;
 }
 
+/* A receipt from before the store had checksums has none. */
+static qd_status check_row(qd_txn *txn, const char *key, qd_error *err)
+{
+    qd_receipt_row row = {txn->session.id, qd_column_int(txn, 1), .key = key_bytes(key).bytes};
+    QD_TRY(qd_column_view(txn, 2, &row.content_type, err));
+    QD_TRY(qd_column_view(txn, 3, &row.fingerprint, err));
+    QD_TRY(qd_column_view(txn, 4, &row.body, err));
+    if (qd_column_int(txn, 6) && qd_receipt_checksum(&row) != qd_column_int(txn, 5))
+        return qd_found_damage(txn, "the first reply to this call, which has counted,", err);
+    return QD_OK;
+}
+
 /* Selects the key's row, or gives QD_NOT_FOUND if it is missing or has expired. */
 static qd_status find_row(qd_txn *txn, const char *key, qd_error *err)
 {
     QD_TRY(QD_SQL(txn, err,
-                  "SELECT expires_ms, status, content_type, fingerprint, body FROM receipts "
-                  "WHERE session = $1 AND key = $2",
+                  "SELECT expires_ms, status, content_type, fingerprint, body, checksum, "
+                  "CASE WHEN checksum IS NULL THEN 0 ELSE 1 END FROM receipts WHERE session = $1 AND key = $2",
                   qd_sql_int(txn->session.id), key_bytes(key)));
     if (!qd_sql_has_row(txn) || qd_column_int(txn, 0) <= txn->now_ms)
         return qd_fail(err, QD_NOT_FOUND, "Idempotency-Key", "has not been used in this session in the last day");
-    return QD_OK;
+    return check_row(txn, key, err);
 }
 
 qd_status qd_store_get_receipt(qd_txn *txn, qd_arena *arena, const char *session, const char *key, qd_receipt *out,
@@ -68,13 +81,15 @@ static qd_status put_row(qd_txn *txn, const char *key, const qd_receipt *receipt
     QD_TRY(qd_sql_new_id(txn, &id, err));
     const int64_t size = (int64_t)(strlen(key) + receipt->fingerprint.size + receipt->body.size);
     qd_resize_session(txn, size);
+    const qd_sql_argument content_type = qd_sql_text(receipt->content_type ? receipt->content_type : "");
+    const qd_receipt_row row = {txn->session.id,    receipt->status,      key_bytes(key).bytes,
+                                content_type.bytes, receipt->fingerprint, receipt->body};
     return QD_SQL(txn, err,
-                  "INSERT INTO receipts (id, session, key, expires_ms, size, status, content_type, fingerprint, body) "
-                  "VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9)",
+                  "INSERT INTO receipts (id, session, key, expires_ms, size, status, content_type, fingerprint, body, "
+                  "checksum) VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)",
                   qd_sql_int(id), qd_sql_int(txn->session.id), key_bytes(key), qd_sql_int(txn->now_ms + RECEIPT_MS),
-                  qd_sql_int(size), qd_sql_int(receipt->status),
-                  qd_sql_text(receipt->content_type ? receipt->content_type : ""), qd_sql_bytes(receipt->fingerprint),
-                  qd_sql_bytes(receipt->body));
+                  qd_sql_int(size), qd_sql_int(receipt->status), content_type, qd_sql_bytes(receipt->fingerprint),
+                  qd_sql_bytes(receipt->body), qd_sql_int(qd_receipt_checksum(&row)));
 }
 
 qd_status qd_store_put_receipt(qd_txn *txn, const char *session, const char *key, const qd_receipt *receipt,

@@ -2,7 +2,9 @@
  * gains a chunk at each append, so the sweeper deletes a long history in small steps, as it does any blob. */
 #include <assert.h>
 #include <inttypes.h>
+#include <stdio.h>
 
+#include "server/store/drivers/checksums.h"
 #include "server/store/tables/blobs.h"
 #include "server/store/tables/sessions.h"
 
@@ -38,24 +40,46 @@ static qd_status not_found(qd_record_kind kind, const char *session, const char 
                    kinds[kind].noun, name, session, kinds[kind].list_route, kinds[kind].advice);
 }
 
-static qd_status read_record(qd_txn *txn, qd_arena *arena, bool with_state, qd_record *out, qd_error *err)
+static qd_status damaged(const qd_txn *txn, qd_record_kind kind, const char *name, qd_error *err)
+{
+    char what[256];
+    snprintf(what, sizeof what, "%s '%.100s' of session '%.100s'", kind == QD_RECORD_WEIGHT ? "weight" : "calibrator",
+             name, txn->session.name);
+    return qd_found_damage(txn, what, err);
+}
+
+static qd_record_identity identify(const qd_txn *txn, qd_record_kind kind, const qd_record *record)
+{
+    return (qd_record_identity){txn->session.id, kind, qd_sql_text(record->name).bytes, record->blob};
+}
+
+static qd_status read_record(qd_txn *txn, qd_arena *arena, qd_record_kind kind, bool with_state, qd_record *out,
+                             qd_error *err)
 {
     *out = (qd_record){.version = qd_column_int(txn, 1), .blob = qd_column_int(txn, 2)};
     QD_TRY(qd_column_text(txn, 0, arena, &out->name, err));
     QD_TRY(qd_column_bytes(txn, 3, arena, &out->header, err));
-    return with_state ? qd_column_bytes(txn, 4, arena, &out->state, err) : QD_OK;
+    if (with_state)
+        QD_TRY(qd_column_bytes(txn, 4, arena, &out->state, err));
+    const qd_record_identity identity = identify(txn, kind, out);
+    if (qd_record_checksum(identity, out->header) != qd_column_int(txn, 5) ||
+        (with_state && qd_record_checksum(identity, out->state) != qd_column_int(txn, 6)))
+        return damaged(txn, kind, out->name, err);
+    return QD_OK;
 }
 
 qd_status qd_store_get_record(qd_txn *txn, qd_arena *arena, qd_record_kind kind, const char *session, const char *name,
                               bool with_state, qd_record *out, qd_error *err)
 {
     QD_TRY(qd_enter_session(txn, session, false, err));
-    QD_TRY(QD_SQL(txn, err,
-                  "SELECT name, version, blob, header, CASE WHEN $4 = 1 THEN state END FROM records" ONE_RECORD,
-                  RECORD_KEY(txn, kind, name), qd_sql_int(with_state)));
+    QD_TRY(
+        QD_SQL(txn, err,
+               "SELECT name, version, blob, header, CASE WHEN $4 = 1 THEN state END, header_checksum, state_checksum "
+               "FROM records" ONE_RECORD,
+               RECORD_KEY(txn, kind, name), qd_sql_int(with_state)));
     if (!qd_sql_has_row(txn))
         return not_found(kind, session, name, err);
-    return read_record(txn, arena, with_state, out, err);
+    return read_record(txn, arena, kind, with_state, out, err);
 }
 
 qd_status qd_store_list_records(qd_txn *txn, qd_arena *arena, qd_record_kind kind, const char *session, bool with_state,
@@ -65,13 +89,14 @@ qd_status qd_store_list_records(qd_txn *txn, qd_arena *arena, qd_record_kind kin
     const int64_t expected = kinds[kind].count == QD_NOT_COUNTED ? 0 : txn->session.counts[kinds[kind].count];
     qd_buffer list = {.arena = arena};
     QD_TRY(qd_buffer_reserve(&list, (size_t)expected * sizeof **out, err));
-    QD_TRY(QD_SQL(txn, err,
-                  "SELECT name, version, blob, header, CASE WHEN $3 = 1 THEN state END FROM records "
-                  "WHERE session = $1 AND kind = $2 ORDER BY name",
-                  qd_sql_int(txn->session.id), qd_sql_int(kind), qd_sql_int(with_state)));
+    QD_TRY(
+        QD_SQL(txn, err,
+               "SELECT name, version, blob, header, CASE WHEN $3 = 1 THEN state END, header_checksum, state_checksum "
+               "FROM records WHERE session = $1 AND kind = $2 ORDER BY name",
+               qd_sql_int(txn->session.id), qd_sql_int(kind), qd_sql_int(with_state)));
     while (qd_sql_has_row(txn)) {
         qd_record record;
-        QD_TRY(read_record(txn, arena, with_state, &record, err));
+        QD_TRY(read_record(txn, arena, kind, with_state, &record, err));
         QD_TRY(qd_buffer_append(&list, &record, sizeof record, err));
         QD_TRY(qd_sql_next_row(txn, err));
     }
@@ -108,12 +133,17 @@ static qd_status write_record(qd_txn *txn, qd_record_kind kind, qd_record *recor
     if (!old->exists)
         count_records(txn, kind, 1);
     QD_TRY(qd_sql_new_id(txn, &record->version, err));
+    const qd_record_identity identity = identify(txn, kind, record);
     return QD_SQL(txn, err,
-                  "INSERT INTO records (session, kind, name, version, blob, size, header, state) "
-                  "VALUES ($1, $2, $3, $4, $5, $6, $7, $8) ON CONFLICT (session, kind, name) "
-                  "DO UPDATE SET version = $4, blob = $5, size = $6, header = $7, state = $8",
+                  "INSERT INTO records (session, kind, name, version, blob, size, header, state, header_checksum, "
+                  "state_checksum) "
+                  "VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10) ON CONFLICT (session, kind, name) "
+                  "DO UPDATE SET version = $4, blob = $5, size = $6, header = $7, state = $8, header_checksum = $9, "
+                  "state_checksum = $10",
                   RECORD_KEY(txn, kind, record->name), qd_sql_int(record->version), qd_sql_int(record->blob),
-                  qd_sql_int(size), qd_sql_bytes(record->header), qd_sql_bytes(record->state));
+                  qd_sql_int(size), qd_sql_bytes(record->header), qd_sql_bytes(record->state),
+                  qd_sql_int(qd_record_checksum(identity, record->header)),
+                  qd_sql_int(qd_record_checksum(identity, record->state)));
 }
 
 qd_status qd_store_put_record(qd_txn *txn, qd_record_kind kind, const char *session, qd_record *record, qd_error *err)
@@ -166,11 +196,11 @@ qd_status qd_store_append_history(qd_txn *txn, const char *session, const char *
     }
     /* The record's version serves as the number of the new chunk. A new id would not do, because PostgreSQL's
      * connections take ids in blocks, so a later append could get a smaller id. */
-    QD_TRY(QD_SQL(txn, err, "UPDATE records SET version = version + 1, size = size + $4" ONE_RECORD,
+    QD_TRY(QD_SQL(txn, err,
+                  "UPDATE records SET version = version + 1, size = size + $4" ONE_RECORD " RETURNING version",
                   RECORD_KEY(txn, QD_RECORD_HISTORY, name), qd_sql_int((int64_t)bytes.size)));
     qd_resize_session(txn, (int64_t)bytes.size);
-    return QD_SQL(txn, err, "INSERT INTO chunks (blob, number, bytes) SELECT blob, version, $4 FROM records" ONE_RECORD,
-                  RECORD_KEY(txn, QD_RECORD_HISTORY, name), qd_sql_bytes(bytes));
+    return qd_insert_chunk(txn, history.blob, qd_column_int(txn, 0), bytes, err);
 }
 
 qd_status qd_store_read_history(qd_txn *txn, qd_arena *arena, const char *session, const char *name, qd_bytes *out,
@@ -181,13 +211,10 @@ qd_status qd_store_read_history(qd_txn *txn, qd_arena *arena, const char *sessio
     qd_buffer joined = {.arena = arena};
     QD_TRY(qd_buffer_reserve(&joined, (size_t)history.size, err));
     if (history.exists)
-        QD_TRY(QD_SQL(txn, err, "SELECT bytes FROM chunks WHERE blob = $1 ORDER BY number", qd_sql_int(history.blob)));
-    while (qd_sql_has_row(txn)) {
-        qd_bytes piece;
-        QD_TRY(qd_column_view(txn, 0, &piece, err));
-        QD_TRY(qd_buffer_append(&joined, piece.data, piece.size, err));
-        QD_TRY(qd_sql_next_row(txn, err));
-    }
+        QD_TRY(qd_join_chunks(txn, history.blob, &joined, err));
+    /* A chunk that is lost altogether shows only in the size. */
+    if (history.exists && (int64_t)(strlen(name) + joined.size) != history.size)
+        return damaged(txn, QD_RECORD_HISTORY, name, err);
     *out = qd_buffer_bytes(&joined);
     return QD_OK;
 }

@@ -71,3 +71,14 @@ qd_status qd_column_text(qd_txn *txn, int column, qd_arena *arena, const char **
     *out = qd_arena_text(arena, text.data, text.size, err);
     return *out ? QD_OK : qd_failure(err);
 }
+
+qd_status qd_found_damage(const qd_txn *txn, const char *what, qd_error *err)
+{
+    const qd_store_options *options = &txn->context->options;
+    qd_set_error(err, QD_INTERNAL, NULL,
+                 "%s is damaged in the store; delete what quantd --verify lists and send it again, or restore a backup",
+                 what);
+    if (options->warn)
+        options->warn(options->warn_state, err->detail);
+    return qd_failure(err);
+}

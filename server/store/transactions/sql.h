@@ -72,22 +72,6 @@ struct qd_txn {
     qd_error breakage;
 };
 
-static inline qd_sql_argument qd_sql_int(int64_t value)
-{
-    return (qd_sql_argument){.type = QD_SQL_INTEGER, .integer = value};
-}
-
-static inline qd_sql_argument qd_sql_text(const char *text)
-{
-    return (qd_sql_argument){.type = QD_SQL_TEXT, .bytes = {(const uint8_t *)text, strlen(text)}};
-}
-
-static inline qd_sql_argument qd_sql_bytes(qd_bytes bytes)
-{
-    return (qd_sql_argument){.type = QD_SQL_BYTES,
-                             .bytes = {bytes.size ? bytes.data : (const uint8_t *)"", bytes.size}};
-}
-
 /* Runs a statement up to its first row. The macro compiles only if `text` is a string literal, so nothing that a client
  * sent can become SQL. */
 #define QD_SQL(txn, err, text, ...)                                                                                    \
@@ -112,6 +96,9 @@ int64_t qd_column_int(qd_txn *txn, int column);
 qd_status qd_column_view(qd_txn *txn, int column, qd_bytes *out, qd_error *err);
 qd_status qd_column_bytes(qd_txn *txn, int column, qd_arena *arena, qd_bytes *out, qd_error *err);
 qd_status qd_column_text(qd_txn *txn, int column, qd_arena *arena, const char **out, qd_error *err);
+
+/* Fails because `what` does not match its checksum, and logs that, since a reply that has begun can only be cut off. */
+qd_status qd_found_damage(const qd_txn *txn, const char *what, qd_error *err);
 
 /* Fails with the error of an earlier statement of this transaction, if one has failed. */
 qd_status qd_sql_check_unbroken(const qd_txn *txn, qd_error *err);

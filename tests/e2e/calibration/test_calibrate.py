@@ -402,6 +402,12 @@ def test_a_stored_calibrator_with_a_repeated_axis_can_be_read_and_deleted(start_
     header = bytes.fromhex("0100080000010200008fc2f5285cff58400ad7233c")
     with contextlib.closing(sqlite3.connect(daemon.directory / "quantd.db")) as database, database:
         assert database.execute("UPDATE records SET header = ? WHERE name = 'input'", [header]).rowcount == 1
+        # That release had no checksums, so the tables go back to its version too.
+        database.executescript(
+            "ALTER TABLE records DROP header_checksum; ALTER TABLE records DROP state_checksum;"
+            "ALTER TABLE chunks DROP checksum; ALTER TABLE receipts DROP checksum;"
+            "DROP TABLE migrated_checksums; PRAGMA user_version = 1"
+        )
     daemon.start()
 
     listed = daemon.get("/sessions/s/calibrators").json()["calibrators"]

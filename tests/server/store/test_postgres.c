@@ -18,7 +18,7 @@ TEST_ON(postgresql, a_newer_or_foreign_schema_is_refused)
     qd_store_close(store);
     store = NULL;
     const qd_store_options options = {.location = location};
-    ask_database("UPDATE quantd_schema SET version = 2");
+    ask_database("UPDATE quantd_schema SET version = 1000");
     FAILS(qd_store_open(&options, &second, &error), QD_UNAVAILABLE, "newer quantd");
     ask_database("DROP SCHEMA quantd CASCADE; CREATE SCHEMA quantd; CREATE TABLE quantd.other (id int)");
     FAILS(qd_store_open(&options, &second, &error), QD_CONFLICT, "not a quantd store");

@@ -34,7 +34,7 @@ static void check_refused_untouched(const char *words)
 TEST_ON(sqlite, a_newer_or_foreign_file_is_refused_untouched)
 {
     close_store();
-    ask_database("PRAGMA user_version = 2");
+    ask_database("PRAGMA user_version = 1000");
     check_refused_untouched("newer quantd");
 
     cr_assert(unlink(location) == 0);
