@@ -24,8 +24,10 @@ typedef struct qd_host {
     qd_status (*check_ready)(void *state, qd_error *err);                   /* Fails once the process is stopping. */
     qd_status (*write_metrics)(void *state, qd_buffer *out, qd_error *err); /* Writes Prometheus' text format. */
     void (*put_limits)(void *state, qd_value *limits);                      /* Adds the process's limits to /info. */
-    /* Fails once the client has gone, or the process can wait no longer for the call. Any thread may ask. */
-    qd_status (*check_wanted)(void *state, qd_error *err);
+    /* Fails once the client has gone, or the process can wait no longer for the call. Any thread may ask.
+     * A client that has gone looks like one that has closed only its sending side, and still waits for the reply.
+     * `stops_in_doubt` says what to do then. */
+    qd_status (*check_wanted)(void *state, bool stops_in_doubt, qd_error *err);
     qd_body_filling note_filling; /* Lets the process lend out the memory that a slow body has not reached. */
     void *state;
     const char *request_id; /* As in the log. May be NULL. */

@@ -4,7 +4,6 @@
 
 #include "api/call/exchange.h"
 #include "api/call/rights.h"
-#include "api/clock.h"
 #include "api/formats/binary/opaque.h"
 #include "api/formats/text/text.h"
 #include "api/formats/url.h"
@@ -208,15 +207,8 @@ static qd_status answer(qd_exchange *exchange, qd_error *err)
 
 qd_status qd_call_check_wanted(const qd_call *call, qd_error *err)
 {
-    /* A client that has closed only its sending side looks as if it had gone, so short work is never stopped. */
-    static const double short_seconds = 0.5;
     const qd_host *host = &call->service->host;
-    qd_exchange *exchange = qd_exchange_of(call);
-    const double now = qd_seconds();
-    if (exchange->work_began == 0)
-        exchange->work_began = now;
-    const bool is_long = now - exchange->work_began >= short_seconds;
-    return host->check_wanted && is_long ? host->check_wanted(host->state, err) : QD_OK;
+    return host->check_wanted ? host->check_wanted(host->state, false, err) : QD_OK;
 }
 
 qd_status qd_call_begin_work(qd_call *call, qd_error *err)
@@ -244,9 +236,7 @@ void qd_call_end_work(qd_call *call)
 static qd_status finish(qd_exchange *exchange, qd_error *err)
 {
     qd_call *call = &exchange->call;
-    if (qd_body_reader_has_much_work(exchange->reader))
-        exchange->work_began = qd_seconds();
-    else if (!(call->route->flags & QD_ROUTE_ALWAYS_HEAVY))
+    if (!qd_body_reader_has_much_work(exchange->reader) && !(call->route->flags & QD_ROUTE_ALWAYS_HEAVY))
         return answer(exchange, err);
     QD_TRY(qd_call_begin_work(call, err));
     const qd_status status = answer(exchange, err);

@@ -21,7 +21,6 @@ typedef struct qd_exchange {
     /* The sink failed with QD_FULL in a call with an Idempotency-Key. The error waits in `store_full`. */
     bool is_store_full;
     unsigned work_depth;     /* How many calls of qd_call_begin_work have not ended. */
-    double work_began;       /* When a large body ended, or else the first qd_call_check_wanted came; or 0. */
     qd_retry_key *retry_key; /* NULL without an Idempotency-Key. */
     const qd_write *write;   /* The write that qd_call_write is running. */
     int64_t body_size;       /* As the request declares it, or -1. */

@@ -26,7 +26,7 @@ qd_long_calls *qd_long_calls_new(qd_error *err)
 static qd_status check_wanted(const qd_long_call *running, qd_error *err)
 {
     const qd_host *host = &running->call->service->host;
-    return host->check_wanted ? host->check_wanted(host->state, err) : QD_OK;
+    return host->check_wanted ? host->check_wanted(host->state, true, err) : QD_OK;
 }
 
 static bool advance(void *state, double operations)

@@ -112,6 +112,12 @@ bool qd_connection_has_hung_up(const qd_connection *connection)
     return poll(&watched, 1, 0) > 0;
 }
 
+bool qd_connection_is_broken(const qd_connection *connection)
+{
+    struct pollfd watched = {.fd = connection->descriptor}; /* poll reports POLLERR and POLLHUP unasked. */
+    return poll(&watched, 1, 0) > 0;
+}
+
 void qd_connection_expect(qd_connection *connection, uint64_t bytes)
 {
     qd_connection_resume(connection, connection->all->timeout + (double)bytes / connection->all->min_rate);

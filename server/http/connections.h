@@ -49,6 +49,9 @@ void qd_connections_cut_late(qd_connections *all, double now);
 /* Whether the client has closed the connection, or its sending side. */
 bool qd_connection_has_hung_up(const qd_connection *connection);
 
+/* Whether the connection was reset, so that no reply can arrive. */
+bool qd_connection_is_broken(const qd_connection *connection);
+
 /* The bytes that have been written to the socket since it was opened. */
 uint64_t qd_connection_count_written(const qd_connection *connection);
 

@@ -196,6 +196,8 @@ def test_a_backup_that_is_restored_under_the_daemon_stays_whole(start_daemon, re
     daemon.post("/calibrate", [1], session="s", name="later").ok()
     restore(copy, path)
     check_out_of_service(daemon, words)
+    # A second daemon would share the first one's log, and lose its writes when that one stops.
+    check_refused(path, "in use by another quantd")
     daemon.stop()
     daemon.start()
     assert list(daemon.get("/sessions/s/calibrators").json()["calibrators"]) == ["kept"]

@@ -46,7 +46,7 @@ def outlast_a_time_to_live(daemon):
 
 
 def test_a_session_expires_only_after_its_calls(store, start_daemon):
-    daemon = start_daemon(store=store)
+    daemon = start_daemon("--client-timeout=10m", store=store)
     daemon.put("/sessions/s/weights/earlier", MATRIX).ok()
     *calls, last = [begin(daemon, *call) for call in slow_calls(daemon)]
     outlast_a_time_to_live(daemon)
@@ -59,7 +59,7 @@ def test_a_session_expires_only_after_its_calls(store, start_daemon):
 
 
 def test_a_session_outlives_its_export(store, start_daemon):
-    daemon = start_daemon(store=store)
+    daemon = start_daemon("--client-timeout=10m", store=store)
     daemon.put("/sessions/s/weights/w", np.ones((4096, 4096), np.float16)).ok()
     with send_head(daemon, "GET /sessions/s/weights/w?format=npy") as connection:
         assert connection.recv(12) == b"HTTP/1.1 200"  # The rest is too large for the sockets' buffers.
@@ -70,7 +70,7 @@ def test_a_session_outlives_its_export(store, start_daemon):
 
 @pytest.mark.parametrize("is_made_again", [False, True])
 def test_calls_fail_if_their_session_is_deleted(store, start_daemon, is_made_again):
-    daemon = start_daemon(store=store)
+    daemon = start_daemon("--client-timeout=10m", store=store)
     other = daemon if store == "quantd.db" else start_daemon(store=store)
     daemon.post("/sessions", session="s").ok()
     calls = [begin(daemon, *call) for call in slow_calls(daemon)]
@@ -87,7 +87,7 @@ def test_calls_fail_if_their_session_is_deleted(store, start_daemon, is_made_aga
 
 
 def test_a_small_body_that_comes_in_pieces_counts_too(store, start_daemon):
-    daemon = start_daemon(store=store)
+    daemon = start_daemon("--client-timeout=10m", store=store)
     expiry = daemon.post("/sessions", session="s", ttl_seconds=3600).json()["expires_at"]
     with send_head(daemon, "POST /calibrate?session=s", "Content-Length: 6") as connection:
         connection.sendall(b"[1, ")

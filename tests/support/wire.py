@@ -5,6 +5,7 @@ from __future__ import annotations
 import http.client
 import os
 import socket
+import struct
 import subprocess
 import time
 from collections.abc import Callable, Mapping
@@ -69,3 +70,12 @@ def log_line(daemon: Daemon, text: str) -> str:
     """The one line of the log that holds `text`. This waits, since a request is logged only after its reply."""
     (line,) = wait_for(lambda: [line for line in daemon.log().split("\n") if text in line])
     return line
+
+
+def reset_once_at_work(daemon: Daemon, connection: socket.socket) -> str:
+    """Resets the connection of the only running call, whose id is "mine". Returns that call's line of the log."""
+    wait_for(lambda: metrics(daemon)["quantd_work_running"] == 1, 300)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    connection.close()
+    wait_for(lambda: "id=mine" in daemon.log(), 300)
+    return log_line(daemon, "id=mine")

@@ -4,7 +4,9 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
+#include <limits.h>
 #include <linux/magic.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
@@ -76,6 +78,25 @@ static qd_status lock(int descriptor, const char *path, qd_error *err)
     return QD_OK;
 }
 
+/* If the store was replaced under a daemon, that daemon's lock is on the old file, but it still uses the log that lies
+ * beside the new one. So it locks the log too. */
+static qd_status check_log_is_free(const char *path, const qd_sqlite_file *file, qd_error *err)
+{
+    const int descriptor = qd_sqlite_open_log(file);
+    if (descriptor < 0)
+        return QD_OK;
+    const qd_status status = lock(descriptor, path, err);
+    close(descriptor);
+    return status;
+}
+
+int qd_sqlite_open_log(const qd_sqlite_file *file)
+{
+    char path[PATH_MAX + 8];
+    snprintf(path, sizeof path, "%s-wal", file->path);
+    return open(path, O_RDWR | O_CLOEXEC);
+}
+
 qd_status qd_sqlite_resolve(const char *path, qd_sqlite_file *file, qd_error *err)
 {
     file->path = realpath(path, NULL);
@@ -96,7 +117,8 @@ qd_status qd_sqlite_claim(const char *path, qd_sqlite_file *file, qd_error *err)
         return qd_fail(err, QD_INVALID, NULL, "the store '%s' is not a regular file; name a file, or 'memory'", path);
     QD_TRY(lock(file->descriptor, path, err));
     QD_TRY(check_header(file->descriptor, path, true, err));
-    return qd_sqlite_resolve(path, file, err);
+    QD_TRY(qd_sqlite_resolve(path, file, err));
+    return check_log_is_free(path, file, err);
 }
 
 void qd_sqlite_release(qd_sqlite_file *file)

@@ -41,4 +41,7 @@ qd_status qd_sqlite_check_version(const char *path, int64_t version, qd_error *e
 /* Checks that the file is a store that this quantd can read, without locking it. */
 qd_status qd_sqlite_check_file(const char *path, qd_error *err);
 
+/* A new descriptor for the write-ahead log, or -1 if there is none. */
+int qd_sqlite_open_log(const qd_sqlite_file *file);
+
 #endif

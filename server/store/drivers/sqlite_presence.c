@@ -4,6 +4,7 @@
 #include <limits.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
 #include <unistd.h>
@@ -26,6 +27,10 @@ void qd_sqlite_note_files(qd_sqlite_file *file)
 {
     for (size_t i = 0; i < QD_SQLITE_FILES; i++)
         file->identities[i] = identify(file, suffixes[i]);
+    if (file->log_descriptor < 0)
+        file->log_descriptor = qd_sqlite_open_log(file);
+    if (file->log_descriptor >= 0)
+        flock(file->log_descriptor, LOCK_EX | LOCK_NB); /* For qd_sqlite_claim in another daemon. */
     file->is_noted = pread(file->descriptor, file->first_bytes, sizeof file->first_bytes, 0) > 0;
 }
 

@@ -44,11 +44,8 @@ static bool grow(int descriptor, int64_t size)
 
 static bool grow_log(qd_sqlite_file *file, int64_t size)
 {
-    if (file->log_descriptor < 0) {
-        char path[PATH_MAX + 8];
-        snprintf(path, sizeof path, "%s-wal", file->path);
-        file->log_descriptor = open(path, O_RDWR | O_CLOEXEC);
-    }
+    if (file->log_descriptor < 0)
+        file->log_descriptor = qd_sqlite_open_log(file);
     return file->log_descriptor >= 0 && grow(file->log_descriptor, size);
 }
 

@@ -8,7 +8,7 @@ import pytest
 import safetensors.numpy
 from support.checkpoints import gaussian
 from support.daemon import npy
-from support.wire import log_line, metrics, read_reply, send_head, wait_for
+from support.wire import log_line, metrics, read_reply, reset_once_at_work, send_head, wait_for
 
 F = np.float32
 
@@ -186,18 +186,14 @@ LONG_PRODUCT = (8192, 4096, 4096)  # Rows, outputs and inputs: some hundred bill
 def test_a_product_stops_when_its_client_goes(start_daemon, activations, cache):
     daemon = start_daemon("--threads=1", "--kernels=scalar", "--max-memory=2G", "--weight-cache", cache, store="memory")
     with begin_product(daemon, activations, LONG_PRODUCT) as connection:
-        connection.shutdown(socket.SHUT_WR)
-        assert "hung up" in wait_for(lambda: "id=mine" in daemon.log() and log_line(daemon, "id=mine"), 300)
+        assert "hung up" in reset_once_at_work(daemon, connection)
 
 
-def test_a_short_product_is_answered_to_a_client_that_closed_its_sending_side(start_daemon):
-    daemon = start_daemon(store="memory")
-    daemon.put("/sessions/s/weights/w", np.ones((3, 2), F)).ok()
-    daemon.post("/linear?session=s&weights=w", [1, 2]).ok()  # With the weight in the cache, the product is one step.
-    with send_head(daemon, "POST /linear?session=s&weights=w", "Content-Length: 6") as connection:
-        connection.sendall(b"[1, 2]")
+def test_a_product_is_answered_to_a_client_that_closed_its_sending_side(start_daemon):
+    daemon = start_daemon("--threads=1", "--kernels=scalar", store="memory")
+    with begin_product(daemon, "dynamic", (512, 1024, 2048)) as connection:
         connection.shutdown(socket.SHUT_WR)
-        assert len(read_reply(connection).json()["output"]) == 3
+        read_reply(connection).ok()
 
 
 def test_a_product_stops_when_the_drain_ends(start_daemon):

@@ -1,14 +1,13 @@
 """A solve is listed while it runs, takes its memory first, and stops when nobody waits for it."""
 
 import io
-import socket
 
 import numpy as np
 import pytest
 from support.checkpoints import gaussian
 from support.daemon import npy
 from support.moments import correlated_inputs
-from support.wire import log_line, read_reply, send_head, wait_for
+from support.wire import log_line, read_reply, reset_once_at_work, send_head, wait_for
 
 pytestmark = pytest.mark.concurrent
 
@@ -91,8 +90,7 @@ def test_summing_a_buffered_batch_stops_when_its_client_goes(start_daemon):
     headers = [f"Content-Length: {body.tell()}", "X-Request-Id: mine"]
     with send_head(daemon, "POST /calibrate?session=s&method=moments", *headers) as connection:
         connection.sendall(body.getbuffer())
-        connection.shutdown(socket.SHUT_WR)
-        assert "hung up" in log_line(daemon, "id=mine")
+        assert "hung up" in reset_once_at_work(daemon, connection)
     daemon.get("/sessions/s").refused(404)
 
 
