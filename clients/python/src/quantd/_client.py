@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import uuid
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from . import _tensors
-from ._http import Transport
+from ._http import Error, Transport, Unreachable
 from ._session import Session
 from ._types import Call, Floats, Quantized, QuantizeOptions, SchemeAndRange, Tensor, read_quantized
 
@@ -117,3 +118,20 @@ class Client:
             yield from (Session(self, entry["session"]) for entry in page["sessions"])
             if (after := page["next"]) is None:
                 return
+
+
+@contextlib.contextmanager
+def temporary_session(client: Client, ttl_seconds: int | None = None) -> Iterator[Session]:
+    """A session that is deleted after the `with` block. If the daemon cannot be reached, it is left to expire."""
+    session = client.create_session(ttl_seconds=ttl_seconds)
+    is_reachable = True
+    try:
+        yield session
+    except Unreachable:
+        is_reachable = False
+        raise
+    finally:
+        # The session expires anyway, so a failure to delete it must not cost the user the result or the real error.
+        if is_reachable:
+            with contextlib.suppress(Error, Unreachable):
+                session.delete()

@@ -84,9 +84,8 @@ def _layers(model: File, quantized: File, feed: Feed, runtime: Runtime) -> list[
     want = runtime.tap(model, graph, list(got))(feed)
     unchanged = set(map(_wiring, other.node))
     errors: dict[str, float] = defaultdict(float)
-    origins: dict[
-        str, tuple[Any, float]
-    ] = {}  # For each tensor, its quantized node and the error of that one's inputs.
+    # For each tensor, its quantized node and the error of that one's inputs.
+    origins: dict[str, tuple[Any, float]] = {}
     for node in graph.node:
         before = max((errors[name] for name in node.input), default=0)
         for name in node.output:

@@ -14,9 +14,9 @@ from typing import Any, Literal
 
 import onnx
 
-from .._client import Client
+from .._client import Client, temporary_session
 from .._feeds import Feed
-from .._http import Error, Unreachable
+from .._http import Error
 from .._quality import judge
 from .._session import Session
 from .._types import Settings
@@ -31,22 +31,6 @@ _BATCHES_TO_COMPARE = 4
 _SMALLEST_FILE_TO_JUDGE, _MOST_SIZE_LEFT = 2**15, 0.7
 _USE_TUNE = "use tune=True with no other options"
 _AFTER_TUNING = "test it on your own task before you use it, and if it falls short there, keep the float model"
-
-
-@contextlib.contextmanager
-def _temporary_session(client: Client) -> Iterator[Session]:
-    """A session that is deleted after the `with` block. If the daemon cannot be reached, it is left to expire."""
-    session = client.create_session()
-    is_reachable = True
-    try:
-        yield session
-    except Unreachable:
-        is_reachable = False
-        raise
-    finally:
-        if is_reachable:
-            with contextlib.suppress(Error, Unreachable):
-                session.delete()
 
 
 def _unused(session: Session) -> Session:
@@ -193,7 +177,7 @@ def quantize(
             stack.enter_context(tempfile.TemporaryDirectory(prefix=".quantd-", dir=target.parent)), target.name
         )
         source = stack.enter_context(without_links(model) if tune else prepared(model, options))
-        scratch = stack.enter_context(_temporary_session(client))
+        scratch = stack.enter_context(temporary_session(client))
         if tune:
             job = _tuning.Job(scratch, kept or scratch, runtime, tune_seconds, progress)
             tuning, feeds, doubts = _tuning.tune(job, source, draft, batches)

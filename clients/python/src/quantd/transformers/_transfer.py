@@ -15,8 +15,8 @@ import numpy as np
 import urllib3
 from tqdm.auto import tqdm
 
-from .._client import Client
-from .._http import Error, Request, Stream, Unreachable
+from .._client import Client, temporary_session
+from .._http import Error, Request, Stream
 from .._session import Session
 from ._checkpoint import Entry, encode_header, read_header, read_pieces
 from ._conv1d import transpose_entries
@@ -44,18 +44,8 @@ def open_session(client: Client, id: str | None, plan: Plan) -> Iterator[Session
         _refuse_other_weights(session, plan)
         yield session
         return
-    session = client.create_session(ttl_seconds=SESSION_SECONDS)
-    is_reachable = True
-    try:
+    with temporary_session(client, SESSION_SECONDS) as session:
         yield session
-    except Unreachable:
-        is_reachable = False
-        raise
-    finally:
-        # The session expires anyway, so a failure to delete it must not cost the user the result or the real error.
-        with contextlib.suppress(Error, Unreachable):
-            if is_reachable:
-                session.delete()
 
 
 def _refuse_other_weights(session: Session, plan: Plan) -> None:
