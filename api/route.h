@@ -90,7 +90,7 @@ struct qd_call {
 qd_status qd_call_begin_work(qd_call *call, qd_error *err);
 void qd_call_end_work(qd_call *call);
 
-/* Work that can take many seconds asks this between its steps, and ends if it fails: the connection was reset, or
+/* Work that can take many seconds asks this between its steps, and ends if it fails: the client has gone, or
  * the process can wait no longer. */
 qd_status qd_call_check_wanted(const qd_call *call, qd_error *err);
 

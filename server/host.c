@@ -37,7 +37,7 @@ static qd_status check_wanted(void *state, bool stops_in_doubt, qd_error *err)
     const qd_caller *caller = state;
     if (caller->server->phase == QD_CLOSED)
         return qd_fail(err, QD_UNAVAILABLE, NULL, "the daemon is stopping; nothing changed, so retry shortly");
-    if (stops_in_doubt ? qd_connection_has_hung_up(caller->connection) : qd_connection_is_broken(caller->connection))
+    if (stops_in_doubt ? qd_connection_has_hung_up(caller->connection) : qd_probe_finds_client_gone(caller->probe))
         return qd_fail(err, QD_BUSY, NULL,
                        "the client hung up, so the work was stopped; retry, and keep the connection open until the "
                        "reply has come");

@@ -3,6 +3,7 @@
 #ifndef QD_SERVER_HOST_H
 #define QD_SERVER_HOST_H
 
+#include "server/http/probe.h"
 #include "server/server.h"
 
 typedef struct qd_caller {
@@ -10,6 +11,7 @@ typedef struct qd_caller {
     const qd_connection *connection;
     const char *request_id;
     qd_account *account;
+    qd_probe *probe;
 } qd_caller;
 
 /* Returns the host for one call. It points to `caller`, which must outlast the call. */

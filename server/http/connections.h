@@ -15,6 +15,7 @@ typedef struct qd_connection {
     struct qd_connections *all;
     int descriptor;
     struct qd_certificate *certificate; /* The one that its TLS session uses, or NULL. */
+    void *tls_session;                  /* Its gnutls_session_t, or NULL. */
     char client[INET6_ADDRSTRLEN + 16]; /* The client's IP address, for the log. */
     _Atomic double deadline;            /* In qd_seconds; 0 while the daemon works and the client waits. */
     _Atomic bool has_call;              /* A connection with no call in progress may be cut to make room. */

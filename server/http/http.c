@@ -14,6 +14,7 @@ enum { STACK_SIZE = 2 << 20 };
 static void use_current_certificate(qd_server *server, struct MHD_Connection *http, qd_connection *connection)
 {
     gnutls_session_t session = MHD_get_connection_info(http, MHD_CONNECTION_INFO_GNUTLS_SESSION)->tls_session;
+    connection->tls_session = session;
     connection->certificate = qd_tls_hold(&server->tls);
     gnutls_credentials_set(session, GNUTLS_CRD_CERTIFICATE, connection->certificate->credentials);
 }

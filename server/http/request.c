@@ -32,6 +32,7 @@ typedef struct http_request {
 
     qd_account account;
     qd_allocator allocator;
+    qd_probe probe;
     qd_caller caller;
     qd_service service;
     qd_call *call;
@@ -141,7 +142,8 @@ static qd_status begin_call(http_request *request, const qd_head *head, qd_error
     request->service = request->server->service;
     request->service.allocator = &request->allocator;
     request->service.rights = &request->grant.rights;
-    request->caller = (qd_caller){request->server, request->connection, request->id, &request->account};
+    request->caller =
+        (qd_caller){request->server, request->connection, request->id, &request->account, &request->probe};
     request->service.host = qd_caller_host(&request->caller);
     request->call = qd_call_begin(&request->service, &head->request, err);
     return request->call ? QD_OK : qd_failure(err);
@@ -182,7 +184,7 @@ static enum MHD_Result answer(http_request *request)
 /* Checks the headers and begins the call. libmicrohttpd accepts a reply either now or after the whole body, and
  * replying now closes the connection. So a refusal waits for the body, unless qd_head_read refused the headers, the
  * client is waiting for permission to send (Expect), or the body is too long to discard. */
-static enum MHD_Result take_head(http_request *request, const char *method)
+static enum MHD_Result take_head(http_request *request, const char *method, const char *version)
 {
     strncat(request->method, *method ? method : "-", sizeof request->method - 1);
     qd_head head;
@@ -194,6 +196,8 @@ static enum MHD_Result take_head(http_request *request, const char *method)
     if (framing != QD_OK)
         return answer(request);
 
+    request->probe =
+        (qd_probe){request->connection, strcmp(version, MHD_HTTP_VERSION_1_0) != 0, .started = request->started};
     qd_connection_pause(request->connection);
     if (begin_call(request, &head, &request->error) == QD_OK)
         note_call_failure(request);
@@ -249,7 +253,7 @@ enum MHD_Result qd_http_request_advance(void *state, struct MHD_Connection *http
                                         const char *method, const char *version, const char *data, size_t *size,
                                         void **context)
 {
-    (void)state, (void)http, (void)decoded_path, (void)version;
+    (void)state, (void)http, (void)decoded_path;
     http_request *request = *context;
     if (!request)
         return MHD_NO;
@@ -259,7 +263,7 @@ enum MHD_Result qd_http_request_advance(void *state, struct MHD_Connection *http
     if (request->status)
         return MHD_NO; /* We are called after queueing a reply only if libmicrohttpd is stopping and dropped it. */
     if (!request->method[0])
-        return take_head(request, method);
+        return take_head(request, method, version);
     return piece.size > 0 ? take_piece(request, piece) : answer(request);
 }
 

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from support.daemon import ROOT, Daemon, npy
-from support.wire import log_line, read_to_end, run_quantd, send_head
+from support.wire import log_line, make_certificate, read_to_end, run_quantd, send_head
 
 
 def bearer(token):
@@ -95,14 +95,6 @@ def test_another_sites_page_cannot_use_a_daemon_with_no_token(start_daemon):
     for headers in [{"Origin": daemon.url}, {"Host": "quantd:8080"}, {"Host": "192.0.2.7:8080"}]:
         daemon.post("/quantize", [1], headers=headers).ok()
     daemon.get("/", headers={"Referer": "http://other.test/", "Accept": "text/html"}).ok()
-
-
-def make_certificate(folder, name):
-    certificate, key = folder / f"{name}.crt", folder / f"{name}.key"
-    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 -subj /CN=quantd"
-    names = ["-addext", "subjectAltName=IP:127.0.0.1"]
-    subprocess.run([*command.split(), *names, "-out", certificate, "-keyout", key], check=True, capture_output=True)
-    return str(certificate), str(key)
 
 
 def test_tls(start_daemon, tmp_path):

@@ -23,6 +23,15 @@ def run_quantd(*flags: str, cwd: Path, env: Mapping[str, str] | None = None) -> 
     return subprocess.run([str(BINARY), *flags], cwd=cwd, env=environment, capture_output=True, text=True, timeout=60)
 
 
+def make_certificate(folder: Path, name: str) -> tuple[str, str]:
+    """The paths of a new self-signed certificate for 127.0.0.1, and of its key."""
+    certificate, key = folder / f"{name}.crt", folder / f"{name}.key"
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 -subj /CN=quantd"
+    names = ["-addext", "subjectAltName=IP:127.0.0.1"]
+    subprocess.run([*command.split(), *names, "-out", certificate, "-keyout", key], check=True, capture_output=True)
+    return str(certificate), str(key)
+
+
 def wait_for(condition: Callable[[], T | None], seconds: float = 60) -> T:
     """Calls `condition` until its result is true, and returns that result."""
     deadline = time.monotonic() + seconds
