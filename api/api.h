@@ -25,8 +25,8 @@ typedef struct qd_host {
     qd_status (*write_metrics)(void *state, qd_buffer *out, qd_error *err); /* Writes Prometheus' text format. */
     void (*put_limits)(void *state, qd_value *limits);                      /* Adds the process's limits to /info. */
     /* Fails once the client has gone, or the process can wait no longer for the call. Any thread may ask.
-     * A client that has gone looks like one that has closed only its sending side, and still waits for the reply.
-     * `stops_in_doubt` says what to do then. */
+     * A client that has gone looks at first like one that has closed only its sending side, and still waits for the
+     * reply. With `stops_in_doubt` this fails for both, and does not take the time to tell them apart. */
     qd_status (*check_wanted)(void *state, bool stops_in_doubt, qd_error *err);
     qd_body_filling note_filling; /* Lets the process lend out the memory that a slow body has not reached. */
     void *state;
@@ -61,6 +61,7 @@ typedef struct qd_request {
     const char *content_encoding;
     const char *idempotency_key;
     int64_t content_length; /* -1 if the body is chunked. */
+    bool expects_continue;  /* The client sends its body only once qd_call_begin has accepted the call. */
 } qd_request;
 
 /* A body that is made as it is sent. */

@@ -135,7 +135,8 @@ static qd_status begin(qd_exchange *exchange, const qd_request *request, qd_erro
     QD_TRY(open_body(exchange, request, err));
     exchange->body_size = request->content_length;
     exchange->is_long = exchange->body_size < 0 || exchange->body_size > SHORT_BODY_BYTES;
-    return qd_visit_if_long(exchange, err);
+    /* A client that is told to go on can rely on its session from then on. */
+    return request->expects_continue ? qd_visit_if_long(exchange, err) : qd_start_visit_if_long(exchange, err);
 }
 
 qd_call *qd_call_begin(const qd_service *service, const qd_request *request, qd_error *err)
@@ -163,7 +164,7 @@ const qd_error *qd_call_error(const qd_call *call)
 static qd_status feed(qd_exchange *exchange, qd_bytes piece, qd_error *err)
 {
     exchange->is_long |= (int64_t)piece.size < exchange->body_size;
-    QD_TRY(qd_visit_if_long(exchange, err));
+    QD_TRY(qd_start_visit_if_long(exchange, err));
     return qd_body_reader_feed(exchange->reader, piece, err);
 }
 
@@ -214,14 +215,18 @@ qd_status qd_call_check_wanted(const qd_call *call, qd_error *err)
 qd_status qd_call_begin_work(qd_call *call, qd_error *err)
 {
     const qd_host *host = &call->service->host;
-    qd_exchange_of(call)->is_long = true;
-    QD_TRY(qd_visit_if_long(qd_exchange_of(call), err));
-    if (qd_exchange_of(call)->work_depth > 0)
+    qd_exchange *exchange = qd_exchange_of(call);
+    exchange->is_long = true;
+    QD_TRY(qd_start_visit_if_long(exchange, err));
+    if (exchange->work_depth > 0)
         QD_TRY(qd_call_check_wanted(call, err));
     else if (host->take_work_slot)
         QD_TRY(host->take_work_slot(host->state, err));
-    qd_exchange_of(call)->work_depth++;
-    return QD_OK;
+    exchange->work_depth++;
+    const qd_status status = qd_visit_if_long(exchange, err);
+    if (status != QD_OK)
+        qd_call_end_work(call);
+    return status;
 }
 
 void qd_call_end_work(qd_call *call)

@@ -11,6 +11,7 @@ extern const qd_field qd_common_fields[];
 enum { QD_ALLOW_SIZE = 32 };
 
 typedef struct qd_retry_key qd_retry_key;
+typedef struct qd_visit_start qd_visit_start;
 
 typedef struct qd_exchange {
     qd_call call;
@@ -20,13 +21,14 @@ typedef struct qd_exchange {
     bool is_streamed;       /* The route's sink took the body as it arrived. */
     /* The sink failed with QD_FULL in a call with an Idempotency-Key. The error waits in `store_full`. */
     bool is_store_full;
-    unsigned work_depth;     /* How many calls of qd_call_begin_work have not ended. */
-    qd_retry_key *retry_key; /* NULL without an Idempotency-Key. */
-    const qd_write *write;   /* The write that qd_call_write is running. */
-    int64_t body_size;       /* As the request declares it, or -1. */
-    bool is_long;            /* The body is large or comes in pieces, or the call does heavy work. */
-    qd_visit *visit;         /* NULL until a long call's session is known. */
-    qd_response response;    /* `response.content_type` is NULL until the response has a body. */
+    unsigned work_depth;         /* How many calls of qd_call_begin_work have not ended. */
+    qd_retry_key *retry_key;     /* NULL without an Idempotency-Key. */
+    const qd_write *write;       /* The write that qd_call_write is running. */
+    int64_t body_size;           /* As the request declares it, or -1. */
+    bool is_long;                /* The body is large or comes in pieces, or the call does heavy work. */
+    qd_visit_start *visit_start; /* NULL until a long call's session is known. */
+    qd_visit *visit;             /* NULL until qd_visit_if_long has waited for that start. */
+    qd_response response;        /* `response.content_type` is NULL until the response has a body. */
     qd_binder binder;
     char allow[QD_ALLOW_SIZE];
     /* A step that recovers from an error may leave it written here. `error.status` is therefore overwritten with what
@@ -59,7 +61,9 @@ qd_reply_format qd_read_accept(const char *accept);
 /* Defined in visit.c. */
 
 /* Begins the call's visit, once the call is known to be long and has named its session. Call it whenever either may
- * have become true. The visit lasts until the response has been sent. */
+ * have become true. The visit lasts until the response has been sent. The first function may return before the store
+ * has answered, so the second must be called before the route touches the session. */
+qd_status qd_start_visit_if_long(qd_exchange *exchange, qd_error *err);
 qd_status qd_visit_if_long(qd_exchange *exchange, qd_error *err);
 
 /* Defined in commit.c. */

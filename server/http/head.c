@@ -65,6 +65,7 @@ qd_status qd_head_read(struct MHD_Connection *connection, qd_head *out, qd_error
     *out = (qd_head){0};
     MHD_get_connection_values(connection, MHD_HEADER_KIND, note_header, out);
     out->site.accept = out->request.accept;
+    out->request.expects_continue = out->expect != NULL;
     QD_TRY(check_room(connection, err));
     if (out->contradicted)
         return qd_fail(err, QD_UNREADABLE, out->contradicted, "came twice, with different values; send it once");

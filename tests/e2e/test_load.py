@@ -109,7 +109,8 @@ def test_heavy_calls_wait_for_a_work_slot_or_get_429(start_daemon):
     wait_for(lambda: crowd(no_queue).keys() == {200, 429})
 
 
-def test_a_call_whose_client_left_the_queue_is_not_run(start_daemon, postgres):
+@pytest.mark.parametrize("reads_wait", [False, True])
+def test_a_call_whose_client_left_the_queue_is_not_run(start_daemon, postgres, reads_wait):
     url = postgres.new_database()
     daemon = start_daemon("--max-work", "1", store=url)
     body = batch_of(0.125)
@@ -120,7 +121,7 @@ def test_a_call_whose_client_left_the_queue_is_not_run(start_daemon, postgres):
         connection.sendall(body)
         return connection
 
-    with postgres.locked(url):
+    with postgres.locked(url, for_reads_too=reads_wait):
         running = observe("running")
         wait_for(lambda: metrics(daemon)["quantd_work_running"] == 1)
         with observe("left"):

@@ -109,11 +109,12 @@ class Postgres:
                 os.kill(process, signal.SIGCONT)
 
     @contextlib.contextmanager
-    def locked(self, url: str) -> Iterator[None]:
+    def locked(self, url: str, *, for_reads_too: bool = False) -> Iterator[None]:
         """Locks the sessions table at `url` inside the `with` block, so every write to a session waits."""
         psql = [str(self.programs / "psql"), "-XAtq", "-d", url]
         with subprocess.Popen(psql, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as holder:
-            script = "BEGIN; LOCK TABLE quantd.sessions IN EXCLUSIVE MODE; SELECT 'locked';"
+            mode = "ACCESS EXCLUSIVE" if for_reads_too else "EXCLUSIVE"
+            script = f"BEGIN; LOCK TABLE quantd.sessions IN {mode} MODE; SELECT 'locked';"
             print(script, file=holder.stdin, flush=True)
             assert holder.stdout and holder.stdout.readline() == "locked\n"
             yield
