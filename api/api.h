@@ -52,6 +52,11 @@ typedef struct qd_service {
     const char *page_policy; /* The page's Content-Security-Policy, or NULL. */
 } qd_service;
 
+/* The headers with which a client resumes a download, or asks whether its copy is current. */
+typedef struct qd_conditions {
+    const char *range, *if_range, *if_match, *if_none_match;
+} qd_conditions;
+
 /* The strings are borrowed only during qd_call_begin. An absent header is NULL. */
 typedef struct qd_request {
     const char *method;
@@ -60,9 +65,14 @@ typedef struct qd_request {
     const char *content_type;
     const char *content_encoding;
     const char *idempotency_key;
+    qd_conditions conditions;
     int64_t content_length; /* -1 if the body is chunked. */
     bool expects_continue;  /* The client sends its body only once qd_call_begin has accepted the call. */
 } qd_request;
+
+typedef struct qd_digest {
+    uint64_t high, low;
+} qd_digest;
 
 /* A body that is made as it is sent. */
 typedef struct qd_stream {
@@ -70,6 +80,11 @@ typedef struct qd_stream {
     /* Writes the next 1 to `capacity` bytes. Never called once `size` bytes have been read. */
     qd_status (*read)(void *state, uint8_t *out, size_t capacity, size_t *written, qd_error *err);
     void *state;
+
+    /* Only a route with QD_ROUTE_RESUMABLE needs these two. */
+    /* Passes over the first `count` bytes, fewer than `size`, without making them all. It is called before any read. */
+    qd_status (*skip)(void *state, uint64_t count, qd_error *err);
+    qd_digest digest; /* A hash of all that the bytes are made from, in which a blob's id stands for its contents. */
 } qd_stream;
 
 typedef struct qd_header {

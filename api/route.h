@@ -25,6 +25,8 @@ typedef enum qd_route_flag {
      * buffered, so the handler must work with or without the preview. `begin` gets no `tensors`, and reads
      * `call->body`; its `args` hold only the fields from the URL, without defaults. */
     QD_ROUTE_PREVIEWS = 64,
+    /* The reply is a file with an ETag, of which a client may ask for a part: see api/call/byte_ranges.h. */
+    QD_ROUTE_RESUMABLE = 128,
 } qd_route_flag;
 
 /* What a route reads and writes, from which api/call/rights.h decides who may call it. "The session" is the value of

@@ -1,5 +1,6 @@
 /* Writes calibrators as a state file. */
 #include "api/calibration/state_file.h"
+#include "api/call/byte_ranges.h"
 #include "api/formats/text/text.h"
 #include "api/formats/write.h"
 
@@ -87,6 +88,30 @@ static qd_status read_stream(void *state, uint8_t *out, size_t capacity, size_t 
     return QD_OK;
 }
 
+static qd_status skip_stream(void *state, uint64_t count, qd_error *err)
+{
+    file_stream *stream = state;
+    while (count >= stream->ready.size) {
+        count -= stream->ready.size;
+        stream->ready.size = 0;
+        count -= sizeof(float) * qd_moments_skip_chunks(&stream->reader, count / sizeof(float));
+        QD_TRY(make_more(stream, err));
+    }
+    stream->ready = qd_bytes_after(stream->ready, count);
+    return QD_OK;
+}
+
+static qd_digest digest_sources(qd_bytes header, const qd_calibrator_list *list, const qd_buffer *parts)
+{
+    qd_digest digest = {0};
+    qd_digest_add(&digest, header.data, header.size);
+    for (size_t i = 0; i < list->count; i++)
+        qd_digest_add(&digest, &list->items[i].blob, sizeof list->items[i].blob);
+    for (size_t part = 0; part < QD_STATE_PARTS; part++)
+        qd_digest_add(&digest, parts[part].data, parts[part].size);
+    return digest;
+}
+
 static qd_status stream_file(qd_call *call, const qd_calibrator_list *list, const qd_buffer *parts, qd_error *err)
 {
     qd_arena *arena = call->context.arena;
@@ -99,7 +124,8 @@ static qd_status stream_file(qd_call *call, const qd_calibrator_list *list, cons
     uint64_t size = stream->ready.size;
     for (const qd_value *member = call->reply->as.children.first; member; member = member->next)
         size += member->kind == QD_VALUE_TENSOR ? qd_tensor_size(member->as.tensor) : 0;
-    qd_call_stream(call, "application/x-safetensors", (qd_stream){size, read_stream, stream});
+    qd_call_stream(call, "application/x-safetensors",
+                   (qd_stream){size, read_stream, stream, skip_stream, digest_sources(stream->ready, list, parts)});
     return QD_OK;
 }
 

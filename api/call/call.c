@@ -2,6 +2,7 @@
 #include <string.h>
 #include <strings.h>
 
+#include "api/call/byte_ranges.h"
 #include "api/call/exchange.h"
 #include "api/call/rights.h"
 #include "api/formats/binary/opaque.h"
@@ -132,6 +133,8 @@ static qd_status begin(qd_exchange *exchange, const qd_request *request, qd_erro
     QD_TRY(qd_check_rights(call, &exchange->binder, false, err));
     if (request->idempotency_key)
         QD_TRY(qd_retry_key_new(arena, request, &exchange->retry_key, err));
+    if (call->route->flags & QD_ROUTE_RESUMABLE)
+        QD_TRY(qd_copy_conditions(arena, request, &exchange->conditions, err));
     QD_TRY(open_body(exchange, request, err));
     exchange->body_size = request->content_length;
     exchange->is_long = exchange->body_size < 0 || exchange->body_size > SHORT_BODY_BYTES;
@@ -203,7 +206,11 @@ static qd_status answer(qd_exchange *exchange, qd_error *err)
             QD_TRY(feed_buffered_body(exchange, err));
     }
     QD_TRY(handle(exchange, err));
-    return qd_call_encode_reply(call, err);
+    QD_TRY(qd_call_encode_reply(call, err));
+    if (!(call->route->flags & QD_ROUTE_RESUMABLE))
+        return QD_OK;
+    return qd_apply_conditions(call->context.arena, &exchange->conditions, &exchange->response,
+                               &exchange->refusal_header, err);
 }
 
 qd_status qd_call_check_wanted(const qd_call *call, qd_error *err)
@@ -260,6 +267,9 @@ const qd_response *qd_call_finish(qd_call *call)
     qd_problem_response(&exchange->error, &exchange->problem);
     if (exchange->error.status == QD_WRONG_METHOD)
         qd_response_add_header(&exchange->problem.response, "Allow", exchange->allow);
+    if (exchange->refusal_header.name)
+        qd_response_add_header(&exchange->problem.response, exchange->refusal_header.name,
+                               exchange->refusal_header.value);
     return &exchange->problem.response;
 }
 

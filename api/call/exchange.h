@@ -29,6 +29,8 @@ typedef struct qd_exchange {
     qd_visit_start *visit_start; /* NULL until a long call's session is known. */
     qd_visit *visit;             /* NULL until qd_visit_if_long has waited for that start. */
     qd_response response;        /* `response.content_type` is NULL until the response has a body. */
+    qd_conditions conditions;    /* All NULL unless the route is resumable. */
+    qd_header refusal_header;    /* For the response if the call fails, unless its name is NULL. */
     qd_binder binder;
     char allow[QD_ALLOW_SIZE];
     /* A step that recovers from an error may leave it written here. `error.status` is therefore overwritten with what

@@ -33,6 +33,8 @@ static const problem_kind kinds[] = {
     [QD_UNAVAILABLE] = {503, "unavailable", "Unavailable"},
     [QD_OUTCOME_UNKNOWN] = {503, "outcome_unknown", "Outcome unknown"},
     [QD_FULL] = {507, "store_full", "Store is full"},
+    [QD_PRECONDITION_FAILED] = {412, "precondition_failed", "Precondition failed"},
+    [QD_RANGE_PAST_END] = {416, "range_not_satisfiable", "Range not satisfiable"},
 };
 
 const char *qd_problem_code(qd_status status)

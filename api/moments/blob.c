@@ -109,6 +109,19 @@ qd_status qd_moments_read_chunk(qd_moments_reader *reader, qd_error *err)
     return read_numbers(reader, ++reader->chunk, reader->count, reader->numbers, err);
 }
 
+size_t qd_moments_skip_chunks(qd_moments_reader *reader, size_t count)
+{
+    const size_t start = qd_triangle_count(reader->end_row);
+    while (reader->end_row < reader->moments.inputs) {
+        const size_t end_row = end_of_chunk(reader->moments.inputs, reader->end_row);
+        if (qd_triangle_count(end_row) - start > count)
+            break;
+        reader->end_row = end_row;
+        reader->chunk++;
+    }
+    return qd_triangle_count(reader->end_row) - start;
+}
+
 qd_status qd_moments_read_row(void *reader, size_t row, const float **sums, qd_error *err)
 {
     qd_moments_reader *own = reader;

@@ -51,6 +51,9 @@ qd_status qd_moments_read_diagonal(const qd_moments_reader *reader, float *out, 
 /* Reads the triangle's next chunk. There is one while `end_row` is below the number of inputs. */
 qd_status qd_moments_read_chunk(qd_moments_reader *reader, qd_error *err);
 
+/* Passes over the whole chunks among the next `count` numbers, without reading them. Returns how many they had. */
+size_t qd_moments_skip_chunks(qd_moments_reader *reader, size_t count);
+
 /* The `read_row` of a qd_moments_source, whose state is a reader. */
 qd_status qd_moments_read_row(void *reader, size_t row, const float **sums, qd_error *err);
 

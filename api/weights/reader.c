@@ -285,6 +285,39 @@ static const uint8_t *consume(qd_cursor *cursor, size_t size)
     return bytes;
 }
 
+/* The size of what read_part gives. */
+static size_t part_size(const qd_cursor *cursor, size_t index)
+{
+    const qd_weight *weight = &cursor->source.weight;
+    qd_tensor part = qd_view_tensor(weight, cursor->view);
+    switch (cursor->view) {
+    case QD_VIEW_FLOATS:
+    case QD_VIEW_CODES:
+        part.shape = qd_tiling_slab(&cursor->tiling, index).shape;
+        break;
+    case QD_VIEW_SCALES:
+    case QD_VIEW_ZERO_POINTS:
+        part.shape = set_shape(weight, &cursor->tiling, index);
+        break;
+    case QD_VIEW_CODE_BYTES:
+        return codes_chunk(weight, &cursor->tiling, index).size;
+    case QD_VIEW_SCALE_BYTES:
+        return scales_chunk(weight, &cursor->tiling, index).size;
+    case QD_VIEW_GLOBAL_SCALE:
+        break;
+    }
+    return qd_tensor_size(&part);
+}
+
+qd_status qd_cursor_skip(qd_cursor *cursor, size_t size, qd_error *err)
+{
+    while (size >= part_size(cursor, cursor->next))
+        size -= part_size(cursor, cursor->next++);
+    QD_TRY(refill(cursor, err));
+    consume(cursor, size);
+    return QD_OK;
+}
+
 qd_status qd_cursor_read(qd_cursor *cursor, size_t size, void *out, qd_error *err)
 {
     for (size_t done = 0; done < size;) {

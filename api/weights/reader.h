@@ -48,6 +48,10 @@ typedef struct qd_cursor qd_cursor; /* Reads the bytes of a view in order. It li
 qd_status qd_cursor_open(const qd_context *context, const qd_weight_source *source, qd_weight_view view,
                          qd_cursor **slot, qd_error *err);
 
+/* Passes over the first `size` bytes of a cursor that was just opened, and reads only the chunk in which they end. The
+ * view must have more. */
+qd_status qd_cursor_skip(qd_cursor *cursor, size_t size, qd_error *err);
+
 /* These give the next `size` bytes, and the view must have that many left. The first copies them to `out`. The second
  * gives a pointer that is valid until the cursor's next call. */
 qd_status qd_cursor_read(qd_cursor *cursor, size_t size, void *out, qd_error *err);

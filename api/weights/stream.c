@@ -2,6 +2,9 @@
 
 #include <string.h>
 
+#include "api/call/byte_ranges.h"
+#include "api/formats/text/text.h"
+
 typedef struct weight_stream {
     qd_bytes ready;             /* These bytes have been made, and not yet sent. */
     const qd_stream_part *part; /* The part that is being made. */
@@ -58,6 +61,49 @@ static qd_status read_stream(void *state, uint8_t *out, size_t capacity, size_t 
     return QD_OK;
 }
 
+static qd_status skip_stream(void *state, uint64_t count, qd_error *err)
+{
+    weight_stream *stream = state;
+    stream->unsent -= count;
+    if (count >= stream->ready.size) {
+        count -= stream->ready.size;
+        stream->ready.size = 0;
+        while (count >= stream->part->size)
+            count -= stream->part++->size;
+        const qd_stream_part *part = stream->part;
+        const size_t made = part->convert ? part->stride.made : 1, read = part->convert ? part->stride.read : 1;
+        if (!part->bytes && count >= made) {
+            QD_TRY(qd_cursor_open(stream->context, part->source, part->view, &stream->cursor, err));
+            QD_TRY(qd_cursor_skip(stream->cursor, count / made * read, err));
+            stream->done = count / made * made;
+            count %= made;
+        }
+    }
+    /* What is left lies in the header, in a part that is in memory, or in one stride, and none of those is direct. */
+    while (count > stream->ready.size) {
+        count -= stream->ready.size;
+        size_t direct = 0;
+        QD_TRY(make_more(stream, NULL, 0, &direct, err));
+    }
+    if (count > 0)
+        stream->ready = qd_bytes_after(stream->ready, count);
+    return QD_OK;
+}
+
+/* The header gives each part's type and shape, and a blob never changes, so nothing else can change a byte. */
+static qd_digest digest_sources(qd_bytes header, const qd_stream_part *parts, size_t count)
+{
+    qd_digest digest = {0};
+    qd_digest_add(&digest, header.data, header.size);
+    for (const qd_stream_part *part = parts; part < parts + count; part++) {
+        if (part->bytes)
+            qd_digest_add(&digest, part->bytes, part->size);
+        else
+            qd_digest_add(&digest, &part->source->weight.blob, sizeof part->source->weight.blob);
+    }
+    return digest;
+}
+
 qd_status qd_stream_weights(qd_call *call, const char *content_type, qd_bytes header, const qd_stream_part *parts,
                             size_t count, qd_error *err)
 {
@@ -67,6 +113,7 @@ qd_status qd_stream_weights(qd_call *call, const char *content_type, qd_bytes he
     for (size_t i = 0; i < count; i++)
         stream->unsent += parts[i].size;
     stream->context = &call->context;
-    qd_call_stream(call, content_type, (qd_stream){stream->unsent, read_stream, stream});
+    qd_call_stream(call, content_type,
+                   (qd_stream){stream->unsent, read_stream, stream, skip_stream, digest_sources(header, parts, count)});
     return QD_OK;
 }

@@ -14,6 +14,11 @@ struct qd_stream_part {
     /* Reads more of the view from `cursor`, and appends the part's next bytes to `out`. Earlier calls have made `done`
      * bytes. If this is NULL, the view is sent unchanged. */
     qd_status (*convert)(const qd_stream_part *part, qd_cursor *cursor, size_t done, qd_buffer *out, qd_error *err);
+    /* `convert` can begin after any whole number of strides, such as rows. Each makes `made` bytes of the part from
+     * `read` bytes of the view. */
+    struct {
+        size_t made, read;
+    } stride;
     const void *bytes; /* If this is not NULL, the part is these bytes, and has no source. */
 };
 

@@ -296,7 +296,7 @@ static const char *interruption(const http_request *request, enum MHD_RequestTer
 
 static uint64_t count_sent(const http_request *request, enum MHD_RequestTerminationCode how)
 {
-    if (strcmp(request->method, "HEAD") == 0)
+    if (strcmp(request->method, "HEAD") == 0 || request->status == MHD_HTTP_NOT_MODIFIED)
         return 0;
     return how == MHD_REQUEST_TERMINATED_COMPLETED_OK ? request->reply.size : qd_sender_count_written(&request->reply);
 }

@@ -25,10 +25,14 @@ class Seen:
     key: str | None
     body: bytes
     port: int
+    range: str | None
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
-    """Follows the script: "lose" or "cut" the daemon's reply, or answer (status, headers). With no step, relays."""
+    """Follows the script: "lose" or "cut" the daemon's reply, or answer (status, headers). With no step, relays.
+
+    A function in the script is called before the step that follows it.
+    """
 
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
@@ -36,13 +40,23 @@ class Handler(http.server.BaseHTTPRequestHandler):
     def relay(self):
         proxy = self.server
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        proxy.seen.append(Seen(self.path, self.headers["Idempotency-Key"], body, self.client_address[1]))
-        step = proxy.script.pop(0) if proxy.script else None
+        proxy.seen.append(
+            Seen(self.path, self.headers["Idempotency-Key"], body, self.client_address[1], self.headers["Range"])
+        )
+        while callable(step := proxy.script.pop(0) if proxy.script else None):
+            step()
+        for name in proxy.dropped_headers:
+            del self.headers[name]
         if isinstance(step, tuple):
             status, headers, content = *step, b"<h1>not now</h1>"
         else:
             reply = proxy.daemon.call(self.command, self.path.removeprefix("/prefix"), body or None, self.headers)
-            status, headers, content = reply.status, {}, reply.body
+            kept = [
+                name
+                for name in ("ETag", "Content-Range")
+                if name in reply.headers and name not in proxy.dropped_headers
+            ]
+            status, headers, content = reply.status, {name: reply.headers[name] for name in kept}, reply.body
         self.close_connection = step in ("lose", "cut")
         if step != "lose":
             self.send_response(status)
@@ -60,7 +74,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
 @pytest.fixture
 def proxy(quantd):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.daemon, server.script, server.seen = quantd, [], []
+        server.daemon, server.script, server.seen, server.dropped_headers = quantd, [], [], []
         server.url = f"http://127.0.0.1:{server.server_port}/prefix/"
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
@@ -158,6 +172,65 @@ def test_an_export_that_is_cut_off_is_fetched_again(proxy, pauses, session, tmp_
     session.export_file("state", tmp_path / "state")
     assert (tmp_path / "state").read_bytes() == session.export("state")
     assert [path.name for path in tmp_path.iterdir()] == ["state"]
+
+
+@pytest.fixture
+def model(proxy, session):
+    """A session whose export has 4 MiB, and a function that replaces its weight with one of the same shape."""
+
+    def put(seed):
+        matrix = np.random.default_rng(seed).standard_normal((2048, 2048), np.float32)
+        proxy.daemon.put(f"/sessions/{session}/weights/fc.weight", matrix).ok()
+
+    put(0)
+    return Client(proxy.url, retry_seconds=1).session(session), put
+
+
+def whole_export(proxy, session):
+    return proxy.daemon.get(f"/sessions/{session.id}/export?to=compressed-tensors").ok().body
+
+
+@pytest.mark.parametrize("into_file", [False, True])
+def test_a_cut_export_is_resumed(proxy, pauses, model, tmp_path, into_file):
+    session, _ = model
+    proxy.script += ["cut", "lose", (503, {}), "cut"] * 2
+    if into_file:
+        session.export_file("compressed-tensors", tmp_path / "model")
+    file = (tmp_path / "model").read_bytes() if into_file else session.export("compressed-tensors")
+    assert file == whole_export(proxy, session)
+    assert proxy.seen[0].range is None
+    starts = [int(request.range.removeprefix("bytes=").removesuffix("-")) for request in proxy.seen[1:]]
+    assert len(starts) == 8 and starts == sorted(starts) and starts[0] > len(file) / 3 and starts[-1] > len(file) * 0.8
+
+
+@pytest.mark.parametrize("dropped", [[], ["If-Range"], ["Range"], ["ETag"]])
+def test_two_versions_of_an_export_are_never_joined(proxy, pauses, model, tmp_path, dropped):
+    session, put = model
+    proxy.dropped_headers += dropped
+    proxy.script += ["cut", lambda: put(1)]
+    session.export_file("compressed-tensors", tmp_path / "model")
+    assert (tmp_path / "model").read_bytes() == whole_export(proxy, session)
+
+
+def test_an_export_starts_again_behind_a_proxy_that_drops_range(proxy, pauses, model):
+    proxy.dropped_headers.append("Range")
+    proxy.script.append("cut")
+    assert model[0].export("compressed-tensors") == whole_export(proxy, model[0])
+
+
+@pytest.mark.parametrize("script", [["cut"] * 100, ["cut"] + ["lose"] * 100])
+def test_an_export_that_stops_growing_is_given_up(proxy, pauses, model, tmp_path, script):
+    proxy.script += script
+    with pytest.raises(Unreachable):
+        model[0].export_file("compressed-tensors", tmp_path / "model")
+    assert proxy.script and not list(tmp_path.iterdir())
+
+
+def test_an_export_whose_session_goes_midway_is_refused(proxy, pauses, model):
+    session, _ = model
+    proxy.script += ["cut", lambda: proxy.daemon.delete(f"/sessions/{session.id}")]
+    with pytest.raises(Error, match="does not exist"):
+        session.export("compressed-tensors")
 
 
 def test_pauses_grow_and_honour_retry_after(proxy, pauses):

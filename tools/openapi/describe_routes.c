@@ -49,10 +49,11 @@ static json_t *describe_route(const qd_route *route)
     describe_fields(route->fields, fields);
     if (route->flags & QD_ROUTE_TENSORS)
         describe_fields(qd_common_fields, fields);
-    return json_pack("{ss so ss so ss sb sb sb}", "path", route->path, "methods", methods, "summary", route->summary,
+    return json_pack("{ss so ss so ss sb sb sb sb}", "path", route->path, "methods", methods, "summary", route->summary,
                      "fields", fields, "access", access_names[route->access], "open",
                      (route->flags & QD_ROUTE_OPEN) != 0, "answers_tensors", (route->flags & QD_ROUTE_TENSORS) != 0,
-                     "reads_file", (route->flags & QD_ROUTE_READS_FILE) != 0);
+                     "reads_file", (route->flags & QD_ROUTE_READS_FILE) != 0, "resumable",
+                     (route->flags & QD_ROUTE_RESUMABLE) != 0);
 }
 
 int main(void)

@@ -18,7 +18,7 @@ perhaps gzipped; its format is told from its first bytes. A refused call changes
 
 REFUSALS = {
     "4XX": "Refused: 400 wrong parameter or unreadable body, 401, 403, 404, 405, 409 conflict with stored state, "
-    "413, 415, 422 unusable values, 429 busy.",
+    "412, 413, 415, 416, 422 unusable values, 429 busy.",
     "503": "The store cannot be reached, or the daemon is stopping or short of memory.",
     "507": "The disk or a quota is full.",
 }
@@ -28,6 +28,19 @@ IDEMPOTENCY_KEY = {
     "in": "header",
     "description": "A retry with the same key, URL and bytes counts once, and gets the first reply.",
     "schema": {"type": "string", "minLength": 1, "maxLength": 255},
+}
+
+CONDITIONS = {
+    "Range": "One range of bytes, such as bytes=1000- or bytes=-8. One past the end gets 416. Several are ignored.",
+    "If-Range": "An ETag. If the file no longer has it, Range is ignored, and all of the new file is sent.",
+    "If-Match": "ETags. If the file has none of them, the reply is 412.",
+    "If-None-Match": "ETags. If the file has one of them, the reply is 304.",
+}
+
+RESUMING_HEADERS = {
+    "ETag": "Strong. It is the same on every replica, for as long as what the file is made from stays the same.",
+    "Accept-Ranges": "bytes",
+    "Content-Range": "Which bytes these are, and the size of the whole file.",
 }
 
 
@@ -113,9 +126,12 @@ class Document:
         return self.share("requestBodies", operation.name, {"content": forms})
 
     def responses(self, route: Route, operation: Operation) -> Schema:
-        def response(name: str, description: str, forms: dict[str, Schema]) -> Schema:
+        def response(name: str, description: str, forms: dict[str, Schema], *own_headers: str) -> Schema:
             content = {media_type: {"schema": schema} for media_type, schema in forms.items()}
             headers = {"X-Request-Id": {"$ref": "#/components/headers/X-Request-Id"}}
+            for header in own_headers:
+                described = {"description": RESUMING_HEADERS[header], "required": True, "schema": STRING}
+                headers[header] = self.share("headers", header, described)
             return self.share("responses", name, {"description": description, "headers": headers, "content": content})
 
         forms = ({"application/json": operation.reply} if operation.reply else {}) | operation.other_replies
@@ -123,13 +139,24 @@ class Document:
             forms |= {"application/x-npy": FILE, "application/x-safetensors": FILE}
         problem = {"application/problem+json": ref("Problem")}
         refusals = {status: response(status, text, problem) for status, text in REFUSALS.items()}
-        return {"200": response(operation.name, "Done.", forms), **refusals}
+        if not route["resumable"]:
+            return {"200": response(operation.name, "Done.", forms), **refusals}
+        parts = {media_type: about(FILE, "Some of the file's bytes.") for media_type in forms}
+        return {
+            "200": response(operation.name, "Done.", forms, "ETag", "Accept-Ranges"),
+            "206": response(f"{operation.name}_part", "The bytes that Range asks for.", parts, *RESUMING_HEADERS),
+            "304": response("304", "If-None-Match has the file's ETag.", {}, "ETag"),
+            **refusals,
+        }
 
     def add(self, route: Route, operation: Operation) -> None:
         in_url = [f for f in route["fields"] if not f["main"] and f["type"] not in ("named", "ignored")]
         parameters = [self.parameter(field, operation) for field in in_url]
         if route["access"] in ("write", "write_if_observing"):
             parameters.append(self.share("parameters", "Idempotency-Key", IDEMPOTENCY_KEY))
+        for name, description in CONDITIONS.items() if route["resumable"] else ():
+            header = {"name": name, "in": "header", "description": description, "schema": STRING}
+            parameters.append(self.share("parameters", name, header))
         for method in route["methods"]:
             is_alias = method != operation.method
             entry: Schema = {

@@ -152,22 +152,29 @@ static qd_status add_weight(qd_buffer *plan, const qd_checkpoint *checkpoint, co
     qd_tensor scales = {qd_exported_scale_element(weight), qd_weight_scale_shape(weight, &weight->shape), NULL};
     if (scales.shape.rank < 2)
         scales.shape.dims[scales.shape.rank++] = 1;
-    QD_TRY(add_tensor(
-        plan, "_scale", scales,
-        (qd_stream_part){source, QD_VIEW_SCALES, .convert = scales.element != QD_F32 ? narrow_scales : NULL}, err));
+    QD_TRY(
+        add_tensor(plan, "_scale", scales,
+                   (qd_stream_part){source, QD_VIEW_SCALES, .convert = scales.element != QD_F32 ? narrow_scales : NULL,
+                                    .stride = {sizeof(uint16_t), sizeof(float)}},
+                   err));
     if (!qd_is_packed_in_words(checkpoint, weight))
         return add_view(plan, "", source, QD_VIEW_CODES, err);
 
     const int bits = weight->format.scheme.dtype.bits;
     const size_t rows = weight->shape.dims[0], columns = weight->shape.dims[1];
     QD_TRY(add_tensor(plan, "_packed", matrix(QD_I32, rows, packed_words(columns, bits)),
-                      (qd_stream_part){source, QD_VIEW_CODES, .convert = pack_rows}, err));
+                      (qd_stream_part){source, QD_VIEW_CODES, .convert = pack_rows,
+                                       .stride = {4 * packed_words(columns, bits), columns}},
+                      err));
     const char *name = QD_TRY_NEW(qd_arena_format(plan->arena, err, "%s_shape", weight->name));
     QD_TRY(add_constant(plan, name, (qd_tensor){QD_I64, qd_vector_shape(2), weight->shape.dims}, err));
     if (weight->format.scheme.symmetric)
         return QD_OK;
-    return add_tensor(plan, "_zero_point", matrix(QD_I32, packed_words(rows, bits), scales.shape.dims[1]),
-                      (qd_stream_part){source, QD_VIEW_ZERO_POINTS, .convert = pack_zero_points}, err);
+    const size_t groups = scales.shape.dims[1];
+    return add_tensor(plan, "_zero_point", matrix(QD_I32, packed_words(rows, bits), groups),
+                      (qd_stream_part){source, QD_VIEW_ZERO_POINTS, .convert = pack_zero_points,
+                                       .stride = {4 * groups, (size_t)(32 / bits) * groups}},
+                      err);
 }
 
 /* The header lists the tensors by name. Their data keeps that order, for readers that take it in one pass, unless a

@@ -24,11 +24,13 @@ typedef enum qd_status {
     QD_NOT_FOUND,
     QD_WRONG_METHOD,
     QD_FROZEN,
-    QD_KEY_REUSED,      /* An idempotency key was used again for a different request. */
-    QD_BUSY,            /* The same call may succeed shortly. */
-    QD_UNAVAILABLE,     /* The store cannot be reached. */
-    QD_OUTCOME_UNKNOWN, /* The store was lost during a commit, which may or may not have happened. */
-    QD_FULL,            /* The disk or a quota is full. */
+    QD_KEY_REUSED,          /* An idempotency key was used again for a different request. */
+    QD_BUSY,                /* The same call may succeed shortly. */
+    QD_UNAVAILABLE,         /* The store cannot be reached. */
+    QD_OUTCOME_UNKNOWN,     /* The store was lost during a commit, which may or may not have happened. */
+    QD_FULL,                /* The disk or a quota is full. */
+    QD_PRECONDITION_FAILED, /* If-Match names another version of the file. */
+    QD_RANGE_PAST_END,      /* Range asks for none of the file's bytes. */
 } qd_status;
 
 enum { QD_DETAIL_SIZE = 1536 };

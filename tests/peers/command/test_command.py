@@ -2,6 +2,7 @@
 
 import functools
 import http.server
+import itertools
 import json
 import os
 import re
@@ -14,9 +15,11 @@ import sys
 import threading
 
 import pytest
+import urllib3
 from quantd import Client
 from quantd._command import main
 from quantd._http import Transport
+from quantd.transformers import quantize
 from support.daemon import ROOT
 from support.pages import blocks
 from transformers import AutoModelForCausalLM
@@ -187,11 +190,35 @@ def test_a_signal_leaves_nothing_behind(call, folders, start_daemon, monkeypatch
             signal.raise_signal(number)
         return reply
 
-    url = start_daemon().url
+    url, source = start_daemon().url, folders("causal")[0]
     monkeypatch.setattr(Transport, "send", send_and_be_interrupted)
-    outcome = call("quantize", folders("causal")[0], "out", "--url", url, "--no-progress")
+    outcome = call("quantize", source, "out", "--url", url, "--no-progress")
     assert_fails(outcome, "interrupted", status=128 + number)
     assert list(Client(url).sessions()) == []
+
+
+def test_a_cut_download_is_resumed(folders, quantd, monkeypatch, tmp_path):
+    source, expected = folders("causal")
+    open_reply, ranges = Transport.open, []
+
+    def open_and_cut(self, request, retries):
+        response = open_reply(self, request, retries)
+        if response.headers["Content-Type"] == "application/x-safetensors" and len(ranges) < 3:
+            ranges.append(request.headers.get("Range"))
+            read, reads = response.read, itertools.count()
+
+            def read_thrice(size):
+                if next(reads) == 3:
+                    raise urllib3.exceptions.ProtocolError("cut")
+                return read(size)
+
+            response.read = read_thrice
+        return response
+
+    monkeypatch.setattr(Transport, "open", open_and_cut)
+    quantize(source, tmp_path / "out", "W8A16", client=Client(quantd.url), check=False, progress=False)
+    assert ranges[0] is None and None not in ranges[1:] and len(set(ranges)) == 3
+    assert (tmp_path / "out/model.safetensors").read_bytes() == (expected / "model.safetensors").read_bytes()
 
 
 def shown_commands(page):

@@ -11,7 +11,7 @@ import time
 import uuid
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import Any, TypeVar
@@ -132,21 +132,6 @@ def read_all(response: urllib3.BaseHTTPResponse) -> bytes:
     return response.data
 
 
-def save_as(path: Path) -> Callable[[urllib3.BaseHTTPResponse], None]:
-    """A function that streams a reply into `path`. An existing file is replaced only once the whole reply has come."""
-
-    def save(response: urllib3.BaseHTTPResponse) -> None:
-        partial = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial")
-        try:
-            with partial.open("wb") as file:
-                file.writelines(response.stream(_PIECE_BYTES))
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-
-    return save
-
-
 @dataclass(frozen=True)
 class Request:
     method: str
@@ -157,6 +142,39 @@ class Request:
     accept: str = "*/*"
     is_long: bool = False  # Whether /calls lists it, so that it is waited for while it makes progress.
     stop: threading.Event | None = None  # Setting it gives a long call up, with CancelledError.
+    headers: Mapping[str, str] = field(default_factory=dict)
+
+
+class Retries:
+    """The pauses between the attempts at one call, which end `seconds` after its first failure."""
+
+    def __init__(self, url: str, seconds: float, stop: threading.Event | None):
+        self._url, self._seconds, self._stop = url, seconds, stop
+        self._deadline: float | None = None
+        self._pause = _FIRST_PAUSE
+
+    @property
+    def has_failed(self) -> bool:
+        return self._deadline is not None
+
+    def pause(self, failure: Error | Unreachable, asked: float = 0) -> None:
+        """Waits for at least the `asked` seconds, or raises `failure` if there is no time for another attempt."""
+        if self._stop and self._stop.is_set():
+            raise CancelledError
+        level = logging.INFO if self.has_failed else logging.WARNING
+        self._deadline = self._deadline or time.monotonic() + self._seconds
+        left = self._deadline - time.monotonic()
+        if left <= max(asked, 0):
+            raise failure from None
+        _log.log(level, "%s; trying again for %.0f s", failure, left)
+        time.sleep(min(max(asked, 0) + _jitter.uniform(self._pause / 2, self._pause), left))
+        self._pause = min(self._pause * 2, _LONGEST_PAUSE)
+
+    def pause_after_loss(self, cause: Exception) -> None:
+        failure = _unreachable(self._url, cause)
+        if "CERTIFICATE_VERIFY_FAILED" in str(cause):
+            raise failure from cause
+        self.pause(failure)
 
 
 class Transport:
@@ -208,7 +226,7 @@ class Transport:
     def _open(self, request: Request, pool: urllib3.HTTPConnectionPool) -> urllib3.BaseHTTPResponse:
         query = {name: query_text(value) for name, value in request.query.items() if value is not None}
         target = self._prefix + request.path + ("?" + urlencode(query, quote_via=quote) if query else "")
-        headers = {"Accept": request.accept}
+        headers = {"Accept": request.accept, **request.headers}
         if self._token:
             headers["Authorization"] = f"Bearer {self._token}"
         if request.key is not None:
@@ -236,38 +254,36 @@ class Transport:
         finally:
             current_watch.reset(before)
 
+    def open(self, request: Request, retries: Retries) -> urllib3.BaseHTTPResponse:
+        """Sends `request` until it succeeds. Returns the reply with its body unread, for the caller to close."""
+        while True:
+            try:
+                response = self._open(request, self._pool())
+                # A retried DELETE gets 404 if an earlier attempt succeeded but its reply was lost.
+                deleted = request.method == "DELETE" and response.status == 404 and retries.has_failed
+                if 200 <= response.status < 300 or deleted:
+                    return response
+                with response:
+                    refusal = _refusal(response)
+            except urllib3.exceptions.HTTPError as cause:
+                retries.pause_after_loss(cause)
+                continue
+            if refusal.status not in _BUSY_OR_DOWN:
+                raise refusal
+            retries.pause(refusal, _retry_after(response))
+
+    def retries(self, request: Request) -> Retries:
+        return Retries(self.url, self._retry_seconds, request.stop)
+
     def send(self, request: Request, read: Callable[[urllib3.BaseHTTPResponse], T]) -> T:
         """Sends `request`, retrying for up to `retry_seconds`. Returns what `read` makes of the successful reply."""
-        deadline = None
-        pause = _FIRST_PAUSE
+        retries = self.retries(request)
         while True:
-            failure: Error | Unreachable
-            asked = 0.0
             try:
-                with self._open(request, self._pool()) as response:
-                    # A retried DELETE gets 404 if an earlier attempt succeeded but its reply was lost.
-                    deleted = request.method == "DELETE" and response.status == 404 and deadline is not None
-                    if 200 <= response.status < 300 or deleted:
-                        return read(response)
-                    failure, asked = _refusal(response), _retry_after(response)
-                if failure.status not in _BUSY_OR_DOWN:
-                    raise failure
+                with self.open(request, retries) as response:
+                    return read(response)
             except urllib3.exceptions.HTTPError as cause:
-                failure = _unreachable(self.url, cause)
-                if "CERTIFICATE_VERIFY_FAILED" in str(cause):
-                    raise failure from cause
-
-            if request.stop and request.stop.is_set():
-                raise CancelledError
-            is_first = deadline is None
-            deadline = deadline or time.monotonic() + self._retry_seconds
-            left = deadline - time.monotonic()
-            if left <= max(asked, 0):
-                raise failure
-            wait = min(max(asked, 0) + _jitter.uniform(pause / 2, pause), left)
-            _log.log(logging.WARNING if is_first else logging.INFO, "%s; trying again for %.0f s", failure, left)
-            time.sleep(wait)
-            pause = min(pause * 2, _LONGEST_PAUSE)
+                retries.pause_after_loss(cause)
 
     def read(self, path: str, **query: Any) -> Any:
         """The JSON of a GET."""

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from . import _moments, _state, _tensors
-from ._http import Error, Request, read_all, save_as, segment
+from ._download import Download, download, save_as
+from ._http import Error, Request, T, segment
 from ._types import (
     Calibration,
     Floats,
@@ -173,11 +174,14 @@ class Session:
 
     def export(self, to: str, /, **options: Any) -> bytes:
         """The file for `to`: onnxruntime, tensorrt, pytorch_quantization, compressed-tensors or state."""
-        return self._transport.send(Request("GET", self._path("export"), {"to": to, **options}), read_all)
+        return self._download_export(to, options, Download.read)
 
     def export_file(self, to: str, path: str | os.PathLike[str], /, **options: Any) -> None:
         """As `export`, streamed into `path`."""
-        self._transport.send(Request("GET", self._path("export"), {"to": to, **options}), save_as(Path(path)))
+        self._download_export(to, options, save_as(Path(path)))
+
+    def _download_export(self, to: str, options: Mapping[str, Any], read: Callable[[Download], T]) -> T:
+        return download(self._transport, Request("GET", self._path("export"), {"to": to, **options}), read)
 
     # Weights
 

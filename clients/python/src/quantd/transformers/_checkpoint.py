@@ -23,7 +23,7 @@ _DTYPE_NAMES = {dtype: name for name, dtype in str_to_torch_dtype.items()}
 
 
 class _Readable(Protocol):
-    """A file, or the body of a reply."""
+    """A file, or a download."""
 
     def read(self, size: int, /) -> bytes: ...
 

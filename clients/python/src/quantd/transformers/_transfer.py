@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import urllib3
 from tqdm.auto import tqdm
 
 from .._client import Client, temporary_session
-from .._http import Error, Request, Stream
+from .._download import Download
+from .._http import Error, Stream
 from .._session import Session
 from ._checkpoint import Entry, encode_header, read_header, read_pieces
 from ._conv1d import transpose_entries
@@ -168,7 +168,7 @@ def write_weights(session: Session, plan: Plan, folder: Path, progress: bool) ->
                 with_nan.add(weight.name)
             yield piece
 
-    def write(response: urllib3.BaseHTTPResponse) -> Written:
+    def write(response: Download) -> Written:
         exported = read_header(response)
         entries = exported | {weight.name: weight.tensor for weight in plan.kept}
         contents = _restack(plan, entries)
@@ -200,5 +200,4 @@ def write_weights(session: Session, plan: Plan, folder: Path, progress: bool) ->
             list(copies)
         return Written(entries, sum(file.stat().st_size for file in shards.files), with_nan)
 
-    query = {"to": "compressed-tensors", **export_options(plan)}
-    return session._transport.send(Request("GET", session._path("export"), query), write)
+    return session._download_export("compressed-tensors", export_options(plan), write)
