@@ -39,7 +39,7 @@ checked-build: test-tools
 
 test-release: checked-build
 	ctest --test-dir build --output-on-failure --no-tests=error
-	$(PYTEST) tests/e2e tests/conformance tests/compatibility tests/abi tests/client tests/docs tests/openapi
+	$(PYTEST) tests/e2e tests/conformance tests/compatibility tests/abi tests/client tests/docs tests/openapi tests/robustness
 
 test-address: test-tools
 	cmake -S . -B build-asan --log-level=WARNING $(CHECKED) -DQUANTD_SANITIZE=address
