@@ -221,6 +221,17 @@ def test_a_cut_download_is_resumed(folders, quantd, monkeypatch, tmp_path):
     assert (tmp_path / "out/model.safetensors").read_bytes() == (expected / "model.safetensors").read_bytes()
 
 
+def test_a_scoped_token_is_told_the_way_out(call, folders, start_daemon, tmp_path_factory):
+    tokens = tmp_path_factory.mktemp("tokens") / "tokens"
+    tokens.write_text("secret sessions=team-*\n")
+    url, source = start_daemon("--token-file", str(tokens)).url, folders("causal")[0]
+    os.environ["QUANTD_TOKEN"] = "secret"
+    arguments = ["quantize", source, "out", "--url", url, "--no-progress", "--no-check"]
+    assert_fails(call(*arguments), "set QUANTD_SESSION_PREFIX=team-")
+    os.environ["QUANTD_SESSION_PREFIX"] = "team-"
+    assert call(*arguments)[0] == 0
+
+
 def shown_commands(page):
     lines = "".join(blocks(page, "sh")).splitlines()
     return [shlex.split(line)[1:] for line in lines if line.startswith("quantd-model ")]

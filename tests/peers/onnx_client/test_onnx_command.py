@@ -80,3 +80,16 @@ def test_labels_are_not_taken_for_inputs(call, source):
 def test_an_existing_file_is_not_replaced(call, source, output):
     output.write_bytes(perceptron(source).read_bytes())
     assert "exists; name a new file" in call("--data=data.npz")[2] and output.read_bytes() == source.read_bytes()
+
+
+def test_a_scoped_token_is_told_the_way_out(call, source, output, start_daemon, tmp_path_factory, monkeypatch):
+    tokens = tmp_path_factory.mktemp("tokens") / "tokens"
+    tokens.write_text("secret sessions=team-*\n")
+    options = ["--data=data.npz", f"--url={start_daemon('--token-file', str(tokens)).url}", "--session=team-kept"]
+    monkeypatch.setenv("QUANTD_TOKEN", "secret")
+    perceptron(source)
+    np.savez("data.npz", x=SAMPLES)
+    status, _, err = call(*options)
+    assert status == 1 and "set QUANTD_SESSION_PREFIX=team-" in err
+    monkeypatch.setenv("QUANTD_SESSION_PREFIX", "team-")
+    assert call(*options)[0] == 0 and output.exists()

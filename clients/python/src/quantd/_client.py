@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -24,8 +25,11 @@ class Client:
 
     `url` and `token` default to $QUANTD_URL and $QUANTD_TOKEN. `timeout` is the seconds to wait for a reply, or for
     a solve to make progress. A call that finds the daemon down or busy is repeated for `retry_seconds`. `ca_file` holds
-    the certificates to trust.
+    the certificates to trust. Each session id that the client makes up begins with `session_prefix`, which defaults to
+    $QUANTD_SESSION_PREFIX.
     """
+
+    _session_prefix = ""  # For a client that an earlier release pickled.
 
     def __init__(
         self,
@@ -35,7 +39,9 @@ class Client:
         timeout: float = 300,
         retry_seconds: float = 30,
         ca_file: str | os.PathLike[str] | None = None,
+        session_prefix: str | None = None,
     ):
+        self._session_prefix = os.environ.get("QUANTD_SESSION_PREFIX", "") if session_prefix is None else session_prefix
         self._transport = Transport(
             url or os.environ.get("QUANTD_URL") or "http://127.0.0.1:8080",
             os.environ.get("QUANTD_TOKEN") if token is None else token,
@@ -106,9 +112,26 @@ class Client:
         By default a session with an `id` never expires. With no `id`, it gets a random one and expires after a day.
         """
         if id is None:
-            id, ttl_seconds = uuid.uuid4().hex, _DAY if ttl_seconds is None else ttl_seconds
+            return self._create_own_session(uuid.uuid4().hex, _DAY if ttl_seconds is None else ttl_seconds)
         self._transport.write("POST", "/sessions", {"session": id, "ttl_seconds": ttl_seconds})
         return Session(self, id)
+
+    def _create_own_session(self, name: str, ttl_seconds: int) -> Session:
+        """Makes a session whose name the user did not choose, and so cannot change to suit a token."""
+        try:
+            return self.create_session(self._session_prefix + name, ttl_seconds=ttl_seconds)
+        except Error as error:
+            _, is_scope, globs = error.detail.partition("a session that matches ")
+            if error.status != 403 or not is_scope:
+                raise
+            prefixes = [glob[:-1] for glob in globs.split(",") if re.fullmatch(r"[^*?\[\\]+\*", glob)]
+            way_out = (
+                f"set QUANTD_SESSION_PREFIX={prefixes[0]}"
+                if prefixes
+                else "use a token with a glob such as sessions=team-*, and set QUANTD_SESSION_PREFIX=team-"
+            )
+            detail = f"the client needs a session of its own, and this token reaches only {globs}; {way_out}"
+            raise Error(error.status, error.code, detail, error.request_id) from None
 
     def sessions(self) -> Iterator[Session]:
         """Every session, fetched a page at a time."""

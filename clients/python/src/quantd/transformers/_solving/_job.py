@@ -70,12 +70,8 @@ class Job:
         # its own way, they would wait for each other in vain. In one session, they are refused.
         launch = [os.environ.get(name) for name in ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")]
         work = [model, is_file and data, self.plan.recipe, self.plan.ignore, os.fspath(output)]
-        session = client.session(f"quantd-model-{digest([repr([launch, work, self.ranks.count]).encode()])}")
-        try:
-            client.create_session(session.id, ttl_seconds=SESSION_SECONDS)
-        except Error as error:
-            if error.status != 409:
-                raise
+        name = f"quantd-model-{digest([repr([launch, work, self.ranks.count]).encode()])}"
+        session = client._create_own_session(name, SESSION_SECONDS)
         ledger = self._run(session, model, data)
         if self.ranks.rank > 0:
             ledger.leave()
