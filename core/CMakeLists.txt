@@ -14,3 +14,8 @@ file(GLOB solver_sources CONFIGURE_DEPENDS solver/*.c)
 add_library(quantd_solver STATIC ${solver_sources})
 set_target_properties(quantd_solver PROPERTIES POSITION_INDEPENDENT_CODE ON)
 target_link_libraries(quantd_solver PUBLIC quantd_core PRIVATE PkgConfig::OPENBLAS)
+
+# As in the kernel tables, this lets gcc vectorize loops that choose between two values. These run for every trial of a
+# search for scales.
+set_source_files_properties(schemes/scale.c weights/clip_estimate.c solver/scale_search.c
+                            PROPERTIES COMPILE_OPTIONS -fno-trapping-math)

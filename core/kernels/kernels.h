@@ -74,6 +74,10 @@ struct qd_kernels {
      * core/plan.h. That error is not yet multiplied by the square of the scale. Of the plan's arrays it reads only
      * `factor`, to multiply by, and `after`. */
     void (*weighted_errors)(const qd_plan *plan, size_t rows, const float *x, const float *importance, float *errors);
+    /* The same for groups that are rows of `length`, a multiple of QD_SHORT_ROW, and with no importance. Sets errors[i]
+     * for row rows[i]. Each QD_SHORT_ROW elements add one term to each of some partial sums. */
+    void (*row_errors)(const qd_plan *plan, size_t count, const uint32_t *rows, size_t length, const float *x,
+                       float *errors);
 
     /* These convert `n` codes of 2 or 4 bits between one to a byte and packed. The first code is in a byte's lowest
      * bits, and the unused bits of the last byte are written as 0. */

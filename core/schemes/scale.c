@@ -9,26 +9,20 @@
  * code 0. Such a group is called dead. */
 #define DEAD_AMAX 0x1p-24F
 
-static inline float lesser(float a, float b)
-{
-    return a < b ? a : b;
-}
-
-static inline float greater(float a, float b)
-{
-    return a > b ? a : b;
-}
-
 static qd_status check_overflow(size_t groups, const float *values, const char *remedy, qd_error *err)
 {
-    for (size_t group = 0; group < groups; group++) {
-        if (isfinite(values[group]))
-            continue;
-        if (groups == 1)
-            return qd_fail(err, QD_NOT_FINITE, "scale", "%s", remedy);
-        return qd_fail(err, QD_NOT_FINITE, "scale", "in group %zu, %s", group, remedy);
-    }
-    return QD_OK;
+    /* A loop with no early exit can be vectorized. */
+    int has_overflowed = 0;
+    for (size_t group = 0; group < groups; group++)
+        has_overflowed |= !isfinite(values[group]);
+    if (!has_overflowed)
+        return QD_OK;
+    if (groups == 1)
+        return qd_fail(err, QD_NOT_FINITE, "scale", "%s", remedy);
+    size_t first = 0;
+    while (isfinite(values[first]))
+        first++;
+    return qd_fail(err, QD_NOT_FINITE, "scale", "in group %zu, %s", first, remedy);
 }
 
 /* pytorch_quantization works from amax: it multiplies by highest code / amax, and divides by the same on the way
@@ -96,7 +90,7 @@ qd_status qd_scaling_from_scale(qd_arena *arena, const qd_quant_format *format, 
 static inline float usable_scale(bool pytorch, float scale)
 {
     if (pytorch)
-        return greater(scale, FLT_EPSILON);
+        return qd_greater(scale, FLT_EPSILON);
     return scale == 0 ? 1 : scale;
 }
 
@@ -116,14 +110,14 @@ static qd_status derive_affine(const qd_quant_format *format, size_t groups, con
     const bool pytorch = format->scheme.convention == QD_PYTORCH;
     for (size_t group = 0; group < groups; group++)
         scale[group] =
-            usable_scale(pytorch, (greater(max[group], 0) - lesser(min[group], 0)) / (codes.high - codes.low));
+            usable_scale(pytorch, (qd_greater(max[group], 0) - qd_lesser(min[group], 0)) / (codes.high - codes.low));
     QD_TRY(
         check_overflow(groups, scale, "max - min overflows float32; use a narrower range, or a symmetric scheme", err));
     QD_TRY(narrow_scales(format->scale_element, groups, scale, err));
     for (size_t group = 0; group < groups; group++) {
-        const float steps = lesser(min[group], 0) / scale[group];
-        const float zero = codes.low - (pytorch ? rintf(steps) : steps);
-        zero_point[group] = rintf(greater(lesser(zero, codes.high), codes.low)) + 0.0F; /* Adding 0 turns -0 into +0. */
+        const float steps = qd_lesser(min[group], 0) / scale[group];
+        const float zero = codes.low - (pytorch ? qd_round_small(steps) : steps);
+        zero_point[group] = qd_nearest_code(&codes, zero);
     }
     return QD_OK;
 }
@@ -179,7 +173,7 @@ qd_status qd_scaling_for_format(qd_arena *arena, const qd_quant_format *format, 
     }
     float *amax = scale;
     for (size_t group = 0; group < groups; group++)
-        amax[group] = greater(greater(-min[group], max[group]), 0);
+        amax[group] = qd_greater(qd_greater(-min[group], max[group]), 0);
     if (qd_is_block_convention(scheme->convention))
         return qd_scaling_from_magnitudes(arena, format, groups, amax, out, err);
     if (scheme->convention == QD_PYTORCH_QUANTIZATION && format->scale_element == QD_F32)

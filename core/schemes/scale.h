@@ -8,6 +8,29 @@
 
 #include "core/schemes/quant_format.h"
 
+/* Unlike fminf, fmaxf and rintf, these three are vectorized without instructions that some x86-64 CPU lacks. */
+static inline float qd_lesser(float a, float b)
+{
+    return a < b ? a : b;
+}
+
+static inline float qd_greater(float a, float b)
+{
+    return a > b ? a : b;
+}
+
+/* Rounds a value whose magnitude is below 2^22 to an integer, with ties to even. It never gives -0. */
+static inline float qd_round_small(float value)
+{
+    return (value + 0x1.8p23F) - 0x1.8p23F;
+}
+
+/* The code of an integer dtype that is nearest to `value`. */
+static inline float qd_nearest_code(const qd_plan *codes, float value)
+{
+    return qd_round_small(qd_greater(qd_lesser(value, codes->high), codes->low));
+}
+
 /* Rounds a positive scale to a value of `element`, or to infinity if it is too large. It rounds to nearest, but upwards
  * among that type's subnormal numbers. Those are so far apart that rounding down could clip half of a group's range, or
  * give a scale of 0. */

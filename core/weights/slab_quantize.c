@@ -7,16 +7,15 @@
 #include "core/kernels/kernels.h"
 #include "core/schemes/extremes.h"
 #include "core/schemes/scale.h"
+#include "core/weights/clip_estimate.h"
 
-/* The search for the least squared error has two rounds. The first multiplies a group's range by each coarse ratio. The
- * second multiplies the best coarse ratio by each fine one, but never goes above 1. On Gaussian groups of 128 this
- * comes within 0.1 dB of trying 200 ratios, at 2, 4 and 8 bits. */
-static const float coarse_ratios[] = {1, .95F, .9F, .85F, .8F, .75F, .68F, .6F, .5F, .4F, .3F, .2F, .1F};
-static const float fine_ratios[] = {.93F, .96F, .975F, .99F, 1.01F, 1.025F, 1.04F, 1.07F};
-
-/* A ratio replaces the best so far only if its error is below this share of the best error. A smaller gain could be
- * mere rounding in the sums. */
-static const double clear_win = 1 - 0x1p-20;
+/* The slab that is being worked on. The context's arena is freed when the slab is done. */
+typedef struct slab_work {
+    qd_context context;
+    size_t index;
+    qd_tensor tensor;
+    qd_layout layout;
+} slab_work;
 
 typedef struct set_work {
     const qd_context *context; /* Its arena is freed when the set is done. */
@@ -27,6 +26,7 @@ typedef struct set_work {
     qd_shape group_shape;
     qd_extremes extremes;
     qd_report *report;
+    const slab_work *gathered; /* If not NULL, the work is on these few of the set's groups alone. */
 
     /* The state of the search. `best_ratios` and `least_errors` have one item for each group, and `trials` are the
      * ratios of this round. */
@@ -37,18 +37,12 @@ typedef struct set_work {
     double *errors; /* [trial_count, groups] */
 } set_work;
 
-/* The slab that is being worked on. The context's arena is freed when the slab is done. */
-typedef struct slab_work {
-    qd_context context;
-    size_t index;
-    qd_tensor tensor;
-    qd_layout layout;
-} slab_work;
-
 typedef qd_status (*slab_step)(set_work *work, const slab_work *slab, qd_error *err);
 
 static qd_status for_each_slab(set_work *work, slab_step step, qd_error *err)
 {
+    if (work->gathered)
+        return step(work, work->gathered, err);
     const qd_slab_job *job = work->job;
     const size_t size = qd_tiling_set_size(job->tiling, work->set);
     for (size_t member = 0; member < size; member++) {
@@ -184,7 +178,7 @@ static qd_status keep_best_trials(set_work *work, const float *trials, size_t co
         float best = work->best_ratios[group];
         for (size_t trial = 0; trial < count; trial++) {
             const double error = work->errors[trial * work->groups + group];
-            if (error < work->least_errors[group] * clear_win) {
+            if (error < work->least_errors[group] * QD_CLEAR_WIN) {
                 work->least_errors[group] = error;
                 best = trial_ratio(work, trial, group);
             }
@@ -194,20 +188,69 @@ static qd_status keep_best_trials(set_work *work, const float *trials, size_t co
     return QD_OK;
 }
 
-static qd_status shrink_extremes(set_work *work, qd_error *err)
+/* Sets `best_ratios`. This defines them: an estimate stands only where it is sure to agree. */
+static qd_status search_exactly(set_work *work, qd_error *err)
 {
-    _Static_assert(QD_COUNT(fine_ratios) <= QD_COUNT(coarse_ratios), "both rounds use the same room");
+    _Static_assert(QD_COUNT(qd_fine_ratios) <= QD_COUNT(qd_coarse_ratios), "both rounds use the same room");
     qd_arena *arena = work->context->arena;
     work->best_ratios = QD_TRY_NEW(qd_arena_alloc(arena, work->groups, sizeof(*work->best_ratios), err));
     work->least_errors = QD_TRY_NEW(qd_arena_alloc(arena, work->groups, sizeof(*work->least_errors), err));
     work->errors =
-        QD_TRY_NEW(qd_arena_alloc(arena, work->groups * QD_COUNT(coarse_ratios), sizeof(*work->errors), err));
+        QD_TRY_NEW(qd_arena_alloc(arena, work->groups * QD_COUNT(qd_coarse_ratios), sizeof(*work->errors), err));
     for (size_t group = 0; group < work->groups; group++) {
         work->best_ratios[group] = 1;
         work->least_errors[group] = INFINITY;
     }
-    QD_TRY(keep_best_trials(work, coarse_ratios, QD_COUNT(coarse_ratios), err));
-    QD_TRY(keep_best_trials(work, fine_ratios, QD_COUNT(fine_ratios), err));
+    QD_TRY(keep_best_trials(work, qd_coarse_ratios, QD_COUNT(qd_coarse_ratios), err));
+    return keep_best_trials(work, qd_fine_ratios, QD_COUNT(qd_fine_ratios), err);
+}
+
+/* Copies the `count` groups whose ratio is still 0 into a matrix with a row for each, and searches that. */
+static qd_status settle_close_calls(const set_work *work, const slab_work *slab, const float *x, size_t count,
+                                    qd_error *err)
+{
+    qd_arena *arena = slab->context.arena;
+    const size_t length = qd_layout_row_length(&slab->layout);
+    slab_work gathered = {.context = slab->context};
+    set_work few = {.context = &slab->context, .job = work->job, .groups = count, .gathered = &gathered};
+    float *rows = QD_TRY_NEW(qd_tensor_new(arena, QD_F32, &(qd_shape){2, {count, length}}, &gathered.tensor, err));
+    QD_TRY(qd_layout_init(&gathered.tensor.shape, 1, &(int){0}, 0, &gathered.layout, err));
+    QD_TRY(qd_extremes_init(arena, count, false, &few.extremes, err));
+    for (size_t group = 0, row = 0; group < work->groups; group++) {
+        if (work->best_ratios[group] != 0)
+            continue;
+        memcpy(rows + row * length, x + group * length, length * sizeof *x);
+        few.extremes.min[row] = work->extremes.min[group];
+        few.extremes.max[row++] = work->extremes.max[group];
+    }
+    QD_TRY(search_exactly(&few, err));
+    for (size_t group = 0, row = 0; group < work->groups; group++)
+        if (work->best_ratios[group] == 0)
+            work->best_ratios[group] = few.best_ratios[row++];
+    return QD_OK;
+}
+
+/* Sets `best_ratios`, for a set of one slab. */
+static qd_status search_by_estimates(set_work *work, const slab_work *slab, qd_error *err)
+{
+    qd_tensor x;
+    QD_TRY(qd_tensor_to_floats(&slab->context, &slab->tensor, &x, err));
+    work->best_ratios = QD_TRY_NEW(qd_arena_alloc(work->context->arena, work->groups, sizeof(float), err));
+    QD_TRY(qd_estimate_ratios(&slab->context, work->job->format, &slab->layout, x.data, &work->extremes,
+                              work->best_ratios, err));
+    size_t close_calls = 0;
+    for (size_t group = 0; group < work->groups; group++)
+        close_calls += work->best_ratios[group] == 0;
+    return close_calls > 0 ? settle_close_calls(work, slab, x.data, close_calls, err) : QD_OK;
+}
+
+static qd_status shrink_extremes(set_work *work, const qd_layout *layout, qd_error *err)
+{
+    const qd_slab_job *job = work->job;
+    if (qd_tiling_set_size(job->tiling, work->set) == 1 && qd_can_estimate_ratios(job->format, layout, &work->extremes))
+        QD_TRY(for_each_slab(work, search_by_estimates, err));
+    else
+        QD_TRY(search_exactly(work, err));
     for (size_t group = 0; group < work->groups; group++) {
         work->extremes.min[group] *= work->best_ratios[group];
         work->extremes.max[group] *= work->best_ratios[group];
@@ -248,6 +291,6 @@ qd_status qd_quantize_slab_set(const qd_context *context, const qd_slab_job *job
     QD_TRY(qd_extremes_init(scratch, work.groups, false, &work.extremes, err));
     QD_TRY(for_each_slab(&work, extend_extremes, err));
     if (job->method == QD_CLIP_MSE)
-        QD_TRY(shrink_extremes(&work, err));
+        QD_TRY(shrink_extremes(&work, &layout, err));
     return for_each_slab(&work, write_codes, err);
 }

@@ -20,7 +20,7 @@ typedef struct qd_slab_job {
     qd_element element;
     qd_clip_method method;
     /* Points `elements` at a slab's elements, which must stay valid until the next call. Each slab is read twice, or
-     * four times with QD_CLIP_MSE. */
+     * up to four times with QD_CLIP_MSE. */
     qd_status (*read)(void *state, size_t slab, const void **elements, qd_error *err);
     /* Receives each slab's codes, not packed, with the set's scales. They are valid only during the call. */
     qd_status (*write)(void *state, size_t slab, const qd_quantized *quantized, qd_error *err);

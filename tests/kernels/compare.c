@@ -180,21 +180,42 @@ static uint64_t run_measure(const qd_kernels *kernels, const test_case *c, void 
     return 1;
 }
 
-static uint64_t run_weighted_errors(const qd_kernels *kernels, const test_case *c, void *out)
+/* A plan for the kernels that search among scales, with QD_SHORT_ROW groups. */
+static qd_plan search_plan(const test_case *c, float *factor, float *after)
 {
-    const size_t rows = c->n / QD_SHORT_ROW;
-    if (rows == 0 || !qd_kernels_scalar.all_finite(c->n, c->x) || !qd_kernels_scalar.all_finite(c->n, c->g))
-        return 0;
-    float factor[QD_SHORT_ROW], after[QD_SHORT_ROW], *errors = out;
     qd_plan plan = {.factor = factor, .after = after, .low = c->plan.low, .high = c->plan.high, .codes = c->plan.codes};
     plan.rounding = c->plan.rounding == QD_ROUND_TO_FORMAT ? QD_ROUND_TO_FORMAT : QD_ROUND_EVEN;
     for (size_t group = 0; group < QD_SHORT_ROW; group++) {
         factor[group] = (group % 2 ? -1.0F : 1.0F) / c->plan.factor[group % c->groups];
         after[group] = plan.rounding == QD_ROUND_EVEN ? (float)(group % 3) : 0;
     }
+    return plan;
+}
+
+static uint64_t run_weighted_errors(const qd_kernels *kernels, const test_case *c, void *out)
+{
+    const size_t rows = c->n / QD_SHORT_ROW;
+    if (rows == 0 || !qd_kernels_scalar.all_finite(c->n, c->x) || !qd_kernels_scalar.all_finite(c->n, c->g))
+        return 0;
+    float factor[QD_SHORT_ROW], after[QD_SHORT_ROW], *errors = out;
+    const qd_plan plan = search_plan(c, factor, after);
     kernels->weighted_errors(&plan, rows, c->x, c->g, errors);
     for (size_t group = 0; group < QD_SHORT_ROW; group++)
         errors[group] = isnan(errors[group]) ? NAN : errors[group];
+    return 1;
+}
+
+static uint64_t run_row_errors(const qd_kernels *kernels, const test_case *c, void *out)
+{
+    const uint32_t rows[] = {2, 0};
+    const size_t length = c->n / 3 / QD_SHORT_ROW * QD_SHORT_ROW;
+    if (length == 0 || !qd_kernels_scalar.all_finite(c->n, c->x))
+        return 0;
+    float factor[QD_SHORT_ROW], after[QD_SHORT_ROW], *errors = out;
+    const qd_plan plan = search_plan(c, factor, after);
+    kernels->row_errors(&plan, QD_COUNT(rows), rows, length, c->x, errors);
+    for (size_t i = 0; i < QD_COUNT(rows); i++)
+        errors[i] = isnan(errors[i]) ? NAN : errors[i];
     return 1;
 }
 
@@ -275,6 +296,7 @@ static const struct {
     {"gradient, outside", run_outside},
     {"measure", run_measure},
     {"weighted_errors", run_weighted_errors},
+    {"row_errors", run_row_errors},
     {"pack", run_pack},
     {"unpack", run_unpack},
     {"binarize", run_binarize},

@@ -141,17 +141,39 @@ bool qd_scalar_fake_quantize(const qd_plan *plan, const qd_patch *patch, const f
     return true;
 }
 
+/* The square of the distance from `x`, once it is scaled, to its code. */
+static inline float squared_error(const qd_plan *plan, size_t group, float x)
+{
+    const float low = plan->low - plan->after[group], high = plan->high - plan->after[group];
+    const float v = x * plan->factor[group];
+    const float error = v - (plan->rounding == QD_ROUND_TO_FORMAT ? code_of(plan, v) : clamp(rintf(v), low, high));
+    return error * error;
+}
+
 void qd_scalar_weighted_errors(const qd_plan *plan, size_t rows, const float *x, const float *importance, float *errors)
 {
     for (size_t group = 0; group < QD_SHORT_ROW; group++) {
-        const float low = plan->low - plan->after[group], high = plan->high - plan->after[group];
         errors[group] = 0;
-        for (size_t row = 0; row < rows; row++) {
-            const float v = x[row * QD_SHORT_ROW + group] * plan->factor[group];
-            const float error =
-                v - (plan->rounding == QD_ROUND_TO_FORMAT ? code_of(plan, v) : clamp(rintf(v), low, high));
-            errors[group] += importance[row] * (error * error);
-        }
+        for (size_t row = 0; row < rows; row++)
+            errors[group] += importance[row] * squared_error(plan, group, x[row * QD_SHORT_ROW + group]);
+    }
+}
+
+/* The order of the sums is one that vectors of any width can follow. */
+void qd_scalar_row_errors(const qd_plan *plan, size_t count, const uint32_t *rows, size_t length, const float *x,
+                          float *errors)
+{
+    for (size_t i = 0; i < count; i++) {
+        const float *row = x + rows[i] * length;
+        float sums[QD_HALF_ROW] = {0};
+        for (const float *block = row; block < row + length; block += QD_SHORT_ROW)
+            for (size_t lane = 0; lane < QD_HALF_ROW; lane++)
+                sums[lane] +=
+                    squared_error(plan, rows[i], block[lane]) + squared_error(plan, rows[i], block[QD_HALF_ROW + lane]);
+        for (size_t half = QD_HALF_ROW / 2; half > 0; half /= 2)
+            for (size_t lane = 0; lane < half; lane++)
+                sums[lane] += sums[half + lane];
+        errors[i] = sums[0];
     }
 }
 

@@ -25,6 +25,8 @@ bool qd_scalar_dequantize(const qd_plan *plan, const qd_patch *patch, const void
 bool qd_scalar_fake_quantize(const qd_plan *plan, const qd_patch *patch, const float *x, float *y, uint64_t *clipped);
 void qd_scalar_weighted_errors(const qd_plan *plan, size_t rows, const float *x, const float *importance,
                                float *errors);
+void qd_scalar_row_errors(const qd_plan *plan, size_t count, const uint32_t *rows, size_t length, const float *x,
+                          float *errors);
 bool qd_scalar_gradient(const qd_plan *plan, const qd_patch *patch, const qd_gradient_arrays *arrays);
 
 /* `measure` adds element i to partial sum i % QD_SUM_LANES, and then adds the partial sums in order. Vector kernels

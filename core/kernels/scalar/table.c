@@ -15,6 +15,7 @@ const qd_kernels qd_kernels_scalar = {
     .gradient = qd_scalar_gradient,
     .measure = qd_scalar_measure,
     .weighted_errors = qd_scalar_weighted_errors,
+    .row_errors = qd_scalar_row_errors,
     .pack = qd_scalar_pack,
     .unpack = qd_scalar_unpack,
     .binarize = qd_scalar_binarize,

@@ -236,11 +236,11 @@ static void measure(size_t n, const float *x, const float *y, qd_report *report)
     }
 #pragma GCC unroll 16
     for (size_t lane = 0; lane < QD_SUM_LANES; lane++) {
-        const double error = sums.max_abs[lane % DOUBLE_LANES];
         report->signal += sums.signal[lane / DOUBLE_LANES][lane % DOUBLE_LANES];
         report->noise += sums.noise[lane / DOUBLE_LANES][lane % DOUBLE_LANES];
-        report->max_abs = error > report->max_abs ? error : report->max_abs;
     }
+    UNROLLED (lane, DOUBLE_LANES)
+        report->max_abs = sums.max_abs[lane] > report->max_abs ? sums.max_abs[lane] : report->max_abs;
 }
 
 /* Finds the index of the counter for each value of a block, and counts the zeros. After a ReLU half the values are

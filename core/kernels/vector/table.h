@@ -13,8 +13,8 @@
         .range_skipping = range_skipping, .magnitudes = magnitudes, .block_scales = qd_block_scales_loop,              \
         .block_factors = qd_block_factors_loop, .quantize = (own_quantize), .dequantize = dequantize,                  \
         .fake_quantize = fake_quantize, .gradient = gradient, .measure = measure, .weighted_errors = weighted_errors,  \
-        .pack = pack, .unpack = unpack, .binarize = binarize, .tiers = tiers, .tier_sums = tier_sums,                  \
-        .count_buckets = count_buckets, .matmul = (own_matmul)                                                         \
+        .row_errors = row_errors, .pack = pack, .unpack = unpack, .binarize = binarize, .tiers = tiers,                \
+        .tier_sums = tier_sums, .count_buckets = count_buckets, .matmul = (own_matmul)                                 \
     }
 
 #endif

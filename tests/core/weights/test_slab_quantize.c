@@ -2,6 +2,7 @@
 #include <float.h>
 
 #include "core/schemes/scheme.h"
+#include "core/weights/clip_estimate.h"
 #include "core/weights/slab_quantize.h"
 #include "tests/support/random.h"
 
@@ -19,10 +20,12 @@ typedef struct assembly {
 
 static qd_error err;
 static qd_arena *arena;
+static const qd_kernels *kernels;
 
 static void set_up(void)
 {
     arena = qd_arena_new(NULL, &err);
+    kernels = qd_kernels_best();
 }
 
 static void tear_down(void)
@@ -58,8 +61,7 @@ static qd_status write_slab(void *state, size_t index, const qd_quantized *quant
 static qd_status assemble(const qd_tensor *input, const qd_scheme *scheme, qd_clip_method method, size_t limit,
                           assembly *out)
 {
-    *out = (assembly){
-        {qd_kernels_best(), arena, NULL}, *input, .scales = {.arena = arena}, .zero_points = {.arena = arena}};
+    *out = (assembly){{kernels, arena, NULL}, *input, .scales = {.arena = arena}, .zero_points = {.arena = arena}};
     out->result.scheme = *scheme;
     out->codes = qd_tensor_new(arena, qd_dtype_element(scheme->dtype), &input->shape, &out->result.values, &err);
     QD_TRY(qd_tiling_new(&(qd_quant_format){.scheme = *scheme}, &input->shape, limit, &out->tiling, &err));
@@ -202,6 +204,105 @@ Test(slab_quantize, mse_is_never_worse_in_any_group_of_any_scheme)
         better += decibels[1] > decibels[0];
     }
     cr_assert_gt(better, 100);
+}
+
+/* The squared error of one group under its range times `ratio`, by the public functions alone. */
+static double error_at(const qd_tensor *group, const qd_scheme *scheme, float ratio, float *scale)
+{
+    qd_arena *scratch QD_SCOPED = qd_arena_new(NULL, &err);
+    const qd_context context = {kernels, scratch, NULL};
+    const float *x = group->data;
+    float min = INFINITY, max = -INFINITY;
+    for (size_t i = 0; i < qd_tensor_count(group); i++) {
+        min = fminf(min, x[i] * ratio);
+        max = fmaxf(max, x[i] * ratio);
+    }
+    const qd_range range = {.min = &(qd_tensor){QD_F32, {0}, &min}, .max = &(qd_tensor){QD_F32, {0}, &max}};
+    qd_quantized codes;
+    qd_tensor restored;
+    if (qd_quantize(&context, group, scheme, &range, NULL, &codes, &err) != QD_OK ||
+        qd_dequantize(&context, &codes, &restored, &err) != QD_OK)
+        cr_assert_fail("%s", err.detail);
+    double error = 0;
+    for (size_t i = 0; i < qd_tensor_count(group); i++)
+        error += pow((double)x[i] - ((const float *)restored.data)[i], 2);
+    *scale = *(const float *)codes.scale.data;
+    return error;
+}
+
+static float scale_by_plain_search(const qd_tensor *group, const qd_scheme *scheme)
+{
+    const size_t coarse = QD_COUNT(qd_coarse_ratios);
+    double least = INFINITY;
+    float best = 1, best_coarse = 1, best_scale = 0, scale = 0;
+    for (size_t trial = 0; trial < coarse + QD_COUNT(qd_fine_ratios); trial++) {
+        best_coarse = trial == coarse ? best : best_coarse;
+        const float ratio =
+            trial < coarse ? qd_coarse_ratios[trial] : fminf(best_coarse * qd_fine_ratios[trial - coarse], 1);
+        const double error = error_at(group, scheme, ratio, &scale);
+        if (error < least * QD_CLEAR_WIN) {
+            least = error;
+            best = ratio;
+            best_scale = scale;
+        }
+    }
+    return best_scale;
+}
+
+static size_t count_other_scales(const qd_tensor *input, const qd_scheme *scheme)
+{
+    const size_t length = input->shape.dims[1];
+    qd_scheme by_row = *scheme;
+    by_row.axis_count = 1;
+    assembly slabs;
+    cr_assert_eq(assemble(input, &by_row, QD_CLIP_MSE, 1 << 17, &slabs), QD_OK, "%s", err.detail);
+    size_t others = 0;
+    for (size_t row = 0; row < input->shape.dims[0]; row++) {
+        const qd_tensor group = {QD_F32, qd_vector_shape(length), (const float *)input->data + row * length};
+        others += ((const float *)slabs.result.scale.data)[row] != scale_by_plain_search(&group, scheme);
+    }
+    return others;
+}
+
+Test(slab_quantize, estimates_choose_what_a_plain_search_does_at_any_magnitude)
+{
+    for (uint64_t seed = 0; seed < 60; seed++) {
+        test_random random = {seed};
+        const size_t rows = 20, length = 16 + random_below(&random, seed % 4 ? 120 : 700);
+        const qd_tensor input = gaussian(&random, (qd_shape){2, {rows, length}});
+        for (size_t row = 0; row < rows; row++) {
+            const float size = row == 3 ? 0 : ldexpf(1, (int)random_below(&random, 80) - 66);
+            for (size_t i = 0; i < length; i++)
+                ((float *)input.data)[row * length + i] *= size;
+        }
+        qd_scheme scheme = random_scheme(&random, 1);
+        scheme.block_size = scheme.axis_count = 0;
+        scheme.axes[0] = 0;
+        cr_assert_eq(count_other_scales(&input, &scheme), 0, "seed %llu", (unsigned long long)seed);
+    }
+}
+
+/* Each group lies where two trials tie, found by bisecting one of its weights, so rounding would decide an estimate. */
+Test(slab_quantize, near_ties_are_decided_as_by_a_plain_search)
+{
+    enum { ROWS = 40, LENGTH = 32 };
+    test_random random = {2};
+    const qd_tensor input = gaussian(&random, (qd_shape){2, {ROWS, LENGTH}});
+    const qd_scheme scheme = qd_scheme_default((qd_dtype){QD_DTYPE_INT, 4}, QD_ONNX);
+    size_t ties = 0;
+    for (size_t row = 0; row < ROWS; row++) {
+        float *x = (float *)input.data + row * LENGTH, low = 0, high = 1;
+        const qd_tensor group = {QD_F32, qd_vector_shape(LENGTH), x};
+        x[0] = low;
+        const float at_low = scale_by_plain_search(&group, &scheme);
+        for (size_t step = 0; step < 24; step++) {
+            x[0] = (low + high) / 2;
+            *(scale_by_plain_search(&group, &scheme) == at_low ? &low : &high) = x[0];
+        }
+        ties += high < 1;
+    }
+    cr_assert_gt(ties, 10);
+    cr_assert_eq(count_other_scales(&input, &scheme), 0);
 }
 
 Test(slab_quantize, a_refused_element_is_placed_in_the_whole_tensor)
