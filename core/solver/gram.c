@@ -22,20 +22,32 @@ qd_status qd_batch_inputs(const qd_shape *shape, size_t *out, qd_error *err)
     return QD_OK;
 }
 
+/* The waiting rows are padded for the same reason as those of a strip. OpenBLAS copies them again for each strip. */
+static size_t stride_of(const qd_gram *gram)
+{
+    return gram->sums->size + QD_STRIP_PADDING;
+}
+
 qd_status qd_gram_begin(qd_gram *gram, const qd_context *context, const qd_triangle *sums, size_t elements,
                         qd_error *err)
 {
     *gram = (qd_gram){.context = context, .sums = sums, .capacity = qd_min_size(elements, ROWS_AT_ONCE * sums->size)};
-    gram->waiting = QD_TRY_NEW(qd_arena_alloc(context->arena, gram->capacity, sizeof *gram->waiting, err));
+    gram->waiting =
+        QD_TRY_NEW(qd_arena_alloc(context->arena, gram->capacity / sums->size * stride_of(gram), sizeof(float), err));
     return QD_OK;
 }
 
 bool qd_gram_take(qd_gram *gram, qd_piece *piece)
 {
-    const size_t taken = qd_min_size(piece->count, gram->capacity - gram->count);
-    gram->context->kernels->widen(piece->element, taken, piece->data, gram->waiting + gram->count);
-    gram->count += taken;
-    *piece = qd_piece_slice(*piece, taken, piece->count - taken);
+    const size_t size = gram->sums->size;
+    while (piece->count > 0 && gram->count < gram->capacity) {
+        const size_t row = gram->count / size, column = gram->count % size;
+        const size_t taken = qd_min_size(piece->count, size - column);
+        gram->context->kernels->widen(piece->element, taken, piece->data,
+                                      gram->waiting + row * stride_of(gram) + column);
+        gram->count += taken;
+        *piece = qd_piece_slice(*piece, taken, piece->count - taken);
+    }
     return gram->count == gram->capacity;
 }
 
@@ -45,12 +57,12 @@ static void add_to_strip(void *argument, size_t index)
     const qd_gram *gram = argument;
     const size_t size = gram->sums->size;
     const qd_strip strip = qd_triangle_strip(gram->sums, qd_strip_count(size) - 1 - index);
-    const int rows = (int)(gram->count / size);
+    const int rows = (int)(gram->count / size), stride = (int)stride_of(gram);
     const float *own_columns = gram->waiting + strip.first;
     if (strip.first > 0)
-        cblas_sgemm(CblasRowMajor, CblasTrans, CblasNoTrans, strip.rows, (int)strip.first, rows, 1, own_columns,
-                    (int)size, gram->waiting, (int)size, 1, strip.data, strip.stride);
-    cblas_ssyrk(CblasRowMajor, CblasLower, CblasTrans, strip.rows, rows, 1, own_columns, (int)size, 1,
+        cblas_sgemm(CblasRowMajor, CblasTrans, CblasNoTrans, strip.rows, (int)strip.first, rows, 1, own_columns, stride,
+                    gram->waiting, stride, 1, strip.data, strip.stride);
+    cblas_ssyrk(CblasRowMajor, CblasLower, CblasTrans, strip.rows, rows, 1, own_columns, stride, 1,
                 strip.data + strip.first, strip.stride);
 }
 

@@ -10,7 +10,7 @@ typedef struct qd_gram {
     const qd_context *context;
     const qd_triangle *sums;
     float *waiting;
-    size_t capacity, count; /* Both count the floats of `waiting`. */
+    size_t capacity, count; /* Both count the elements in `waiting`, without the padding of its rows. */
 } qd_gram;
 
 /* The length of the last dimension. QD_INVALID if there is none or it is 0, and QD_TOO_LARGE past QD_MAX_INPUTS. */

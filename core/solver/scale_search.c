@@ -78,60 +78,75 @@ static float extent_of(const qd_scale_search *search, float min, float max)
     return -min;
 }
 
-static float trial_scale(const qd_scale_search *search, float extent, size_t trial)
+static void trial_scales(const qd_scale_search *search, const float *extents, float steps, float *restrict scales)
 {
-    const float size = fabsf(extent) / search->steps[trial];
+    for (size_t group = 0; group < GROUPS; group++)
+        scales[group] = fabsf(extents[group]) / steps;
     if (search->is_block_scaled) {
-        float step = qd_block_scale_near(search->format, size);
-        qd_block_steps(search->format, 1, &step, &step);
-        return step;
+        for (size_t group = 0; group < GROUPS; group++)
+            scales[group] = qd_block_scale_near(search->format, scales[group]);
+        qd_block_steps(search->format, GROUPS, scales, scales);
+        return;
     }
     /* A group of zeros is exact with any scale, so it gets 1. Other scales are at least FLT_MIN, since the reciprocal
      * of a subnormal one may overflow. */
-    if (extent == 0)
-        return 1;
-    return copysignf(qd_round_scale(search->format->scale_element, size > FLT_MIN ? size : FLT_MIN), extent);
+    const qd_element element = search->format->scale_element;
+    for (size_t group = 0; group < GROUPS; group++) {
+        const float scale = copysignf(qd_round_scale(element, qd_greater(scales[group], FLT_MIN)), extents[group]);
+        scales[group] = extents[group] == 0 ? 1 : scale;
+    }
 }
 
 /* Puts the middle of the range on the middle of the codes, as nearly as a code can. */
 static float centred_zero_point(const qd_plan *codes, float min, float max, float scale)
 {
-    const float zero_point = rintf((codes->low + codes->high) / 2 - (min / 2 + max / 2) / scale);
-    return fminf(fmaxf(zero_point, codes->low), codes->high) + 0.0F; /* Adding 0 turns -0 into +0. */
+    return qd_nearest_code(codes, (codes->low + codes->high) / 2 - (min / 2 + max / 2) / scale);
 }
+
+typedef struct scale_trial {
+    float scales[GROUPS], zero_points[GROUPS];
+} scale_trial;
 
 bool qd_search_scales(const qd_kernels *kernels, const qd_scale_search *search, size_t length, const float *weights,
                       const float *importance, float *scales, float *zero_points)
 {
     float min[GROUPS] = {0}, max[GROUPS] = {0}, extents[GROUPS];
-    double least[GROUPS] = {0};
     kernels->range(&(qd_patch){.rows = length, .length = GROUPS, .strided = true}, weights, min, max);
-    for (size_t group = 0; group < GROUPS; group++) {
+    for (size_t group = 0; group < GROUPS; group++)
         extents[group] = extent_of(search, min[group], max[group]);
-        if (!isfinite(extents[group]) || !isfinite(trial_scale(search, extents[group], 0)))
-            return false;
-    }
+    if (!kernels->all_finite(GROUPS, extents))
+        return false;
 
-    float scale[GROUPS], reciprocal[GROUPS], zero_point[GROUPS], errors[GROUPS];
+    scale_trial tried[QD_MOST_TRIALS];
+    float reciprocals[GROUPS], errors[GROUPS];
+    size_t best[GROUPS] = {0};
+    double least[GROUPS];
+    for (size_t group = 0; group < GROUPS; group++)
+        least[group] = INFINITY;
     qd_plan plan = search->codes;
-    plan.factor = reciprocal;
-    plan.after = zero_point;
-    for (size_t trial = 0; trial < search->trial_count; trial++) {
+    plan.factor = reciprocals;
+    for (size_t index = 0; index < search->trial_count; index++) {
+        float *scale = tried[index].scales, *zero_point = tried[index].zero_points;
+        trial_scales(search, extents, search->steps[index], scale);
+        if (index == 0 && !kernels->all_finite(GROUPS, scale))
+            return false;
         for (size_t group = 0; group < GROUPS; group++) {
-            scale[group] = trial_scale(search, extents[group], trial);
-            reciprocal[group] = 1 / scale[group];
+            reciprocals[group] = 1 / scale[group];
             zero_point[group] = search->is_symmetric ? search->zero_point
                                                      : centred_zero_point(&plan, min[group], max[group], scale[group]);
         }
+        plan.after = zero_point;
         kernels->weighted_errors(&plan, length, weights, importance, errors);
+        /* This has no branch, since which trial wins cannot be predicted. A NaN never does. */
         for (size_t group = 0; group < GROUPS; group++) {
-            const double error = (double)errors[group] * scale[group] * scale[group];
-            if (error < least[group] || trial == 0) {
-                least[group] = fmin(error, INFINITY); /* A NaN becomes infinite, and so loses to any later trial. */
-                scales[group] = scale[group];
-                zero_points[group] = zero_point[group];
-            }
+            const double error = (double)errors[group] * scale[group] * scale[group], before = least[group];
+            best[group] = qd_max_size(best[group], index * (error < before));
+            least[group] = error < before ? error : before;
         }
+    }
+    for (size_t group = 0; group < GROUPS; group++) {
+        scales[group] = tried[best[group]].scales[group];
+        zero_points[group] = tried[best[group]].zero_points[group];
     }
     return true;
 }

@@ -24,6 +24,8 @@ enum {
     /* A run is this many positions. Errors are carried one position at a time within a run, and out of it by a matrix
      * product. */
     RUN = 32,
+    READ_AT_ONCE = 128,
+    STORED_AT_ONCE = 64, /* So many codes fill a cache line. */
     MOST_BITS = 8,
 };
 
@@ -177,9 +179,9 @@ static const float *read_panel(const band *own, qd_element element, const void *
     if (rows < PANEL_ROWS)
         memset(panel, 0, inputs * PANEL_ROWS * sizeof *panel);
     /* A short stretch of each row at a time, so that the part of the panel that is being filled stays in the cache. */
-    for (size_t start = 0; start < inputs; start += RUN)
+    for (size_t start = 0; start < inputs; start += READ_AT_ONCE)
         for (size_t row = 0; row < rows; row++)
-            for (size_t input = start; input < qd_min_size(start + RUN, inputs); input++)
+            for (size_t input = start; input < qd_min_size(start + READ_AT_ONCE, inputs); input++)
                 panel[input * PANEL_ROWS + row] = floats[row * inputs + input];
     return panel;
 }
@@ -288,12 +290,21 @@ static void carry(const band *own, const qd_strip *strip, size_t first, size_t e
                     strip->stride, lines, width, 1, carried, width);
 }
 
+/* The products have pushed a line out of the cache by the time that it is rounded. */
+static void fetch_line_early(const band *own, size_t position)
+{
+    enum { FLOATS_IN_CACHE_LINE = 16 };
+    for (size_t lane = 0; lane < 2 * own->lanes; lane += FLOATS_IN_CACHE_LINE)
+        __builtin_prefetch(line_at(own, own->room.lines, position) + lane);
+}
+
 static bool sweep_strip(const band *own, const qd_strip *strip)
 {
     const size_t strip_end = strip->first + (size_t)strip->rows;
     for (size_t end = strip_end; end > strip->first;) {
         const size_t first = (end - 1) / RUN * RUN;
         for (size_t position = end; position-- > first;) {
+            fetch_line_early(own, position - (position > 0));
             carry(own, strip, position + 1, end, position, position + 1);
             if (!own->work->restored && !round_line(own, position))
                 return false;
@@ -312,10 +323,16 @@ static void store_band(const band *own)
     const sweep *work = own->work;
     const size_t inputs = own->factor->lower.size;
     uint8_t *codes = (uint8_t *)work->out->values.data + own->first * inputs;
-    for (size_t start = 0; start < inputs; start += RUN)
+    /* The lines of some inputs are gathered first. Transposing from there keeps both sides in the nearest cache. */
+    uint8_t gathered[STORED_AT_ONCE][BAND_ROWS];
+    for (size_t start = 0; start < inputs; start += STORED_AT_ONCE) {
+        const size_t count = qd_min_size(STORED_AT_ONCE, inputs - start);
+        for (size_t i = 0; i < count; i++)
+            memcpy(gathered[i], own->room.codes + work->job->room->positions[start + i] * own->lanes, own->lanes);
         for (size_t row = 0; row < own->rows; row++)
-            for (size_t input = start; input < qd_min_size(start + RUN, inputs); input++)
-                codes[row * inputs + input] = own->room.codes[work->job->room->positions[input] * own->lanes + row];
+            for (size_t i = 0; i < count; i++)
+                codes[row * inputs + start + i] = gathered[i][row];
+    }
     for (size_t row = 0; !work->shared_rows && row < own->rows; row++) {
         for (size_t group = 0; group < work->groups; group++) {
             const size_t from = group * own->lanes + row, to = (own->first + row) * work->groups + group;
