@@ -76,7 +76,7 @@ def quantizing_npy(x: Array) -> Request:
         return np.array_equal(safetensors.numpy.load(ours)["values"], codes) and theirs.endswith(codes.tobytes())
 
     name = "`/quantize?axis=-1`, 16 MiB `.npy`"
-    return Request(name, "/quantize?axis=-1", "/quantize-npy", npy(x), is_right, most_sinks=1.5)
+    return Request(name, "/quantize?axis=-1", "/quantize-npy", npy(x), is_right, most_sinks=1.35)
 
 
 def both_hold(member: str, expected: Array) -> Callable[[bytes, bytes], bool]:

@@ -39,13 +39,13 @@ class Connection:
         """Returns the body of the reply, which the next call will overwrite."""
         return self._exchange(target, request(method, target, body))
 
-    def poster(self, target: str, body: bytes) -> Callable[[], memoryview]:
-        """Returns a function that sends this POST.
+    def poster(self, target: str, body: bytes, method: str = "POST") -> Callable[[], memoryview]:
+        """Returns a function that sends this request.
 
         The request is put at the start of a memory page, like the socket's buffers. On Zen 3, Linux takes up to three
         times as long to copy a request whose offset in its page is a few bytes less than the buffer's.
         """
-        text = request("POST", target, body)
+        text = request(method, target, body)
         placed = mmap.mmap(-1, len(text), mmap.MAP_PRIVATE)
         placed.write(text)
         return functools.partial(self._exchange, target, placed)
@@ -118,10 +118,10 @@ def script() -> contextlib.AbstractContextManager[int]:
 
 
 @contextlib.contextmanager
-def quantd(build: Path = BUILD, **options: Any) -> Iterator[Daemon]:
+def quantd(build: Path = BUILD, *flags: str, **options: Any) -> Iterator[Daemon]:
     """A daemon that gives each call one thread, as its peers do. Its log and any store go on the disk of this build."""
     with (
         tempfile.TemporaryDirectory(dir=BUILT) as folder,
-        Daemon(Path(folder), "--threads", "1", binary=build / "quantd", **options) as daemon,
+        Daemon(Path(folder), "--threads", "1", *flags, binary=build / "quantd", **options) as daemon,
     ):
         yield daemon

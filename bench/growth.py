@@ -1,4 +1,4 @@
-"""What ten times the elements, calibrators or sessions cost. Each size has a daemon of its own, on an SQLite file."""
+"""What ten times the elements, rows, calibrators or sessions cost. Each size has its own daemon, on an SQLite file."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ import safetensors.numpy
 from calls import CALIBRATE, as_json, gaussian
 from measure import Call, Comparable, Cost, Goal, Table, best_times, figure, ms, require, timed
 from support.daemon import npy
+from weights.solving import MOMENTS, SOLVE
 
 import clients
 from clients import Connection
@@ -64,6 +65,12 @@ def searching(connection: Connection, size: int) -> Call:
     return lambda: (feed(), connection.call("GET", "/sessions/bench/calibrators"))
 
 
+def solving(connection: Connection, size: int) -> Call:
+    """The factored moments stay in the daemon's cache, so that only the part which grows is timed."""
+    connection.call("POST", MOMENTS, matrix(WIDTH * WIDTH))
+    return connection.poster(SOLVE, matrix(size * WIDTH), "PUT")
+
+
 def making_sessions(connection: Connection, size: int) -> Call:
     numbers = itertools.count()
     return lambda: [connection.call("POST", f"/sessions?session=s{next(numbers)}") for _ in range(size)]
@@ -87,6 +94,8 @@ CASES: list[tuple[str, int, Case, bool]] = [
     ("elements: `/quantize`, JSON", 100_000, posting("/quantize", lambda size: as_json(gaussian(size))), False),
     ("elements: `/calibrate`, a histogram", 4_000_000, posting(f"{CALIBRATE}&method=entropy", matrix), True),
     ("elements: a checkpoint", 4_000_000, posting("/sessions/bench/weights", checkpoint), True),
+    ("rows: `/calibrate`, moments", 2000, posting(MOMENTS, lambda size: matrix(size * WIDTH)), True),
+    ("rows: a solved weight", 1024, solving, False),
     ("calibrators: one `/calibrate`", 500, posting(CALIBRATE, batches), False),
     ("calibrators: listed", 500, reading("/sessions/bench/calibrators", "max"), False),
     ("calibrators: fed and listed, with `entropy`", 100, searching, False),

@@ -19,6 +19,7 @@ import kernel_rows
 import library
 import linear
 import thresholds
+import weights
 from measure import Table
 from support.daemon import ROOT
 
@@ -30,6 +31,7 @@ COMPARABLES = {
     "linear": linear.comparables,
     "requests": calls.comparables,
     "commits": calls.commit_comparables,
+    "weights": weights.comparables,
     "growth": growth.comparables,
     "thresholds": thresholds.comparables,
 }
@@ -66,7 +68,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"{', '.join(COMPARABLES)} (default: all)")
     parser.add_argument("--write", action="store_true", help="put the tables and the chart in docs/")
     parser.add_argument("--against", type=Path, metavar="FOLDER", help="compare with the build there, not with peers")
-    parser.add_argument("--only", default="", metavar="REGEX", help="chooses kernel rows, or with --against any rows")
+    parser.add_argument("--only", default="", metavar="REGEX", help="rows of kernels or weights; with --against, any")
     parser.add_argument("--trials", type=int, default=9, help="for each row, with --against (default: 9)")
     arguments = parser.parse_intermixed_args()
     if unknown := set(arguments.sections) - set(COMPARABLES):
@@ -94,6 +96,7 @@ def main() -> None:
         "linear": linear.run,
         "requests": calls.run,
         "commits": calls.run_commits,
+        "weights": lambda: weights.run(arguments.only),
         "growth": growth.run,
         "thresholds": thresholds.run,
     }
