@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
+from torch._subclasses import FakeTensor
 
 from .._session import Session
 from .._types import Settings
@@ -51,6 +52,8 @@ class Observer:
         if not inputs:
             name = _layers.join(self.layer, _layers.INPUT)
             raise TypeError(f"{name} has nothing to calibrate: its layer was given no tensor; leave it out of `select`")
+        if any(isinstance(tensor, FakeTensor) for tensor in inputs.values()):
+            return  # torch.export runs the model on tensors that have no values.
         while self.late_weights:
             quantizer, attribute, settings = self.late_weights.pop()
             self.outbox.add(_layers.join(self.layer, quantizer), getattr(module, attribute), settings)
@@ -108,7 +111,7 @@ def calibrate(
         outbox.flush()
         hooks.enter_context(model.register_forward_hook(end_pass))
         for attention in _attention.around(model, layers):
-            hooks.enter_context(_attention.replaced_forward(attention, _attention.through_out_proj(attention)))
+            hooks.enter_context(_attention.calling_out_proj(attention))
         with uncompiled(model), watcher.watching():
             yield
         outbox.flush()  # The model's own hook does not run when `generate` or the user calls its parts directly.

@@ -75,7 +75,7 @@ def _run(
             hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
             hooks.enter_context(module.register_forward_hook(after))
         for attention in _attention.around(model, layers):
-            hooks.enter_context(_attention.replaced_forward(attention, _attention.through_out_proj(attention)))
+            hooks.enter_context(_attention.calling_out_proj(attention))
         args, kwargs = arguments_for(model, batch)
         padding.begin(model, args, kwargs)
         for name, tensor in _floats_in(model(*args, **kwargs)):

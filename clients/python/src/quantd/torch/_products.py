@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
-from torch.utils.weak import WeakIdKeyDictionary
+from torch.overrides import TorchFunctionMode, _get_current_function_mode, handle_torch_function
 
-from . import _attention, _layers
+from . import _forwards, _layers
+from ._sources import Sources
 
 # These patterns match the names of torch's functions, without their outer underscores.
 _PLAIN_PRODUCT = re.compile(
@@ -63,12 +63,8 @@ def _call_unwatched(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -
     torch suspends a mode while the mode handles a call. So all of `forward` is handed to the mode as a single call.
     """
     whole = functools.partial(forward, *args, **kwargs)
-    return handle_torch_function(whole, ()) if has_torch_function((torch.empty(0),)) else whole()
-
-
-def _unwatched(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """It is no closure, so that a copy of the module gets one that runs the copy."""
-    return functools.update_wrapper(functools.partial(_call_unwatched, forward), forward)
+    # A mode that was entered later, such as torch.export's, would get the call, and miss all that is done in it.
+    return handle_torch_function(whole, ()) if isinstance(_get_current_function_mode(), Watcher) else whole()
 
 
 class Watcher(TorchFunctionMode):  # type: ignore[misc, unused-ignore]
@@ -79,7 +75,7 @@ class Watcher(TorchFunctionMode):  # type: ignore[misc, unused-ignore]
         self._model = model
         self._hooked = hooked
         # For each tensor that does not depend on the model's input, the names of the weights that it is made from.
-        self._sources: Any = WeakIdKeyDictionary()
+        self._sources = Sources()
         self._expected: set[str] = set()  # The weights of layers that are running, or that were left out on purpose.
         self._unseen: set[str] = set()
         self._find_weights()
@@ -92,14 +88,13 @@ class Watcher(TorchFunctionMode):  # type: ignore[misc, unused-ignore]
             is_matrix = not nn.parameter.is_lazy(buffer) and buffer.ndim > 1 and buffer.is_floating_point()
             names[buffer] = {name} if is_matrix else set()
         for tensor, found in names.items():
-            self._sources[tensor] = frozenset(found)
+            self._sources.set(tensor, frozenset(found))
 
     def _sources_of(self, tensor: torch.Tensor) -> frozenset[str] | None:
-        if isinstance(tensor, nn.Parameter) and tensor not in self._sources:
-            self._sources[tensor] = frozenset()  # A parameter of some other model has no name here.
+        if isinstance(tensor, nn.Parameter) and self._sources.get(tensor) is None:
+            self._sources.set(tensor, frozenset())  # A parameter of some other model has no name here.
             self._find_weights()  # accelerate makes a new parameter each time that it loads one.
-        sources: frozenset[str] | None = self._sources.get(tensor)
-        return sources
+        return self._sources.get(tensor)
 
     def _check(self, operands: list[torch.Tensor]) -> None:
         for operand in operands:
@@ -107,13 +102,19 @@ class Watcher(TorchFunctionMode):  # type: ignore[misc, unused-ignore]
                 self._unseen |= sources
 
     def _follow(self, name: str, operands: list[torch.Tensor], result: torch.Tensor) -> None:
-        weights = [operand for operand in operands if self._sources_of(operand) is not None]
-        varying = [x for x in operands if x not in self._sources and x.is_floating_point() and x.ndim]
-        is_scaled = _SCALING.fullmatch(name) and any(x.ndim > 1 and x.shape == result.shape for x in weights)
+        found = [(operand, self._sources_of(operand)) for operand in operands]
+        weights = [(x, sources) for x, sources in found if sources is not None]
+        varying = [x for x, sources in found if sources is None and x.is_floating_point() and x.ndim]
+        is_scaled = _SCALING.fullmatch(name) and any(x.ndim > 1 and x.shape == result.shape for x, _ in weights)
         if weights and (is_scaled or not varying):
-            self._sources[result] = frozenset().union(*(self._sources[weight] for weight in weights))
-        elif not isinstance(result, nn.Parameter):
-            self._sources.pop(result, None)  # An activation may have been added to it in place.
+            self._sources.set(result, frozenset().union(*(sources for _, sources in weights)))
+        else:
+            self._note_activation(result)
+
+    def _note_activation(self, result: torch.Tensor) -> None:
+        """It may be a weight's copy to which an activation was added in place, or have the id of one that is gone."""
+        if not isinstance(result, nn.Parameter):
+            self._sources.forget(result)
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -132,6 +133,9 @@ class Watcher(TorchFunctionMode):  # type: ignore[misc, unused-ignore]
         elif not _NOT_A_WEIGHT.fullmatch(name):
             for each in results:
                 self._follow(name, operands[:1] if _CONVERSION.fullmatch(name) else operands, each)
+            return result
+        for each in results:
+            self._note_activation(each)
         return result
 
     @contextlib.contextmanager
@@ -142,8 +146,7 @@ class Watcher(TorchFunctionMode):  # type: ignore[misc, unused-ignore]
                     own = module.named_parameters(name, recurse=False)
                     self._unseen.update(each for each, parameter in own if parameter.ndim > 1)
                 if _has_fast_path(module):
-                    forward = _unwatched(getattr(module, _attention.own_forward(module)))
-                    hooks.enter_context(_attention.replaced_forward(module, forward))
+                    hooks.enter_context(_forwards.wrapped(module, _call_unwatched))
                 if not _layers.weights_of(module):
                     continue
                 names = _weight_names(name, module)
