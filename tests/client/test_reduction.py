@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from quantd import Client, Error
+from quantd._histogram import Histogram
 from quantd._http import Transport
 
 SEEDS = range(24)
@@ -196,3 +197,12 @@ def test_a_reduced_histogram_gives_the_sqnr_of_its_values(client):
     measured = session.quantize(x, dtype="int4", report=True).report["sqnr_db"]
     assert found["input"].sqnr_db == pytest.approx(measured, abs=0.05)
     assert found["plain"].sqnr_db is None
+
+
+def test_a_bucket_may_pass_32_bits():
+    histogram = Histogram()
+    histogram.add(np.float32([-1]))
+    histogram.count = histogram._counts[histogram._counts.argmax()] = 2**32 - 1
+    histogram.add(np.float32([-1, -1, 0]))
+    assert histogram.encode()[1].tolist()[-5:] == [0x81, 0x80, 0x80, 0x80, 0x10]  # 2^32 + 1, as a varint.
+    assert histogram.rectified().zeros == 2**32 + 2

@@ -11,6 +11,7 @@ from onnx.numpy_helper import from_array
 from onnxruntime.quantization import QuantFormat, QuantType, quantize_dynamic
 from quantd import Error
 from quantd.onnx import _quantize
+from quantd.onnx._graph import Model
 from support.onnx_graphs import branching, chain, error_of, feeds, graph, masked, matrices, node, perceptron, save
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -64,12 +65,13 @@ def test_every_advice_for_an_infinite_mask_can_be_followed(quantize, source, out
 
 
 def test_a_model_that_does_not_load_leaves_the_old_file(quantize, source, output, monkeypatch):
-    def build(session, model, draft, **_):
+    def write(session, model, draft, options):
         proto = onnx.load(model)
         proto.graph.node[0].op_type = "Unheard"
         onnx.save(proto, draft)
+        return Model(draft)
 
-    monkeypatch.setattr(_quantize, "build", build)
+    monkeypatch.setattr(_quantize, "write", write)
     output.write_bytes(b"earlier")
     with pytest.raises(ValueError, match=r"cannot run the quantized model.*Unheard.*check=False"):
         quantize(perceptron(source), feeds())

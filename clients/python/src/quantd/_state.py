@@ -8,22 +8,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from . import _tensors
+from . import _histogram, _tensors
 from ._http import query_text
-from ._types import Floats, Settings, Tensor
-
-_HISTOGRAM_METHODS = ("percentile", "entropy", "mse")
-_KEY_SHIFT = 15
-_KEYS = 1 << (32 - _KEY_SHIFT)
-_SIGN = 1 << 31
-_CHUNK = 1 << 15  # Elements are counted this many at a time, so that their keys stay in the CPU's cache.
+from ._types import Settings, Tensor
 
 
 @dataclass(frozen=True)
 class Summary:
-    """One batch of one calibrator: its entry in the manifest, and its part of each tensor."""
+    """Batches of one calibrator: its entry in the manifest, and its part of each tensor."""
 
     entry: dict[str, Any]
     parts: dict[str, NDArray[Any]]
@@ -36,44 +30,34 @@ def kept_axes(axis: int | Sequence[int] | None, rank: int) -> list[int] | None:
     return sorted(kept) if len(kept) == len(axes) else None
 
 
-def _varints(numbers: NDArray[np.int64]) -> NDArray[np.uint8]:
-    """`numbers` in unsigned LEB128. Each fills a row of a table of bytes, and the unused cells are then dropped."""
-    width = max(1, -(-int(numbers.max(initial=0)).bit_length() // 7))
-    table = np.empty((numbers.size, width), np.uint8)
-    used = np.ones((numbers.size, width), np.bool_)
-    for place in range(width - 1):
-        used[:, place + 1] = more = numbers > 127
-        table[:, place] = numbers.astype(np.uint8) | more * np.uint8(128)
-        numbers = numbers >> 7
-    table[:, -1] = numbers
-    return np.compress(used.ravel(), table)
-
-
-def _histogram(values: Floats) -> tuple[int, int, NDArray[np.uint8]]:
-    """For a vector of finite values, returns the number of zeros, the number of occupied buckets, and their bytes."""
-    bits = values.view(np.uint32)
-    # 32-bit counters fit the CPU's cache better. np.add.at is quick only if the increment has the counters' type.
-    counter = np.uint32 if bits.size < 1 << 32 else np.uint64
-    counts = np.zeros(_KEYS, counter)
-    room = np.empty(min(bits.size, _CHUNK), np.intp)
-    for start in range(0, bits.size, _CHUNK):
-        chunk = bits[start : start + _CHUNK]
-        keys = room[: chunk.size]
-        keys[:] = chunk
-        keys >>= _KEY_SHIFT
-        np.add.at(counts, keys, counter(1))
-
-    zeros = 0
-    for zero in (0, _SIGN):  # Zeros are reported apart, but the loop above counted them with the least subnormals.
-        if counts[zero >> _KEY_SHIFT]:
-            found = int(np.count_nonzero(bits == zero))
-            counts[zero >> _KEY_SHIFT] -= found
-            zeros += found
-    occupied = np.flatnonzero(counts != 0)
-    pairs = np.empty((occupied.size, 2), np.int64)
-    pairs[:, 0], pairs[:, 1] = occupied, counts[occupied]
-    pairs[1:, 0] -= occupied[:-1]
-    return zeros, occupied.size, _varints(pairs.ravel())
+def summary_of(
+    name: str,
+    settings: Settings,
+    sizes: Mapping[str, Any],
+    low: ArrayLike,
+    high: ArrayLike,
+    histogram: _histogram.Histogram | None,
+) -> Summary:
+    """`sizes` are the entry's `batches`, `rank`, `channels`, `count` and `skipped`. `low` and `high` are float32."""
+    entry: dict[str, Any] = {
+        "name": name,
+        "settings": {
+            setting: query_text(value) if setting == "dtype" else value  # A dtype may be a numpy or torch object.
+            for setting, value in sorted(settings.items())
+            if value is not None
+        },
+        **sizes,
+    }
+    # Adding zero turns -0 into +0. numpy may return either zero as the extreme of the same values, and a batch that is
+    # sent again under its idempotency key must have the same bytes.
+    parts: dict[str, NDArray[Any]] = {"min": np.ravel(low) + np.float32(0), "max": np.ravel(high) + np.float32(0)}
+    if settings.get("track_amax"):
+        entry["amaxs"] = True
+        parts["amaxs"] = np.abs(np.maximum(np.maximum(-parts["min"], parts["max"]), np.float32(0)))
+    if histogram:
+        entry["zeros"] = histogram.zeros
+        entry["buckets"], parts["histogram"] = histogram.encode()
+    return Summary(entry, parts)
 
 
 def summarize(name: str, batch: Tensor, settings: Settings) -> Summary | None:
@@ -94,29 +78,13 @@ def summarize(name: str, batch: Tensor, settings: Settings) -> Summary | None:
         low, high = x.min(reduced, initial=np.inf, where=finite), x.max(reduced, initial=-np.inf, where=finite)
     count = x.size if finite is None else int(np.count_nonzero(finite))
 
-    entry: dict[str, Any] = {
-        "name": name,
-        "settings": {
-            setting: query_text(value) if setting == "dtype" else value  # A dtype may be a numpy or torch object.
-            for setting, value in sorted(settings.items())
-            if value is not None
-        },
-        "batches": 1,
-        "rank": x.ndim,
-        "channels": [x.shape[a] for a in kept],
-        "count": count,
-        "skipped": x.size - count,
-    }
-    # Adding zero turns -0 into +0. numpy may return either zero as the extreme of the same values, and a batch that is
-    # sent again under its idempotency key must have the same bytes.
-    parts: dict[str, NDArray[Any]] = {"min": np.ravel(low) + np.float32(0), "max": np.ravel(high) + np.float32(0)}
-    if settings.get("track_amax"):
-        entry["amaxs"] = True
-        parts["amaxs"] = np.abs(np.maximum(np.maximum(-parts["min"], parts["max"]), np.float32(0)))
-    if settings.get("method") in _HISTOGRAM_METHODS:
-        values = x.ravel("K") if finite is None else x[finite]
-        entry["zeros"], entry["buckets"], parts["histogram"] = _histogram(values)
-    return Summary(entry, parts)
+    histogram = None
+    if settings.get("method") in _histogram.METHODS:
+        histogram = _histogram.Histogram()
+        histogram.add(x.ravel("K") if finite is None else x[finite])
+    channels = [x.shape[a] for a in kept]
+    sizes = {"batches": 1, "rank": x.ndim, "channels": channels, "count": count, "skipped": x.size - count}
+    return summary_of(name, settings, sizes, low, high, histogram)
 
 
 def summarize_all(batches: Mapping[str, Tensor], settings: Settings) -> list[Summary] | None:

@@ -16,7 +16,7 @@ from onnxruntime.quantization import QuantFormat, QuantType, quantize_static
 
 from .._session import Session
 from .._types import Scheme
-from ._graph import File, activations_of, data_files, load, load_graph, opset_of, with_opset, without_links
+from ._graph import File, Model, activations_of, data_files, opset_of, with_opset, without_links
 
 _FLOAT16_OPSET = 19
 
@@ -48,7 +48,7 @@ def _least_opset(options: Mapping[str, Any]) -> int:
 
 
 @contextlib.contextmanager
-def prepared(model: File, options: Mapping[str, Any]) -> Iterator[File]:
+def prepared(model: Model, options: Mapping[str, Any]) -> Iterator[Model]:
     """Yields `model`, or a copy that quantize_static can read and that has the opset for `options`."""
     with without_links(model) as plain, with_opset(plain, _least_opset(options)) as source:
         yield source
@@ -60,22 +60,24 @@ def activation_scheme(options: Mapping[str, Any]) -> Scheme:
     return {"dtype": dtype, "symmetric": bool((options.get("extra_options") or {}).get("ActivationSymmetric"))}
 
 
-def _needs_newer_opset(quantized: File) -> bool:
+def _needs_newer_opset(quantized: Model) -> bool:
     """Whether it has float16 scales where its opset allows none. That depends on too many options to be told before."""
-    proto = load(quantized)
+    proto = quantized.outline
     halves = {each.name for each in proto.graph.initializer if each.data_type == onnx.TensorProto.FLOAT16}
     nodes = (node for node in proto.graph.node if not node.domain and node.op_type.endswith("uantizeLinear"))
     return opset_of(proto) < _FLOAT16_OPSET and any(halves.intersection(node.input[1:2]) for node in nodes)
 
 
 def _write(
-    session: Session, model: File, source: File, ranges: Any, output: File, options: Mapping[str, Any], opset: int
-) -> None:
+    session: Session, model: Model, source: Model, ranges: Any, output: File, options: Mapping[str, Any], opset: int
+) -> Model:
     """`source` is `model` with at least `opset`."""
-    for name, value in activations_of(load_graph(source), options.get("op_types_to_quantize")).items():
+    for name, value in activations_of(source.graph, options.get("op_types_to_quantize")).items():
         if name not in ranges["data"]:
-            converted = f", converted to opset {opset} as these options need" if opset_of(load(model)) < opset else ""
-            raise ValueError(f"session {session.id!r} has no range for {name!r}; calibrate it on {model}{converted}")
+            converted = f", converted to opset {opset} as these options need" if opset_of(model.outline) < opset else ""
+            raise ValueError(
+                f"session {session.id!r} has no range for {name!r}; calibrate it on {os.fspath(model)}{converted}"
+            )
         if value.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16:  # A scale gets the type of its range.
             ranges["data"][name]["lowest"]["dtype"] = ranges["data"][name]["highest"]["dtype"] = "float16"
     with tempfile.TemporaryDirectory(prefix="quantd-") as folder:
@@ -84,6 +86,20 @@ def _write(
         # Given a path, quantize_static writes a file in the model's folder. If it cannot, it gets the loaded model.
         given = os.fspath(source) if os.access(Path(source).parent, os.W_OK) else onnx.load(os.fspath(source))
         quantize_static(given, os.fspath(output), None, calibration_cache_path=cache, **options)
+    return Model(output)
+
+
+def write(session: Session, model: Model, output: File, options: Mapping[str, Any], **question: Any) -> Model:
+    """`question` chooses among the ranges that the session's histograms can give."""
+    ranges = json.loads(session.export("onnxruntime", **question))
+    with prepared(model, options) as source:
+        written = _write(session, model, source, ranges, output, options, _least_opset(options))
+        if not _needs_newer_opset(written):
+            return written
+        for each in data_files(written):
+            each.unlink()
+        with with_opset(source, _FLOAT16_OPSET) as newer:
+            return _write(session, model, newer, ranges, output, options, _FLOAT16_OPSET)
 
 
 def build(
@@ -100,11 +116,4 @@ def build(
     If the session keeps histograms, `method` and `percentile` choose other ranges with no new data.
     """
     check_options(output, options)
-    ranges = json.loads(session.export("onnxruntime", method=method, percentile=percentile))
-    with prepared(model, options) as source:
-        _write(session, model, source, ranges, output, options, _least_opset(options))
-        if _needs_newer_opset(output):
-            for each in data_files(output):
-                each.unlink()
-            with with_opset(source, _FLOAT16_OPSET) as newer:
-                _write(session, model, newer, ranges, output, options, _FLOAT16_OPSET)
+    write(session, Model(model), output, options, method=method, percentile=percentile)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,10 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
+from .. import _histogram
 from .._feeds import Feed, Inputs
 from .._session import Session
 from .._types import Settings, Tensor
-from ._graph import File, activations_of, inputs_of, load_graph, without_links
+from ._gathering import Activations, Gatherer
+from ._graph import File, Model, activations_of, inputs_of, without_links
 from ._runner import Run, Runtime
 
 if TYPE_CHECKING:
@@ -23,16 +26,20 @@ if TYPE_CHECKING:
 Batch = Mapping[str, Any] | Sequence[Any] | Tensor  # The model's inputs by name or in order, or its only one.
 
 
-def open_activations(model: File, op_types: Sequence[str] | None, runtime: Runtime) -> tuple[Inputs, Run]:
-    """The model's inputs, and a function from them to its activations."""
-    graph = load_graph(model)
-    if not (activations := activations_of(graph, op_types)):
+def activation_names(model: Model, op_types: Sequence[str] | None) -> list[str]:
+    if not (activations := activations_of(model.graph, op_types)):
         raise ValueError(
             f"{os.fspath(model)} has no float tensor next to an operator that is to be quantized; if its layers are "
             "inside an If or a Loop, use quantize with tune=True"
         )
+    return list(activations)
+
+
+def _open_activations(model: Model, op_types: Sequence[str] | None, runtime: Runtime) -> tuple[Inputs, Run]:
+    """The model's inputs, and a function from them to its activations."""
+    names = activation_names(model, op_types)
     with without_links(model) as source:
-        return inputs_of(graph), runtime.tap(source, graph, list(activations))
+        return inputs_of(model.graph), runtime.tap(source, model.graph, names)
 
 
 def tap(
@@ -47,7 +54,7 @@ def tap(
     `op_types` are the operators that will be quantized: by default, all that ONNX Runtime can. `providers` and
     `threads` are for its inference session.
     """
-    inputs, run = open_activations(model, op_types, Runtime(providers, threads))
+    inputs, run = _open_activations(Model(model), op_types, Runtime(providers, threads))
 
     def run_batch(batch: Batch) -> dict[str, NDArray[Any]]:
         inputs.check(feed := inputs.feed(batch))
@@ -81,9 +88,7 @@ def feeds_of(inputs: Inputs, batches: Iterable[Batch], progress: bool) -> Iterat
                 yield feed
 
 
-def send_activations(
-    session: Session, run: Run, feeds: Iterable[Feed], reduce: bool, key: str | None, settings: Settings
-) -> int:
+def _send(session: Session, reduce: bool, key: str | None, settings: Settings, activations: Activations) -> None:
     def with_a_value(x: NDArray[Any]) -> NDArray[Any]:
         """The quantizer needs a range even for an empty tensor, such as Resize's `roi`, or a mask's lone infinity.
 
@@ -92,20 +97,38 @@ def send_activations(
         has_value = np.isfinite(x).any() if settings.get("non_finite") == "skip" else x.size
         return x if has_value else np.append(x, x.dtype.type(0))
 
-    def send(index: int, activations: Mapping[str, NDArray[Any]]) -> None:
-        filled = {name: with_a_value(x) for name, x in activations.items()}
-        session.calibrate(filled, reduce=reduce, key=key and f"{key}/{index}", **settings)
+    session.calibrate({name: with_a_value(x) for name, x in activations.items()}, reduce=reduce, key=key, **settings)
 
-    # One batch is reduced and sent while the model runs on the next.
+
+def _run_all(run: Run, feeds: Iterable[Feed], take: Callable[[int, Activations], None]) -> int:
+    """`take` gets a batch's number and activations in another thread, while the model runs on the next."""
     count = 0
-    with ThreadPoolExecutor(1, "quantd") as sender:
-        sent = sender.submit(lambda: None)
+    with ThreadPoolExecutor(1, "quantd") as taker:
+        taken = taker.submit(lambda: None)
         for feed in feeds:
             activations = run(feed)
-            sent.result()
-            sent = sender.submit(send, count, activations)
+            taken.result()
+            taken = taker.submit(take, count, activations)
             count += 1
-        sent.result()
+        taken.result()
+    return count
+
+
+def _send_each(
+    session: Session, run: Run, feeds: Iterable[Feed], reduce: bool, key: str | None, settings: Settings
+) -> int:
+    return _run_all(run, feeds, lambda index, x: _send(session, reduce, key and f"{key}/{index}", settings, x))
+
+
+def send_gathered(
+    session: Session, run: Run, feeds: Iterable[Feed], relus: Mapping[str, str], settings: Settings
+) -> int:
+    """Sends several batches at a time. A run that is cut short loses the last few, so it cannot be taken up again."""
+    if settings.get("method") not in ("max", *_histogram.METHODS):  # The daemon needs each batch for the others.
+        return _send_each(session, run, feeds, True, None, settings)
+    gatherer = Gatherer(session, settings, relus, functools.partial(_send, session, True, None, settings))
+    count = _run_all(run, feeds, lambda _, activations: gatherer.add(activations))
+    gatherer.flush()
     return count
 
 
@@ -128,5 +151,5 @@ def calibrate(
     counted twice. Returns the number of batches sent.
     """
     refuse_moments(settings.get("method"))
-    inputs, run = open_activations(model, op_types, Runtime(providers, threads))
-    return send_activations(session, run, feeds_of(inputs, batches, progress), reduce, key, settings)
+    inputs, run = _open_activations(Model(model), op_types, Runtime(providers, threads))
+    return _send_each(session, run, feeds_of(inputs, batches, progress), reduce, key, settings)

@@ -12,7 +12,7 @@ import onnx
 
 from .._feeds import Feed
 from .._quality import Distance, Layer, OutputDistance, Quality, judge, layer
-from ._graph import FLOATS, QUANTIZABLE, File, load_graph
+from ._graph import FLOATS, QUANTIZABLE, File, Model
 from ._report import Tuning
 from ._runner import Run, Runtime
 
@@ -42,12 +42,15 @@ def _is_repeatable(first: Any, second: Any) -> bool:
     return distance.relative_error < _MOST_JITTER
 
 
-def comparable_outputs(model: File, feeds: Sequence[Feed], runtime: Runtime) -> list[Outputs]:
-    """For each feed, the model's float outputs, but for those that are random, as the speech of a voice is."""
-    run = runtime.open(Path(model).read_bytes(), Path(model).parent)
-    outputs, again = list(map(run, feeds)), run(feeds[0])
-    names = [name for name, value in again.items() if is_float(value) and _is_repeatable(outputs[0][name], value)]
+def comparable(outputs: Sequence[Outputs], again: Outputs) -> list[Outputs]:
+    """The float outputs, but for those that are random, as the speech of a voice is. `again` repeats the first run."""
+    names = [name for name, value in outputs[0].items() if is_float(value) and _is_repeatable(value, again[name])]
     return [{name: each[name] for name in names} for each in outputs]
+
+
+def comparable_outputs(model: File, feeds: Sequence[Feed], runtime: Runtime) -> list[Outputs]:
+    run = runtime.open(Path(model).read_bytes(), Path(model).parent)
+    return comparable(list(map(run, feeds)), run(feeds[0]))
 
 
 def _quantized_tensors(model: File, graph: Any, names: Sequence[str], feed: Feed, runtime: Runtime) -> dict[str, Any]:
@@ -75,9 +78,9 @@ def _wiring(node: Any) -> tuple[str, ...]:
     return (node.op_type, *node.input, *node.output)
 
 
-def _layers(model: File, quantized: File, feed: Feed, runtime: Runtime) -> list[Layer]:
+def _layers(model: Model, quantized: Model, feed: Feed, runtime: Runtime) -> list[Layer]:
     """Only nodes that were quantized are listed. Others may magnify an error too, but nothing can be done for them."""
-    graph, other = load_graph(model), load_graph(quantized)
+    graph, other = model.graph, quantized.graph
     floats = {value.name for value in (*graph.value_info, *graph.output) if value.type.tensor_type.elem_type in FLOATS}
     names = [name for node in graph.node if node.op_type != "Constant" for name in node.output if name in floats]
     got = _quantized_tensors(quantized, other, names, feed, runtime)
@@ -105,9 +108,15 @@ def _layers(model: File, quantized: File, feed: Feed, runtime: Runtime) -> list[
 
 
 def check(
-    model: File, quantized: File, feeds: Sequence[Feed], runtime: Runtime, way_out: str, tuning: Tuning | None
+    model: Model,
+    quantized: Model,
+    feeds: Sequence[Feed],
+    want: Sequence[Outputs],
+    runtime: Runtime,
+    way_out: str,
+    tuning: Tuning | None,
 ) -> Quality:
-    want = comparable_outputs(model, feeds, runtime)
+    """`want` holds the comparable outputs of `model` for `feeds`."""
     try:
         outputs = distances(want, runtime.open(Path(quantized).read_bytes(), Path(quantized).parent), feeds)
     except Exception as error:  # ONNX Runtime's exceptions have no base class of their own.

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import functools
 import math
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -58,11 +60,35 @@ def quantized_operator(graph: Any) -> str | None:
     return next((kind for kind in kinds if any(mark in kind for mark in marks)), None)
 
 
-def data_files(model: File) -> list[Path]:
+class Model(os.PathLike[str]):
+    """The path of a model, which remembers what was read from the file. The file must not change meanwhile."""
+
+    def __init__(self, path: File):
+        self._path = os.fspath(path)
+
+    def __fspath__(self) -> str:
+        return self._path
+
+    @functools.cached_property
+    def outline(self) -> Any:
+        """The model without its weights' values."""
+        proto = load(self)
+        for weight in proto.graph.initializer:
+            if math.prod(weight.dims) > _LONGEST_OPERAND:
+                weight.ClearField("raw_data")
+        return copy.deepcopy(proto)  # Protobuf keeps a cleared field's memory for as long as its message lives.
+
+    @functools.cached_property
+    def graph(self) -> Any:
+        """The outline's graph, with its tensors' types inferred."""
+        return onnx.shape_inference.infer_shapes(self.outline).graph
+
+
+def data_files(model: Model) -> list[Path]:
     """The files beside the model that hold its weights."""
     tensors = [
         tensor
-        for graph in graphs(load(model).graph)
+        for graph in graphs(model.outline.graph)
         for tensor in (*graph.initializer, *(each.t for node in graph.node for each in node.attribute))
     ]
     places = {Path(ExternalDataInfo(tensor).location) for tensor in tensors if uses_external_data(tensor)}
@@ -73,7 +99,7 @@ def data_files(model: File) -> list[Path]:
 
 
 @contextlib.contextmanager
-def without_links(model: File) -> Iterator[File]:
+def without_links(model: Model) -> Iterator[Model]:
     """Yields `model`, or a copy if its weights are links, as in the Hugging Face cache. onnx refuses those."""
     files = data_files(model)
     if not any(each.is_symlink() or each.stat().st_nlink > 1 for each in files):
@@ -81,16 +107,16 @@ def without_links(model: File) -> Iterator[File]:
         return
     with tempfile.TemporaryDirectory(prefix="quantd-") as folder:
         for each in (Path(model), *files):
-            copy = folder / each.relative_to(Path(model).parent)
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(each, copy)
-        yield Path(folder, Path(model).name)
+            place = folder / each.relative_to(Path(model).parent)
+            place.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(each, place)
+        yield Model(Path(folder, Path(model).name))
 
 
 @contextlib.contextmanager
-def with_opset(model: File, least: int) -> Iterator[File]:
+def with_opset(model: Model, least: int) -> Iterator[Model]:
     """Yields `model`, or a converted copy if its opset is older than `least`. A copy may have other activations."""
-    if (opset := opset_of(load(model))) >= least:
+    if (opset := opset_of(model.outline)) >= least:
         yield model
         return
     with tempfile.TemporaryDirectory(prefix="quantd-") as folder:
@@ -105,16 +131,7 @@ def with_opset(model: File, least: int) -> Iterator[File]:
                 f"the model has opset {opset}, and cannot be converted to the opset {least} that is needed "
                 f"({error}); export it again with that opset"
             ) from error
-        yield path
-
-
-def load_graph(model: File) -> Any:
-    """The model's graph with its tensors' types inferred. The weights' values are dropped first, to save memory."""
-    proto = load(model)
-    for weight in proto.graph.initializer:
-        if math.prod(weight.dims) > _LONGEST_OPERAND:
-            weight.ClearField("raw_data")
-    return onnx.shape_inference.infer_shapes(proto).graph
+        yield Model(path)
 
 
 def activations_of(graph: Any, op_types: Sequence[str] | None) -> dict[str, Any]:
@@ -129,6 +146,12 @@ def activations_of(graph: Any, op_types: Sequence[str] | None) -> dict[str, Any]
         floats.pop(weight.name, None)
     nodes = (node for node in graph.node if node.op_type in wanted)
     return {name: floats[name] for node in nodes for name in (*node.input, *node.output) if name in floats}
+
+
+def relus_among(graph: Any, names: Collection[str]) -> dict[str, str]:
+    """The input of each Relu, by its output, where `names` has both."""
+    nodes = (node for node in graph.node if node.op_type == "Relu" and node.domain in ("", "ai.onnx"))
+    return {node.output[0]: node.input[0] for node in nodes if node.input[0] in names and node.output[0] in names}
 
 
 def inputs_of(graph: Any) -> Inputs:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import math
 import os
 import shutil
@@ -21,9 +22,9 @@ from .._quality import judge
 from .._session import Session
 from .._types import Settings
 from . import _check, _tuning
-from ._build import activation_scheme, build, check_options, prepared
-from ._calibrate import Batch, feeds_of, open_activations, refuse_moments, send_activations
-from ._graph import File, data_files, graphs, load, quantized_operator, without_links
+from ._build import activation_scheme, check_options, prepared, write
+from ._calibrate import Batch, activation_names, feeds_of, refuse_moments, send_gathered
+from ._graph import File, Model, data_files, graphs, inputs_of, quantized_operator, relus_among, without_links
 from ._report import Report
 from ._runner import Runtime
 
@@ -56,9 +57,9 @@ def _settings(method: str | None, percentile: float | None, averaging_constant: 
     return {"method": method, "percentile": percentile, "averaging_constant": averaging_constant}
 
 
-def _doubts(model: File) -> Iterator[str]:
+def _doubts(model: Model) -> Iterator[str]:
     """What keeps quantize_static from doing all that its user expects."""
-    graph = load(model).graph
+    graph = model.outline.graph
     if operator := quantized_operator(graph):
         yield f"the model is already quantized, as its {operator} shows, so errors add up; start from the float model"
     _, *bodies = graphs(graph)
@@ -80,49 +81,59 @@ def _doubts_of_size(before: int, after: int, options: Mapping[str, Any]) -> list
     ]
 
 
-def _way_out(model: File) -> str:
+def _way_out(model: Model) -> str:
     """What to do if quantize_static's result is bad. Tuning takes neither quantized nor float16 models."""
-    graph = load(model).graph
+    graph = model.outline.graph
     if quantized_operator(graph):
         return "the model was already quantized, so start from the float model"
     is_half = any(weight.data_type == onnx.TensorProto.FLOAT16 for weight in graph.initializer)
     return f"export the model in float32, and {_USE_TUNE}" if is_half else _USE_TUNE
 
 
-def _by_options(
-    session: Session,
-    source: File,
-    output: Path,
-    batches: Iterable[Batch],
-    runtime: Runtime,
-    progress: bool,
-    settings: Settings,
-    options: Mapping[str, Any],
-) -> list[Feed]:
-    """Calibrates and builds as the caller says. Returns some of the batches, on which to check the result."""
-    first: list[Feed] = []
-
-    def noted(feeds: Iterable[Feed]) -> Iterator[Feed]:
-        for feed in feeds:
-            if len(first) < _BATCHES_TO_COMPARE:
-                first.append(feed)
-            yield feed
-
+@contextlib.contextmanager
+def _explaining_masks(model: Model) -> Iterator[None]:
     try:
-        inputs, run = open_activations(source, options.get("op_types_to_quantize"), runtime)
-        if not send_activations(session, run, noted(feeds_of(inputs, batches, progress)), True, None, settings):
-            raise ValueError("there were no batches to calibrate on")
-        del run  # It holds a copy of the model.
-        build(session, source, output, **options)
+        yield
     except Error as error:
         if error.status != 422:
             raise
-        detail = f"{error.detail}. If that tensor holds an attention mask, {_way_out(source)}, which leaves masks alone"
+        detail = f"{error.detail}. If that tensor holds an attention mask, {_way_out(model)}, which leaves masks alone"
         raise Error(error.status, error.code, detail, error.request_id) from None
-    return first
 
 
-def _bytes_of(model: File) -> int:
+def _calibrate(
+    session: Session,
+    model: Model,
+    feeds: Iterable[Feed],
+    runtime: Runtime,
+    op_types: Sequence[str] | None,
+    settings: Settings,
+    check: bool,
+) -> tuple[list[Feed], list[_check.Outputs]]:
+    """With `check`, returns the first few feeds and the model's comparable outputs for them."""
+    names = activation_names(model, op_types)
+    constants = {each.name for each in model.graph.initializer}
+    outputs = [each.name for each in model.graph.output if check and each.name not in constants]
+    run = runtime.tap(model, model.graph, dict.fromkeys((*names, *outputs)))
+    first: list[Feed] = []
+    results: list[_check.Outputs] = []
+
+    def activations(feed: Feed) -> dict[str, Any]:
+        found = run(feed)
+        if check and len(first) < _BATCHES_TO_COMPARE:
+            first.append(feed)
+            # ONNX Runtime's own arrays would keep all the memory of the run.
+            results.append({name: copy.copy(found[name]) for name in outputs})
+        return {name: found[name] for name in names}
+
+    # Another provider may give a Relu's input and output in different precisions.
+    relus = relus_among(model.graph, set(names)) if runtime.is_cpu else {}
+    if not send_gathered(session, activations, feeds, relus, settings):
+        raise ValueError("there were no batches to calibrate on")
+    return first, _check.comparable(results, run(first[0])) if check else []
+
+
+def _bytes_of(model: Model) -> int:
     return sum(each.stat().st_size for each in (Path(model), *data_files(model)))
 
 
@@ -169,28 +180,36 @@ def quantize(
     if kept and settings["method"] == "max":
         # This gives the same ranges, and keeps the histograms that the page shows.
         settings |= {"method": "percentile", "percentile": 100}
-    runtime, original_bytes, tuning = Runtime(providers, threads), _bytes_of(model), None
+    original = Model(model)
+    runtime, original_bytes, tuning = Runtime(providers, threads), _bytes_of(original), None
 
     with contextlib.ExitStack() as stack:
         # The files get their place only when they have passed the check.
         draft = Path(
             stack.enter_context(tempfile.TemporaryDirectory(prefix=".quantd-", dir=target.parent)), target.name
         )
-        source = stack.enter_context(without_links(model) if tune else prepared(model, options))
+        source = stack.enter_context(without_links(original) if tune else prepared(original, options))
         scratch = stack.enter_context(temporary_session(client))
         if tune:
             job = _tuning.Job(scratch, kept or scratch, runtime, tune_seconds, progress)
             tuning, feeds, doubts = _tuning.tune(job, source, draft, batches)
+            written, want = Model(draft), _check.comparable_outputs(source, feeds, runtime) if check else []
         else:
             settings = {**settings, "non_finite": non_finite, **activation_scheme(options)}
-            feeds = _by_options(kept or scratch, source, draft, batches, runtime, progress, settings, options)
-            doubts = list(_doubts(source)) or _doubts_of_size(original_bytes, _bytes_of(draft), options)
+            with _explaining_masks(source):
+                op_types = options.get("op_types_to_quantize")
+                fed = feeds_of(inputs_of(source.graph), batches, progress)
+                feeds, want = _calibrate(kept or scratch, source, fed, runtime, op_types, settings, check)
+                written = write(kept or scratch, source, draft, options)
+            doubts = list(_doubts(source)) or _doubts_of_size(original_bytes, _bytes_of(written), options)
         way_out = _AFTER_TUNING if tune else _way_out(source)
-        quality = _check.check(source, draft, feeds, runtime, way_out, tuning) if check else judge({}, 0, [], way_out)
-        quantized_bytes = _bytes_of(draft)
+        quality = (
+            _check.check(source, written, feeds, want, runtime, way_out, tuning) if check else judge({}, 0, [], way_out)
+        )
+        quantized_bytes = _bytes_of(written)
         if target.exists():
             shutil.copymode(target, draft)
-        for each in (*data_files(draft), draft):
+        for each in (*data_files(written), draft):
             each.replace(target.parent / each.name)
 
     quality["warnings"] += doubts

@@ -15,11 +15,17 @@ from ._graph import File
 
 Run = Callable[[Feed], dict[str, Any]]
 
+_CPU = "CPUExecutionProvider"
+
 
 @dataclass(frozen=True)
 class Runtime:
     providers: Sequence[Any] | None = None
     threads: int | None = None
+
+    @property
+    def is_cpu(self) -> bool:
+        return all(provider == _CPU for provider in self.providers or ())
 
     def options(self, folder: Path) -> Any:
         """`folder` holds the weights that are not in the model itself."""
@@ -32,7 +38,7 @@ class Runtime:
         return options
 
     def _start(self, model: bytes, options: Any) -> Any:
-        return onnxruntime.InferenceSession(model, options, self.providers or ["CPUExecutionProvider"])
+        return onnxruntime.InferenceSession(model, options, self.providers or [_CPU])
 
     def open(self, model: bytes, folder: Path, *, packs_weights: bool = True) -> Run:
         """A function from a feed to the model's outputs, with every optimization, as its user will run it."""

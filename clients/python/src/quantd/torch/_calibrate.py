@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch._subclasses import FakeTensor
 
+from .. import _histogram
 from .._session import Session
 from .._types import Settings
 from . import _attention, _layers, _offload
@@ -38,7 +39,7 @@ class Observer:
         module = model.get_submodule(self.layer)
         for quantizer, weight in _layers.weights_of(module).items():
             # A histogram is of the whole tensor.
-            is_whole = settings.get("method") in ("percentile", "entropy", "mse") or settings.get("percentile")
+            is_whole = settings.get("method") in _histogram.METHODS or settings.get("percentile")
             chosen: Settings = {"axis": None if is_whole else weight.axis, **settings}
             # A lazy layer makes its weight when it first runs, and pruning and weight_norm compute theirs before a run.
             if weight.attribute in vars(module) or nn.parameter.is_lazy(getattr(module, weight.attribute)):

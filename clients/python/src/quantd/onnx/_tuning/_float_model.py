@@ -11,7 +11,7 @@ import onnx
 import onnxruntime
 
 from ..._types import Floats
-from .._graph import File, graphs, load, quantized_operator, with_opset
+from .._graph import Model, graphs, load, quantized_operator, with_opset
 from .._runner import Runtime
 
 _LEAST_OPSET = 13  # For a scale for each channel.
@@ -41,9 +41,9 @@ def _refuse_unfit(graph: Any) -> None:
         )
 
 
-def simplified(model: File, folder: Path, runtime: Runtime) -> FloatModel:
+def simplified(model: Model, folder: Path, runtime: Runtime) -> FloatModel:
     """Has ONNX Runtime fold constants and batch norms, so that each layer has one constant weight."""
-    _refuse_unfit(load(model).graph)
+    _refuse_unfit(model.outline.graph)
     path = folder / "float.onnx"
     with with_opset(model, _LEAST_OPSET) as source:
         proto = load(source)

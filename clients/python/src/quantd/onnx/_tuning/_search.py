@@ -22,7 +22,7 @@ from ..._session import Session
 from ..._types import Floats
 from .._calibrate import Batch, feeds_of
 from .._check import comparable_outputs, distances
-from .._graph import File, inputs_of, load
+from .._graph import Model, inputs_of
 from .._report import Choice, Tuning
 from .._runner import Runtime
 from . import _ranges, _weights
@@ -82,7 +82,7 @@ def _running() -> Iterator[None]:
 
 
 class _Search:
-    def __init__(self, job: Job, source: File, folder: Path, batches: Iterable[Batch]):
+    def __init__(self, job: Job, source: Model, folder: Path, batches: Iterable[Batch]):
         self.job, self.folder, self.start, self.finished = job, folder, time.monotonic(), True
         self.model: FloatModel = simplified(source, folder, job.runtime)
         self.groups = find_groups(self.model.proto.graph)
@@ -92,7 +92,7 @@ class _Search:
                 "the model has no float32 weight in a MatMul, Gemm, Conv or embedding, so there is nothing to tune; "
                 "if it is in float16, export it in float32"
             )
-        self.calibration, self.judging = _divide(inputs_of(load(source).graph), batches)
+        self.calibration, self.judging = _divide(inputs_of(source.outline.graph), batches)
         with _running():
             self.want = comparable_outputs(self.model.path, self.judging, job.runtime)
         self.seen = Samples(self.groups, folder / "seen", _CALIBRATION_ROWS, len(self.calibration))
@@ -265,7 +265,7 @@ def _choices(plan: Plan) -> Iterator[Choice]:
             }
 
 
-def tune(job: Job, source: File, output: Path, batches: Iterable[Batch]) -> tuple[Tuning, list[Feed], list[str]]:
+def tune(job: Job, source: Model, output: Path, batches: Iterable[Batch]) -> tuple[Tuning, list[Feed], list[str]]:
     """Writes the model. Returns what was chosen, the batches on which it was judged, and any warnings."""
     with tempfile.TemporaryDirectory(prefix="quantd-") as folder:
         search = _Search(job, source, Path(folder), batches)
