@@ -65,6 +65,7 @@ typedef struct qd_request {
     const char *content_type;
     const char *content_encoding;
     const char *idempotency_key;
+    const char *idempotency_keep;
     qd_conditions conditions;
     int64_t content_length; /* -1 if the body is chunked. */
     bool expects_continue;  /* The client sends its body only once qd_call_begin has accepted the call. */

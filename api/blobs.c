@@ -81,7 +81,7 @@ qd_status qd_blob_writer_flush_in(qd_txn *txn, void *state, qd_error *err)
 
 qd_status qd_blob_writer_flush(qd_blob_writer *writer, qd_error *err)
 {
-    const qd_status status = qd_store_write(writer->store, qd_blob_writer_flush_in, writer, err);
+    const qd_status status = qd_store_write(writer->store, NULL, qd_blob_writer_flush_in, writer, err);
     /* No record points to these chunks yet, so whether or not they were committed, the client's data is unchanged. */
     if (status == QD_OUTCOME_UNKNOWN)
         return qd_fail(err, QD_UNAVAILABLE, NULL,

@@ -50,6 +50,8 @@ typedef struct qd_route_sink {
      * file gets all of the file's. Their `data` must not be read. */
     qd_status (*begin)(qd_call *call, const void *args, const qd_tensors_arg *tensors, qd_error *err);
     qd_status (*elements)(qd_call *call, size_t tensor, const void *elements, size_t count, qd_error *err);
+    /* Optional. Once `elements` has given QD_FULL, this gets the rest, and keeps what the route's `recall` needs. */
+    qd_status (*elements_once_full)(qd_call *call, size_t tensor, const void *elements, size_t count, qd_error *err);
 } qd_route_sink;
 
 /* A list of routes ends with `{0}`. */
@@ -64,6 +66,9 @@ struct qd_route {
     const qd_route_sink *sink;
     /* The handler puts its answer in `call->reply`, or passes a file to qd_call_send_bytes or qd_call_stream. */
     qd_status (*handle)(qd_call *call, const void *args, qd_error *err);
+    /* For a write whose reply may be large. A client may then ask that its receipt keep only the fact of the call. This
+     * answers a retry of such a call from `session` as it now is, and changes nothing. It runs after the handler. */
+    qd_status (*recall)(qd_call *call, const void *args, const char *session, qd_error *err);
     const void *variant; /* Tells apart routes that share a handler. Only that handler knows its type. */
 };
 
@@ -157,7 +162,7 @@ qd_status qd_call_write(qd_call *call, const qd_write *write, qd_error *err);
  * does so anyway, so this is only for a handler that would first do long work in vain. */
 qd_status qd_call_replay(qd_call *call, const char *session, bool *is_answered, qd_error *err);
 
-/* Fails with the error in `err`, unless the call is a retry whose first try succeeded: that call gets its first reply.
+/* Fails with the error in `err`, unless the call is a retry whose first try succeeded: that call is answered as such.
  * A batch that was once accepted may be refused later, for instance after its calibrator is frozen. */
 qd_status qd_call_refuse_unless_retried(qd_call *call, const char *session, qd_error *err);
 

@@ -19,13 +19,14 @@ typedef qd_status (*qd_store_work)(qd_txn *txn, void *state, qd_error *err);
 qd_status qd_store_read(qd_store *store, qd_store_work work, void *state, qd_error *err);
 
 /* Runs `work`, and commits all of its writes or none. QD_OK means that they are durable, QD_OUTCOME_UNKNOWN that they
- * may or may not be, and any other status that nothing changed. Other writers wait for `work`, so keep it short. */
-qd_status qd_store_write(qd_store *store, qd_store_work work, void *state, qd_error *err);
+ * may or may not be, and any other status that nothing changed. Other writers wait for `work`, so keep it short.
+ * `session` is the one that `work` locks, or NULL if it locks none. */
+qd_status qd_store_write(qd_store *store, const char *session, qd_store_work work, void *state, qd_error *err);
 
 /* Like qd_store_write, for work that deletes, and so must succeed on a full disk. If the first function gives
  * QD_FULL, call the second, for which PostgreSQL's driver releases its reserved space. */
-qd_status qd_store_remove(qd_store *store, qd_store_work work, void *state, qd_error *err);
-qd_status qd_store_remove_again(qd_store *store, qd_store_work work, void *state, qd_error *err);
+qd_status qd_store_remove(qd_store *store, const char *session, qd_store_work work, void *state, qd_error *err);
+qd_status qd_store_remove_again(qd_store *store, const char *session, qd_store_work work, void *state, qd_error *err);
 
 qd_status qd_store_ping(qd_store *store, qd_error *err);
 const char *qd_store_kind(const qd_store *store); /* "sqlite", "memory" or "postgresql". */
@@ -40,6 +41,8 @@ typedef struct qd_session {
     bool is_new;         /* True if this call of qd_store_lock_session created the session. */
     int64_t calibrator_count;
     int64_t weight_count;
+    int64_t stored_bytes;  /* What counts against the quota. */
+    int64_t receipt_bytes; /* The part of that which is receipts. */
 } qd_session;
 
 /* Every write to a session begins with this call, which makes the session's other writers wait, and postpones its
@@ -93,15 +96,24 @@ qd_status qd_store_get_record(qd_txn *txn, qd_arena *arena, qd_record_kind kind,
                               bool with_state, qd_record *out, qd_error *err);
 qd_status qd_store_list_records(qd_txn *txn, qd_arena *arena, qd_record_kind kind, const char *session, bool with_state,
                                 qd_record **out, size_t *count, qd_error *err);
-/* Adds the record, or replaces the one with the same name, and sets `record->version`. */
-qd_status qd_store_put_record(qd_txn *txn, qd_record_kind kind, const char *session, qd_record *record, qd_error *err);
 qd_status qd_store_delete_record(qd_txn *txn, qd_record_kind kind, const char *session, const char *name,
                                  qd_error *err);
+
+/* These two take records with different names. On PostgreSQL, their number of statements does not grow with `count`.
+ * The first fills in each record from its `name`, and leaves `version` at 0 for a missing one. The second adds the
+ * records, or replaces those with the same names, and sets their versions. No two records of a session may share a
+ * blob. */
+qd_status qd_store_find_records(qd_txn *txn, qd_arena *arena, qd_record_kind kind, const char *session, bool with_state,
+                                qd_record *records, size_t count, qd_error *err);
+qd_status qd_store_put_records(qd_txn *txn, qd_arena *arena, qd_record_kind kind, const char *session,
+                               qd_record *records, size_t count, qd_error *err);
 
 /* Histories: a calibrator's list of `amaxs`. Appending costs the same however long the history is. Deleting a
  * calibrator deletes its history. */
 
-qd_status qd_store_append_history(qd_txn *txn, const char *session, const char *name, qd_bytes bytes, qd_error *err);
+/* Appends the `state` of each addition to the history with its `name`. The names must differ. */
+qd_status qd_store_append_histories(qd_txn *txn, qd_arena *arena, const char *session, const qd_record *additions,
+                                    size_t count, qd_error *err);
 /* Gives all the appended bytes, joined in order. */
 qd_status qd_store_read_history(qd_txn *txn, qd_arena *arena, const char *session, const char *name, qd_bytes *out,
                                 qd_error *err);
@@ -132,11 +144,11 @@ qd_status qd_store_put_chunk(qd_txn *txn, int64_t blob, int64_t index, qd_bytes 
 /* Copies a chunk into `out`. A chunk that is missing, or does not have `size` bytes, gives QD_INTERNAL. */
 qd_status qd_store_get_chunk(qd_txn *txn, int64_t blob, int64_t index, void *out, size_t size, qd_error *err);
 
-/* Receipts: the first reply to a request that had an Idempotency-Key, kept for a day or until its session is gone. */
+/* Receipts: what is kept of a request that had an Idempotency-Key, until it expires or its session is gone. */
 
 typedef struct qd_receipt {
     qd_bytes fingerprint; /* A hash of the request, which tells a retry from another request with the same key. */
-    int status;
+    int status;           /* That of the first reply. It is 0 if only the fact of the request is kept, and no reply. */
     const char *content_type;
     qd_bytes body;
     const char *headers; /* The reply's other headers, as text that the store does not interpret. NULL for none. */

@@ -70,12 +70,13 @@ class Connection:
         return count
 
 
-def calls_a_second(port: int, target: str, body: bytes, seconds: int = 1) -> tuple[float, int]:
-    """Posts `body` from many connections with wrk. Returns the replies a second, and the number of replies."""
+def calls_a_second(port: int, target: str, body: bytes, seconds: int = 1, count: int = CLIENTS) -> tuple[float, int]:
+    """Posts `body` from `count` connections with wrk. Returns the replies a second, and the number of replies."""
     with tempfile.NamedTemporaryFile(suffix=".lua") as script:
-        script.write(b'wrk.method = "POST"\nwrk.body = [==[' + body + b"]==]\n")
+        script.write(b'wrk.method = "POST"\nwrk.body = "%s"\n' % b"".join(b"\\%03d" % byte for byte in body))
         script.flush()
-        command = ["wrk", "-t1", f"-c{CLIENTS}", f"-d{seconds}s", "-s", script.name, f"http://127.0.0.1:{port}{target}"]
+        command = ["wrk", "-t1", f"-c{count}", f"-d{seconds}s", "--timeout=60s", "-s", script.name]
+        command.append(f"http://127.0.0.1:{port}{target}")
         report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     require("Non-2xx" not in report and "Socket errors" not in report, report)
     return float(report.split("Requests/sec:")[1].split()[0]), int(report.split(" requests in")[0].split()[-1])

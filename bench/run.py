@@ -18,6 +18,7 @@ import growth
 import kernel_rows
 import library
 import linear
+import sharing
 import thresholds
 import weights
 from measure import Table
@@ -31,6 +32,7 @@ COMPARABLES = {
     "linear": linear.comparables,
     "requests": calls.comparables,
     "commits": calls.commit_comparables,
+    "sharing": sharing.comparables,
     "weights": weights.comparables,
     "growth": growth.comparables,
     "thresholds": thresholds.comparables,
@@ -96,6 +98,7 @@ def main() -> None:
         "linear": linear.run,
         "requests": calls.run,
         "commits": calls.run_commits,
+        "sharing": sharing.run,
         "weights": lambda: weights.run(arguments.only),
         "growth": growth.run,
         "thresholds": thresholds.run,

@@ -83,6 +83,16 @@ static qd_status write_metrics(void *state, qd_buffer *out, qd_error *err)
         {"quantd_store_failures_total", "Failures of the store.", (double)store->failures, NULL},
         {"quantd_store_sessions", "Sessions, as last measured.", (double)store->sessions, NULL},
         {"quantd_store_size_bytes", "Stored bytes, as last measured.", (double)store->stored_bytes, NULL},
+        {"quantd_store_receipt_size_bytes", "The stored bytes that are receipts.", (double)store->receipt_bytes, NULL},
+        {"quantd_store_disk_size_bytes", "The size of the store's files or tables.", (double)store->disk_bytes, NULL},
+        {"quantd_store_receipt_hits_total", "Calls whose Idempotency-Key had a receipt.", (double)store->found_receipts,
+         NULL},
+        {"quantd_store_pool_waits_total", "Waits for a connection to the store.", (double)store->pool_waits, NULL},
+        {"quantd_store_pool_wait_seconds_total", "Time spent in those waits.", (double)store->pool_wait_us / 1e6, NULL},
+        {"quantd_store_queued_writes", "Writes to sessions that wait or run, on PostgreSQL.",
+         (double)store->queued_writes, NULL},
+        {"quantd_store_queue_wait_seconds_total", "Time that writes waited for others to their session, on PostgreSQL.",
+         (double)store->queue_wait_us / 1e6, NULL},
     };
     for (size_t i = 0; i < QD_COUNT(metrics); i++)
         QD_TRY(qd_metric_write(&metrics[i], out, err));
@@ -103,6 +113,7 @@ static void put_limits(void *state, qd_value *limits)
     qd_put_int_or_null(limits, "max_sessions", options->max_sessions != 0, (int64_t)options->max_sessions);
     qd_put_int_or_null(limits, "max_calibrators", options->max_calibrators != 0, (int64_t)options->max_calibrators);
     qd_put_int_or_null(limits, "max_stored", options->max_stored != 0, (int64_t)options->max_stored);
+    qd_put_double(limits, "receipt_ttl", options->receipt_ttl);
 }
 
 qd_host qd_caller_host(qd_caller *caller)

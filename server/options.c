@@ -6,6 +6,7 @@
 #include <string.h>
 #include <strings.h>
 
+#include "api/limits.h"
 #include "api/params/suggest.h"
 #include "server/resources/system.h"
 
@@ -54,6 +55,8 @@ static const option table[] = {
     {OPTION(max_sessions, COUNT, "N", "Quota of sessions; 0 for none"), .default_value = "0"},
     {OPTION(max_calibrators, COUNT, "N", "Quota of calibrators in one session; 0 for none"), .default_value = "0"},
     {OPTION(max_stored, BYTES, "BYTES", "Quota of stored bytes; 0 for none"), .default_value = "0"},
+    {OPTION(receipt_ttl, SECONDS, "SECONDS", "How long an Idempotency-Key is remembered"), .default_value = "24h",
+     .min = 1, .max = QD_MAX_TTL_SECONDS},
 
     {OPTION(token_file, TEXT, "FILE", "Bearer tokens, one a line; read again on SIGHUP"), .heading = "Access"},
     {OPTION(tls_cert, TEXT, "FILE", "Serve HTTPS with this PEM certificate chain")},

@@ -18,6 +18,7 @@ typedef struct qd_options {
     uint64_t max_sessions;
     uint64_t max_calibrators;
     uint64_t max_stored;
+    double receipt_ttl;
 
     const char *token_file;
     const char *tls_cert;

@@ -142,6 +142,7 @@ qd_status qd_server_open_store(qd_server *server, qd_error *err)
         .max_sessions = options->max_sessions,
         .max_calibrators = options->max_calibrators,
         .max_stored_bytes = options->max_stored,
+        .receipt_ms = (int64_t)(options->receipt_ttl * 1000),
         .warn = log_store_warning,
         .warn_state = &server->log,
     };

@@ -47,11 +47,19 @@ static qd_status get_calibrator(qd_txn *txn, const qd_calibrator_query *query, c
     return open_record(txn, query, &record, out, err);
 }
 
-qd_status qd_find_calibrator(qd_txn *txn, const qd_calibrator_query *query, const char *name, qd_calibrator_record *out,
-                             bool *found, qd_error *err)
+qd_status qd_find_calibrators(qd_txn *txn, const qd_calibrator_query *query, qd_calibrator_record *records,
+                              size_t count, qd_error *err)
 {
-    const qd_status status = get_calibrator(txn, query, name, out, err);
-    *found = status == QD_OK;
+    qd_record *raw = QD_TRY_NEW(qd_arena_alloc(query->arena, count, sizeof *raw, err));
+    for (size_t i = 0; i < count; i++) {
+        raw[i].name = records[i].name;
+        records[i] = (qd_calibrator_record){.name = raw[i].name};
+    }
+    const qd_status status = qd_store_find_records(txn, query->arena, QD_RECORD_CALIBRATOR, query->session,
+                                                   query->depth >= QD_READ_SUMMARY, raw, count, err);
+    for (size_t i = 0; status == QD_OK && i < count; i++)
+        if (raw[i].version != 0)
+            QD_TRY(open_record(txn, query, &raw[i], &records[i], err));
     return status == QD_NOT_FOUND ? QD_OK : status;
 }
 
@@ -63,13 +71,17 @@ qd_status qd_lease_calibrator(qd_lease *lease, qd_arena *arena, const char *sess
     return open_record(NULL, &(qd_calibrator_query){arena, session, QD_READ_SUMMARY}, &record, out, err);
 }
 
-qd_status qd_put_calibrator(qd_txn *txn, qd_arena *arena, const char *session, qd_calibrator_record *record,
-                            qd_error *err)
+qd_status qd_put_calibrators(qd_txn *txn, qd_arena *arena, const char *session, qd_calibrator_record *records,
+                             size_t count, qd_error *err)
 {
-    qd_record raw = {.name = record->name, .blob = record->blob};
-    QD_TRY(qd_calibrator_encode(arena, &record->stored, &raw.header, &raw.state, err));
-    QD_TRY(qd_store_put_record(txn, QD_RECORD_CALIBRATOR, session, &raw, err));
-    record->version = raw.version;
+    qd_record *raw = QD_TRY_NEW(qd_arena_alloc(arena, count, sizeof *raw, err));
+    for (size_t i = 0; i < count; i++) {
+        raw[i] = (qd_record){.name = records[i].name, .blob = records[i].blob};
+        QD_TRY(qd_calibrator_encode(arena, &records[i].stored, &raw[i].header, &raw[i].state, err));
+    }
+    QD_TRY(qd_store_put_records(txn, arena, QD_RECORD_CALIBRATOR, session, raw, count, err));
+    for (size_t i = 0; i < count; i++)
+        records[i].version = raw[i].version;
     return QD_OK;
 }
 
@@ -107,4 +119,17 @@ qd_status qd_read_calibrators(qd_call *call, const char *session, const char *na
 {
     snapshot wanted = {{call->context.arena, session, depth}, name, out};
     return qd_store_read(call->service->store, read_snapshot, &wanted, err);
+}
+
+static qd_status read_named(qd_txn *txn, void *state, qd_error *err)
+{
+    const snapshot *wanted = state;
+    return qd_find_calibrators(txn, &wanted->query, wanted->out->items, wanted->out->count, err);
+}
+
+qd_status qd_read_named_calibrators(qd_call *call, const char *session, qd_depth depth, qd_calibrator_record *records,
+                                    size_t count, qd_error *err)
+{
+    snapshot wanted = {{call->context.arena, session, depth}, NULL, &(qd_calibrator_list){records, count}};
+    return qd_store_read(call->service->store, read_named, &wanted, err);
 }

@@ -21,18 +21,28 @@ typedef struct qd_calibrator_query {
     qd_depth depth;
 } qd_calibrator_query;
 
-/* A missing calibrator is no error, and sets `*found` to false. */
-qd_status qd_find_calibrator(qd_txn *txn, const qd_calibrator_query *query, const char *name, qd_calibrator_record *out,
-                             bool *found, qd_error *err);
+/* Fills in each record from its `name`. A missing calibrator or session is no error, and leaves `version` at 0. */
+qd_status qd_find_calibrators(qd_txn *txn, const qd_calibrator_query *query, qd_calibrator_record *records,
+                              size_t count, qd_error *err);
+
+/* Runs qd_find_calibrators in a read transaction of its own. */
+qd_status qd_read_named_calibrators(qd_call *call, const char *session, qd_depth depth, qd_calibrator_record *records,
+                                    size_t count, qd_error *err);
+
+/* The calibrator in a record that qd_find_calibrators has filled in, or NULL if it is missing. */
+static inline const qd_stored_calibrator *qd_calibrator_if_found(const qd_calibrator_record *record)
+{
+    return record->version != 0 ? &record->stored : NULL;
+}
 
 /* Reads a calibrator to the depth QD_READ_SUMMARY in a transaction of its own, and adds its blob to `lease`.
  * QD_NOT_FOUND if the calibrator or the session is missing. */
 qd_status qd_lease_calibrator(qd_lease *lease, qd_arena *arena, const char *session, const char *name,
                               qd_calibrator_record *out, qd_error *err);
 
-/* Stores the settings, the summary and the blob's id, but not `amaxs`, and sets `record->version`. */
-qd_status qd_put_calibrator(qd_txn *txn, qd_arena *arena, const char *session, qd_calibrator_record *record,
-                            qd_error *err);
+/* Stores each record's settings, summary and blob's id, but not `amaxs`, and sets its `version`. */
+qd_status qd_put_calibrators(qd_txn *txn, qd_arena *arena, const char *session, qd_calibrator_record *records,
+                             size_t count, qd_error *err);
 
 typedef struct qd_calibrator_list {
     qd_calibrator_record *items; /* In the order of their names' bytes. */

@@ -100,13 +100,19 @@ qd_status qd_apply_contribution(qd_arena *arena, const qd_contribution *added, c
     return QD_OK;
 }
 
-qd_status qd_store_contribution(qd_txn *txn, qd_arena *arena, const char *session, const qd_contribution *added,
-                                qd_calibrator_record *record, qd_error *err)
+qd_status qd_store_contributions(qd_txn *txn, qd_arena *arena, const char *session, const qd_contribution *added,
+                                 qd_calibrator_record *records, size_t count, qd_error *err)
 {
-    QD_TRY(qd_put_calibrator(txn, arena, session, record, err));
-    if (!record->stored.track_amax || added->summary.batches == 0)
-        return QD_OK;
-    const float *amaxs = added->is_batch ? QD_TRY_NEW(qd_observed_amaxs(arena, &added->summary, err)) : added->amaxs;
-    const size_t size = (size_t)added->summary.batches * qd_summary_groups(&added->summary) * sizeof *amaxs;
-    return qd_store_append_history(txn, session, added->name, (qd_bytes){(const uint8_t *)amaxs, size}, err);
+    QD_TRY(qd_put_calibrators(txn, arena, session, records, count, err));
+    qd_record *additions = QD_TRY_NEW(qd_arena_alloc(arena, count, sizeof *additions, err));
+    size_t tracked = 0;
+    for (size_t i = 0; i < count; i++) {
+        const qd_summary *summary = &added[i].summary;
+        if (!records[i].stored.track_amax || summary->batches == 0)
+            continue;
+        const float *amaxs = added[i].is_batch ? QD_TRY_NEW(qd_observed_amaxs(arena, summary, err)) : added[i].amaxs;
+        const size_t size = (size_t)summary->batches * qd_summary_groups(summary) * sizeof *amaxs;
+        additions[tracked++] = (qd_record){added[i].name, .state = {(const uint8_t *)amaxs, size}};
+    }
+    return qd_store_append_histories(txn, arena, session, additions, tracked, err);
 }

@@ -42,8 +42,9 @@ bool qd_batch_fits(const qd_contribution *batch, const qd_calibrator_settings *s
 qd_status qd_apply_contribution(qd_arena *arena, const qd_contribution *added, const qd_stored_calibrator *stored,
                                 qd_stored_calibrator *out, qd_error *err);
 
-/* Stores `record`, into which `added` has been merged. Under track_amax it also appends to the history. */
-qd_status qd_store_contribution(qd_txn *txn, qd_arena *arena, const char *session, const qd_contribution *added,
-                                qd_calibrator_record *record, qd_error *err);
+/* Stores `records`, into each of which one of `added` has been merged. Under track_amax it also appends to their
+ * histories. */
+qd_status qd_store_contributions(qd_txn *txn, qd_arena *arena, const char *session, const qd_contribution *added,
+                                 qd_calibrator_record *records, size_t count, qd_error *err);
 
 #endif

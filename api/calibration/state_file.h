@@ -48,4 +48,8 @@ extern const qd_route_sink qd_state_sink;
 qd_status qd_read_state_file(const qd_call *call, const qd_state_upload *file, qd_contribution **out, size_t *count,
                              qd_error *err);
 
+/* Gives the entries' names, and checks nothing else. It works even if a full store has refused the file's moments. */
+qd_status qd_read_state_names(const qd_call *call, const qd_state_upload *file, const char ***out, size_t *count,
+                              qd_error *err);
+
 #endif

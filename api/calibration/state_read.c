@@ -309,3 +309,23 @@ qd_status qd_read_state_file(const qd_call *call, const qd_state_upload *file, q
         return qd_fail(err, QD_INVALID, "manifest", "names '%s' twice; give each calibrator one entry", repeated);
     return QD_OK;
 }
+
+qd_status qd_read_state_names(const qd_call *call, const qd_state_upload *file, const char ***out, size_t *count,
+                              qd_error *err)
+{
+    const qd_context *context = &call->context;
+    state_reader reader = {.context = context};
+    reader.parts[QD_STATE_MANIFEST] = qd_buffer_bytes(&file->parts[QD_STATE_MANIFEST]);
+    qd_entries manifest;
+    QD_TRY(read_manifest(&reader, &manifest, err));
+    *count = manifest.count;
+    *out = QD_TRY_NEW(qd_arena_alloc(context->arena, *count, sizeof **out, err));
+    for (size_t i = 0; i < *count; i++) {
+        qd_entries members;
+        entry_args entry = {0};
+        QD_TRY(qd_json_read_members(context->arena, manifest.items[i].text, "manifest", &members, err));
+        QD_TRY(bind_members(context, entry_fields, &members, &entry, err));
+        (*out)[i] = entry.name.value;
+    }
+    return QD_OK;
+}

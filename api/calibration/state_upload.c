@@ -109,13 +109,22 @@ static qd_status begin(qd_call *call, const void *args, const qd_tensors_arg *te
     return total > 0 ? qd_blob_writer_new(arena, call->service->store, &in->blobs, err) : QD_OK;
 }
 
+/* Keeps the elements unless they are moments. */
+static qd_status take_part(qd_call *call, size_t tensor, const void *elements, size_t count, qd_error *err)
+{
+    arrival *in = call->state;
+    const qd_state_part part = in->destinations[tensor].part;
+    if (part == QD_STATE_PARTS)
+        return QD_OK;
+    return qd_buffer_append(&in->file.parts[part], elements, count * qd_element_size(qd_state_part_element(part)), err);
+}
+
 static qd_status take_elements(qd_call *call, size_t tensor, const void *elements, size_t count, qd_error *err)
 {
     arrival *in = call->state;
     const destination to = in->destinations[tensor];
     if (to.part < QD_STATE_PARTS)
-        return qd_buffer_append(&in->file.parts[to.part], elements,
-                                count * qd_element_size(qd_state_part_element(to.part)), err);
+        return take_part(call, tensor, elements, count, err);
     if (!in->writer || in->written_tensor != tensor)
         QD_TRY(qd_moments_writer_new(call->context.arena, call->context.kernels, in->blobs, &in->file.moments[to.entry],
                                      &in->writer, err));
@@ -126,4 +135,4 @@ static qd_status take_elements(qd_call *call, size_t tensor, const void *element
     return status;
 }
 
-const qd_route_sink qd_state_sink = {begin, take_elements};
+const qd_route_sink qd_state_sink = {begin, take_elements, .elements_once_full = take_part};

@@ -2,6 +2,7 @@
 
 #include "api/calibration/threshold_cache.h"
 #include "api/calibration/update.h"
+#include "core/calibrate/reducer.h"
 
 /* The range that a calibrator gives, with the settings that chose it. */
 typedef struct calibrated_range {
@@ -84,6 +85,33 @@ qd_status qd_with_observed_range(qd_call *call, const qd_calibrated *request, co
         .state = &(observation){.request = request},
     };
     return qd_update_calibrators(call, &update, err);
+}
+
+static qd_status recall_range(qd_call *call, const qd_calibrated *request, const qd_method_args *settings,
+                              qd_calibrator_record *record, calibrated_range *out, qd_error *err)
+{
+    if (record->stored.summary.count == 0) {
+        const qd_settings_args asked = {*settings, *request->scheme};
+        const qd_stored_calibrator *empty = qd_calibrator_if_found(record);
+        qd_contribution batch;
+        size_t channels = 0;
+        record->stored.frozen = false;
+        QD_TRY(qd_plan_batch(request->name, &asked, empty, &request->input->shape, &channels, &batch, err));
+        QD_TRY(qd_reduce(&call->context, &batch.reduced_with, request->input, "input", &batch.summary, err));
+        QD_TRY(qd_apply_contribution(call->context.arena, &batch, empty, &record->stored, err));
+    }
+    return range_for_input(call, &record->stored, NULL, request->input, out, err);
+}
+
+qd_status qd_with_recalled_range(qd_call *call, const qd_calibrated *request, const qd_method_args *settings,
+                                 qd_error *err)
+{
+    qd_calibrator_record record = {.name = request->name};
+    calibrated_range range;
+    QD_TRY(qd_read_named_calibrators(call, request->session, QD_READ_SUMMARY, &record, 1, err));
+    QD_TRY(qd_about_calibrator(request->name, recall_range(call, request, settings, &record, &range, err), err));
+    const qd_range given = qd_range_of(&range.chosen);
+    return request->use(call, request->args, &range.settings.scheme, &given, err);
 }
 
 static qd_status mean_for_input(qd_arena *arena, const qd_stored_calibrator *stored, const qd_shape *input,

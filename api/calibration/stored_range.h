@@ -28,6 +28,11 @@ qd_status qd_with_calibrated_range(qd_call *call, const qd_calibrated *request, 
 qd_status qd_with_observed_range(qd_call *call, const qd_calibrated *request, const qd_method_args *settings,
                                  qd_error *err);
 
+/* For a retry of qd_with_observed_range that has counted already. It calls `use` with the calibrator's range as it now
+ * is, and changes nothing. If the calibrator has been reset or deleted since, the range is that of the input alone. */
+qd_status qd_with_recalled_range(qd_call *call, const qd_calibrated *request, const qd_method_args *settings,
+                                 qd_error *err);
+
 /* Sets `out` to the calibrator's mean, as a threshold for `input`. Fails with QD_CONFLICT if the calibrator keeps no
  * mean, is empty, or has channels that are not those of the input's last axis. */
 qd_status qd_read_mean(qd_call *call, const char *session, const char *name, const qd_shape *input, qd_tensor *out,

@@ -14,9 +14,8 @@ typedef struct pending_update {
     const qd_update *update;
     qd_value *calibrators; /* The reply's member of that name, or NULL if the update has its own `answer`. */
     qd_calibrator_lock lock;
-    /* For an update with a batch: the calibrator as it was read before the transaction. `exists` is false, and
-     * `assumed` is not valid, if the calibrator was missing or was not read. */
-    bool exists;
+    /* For an update with a batch: the calibrator as it was read before the transaction. Its `version` is 0 if it was
+     * missing or was not read. */
     qd_calibrator_record assumed;
     bool is_outdated; /* The transaction found the prepared work out of date, and changed nothing. */
 } pending_update;
@@ -78,9 +77,9 @@ static qd_status give_up(pending_update *pending, qd_error *err)
 static qd_status confirm(pending_update *pending, const qd_calibrator_record *record, qd_error *err)
 {
     const qd_update *update = pending->update;
-    bool is_valid = !pending->exists;
+    bool is_valid = pending->assumed.version == 0;
     if (record && update->answer)
-        is_valid = pending->exists && record->version == pending->assumed.version;
+        is_valid = record->version == pending->assumed.version;
     else if (record)
         is_valid = qd_batch_fits(update->items, &record->stored.settings);
     if (is_valid)
@@ -97,28 +96,48 @@ static qd_status confirm(pending_update *pending, const qd_calibrator_record *re
     return give_up(pending, err);
 }
 
-static qd_status commit_item(pending_update *pending, qd_txn *txn, const qd_contribution *item, qd_error *err)
+/* Merges `item` into `record`, in memory. */
+static qd_status merge_item(pending_update *pending, qd_arena *arena, const qd_contribution *item,
+                            qd_calibrator_record *record, qd_error *err)
 {
-    qd_arena *scratch QD_SCOPED = QD_TRY_NEW(qd_arena_sibling(pending->call->context.arena, err));
-    const qd_calibrator_query query = {scratch, pending->update->session, QD_READ_SUMMARY};
-    qd_calibrator_record record = {0};
-    bool found = false;
-    QD_TRY(qd_find_calibrator(txn, &query, item->name, &record, &found, err));
-    record.name = item->name;
+    const qd_stored_calibrator *stored = qd_calibrator_if_found(record);
     if (pending->update->batch)
-        QD_TRY(confirm(pending, found ? &record : NULL, err));
-    const qd_status status = qd_apply_contribution(scratch, item, found ? &record.stored : NULL, &record.stored, err);
-    QD_TRY(qd_about_calibrator(item->name, status, err));
-    if (item->moments.blob != 0 && qd_keeps_moments(&record.stored.settings)) {
-        if (record.blob != item->base_blob)
+        QD_TRY(confirm(pending, stored ? record : NULL, err));
+    QD_TRY(qd_about_calibrator(item->name, qd_apply_contribution(arena, item, stored, &record->stored, err), err));
+    if (item->moments.blob != 0 && qd_keeps_moments(&record->stored.settings)) {
+        if (record->blob != item->base_blob)
             return give_up(pending, err);
-        record.blob = item->sum.blob;
+        record->blob = item->sum.blob;
     }
-    QD_TRY(qd_store_contribution(txn, scratch, query.session, item, &record, err));
     if (!pending->calibrators)
         return QD_OK;
     return qd_put_progress(pending->call->context.arena, qd_put_object(pending->calibrators, item->name),
-                           &record.stored.summary, err);
+                           &record->stored.summary, err);
+}
+
+static qd_status commit_slice(pending_update *pending, qd_txn *txn, const qd_contribution *items, size_t count,
+                              qd_error *err)
+{
+    qd_arena *scratch QD_SCOPED = QD_TRY_NEW(qd_arena_sibling(pending->call->context.arena, err));
+    const qd_calibrator_query query = {scratch, pending->update->session, QD_READ_SUMMARY};
+    qd_calibrator_record *records = QD_TRY_NEW(qd_arena_alloc(scratch, count, sizeof *records, err));
+    for (size_t i = 0; i < count; i++)
+        records[i].name = items[i].name;
+    QD_TRY(qd_find_calibrators(txn, &query, records, count, err));
+    for (size_t i = 0; i < count; i++)
+        QD_TRY(merge_item(pending, scratch, &items[i], &records[i], err));
+    return qd_store_contributions(txn, scratch, query.session, items, records, count, err);
+}
+
+/* How many of `items` to read, merge and write together. Each such slice costs the same few statements, but all of its
+ * calibrators are in memory at once. */
+static size_t slice_length(const qd_contribution *items, size_t count)
+{
+    enum { MOST_ITEMS = 1024, ENOUGH_VALUES = 1 << 20 };
+    size_t length = 0;
+    for (size_t values = 0; length < qd_min_size(count, MOST_ITEMS) && values < ENOUGH_VALUES; length++)
+        values += qd_summary_groups(&items[length].summary) + items[length].summary.histogram.buckets;
+    return length;
 }
 
 static qd_status commit_items(qd_call *call, qd_txn *txn, const qd_session *session, void *state, qd_error *err)
@@ -126,16 +145,11 @@ static qd_status commit_items(qd_call *call, qd_txn *txn, const qd_session *sess
     (void)call, (void)session;
     pending_update *pending = state;
     const qd_update *update = pending->update;
-    for (size_t i = 0; i < update->count; i++)
-        QD_TRY(commit_item(pending, txn, &update->items[i], err));
+    for (size_t done = 0, length = 0; done < update->count; done += length) {
+        length = slice_length(update->items + done, update->count - done);
+        QD_TRY(commit_slice(pending, txn, update->items + done, length, err));
+    }
     return QD_OK;
-}
-
-static qd_status read_calibrator(qd_txn *txn, void *state, qd_error *err)
-{
-    pending_update *pending = state;
-    const qd_calibrator_query query = {pending->call->context.arena, pending->update->session, QD_READ_SUMMARY};
-    return qd_find_calibrator(txn, &query, pending->update->items->name, &pending->assumed, &pending->exists, err);
 }
 
 /* Whether a refusal may be due to the calibrator's settings or state, so that another calibrator might accept the
@@ -155,8 +169,10 @@ static qd_status prepare_outside_transaction(pending_update *pending, qd_error *
         if (!depends_on_calibrator(status))
             return status;
     }
-    QD_TRY(qd_store_read(pending->call->service->store, read_calibrator, pending, err));
-    return prepare(pending, pending->exists ? &pending->assumed.stored : NULL, err);
+    pending->assumed.name = pending->update->items->name;
+    QD_TRY(
+        qd_read_named_calibrators(pending->call, pending->update->session, QD_READ_SUMMARY, &pending->assumed, 1, err));
+    return prepare(pending, qd_calibrator_if_found(&pending->assumed), err);
 }
 
 static bool has_moments(const qd_update *update)

@@ -66,13 +66,16 @@ static qd_status take_streamed_elements(void *state, size_t tensor, const void *
 {
     qd_call *call = state;
     qd_exchange *exchange = state;
-    if (count == 0 || exchange->is_store_full)
+    const qd_route_sink *sink = call->route->sink;
+    if (count == 0)
         return QD_OK;
-    const qd_status status = call->route->sink->elements(call, tensor, elements, count, err);
+    if (exchange->is_store_full)
+        return sink->elements_once_full ? sink->elements_once_full(call, tensor, elements, count, err) : QD_OK;
+    const qd_status status = sink->elements(call, tensor, elements, count, err);
     if (status != QD_FULL || !exchange->retry_key)
         return status;
     /* The store is full, but a retry can still be answered from its receipt. Only the whole body shows whether this
-     * call is a retry, so the error is kept until then, and the remaining elements are discarded. */
+     * call is a retry, so the error is kept until then, and the remaining elements are not stored. */
     exchange->is_store_full = true;
     exchange->store_full = *err;
     return QD_OK;
@@ -131,7 +134,7 @@ static qd_status begin(qd_exchange *exchange, const qd_request *request, qd_erro
     QD_TRY(bind_url(exchange, request->target, err));
     /* What the URL already rules out is refused before the body is sent. */
     QD_TRY(qd_check_rights(call, &exchange->binder, false, err));
-    if (request->idempotency_key)
+    if (request->idempotency_key || request->idempotency_keep)
         QD_TRY(qd_retry_key_new(arena, request, &exchange->retry_key, err));
     if (call->route->flags & QD_ROUTE_RESUMABLE)
         QD_TRY(qd_copy_conditions(arena, request, &exchange->conditions, err));
@@ -206,6 +209,7 @@ static qd_status answer(qd_exchange *exchange, qd_error *err)
             QD_TRY(feed_buffered_body(exchange, err));
     }
     QD_TRY(handle(exchange, err));
+    QD_TRY(qd_recall_if_needed(exchange, err));
     QD_TRY(qd_call_encode_reply(call, err));
     if (!(call->route->flags & QD_ROUTE_RESUMABLE))
         return QD_OK;

@@ -1,5 +1,6 @@
-/* Commits a call's write to a session. If the request has an Idempotency-Key, the same transaction stores the reply as
- * a receipt, and a retry is answered from that receipt. */
+/* Commits a call's write to a session. If the request has an Idempotency-Key, the same transaction stores a receipt.
+ * A retry changes nothing, and gets the reply from that receipt, or from the route's `recall` if the client had only
+ * the fact of the call kept. */
 #include <stdio.h>
 #include <string.h>
 #include <sys/random.h>
@@ -14,11 +15,18 @@ struct qd_retry_key {
      * collision could only affect a session that it may write to anyway. */
     XXH3_state_t request_hash;
     const char *text;
+    bool asks_for_fact;
 };
 
 qd_status qd_retry_key_new(qd_arena *arena, const qd_request *request, qd_retry_key **out, qd_error *err)
 {
     const char *text = request->idempotency_key;
+    const char *keep = request->idempotency_keep ? request->idempotency_keep : "reply";
+    if (strcmp(keep, "reply") != 0 && strcmp(keep, "fact") != 0)
+        return qd_fail(err, QD_INVALID, "Idempotency-Keep", "must be reply or fact");
+    if (!text)
+        return qd_fail(err, QD_INVALID, "Idempotency-Keep",
+                       "does nothing without an Idempotency-Key; add one, such as a UUID");
     const size_t length = strlen(text);
     bool is_valid = length > 0 && length <= QD_MAX_KEY_BYTES;
     for (size_t i = 0; is_valid && i < length; i++)
@@ -29,6 +37,7 @@ qd_status qd_retry_key_new(qd_arena *arena, const qd_request *request, qd_retry_
 
     qd_retry_key *key = QD_TRY_NEW(qd_arena_zeroed(arena, 1, sizeof *key, err));
     key->text = QD_TRY_NEW(qd_arena_text(arena, text, length, err));
+    key->asks_for_fact = strcmp(keep, "fact") == 0;
     XXH3_128bits_reset(&key->request_hash);
     const char *const parts[] = {text, request->method, request->target};
     for (size_t i = 0; i < QD_COUNT(parts); i++)
@@ -86,7 +95,7 @@ static qd_status decode_headers(qd_arena *arena, const char *lines, qd_response 
     return QD_OK;
 }
 
-static qd_status replay(qd_exchange *exchange, const qd_receipt *receipt, qd_error *err)
+static qd_status replay(qd_exchange *exchange, const char *session, const qd_receipt *receipt, qd_error *err)
 {
     const XXH128_canonical_t ours = fingerprint(exchange->retry_key);
     if (receipt->fingerprint.size != sizeof ours.digest ||
@@ -96,12 +105,28 @@ static qd_status replay(qd_exchange *exchange, const qd_receipt *receipt, qd_err
                        "and bytes, and a new request needs a new key",
                        exchange->retry_key->text);
 
-    exchange->response.status = receipt->status;
+    exchange->response.status = receipt->status != 0 ? receipt->status : 200;
     exchange->response.header_count = 0; /* The handler may already have added headers for a fresh reply. */
     qd_response_add_header(&exchange->response, "Idempotent-Replayed", "true");
+    if (receipt->status == 0) {
+        exchange->recalled_session = session;
+        return QD_OK;
+    }
     if (receipt->headers)
         QD_TRY(decode_headers(exchange->call.context.arena, receipt->headers, &exchange->response, err));
     return qd_call_send_bytes(&exchange->call, receipt->content_type, receipt->body, err);
+}
+
+qd_status qd_recall_if_needed(qd_exchange *exchange, qd_error *err)
+{
+    qd_call *call = &exchange->call;
+    if (!exchange->recalled_session)
+        return QD_OK;
+    QD_TRY(qd_call_restart_reply(call, err));
+    const qd_status status = call->route->recall(call, call->args, exchange->recalled_session, err);
+    if (status != QD_OK)
+        qd_prefix_error(err, "this call has counted already, and only its reply could not be made again");
+    return status;
 }
 
 typedef struct receipt_search {
@@ -117,7 +142,7 @@ static qd_status replay_receipt(qd_txn *txn, void *state, qd_error *err)
     qd_receipt receipt;
     QD_TRY(qd_store_get_receipt(txn, exchange->call.context.arena, search->session, exchange->retry_key->text, &receipt,
                                 err));
-    return replay(exchange, &receipt, err);
+    return replay(exchange, search->session, &receipt, err);
 }
 
 qd_status qd_call_replay(qd_call *call, const char *session, bool *is_answered, qd_error *err)
@@ -138,7 +163,7 @@ qd_status qd_call_refuse_unless_retried(qd_call *call, const char *session, qd_e
     return is_answered ? QD_OK : qd_failure(err);
 }
 
-static qd_status keep_receipt(const qd_exchange *exchange, qd_txn *txn, const char *session, qd_error *err)
+static qd_status put_reply(const qd_exchange *exchange, qd_receipt *receipt, qd_error *err)
 {
     const qd_response *response = &exchange->response;
     size_t size = 0;
@@ -146,7 +171,8 @@ static qd_status keep_receipt(const qd_exchange *exchange, qd_txn *txn, const ch
         size += response->pieces.items[i].size;
     if (size > QD_MAX_RECEIPT_BYTES)
         return qd_fail(err, QD_TOO_LARGE, "Idempotency-Key",
-                       "the reply has %zu bytes, and at most %d are kept for a retry; send less in a call, or no key",
+                       "the reply has %zu bytes, and at most %d are kept for a retry; add the header "
+                       "'Idempotency-Keep: fact', or send less in a call",
                        size, QD_MAX_RECEIPT_BYTES);
 
     qd_buffer body = {.arena = exchange->call.context.arena};
@@ -154,14 +180,20 @@ static qd_status keep_receipt(const qd_exchange *exchange, qd_txn *txn, const ch
     for (size_t i = 0; i < response->pieces.count; i++)
         QD_TRY(qd_buffer_append(&body, response->pieces.items[i].data, response->pieces.items[i].size, err));
 
+    receipt->status = response->status;
+    receipt->content_type = response->content_type;
+    receipt->body = qd_buffer_bytes(&body);
+    return encode_headers(body.arena, response, &receipt->headers, err);
+}
+
+/* A route without `recall` has a short reply about the call itself, which the session could not give again. That reply
+ * is kept whatever the client asks. */
+static qd_status keep_receipt(const qd_exchange *exchange, qd_txn *txn, const char *session, qd_error *err)
+{
     const XXH128_canonical_t ours = fingerprint(exchange->retry_key);
-    qd_receipt receipt = {
-        .fingerprint = {ours.digest, sizeof ours.digest},
-        .status = response->status,
-        .content_type = response->content_type,
-        .body = qd_buffer_bytes(&body),
-    };
-    QD_TRY(encode_headers(body.arena, response, &receipt.headers, err));
+    qd_receipt receipt = {.fingerprint = {ours.digest, sizeof ours.digest}};
+    if (!exchange->retry_key->asks_for_fact || !exchange->call.route->recall)
+        QD_TRY(put_reply(exchange, &receipt, err));
     return qd_store_put_receipt(txn, session, exchange->retry_key->text, &receipt, err);
 }
 
@@ -193,21 +225,29 @@ static qd_status run_write(qd_txn *txn, void *state, qd_error *err)
     return keep_receipt(exchange, txn, write->session, err);
 }
 
-qd_status qd_call_write(qd_call *call, const qd_write *write, qd_error *err)
+/* On a full disk, the store may release its reserved space only after a removal has failed, so this tries twice. */
+static qd_status run_removal(qd_exchange *exchange, qd_error *err)
 {
-    qd_exchange *exchange = qd_exchange_of(call);
-    exchange->write = write;
-    if (write->kind != QD_WRITE_REMOVING)
-        return qd_store_write(call->service->store, run_write, exchange, err);
-
-    /* On a full disk, the store may release its reserved space only after a removal has failed, so this tries twice. */
+    qd_call *call = &exchange->call;
+    const char *session = exchange->write->session;
     const qd_response untouched = exchange->response;
-    const qd_status status = qd_store_remove(call->service->store, run_write, exchange, err);
+    const qd_status status = qd_store_remove(call->service->store, session, run_write, exchange, err);
     if (status != QD_FULL)
         return status;
     exchange->response = untouched;
     QD_TRY(qd_call_restart_reply(call, err));
-    return qd_store_remove_again(call->service->store, run_write, exchange, err);
+    return qd_store_remove_again(call->service->store, session, run_write, exchange, err);
+}
+
+qd_status qd_call_write(qd_call *call, const qd_write *write, qd_error *err)
+{
+    qd_exchange *exchange = qd_exchange_of(call);
+    exchange->write = write;
+    if (write->kind == QD_WRITE_REMOVING)
+        return run_removal(exchange, err);
+    const qd_status status = qd_store_write(call->service->store, write->session, run_write, exchange, err);
+    /* A retry needs no room, but it may have shared its commit with a call that found none. */
+    return status == QD_FULL ? qd_call_refuse_unless_retried(call, write->session, err) : status;
 }
 
 qd_status qd_handle_write(qd_call *call, const void *args, qd_error *err)

@@ -31,6 +31,8 @@ typedef struct qd_exchange {
     qd_response response;        /* `response.content_type` is NULL until the response has a body. */
     qd_conditions conditions;    /* All NULL unless the route is resumable. */
     qd_header refusal_header;    /* For the response if the call fails, unless its name is NULL. */
+    /* The session in which the call's receipt was found, if that has no reply. The route's `recall` must make one. */
+    const char *recalled_session;
     qd_binder binder;
     char allow[QD_ALLOW_SIZE];
     /* A step that recovers from an error may leave it written here. `error.status` is therefore overwritten with what
@@ -74,5 +76,8 @@ qd_status qd_retry_key_new(qd_arena *arena, const qd_request *request, qd_retry_
 
 /* Adds a piece of the body to the fingerprint by which a retry is known. */
 void qd_retry_key_feed(qd_retry_key *key, qd_bytes piece);
+
+/* Call this once the handler has succeeded. It makes the reply to a retry whose receipt has none. */
+qd_status qd_recall_if_needed(qd_exchange *exchange, qd_error *err);
 
 #endif

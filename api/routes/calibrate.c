@@ -1,5 +1,6 @@
 /* The routes that feed calibrators: /calibrate takes batches and reduces them as they arrive, and /merge takes
  * summaries that were made elsewhere. */
+#include "api/calibration/describe.h"
 #include "api/calibration/state_file.h"
 #include "api/calibration/update.h"
 #include "api/moments/batch.h"
@@ -60,23 +61,27 @@ static bool is_small(const qd_tensors_arg *tensors)
     return tensors->count == 1 && count > 0 && count <= MOST_ELEMENTS;
 }
 
-/* Decides how each tensor is to be reduced. `txn` is NULL if the request names no session, since a new session has no
- * calibrators to read. */
-static qd_status plan_batches(qd_txn *txn, void *state, qd_error *err)
+/* Gives a record for each tensor's calibrator. A request that names no session has none yet, and costs no read. */
+static qd_status find_calibrators(const arrivals *in, const char *session, qd_depth depth, qd_calibrator_record **out,
+                                  qd_error *err)
 {
-    arrivals *in = state;
+    *out = QD_TRY_NEW(qd_arena_zeroed(in->call->context.arena, in->tensors.count, sizeof **out, err));
+    for (size_t i = 0; i < in->tensors.count; i++)
+        (*out)[i].name = name_of(in, i);
+    return session ? qd_read_named_calibrators(in->call, session, depth, *out, in->tensors.count, err) : QD_OK;
+}
+
+/* Decides how each tensor is to be reduced. */
+static qd_status plan_batches(const arrivals *in, qd_error *err)
+{
     const calibrate_args *args = in->args;
-    const qd_calibrator_query query = {in->call->context.arena, args->session.value, QD_READ_SETTINGS};
+    qd_calibrator_record *records = NULL;
+    QD_TRY(find_calibrators(in, args->session.given ? args->session.value : NULL, QD_READ_SETTINGS, &records, err));
     size_t channels = 0, moments = 0;
     for (size_t i = 0; i < in->tensors.count; i++) {
-        const qd_entry *item = &in->tensors.items[i];
         const char *name = name_of(in, i);
-        qd_calibrator_record record;
-        bool found = false;
-        if (txn)
-            QD_TRY(qd_find_calibrator(txn, &query, name, &record, &found, err));
-        const qd_status status = qd_plan_batch(name, &args->settings, found ? &record.stored : NULL,
-                                               &item->tensor.shape, &channels, &in->batches[i], err);
+        const qd_status status = qd_plan_batch(name, &args->settings, qd_calibrator_if_found(&records[i]),
+                                               &in->tensors.items[i].tensor.shape, &channels, &in->batches[i], err);
         QD_TRY(qd_about_calibrator(name, status, err));
         QD_TRY(qd_count_moments(in->batches[i].moments.inputs, &moments, err));
     }
@@ -143,8 +148,7 @@ static qd_status begin_batches(qd_call *call, const void *untyped, const qd_tens
         return qd_buffer_reserve(&in->kept, qd_tensor_size(&tensors->items[0].tensor), err);
     }
 
-    const qd_status status =
-        args->session.given ? qd_store_read(call->service->store, plan_batches, in, err) : plan_batches(NULL, in, err);
+    const qd_status status = plan_batches(in, err);
     if (status == QD_CONFLICT) {
         in->refusal = *err;
         return QD_OK;
@@ -193,6 +197,27 @@ static qd_status handle_calibrate(qd_call *call, const void *untyped, qd_error *
     return qd_update_calibrators(call, &update, err);
 }
 
+/* Makes the reply of /calibrate and /merge from `records`. A calibrator that has been deleted is shown as empty. */
+static qd_status answer_with_progress(qd_call *call, const char *session, const qd_calibrator_record *records,
+                                      size_t count, qd_error *err)
+{
+    qd_put_text(call->reply, "session", session);
+    qd_value *calibrators = qd_put_object(call->reply, "calibrators");
+    for (size_t i = 0; i < count; i++)
+        QD_TRY(qd_put_progress(call->context.arena, qd_put_object(calibrators, records[i].name),
+                               &records[i].stored.summary, err));
+    return QD_OK;
+}
+
+static qd_status recall_calibrate(qd_call *call, const void *args, const char *session, qd_error *err)
+{
+    (void)args;
+    const arrivals *in = call->state;
+    qd_calibrator_record *records = NULL;
+    QD_TRY(find_calibrators(in, session, QD_READ_SUMMARY, &records, err));
+    return answer_with_progress(call, session, records, in->tensors.count, err);
+}
+
 static const qd_field merge_fields[] = {
     {QD_FIELD(calibrate_args, session, SESSION), .required = true, .help = "The session, which is made if need be."},
     {0},
@@ -217,6 +242,19 @@ static qd_status handle_merge(qd_call *call, const void *untyped, qd_error *err)
     return status;
 }
 
+static qd_status recall_merge(qd_call *call, const void *args, const char *session, qd_error *err)
+{
+    (void)args;
+    const char **names = NULL;
+    size_t count = 0;
+    QD_TRY(qd_read_state_names(call, call->state, &names, &count, err));
+    qd_calibrator_record *records = QD_TRY_NEW(qd_arena_alloc(call->context.arena, count, sizeof *records, err));
+    for (size_t i = 0; i < count; i++)
+        records[i].name = names[i];
+    QD_TRY(qd_read_named_calibrators(call, session, QD_READ_SUMMARY, records, count, err));
+    return answer_with_progress(call, session, records, count, err);
+}
+
 const qd_route qd_calibrate_routes[] = {
     {
         .methods = QD_POST | QD_PUT,
@@ -227,6 +265,7 @@ const qd_route qd_calibrate_routes[] = {
         .args_size = sizeof(calibrate_args),
         .sink = &calibrate_sink,
         .handle = handle_calibrate,
+        .recall = recall_calibrate,
     },
     {
         .methods = QD_POST | QD_PUT,
@@ -238,6 +277,7 @@ const qd_route qd_calibrate_routes[] = {
         .args_size = sizeof(calibrate_args),
         .sink = &qd_state_sink,
         .handle = handle_merge,
+        .recall = recall_merge,
     },
     {0},
 };

@@ -73,6 +73,8 @@ static qd_status answer_with(qd_call *call, const char *session, const qd_calibr
     QD_TRY(qd_put_description(call, call->reply, &record->stored, settings, err));
     if (depth_of(call->args) == QD_READ_AMAXS)
         qd_put_amaxs(call->reply, record);
+    if (!qd_calibrator_if_found(record))
+        return QD_OK;
     char tag[24];
     snprintf(tag, sizeof tag, "\"%" PRId64 "\"", record->version);
     return qd_call_add_header(call, "ETag", tag, err);
@@ -119,9 +121,8 @@ static qd_status create_calibrator(qd_call *call, qd_txn *txn, const qd_session 
     const calibrator_args *args = state;
     const qd_calibrator_query query = {call->context.arena, session->id, depth_of(args)};
     qd_calibrator_record record = {.name = args->name.value};
-    bool found = false;
-    QD_TRY(qd_find_calibrator(txn, &query, record.name, &record, &found, err));
-    if (found) {
+    QD_TRY(qd_find_calibrators(txn, &query, &record, 1, err));
+    if (qd_calibrator_if_found(&record)) {
         const qd_summary *summary = &record.stored.summary;
         const size_t rank = summary->batches > 0 ? summary->rank : QD_UNKNOWN_RANK;
         const qd_status status = qd_check_same_settings(&args->settings, &record.stored, rank, err);
@@ -129,9 +130,20 @@ static qd_status create_calibrator(qd_call *call, qd_txn *txn, const qd_session 
     } else {
         QD_TRY(qd_calibrator_from_args(&args->settings, &record.stored, err));
         QD_TRY(qd_settings_check_new(&record.stored.settings, err));
-        QD_TRY(qd_put_calibrator(txn, query.arena, session->id, &record, err));
+        QD_TRY(qd_put_calibrators(txn, query.arena, session->id, &record, 1, err));
     }
     return answer_with(call, session->id, &record, &record.stored.settings, err);
+}
+
+/* A calibrator that has been deleted since is shown as the call made it, but with no ETag. */
+static qd_status recall_creation(qd_call *call, const void *untyped, const char *session, qd_error *err)
+{
+    const calibrator_args *args = untyped;
+    qd_calibrator_record record = {.name = args->name.value};
+    QD_TRY(qd_read_named_calibrators(call, session, depth_of(args), &record, 1, err));
+    if (!qd_calibrator_if_found(&record))
+        QD_TRY(qd_calibrator_from_args(&args->settings, &record.stored, err));
+    return answer_with(call, session, &record, &record.stored.settings, err);
 }
 
 static qd_status delete_calibrator(qd_call *call, qd_txn *txn, const qd_session *session, void *state, qd_error *err)
@@ -167,10 +179,10 @@ static qd_status reset_calibrators(qd_call *call, qd_txn *txn, const qd_session 
     for (size_t i = 0; i < list.count; i++) {
         qd_calibrator_record *record = &list.items[i];
         QD_TRY(qd_about_calibrator(record->name, qd_check_not_frozen(&record->stored, err), err));
-        QD_TRY(qd_put_calibrator(txn, query.arena, session->id, record, err));
         if (record->stored.track_amax)
             QD_TRY(qd_store_clear_history(txn, session->id, record->name, err));
     }
+    QD_TRY(qd_put_calibrators(txn, query.arena, session->id, list.items, list.count, err));
     return answer_with_changed(call, session->id, &list, err);
 }
 
@@ -180,14 +192,30 @@ static qd_status freeze_calibrators(qd_call *call, qd_txn *txn, const qd_session
     const qd_calibrator_query query = {call->context.arena, session->id, QD_READ_SUMMARY};
     qd_calibrator_list list;
     QD_TRY(qd_list_calibrators(txn, &query, args->name.value, &list, err));
+    qd_calibrator_record *changed = QD_TRY_NEW(qd_arena_alloc(query.arena, list.count, sizeof *changed, err));
+    size_t count = 0;
     for (size_t i = 0; i < list.count; i++) {
         qd_calibrator_record *record = &list.items[i];
         if (record->stored.frozen == args->frozen.value)
             continue;
         record->stored.frozen = args->frozen.value;
-        QD_TRY(qd_put_calibrator(txn, query.arena, session->id, record, err));
+        changed[count++] = *record;
     }
+    QD_TRY(qd_put_calibrators(txn, query.arena, session->id, changed, count, err));
     return answer_with_changed(call, session->id, &list, err);
+}
+
+/* A calibrator that has been deleted since is left out. */
+static qd_status recall_changed(qd_call *call, const void *untyped, const char *session, qd_error *err)
+{
+    const calibrator_args *args = untyped;
+    qd_calibrator_list list;
+    const qd_status status = qd_read_calibrators(call, session, args->name.value, QD_READ_SUMMARY, &list, err);
+    if (status == QD_NOT_FOUND)
+        list.count = 0;
+    else
+        QD_TRY(status);
+    return answer_with_changed(call, session, &list, err);
 }
 
 static qd_status handle_write(qd_call *call, const void *untyped, qd_error *err)
@@ -228,6 +256,7 @@ const qd_route qd_calibrator_routes[] = {
         .fields = put_fields,
         .args_size = sizeof(calibrator_args),
         .handle = handle_write,
+        .recall = recall_creation,
         .variant = &(const qd_write){.kind = QD_WRITE_CREATING, .work = create_calibrator},
     },
     {
@@ -248,6 +277,7 @@ const qd_route qd_calibrator_routes[] = {
         .fields = reset_fields,
         .args_size = sizeof(calibrator_args),
         .handle = handle_write,
+        .recall = recall_changed,
         .variant = &(const qd_write){.kind = QD_WRITE_EXISTING, .work = reset_calibrators},
     },
     {
@@ -258,6 +288,7 @@ const qd_route qd_calibrator_routes[] = {
         .fields = freeze_fields,
         .args_size = sizeof(calibrator_args),
         .handle = handle_write,
+        .recall = recall_changed,
         .variant = &(const qd_write){.kind = QD_WRITE_EXISTING, .work = freeze_calibrators},
     },
     {0},

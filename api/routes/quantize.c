@@ -22,6 +22,7 @@ typedef struct quantize_args {
     qd_bool_arg learnable;
     qd_bool_arg observe;
     qd_method_args settings;
+    bool has_counted; /* The call is a retry, and its input has been observed already. */
 } quantize_args;
 
 /* Computes a route's result from a format and a range, and puts it in `call->reply`. */
@@ -79,7 +80,7 @@ static qd_status begin_early_range(qd_call *call, const void *raw_args, const qd
     return qd_early_range_begin(call, &format.scheme, err);
 }
 
-static const qd_route_sink range_preview = {begin_early_range, qd_early_range_add};
+static const qd_route_sink range_preview = {.begin = begin_early_range, .elements = qd_early_range_add};
 
 static qd_status read_format(const quantize_args *args, qd_quant_format *out, qd_error *err)
 {
@@ -138,6 +139,8 @@ static qd_status with_calibrator(qd_call *call, const quantize_args *args, compu
     const qd_scheme_args *scheme = pending.format ? &(const qd_scheme_args){0} : &args->format.scheme;
     const qd_calibrated request = {args->session.value, args->name.value,   scheme,
                                    &args->input.value,  compute_calibrated, &pending};
+    if (args->has_counted)
+        return qd_with_recalled_range(call, &request, &args->settings, err);
     if (args->observe.value)
         return qd_with_observed_range(call, &request, &args->settings, err);
     return qd_with_calibrated_range(call, &request, err);
@@ -222,6 +225,14 @@ static qd_status differentiate(qd_call *call, const quantize_args *args, const q
 static qd_status handle_input(qd_call *call, const void *raw_args, qd_error *err)
 {
     return with_range(call, raw_args, *(const computation *)call->route->variant, err);
+}
+
+static qd_status recall_observation(qd_call *call, const void *raw_args, const char *session, qd_error *err)
+{
+    (void)session;
+    quantize_args args = *(const quantize_args *)raw_args;
+    args.has_counted = true;
+    return handle_input(call, &args, err);
 }
 
 /* Quantizes to `binary` with the request's threshold, or with its calibrator's mean. */
@@ -408,8 +419,8 @@ const qd_route qd_quantize_routes[] = {
     {TENSOR_ROUTE("/dequantize", dequantize_fields), .access = QD_READS_SESSION,
      .summary = "Turn codes back into floats", .flags = QD_ROUTE_TENSORS, .handle = handle_dequantize},
     {TENSOR_ROUTE("/fake-quantize", fake_quantize_fields), .access = QD_WRITES_IF_OBSERVING,
-     .summary = "Round floats to the values that codes can hold", .handle = handle_input, PREVIEWED,
-     .variant = &(const computation){fake_quantize}},
+     .summary = "Round floats to the values that codes can hold", .handle = handle_input, .recall = recall_observation,
+     PREVIEWED, .variant = &(const computation){fake_quantize}},
     {TENSOR_ROUTE("/fake-quantize/gradient", gradient_fields), .access = QD_READS_SESSION,
      .summary = "The straight-through gradient of /fake-quantize", .handle = handle_input, .flags = QD_ROUTE_TENSORS,
      .variant = &(const computation){differentiate}},

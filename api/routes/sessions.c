@@ -52,6 +52,8 @@ static qd_status put_session(qd_arena *arena, qd_value *object, const qd_session
     qd_put_text(object, "session", session->id);
     qd_put_int(object, "calibrator_count", session->calibrator_count);
     qd_put_int(object, "weight_count", session->weight_count);
+    qd_put_int(object, "stored_bytes", session->stored_bytes);
+    qd_put_int(object, "receipt_bytes", session->receipt_bytes);
     qd_put_int(object, "ttl_seconds", session->ttl_seconds);
     QD_TRY(put_time(arena, object, "created_at", session->created_ms, err));
     return put_time(arena, object, "expires_at", session->expires_ms, err);

@@ -246,7 +246,7 @@ static qd_status take_elements(qd_call *call, size_t tensor, const void *element
     return QD_OK;
 }
 
-static const qd_route_sink upload_sink = {begin, take_elements};
+static const qd_route_sink upload_sink = {.begin = begin, .elements = take_elements};
 
 /* The ratio of noise to signal in the layer's output, if that was measured with a calibrator's moments, and otherwise
  * in the weight itself. */

@@ -356,10 +356,9 @@ qd_status qd_upload_publish(qd_upload *upload, qd_txn *txn, const char *session,
                             qd_error *err)
 {
     QD_TRY(qd_blob_writer_flush_in(txn, upload->writer, err));
-    for (size_t i = 0; i < count; i++) {
-        qd_record record;
-        QD_TRY(qd_weight_encode(upload->context->arena, &weights[i], &record, err));
-        QD_TRY(qd_store_put_record(txn, QD_RECORD_WEIGHT, session, &record, err));
-    }
-    return QD_OK;
+    qd_arena *arena = upload->context->arena;
+    qd_record *records = QD_TRY_NEW(qd_arena_alloc(arena, count, sizeof *records, err));
+    for (size_t i = 0; i < count; i++)
+        QD_TRY(qd_weight_encode(arena, &weights[i], &records[i], err));
+    return qd_store_put_records(txn, arena, QD_RECORD_WEIGHT, session, records, count, err);
 }

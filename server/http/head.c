@@ -17,6 +17,7 @@ static const known_header known_headers[] = {
     {"Accept", offsetof(qd_head, request.accept), true},
     {"Authorization", offsetof(qd_head, authorization), false},
     {"Idempotency-Key", offsetof(qd_head, request.idempotency_key), false},
+    {"Idempotency-Keep", offsetof(qd_head, request.idempotency_keep), false},
     {"Range", offsetof(qd_head, request.conditions.range), true},
     {"If-Range", offsetof(qd_head, request.conditions.if_range), true},
     {"If-Match", offsetof(qd_head, request.conditions.if_match), true},

@@ -1,9 +1,10 @@
 #include "server/store/open.h"
 
-#include "server/store/drivers/sqlite_backup.h"
+#include "server/store/drivers/sqlite/backup.h"
+#include "server/store/queues/dispatch.h"
 #include "server/store/sweeper.h"
 #include "server/store/tables/leases.h"
-#include "server/store/transactions/dispatch.h"
+#include "server/store/transactions/totals.h"
 #include "server/store/verify.h"
 
 static bool is_postgres(const char *location)
@@ -48,11 +49,15 @@ qd_status qd_store_open(const qd_store_options *options, qd_store **out, qd_erro
         return qd_store_out_of_memory(err);
     store->context.options = *options;
     store->context.options.location = NULL;
+    if (options->receipt_ms == 0)
+        store->context.options.receipt_ms = INT64_C(24) * 60 * 60 * 1000;
     store->context.sweeps =
         (qd_sweep_requests){.mutex = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
     store->pool = (qd_connection_pool){
         .context = &store->context, .mutex = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
     store->writer = (qd_writer){.context = &store->context, .mutex = PTHREAD_MUTEX_INITIALIZER};
+    store->session_queue = (qd_session_queue){.pool = &store->pool, .mutex = PTHREAD_MUTEX_INITIALIZER};
+    TAILQ_INIT(&store->session_queue.jobs);
     pthread_mutex_init(&store->context.uses.mutex, NULL);
     pthread_mutex_init(&store->context.visits.mutex, NULL);
     pthread_mutex_init(&store->leases_mutex, NULL);

@@ -11,21 +11,29 @@ typedef struct qd_store_options {
     uint64_t max_sessions;
     uint64_t max_calibrators; /* In one session. */
     uint64_t max_stored_bytes;
+    int64_t receipt_ms; /* How long a new receipt lasts; 0 for a day. */
     /* Is called, on any thread, when sweeping starts to fail or a read meets damaged data. May be NULL. */
     void (*warn)(void *state, const char *message);
     void *warn_state;
 } qd_store_options;
 
 typedef struct qd_store_stats {
-    /* These four count from the time when the store was opened. */
+    /* These count from the time when the store was opened. */
     _Atomic uint64_t writes;
     _Atomic uint64_t commits; /* This is below `writes` when writes have shared a commit, or have failed. */
     _Atomic uint64_t failures;
     _Atomic uint64_t commit_us;
-    /* These two totals may be out of date. They are measured when the store opens, at each sweep and at a ping,
-     * and the bytes also when a quota is checked. */
+    _Atomic uint64_t pool_waits,
+        pool_wait_us;               /* Transactions that found no connection free, and how long they waited. */
+    _Atomic uint64_t queue_wait_us; /* How long writes waited for another call's transaction on their session. */
+    _Atomic uint64_t found_receipts;
+    _Atomic uint64_t queued_writes; /* How many are now waiting or running in the queue of a session. */
+    /* These totals may be out of date. They are measured when the store opens, at each sweep and at a ping, and
+     * whenever a quota is checked. */
     _Atomic uint64_t sessions;
     _Atomic uint64_t stored_bytes;
+    _Atomic uint64_t receipt_bytes; /* A part of `stored_bytes`. */
+    _Atomic uint64_t disk_bytes;    /* This is measured only at the end of each sweep. */
 } qd_store_stats;
 
 typedef struct qd_verification {

@@ -1,11 +1,12 @@
 #include "server/store/sweeper.h"
 
 #include "api/clock.h"
+#include "server/store/queues/dispatch.h"
 #include "server/store/tables/blobs.h"
 #include "server/store/tables/leases.h"
 #include "server/store/tables/sessions.h"
 #include "server/store/tables/visited_sessions.h"
-#include "server/store/transactions/dispatch.h"
+#include "server/store/transactions/totals.h"
 
 enum {
     STEP_ROWS = 64,
@@ -108,7 +109,7 @@ static qd_status remove_receipt(qd_txn *txn, sweep *current, int64_t receipt, qd
     QD_TRY(qd_enter_session_by_id(txn, qd_column_int(txn, 0), err));
     QD_TRY(QD_SQL(txn, err, "DELETE FROM receipts WHERE id = $1", qd_sql_int(receipt)));
     if (txn->connection->changed_rows > 0 && txn->session.id != 0)
-        qd_resize_session(txn, -size);
+        qd_resize_receipts(txn, -size);
     return QD_OK;
 }
 
@@ -141,7 +142,7 @@ static qd_status remove_blob(qd_txn *txn, sweep *current, int64_t blob, qd_error
     if (!qd_sql_has_row(txn))
         return QD_OK;
     if (qd_column_int(txn, 0) == QD_BLOB_STAGED)
-        txn->added_bytes -= qd_column_int(txn, 1);
+        txn->added.bytes -= qd_column_int(txn, 1);
     bool has_more = false;
     QD_TRY(remove_chunks(txn, current, blob, &has_more, err));
     current->budget -= ROW_COST;
@@ -194,7 +195,12 @@ static qd_status sweep_some(qd_txn *txn, void *state, qd_error *err)
 static qd_status reclaim(qd_txn *txn, void *state, qd_error *err)
 {
     sweep *current = state;
-    return txn->connection->driver->reclaim(txn->connection, current->swept_bytes, &current->has_more, err);
+    qd_sql_connection *connection = txn->connection;
+    uint64_t disk_bytes = 0;
+    QD_TRY(connection->driver->reclaim(connection, current->swept_bytes, &current->has_more, err));
+    QD_TRY(connection->driver->measure(connection, &disk_bytes, err));
+    txn->context->stats.disk_bytes = disk_bytes;
+    return QD_OK;
 }
 
 static qd_status take_step(qd_store *store, sweep *current, qd_error *err)

@@ -1,6 +1,6 @@
 #include "server/store/testing.h"
 
-#include "server/store/transactions/dispatch.h"
+#include "server/store/queues/dispatch.h"
 
 void qd_store_fail_step(qd_store *store, int64_t n, qd_status status, bool persists)
 {

@@ -39,12 +39,13 @@ async function showView() {
   if (ticket === latestView) byId("view").replaceChildren(...parts.filter(Boolean));
 }
 
-function sessionLink({ session, calibrator_count, weight_count }) {
+function sessionLink({ session, calibrator_count, weight_count, stored_bytes }) {
   const contents = [
     calibrator_count > 0 && counted(calibrator_count, "calibrator"),
     weight_count > 0 && counted(weight_count, "weight"),
   ];
-  const summary = html("small", { class: "muted" }, contents.filter(Boolean).join(", ") || "empty");
+  const counts = contents.filter(Boolean).join(", ") || "empty";
+  const summary = html("small", { class: "muted" }, `${counts}, ${byteSize(stored_bytes)}`);
   return html("a", { href: `#/${address(["sessions", session])}` }, session, summary);
 }
 

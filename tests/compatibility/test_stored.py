@@ -14,6 +14,7 @@ from support.stored import (
     recorded,
     restore_postgresql,
 )
+from support.wire import metrics
 
 
 def test_the_first_format_is_kept():
@@ -38,7 +39,11 @@ def test_a_stored_receipt_replays(folder, start_daemon, postgres):
     # A receipt lasts a day, so the recorded one must be given more time.
     postgres.sql("UPDATE quantd.receipts SET expires_ms = (extract(epoch FROM now()) + 3600) * 1000", url)
     call = json.loads((folder / "postgresql_receipt.json").read_text())
-    retry = start_daemon(store=url).post(call["path"], call["body"].encode(), headers={"Idempotency-Key": call["key"]})
+    daemon = start_daemon(store=url)
+    size = len(call["key"]) + 16 + len(call["reply"])
+    assert daemon.get("/sessions/keyed").json()["receipt_bytes"] == size
+    assert metrics(daemon)["quantd_store_receipt_size_bytes"] == size
+    retry = daemon.post(call["path"], call["body"].encode(), headers={"Idempotency-Key": call["key"]})
     assert (retry.ok().body.decode(), retry.headers["Idempotent-Replayed"]) == (call["reply"], "true")
 
 

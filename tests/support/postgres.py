@@ -43,11 +43,16 @@ def _free_port() -> int:
 
 
 class Postgres:
-    """Runs from construction until `close`, and keeps its port and data across `stop` and `start`."""
+    """Runs from construction until `close`, and keeps its port and data across `stop` and `start`.
 
-    def __init__(self) -> None:
+    Only a server that `flushes` keeps its data on a disk and waits for that disk. Without that, a commit still survives
+    a crash of the server, and no test crashes the machine.
+    """
+
+    def __init__(self, flushes: bool = False) -> None:
         self.programs = _programs()
-        self.directory = Path(tempfile.mkdtemp(prefix="quantd-postgres-", dir=_memory_directory()))
+        self.flushes = flushes
+        self.directory = Path(tempfile.mkdtemp(prefix="quantd-postgres-", dir=None if flushes else _memory_directory()))
         self.port = _free_port()
         self._numbers = itertools.count()
         self._process: subprocess.Popen[bytes] | None = None
@@ -71,8 +76,12 @@ class Postgres:
         os.chown(directory, self._as_owner.get("user", -1), self._as_owner.get("group", -1))
 
     def start(self) -> None:
-        # Without fsync a commit still survives a crash of the server, and no test crashes the machine.
-        settings = ["listen_addresses=127.0.0.1", "unix_socket_directories=", "fsync=off", "max_connections=200"]
+        settings = [
+            "listen_addresses=127.0.0.1",
+            "unix_socket_directories=",
+            f"fsync={self.flushes}",
+            "max_connections=200",
+        ]
         command = [str(self.programs / "postgres"), "-D", "data", "-p", str(self.port), *(f"-c{s}" for s in settings)]
         with (self.directory / "log").open("ab") as log:
             self._process = subprocess.Popen(command, stdout=log, stderr=log, **self._as_owner)
@@ -109,12 +118,14 @@ class Postgres:
                 os.kill(process, signal.SIGCONT)
 
     @contextlib.contextmanager
-    def locked(self, url: str, *, for_reads_too: bool = False) -> Iterator[None]:
-        """Locks the sessions table at `url` inside the `with` block, so every write to a session waits."""
+    def locked(self, url: str, session: str | None = None, *, for_reads_too: bool = False) -> Iterator[None]:
+        """Locks `session` at `url`, or else all sessions, inside the `with` block, so every write to them waits."""
+        lock = f"LOCK TABLE quantd.sessions IN {'ACCESS ' if for_reads_too else ''}EXCLUSIVE MODE"
+        if session:
+            lock = f"DO $$BEGIN PERFORM FROM quantd.sessions WHERE name = '{session}' FOR UPDATE; END$$"
         psql = [str(self.programs / "psql"), "-XAtq", "-d", url]
         with subprocess.Popen(psql, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as holder:
-            mode = "ACCESS EXCLUSIVE" if for_reads_too else "EXCLUSIVE"
-            script = f"BEGIN; LOCK TABLE quantd.sessions IN {mode} MODE; SELECT 'locked';"
+            script = f"BEGIN; {lock}; SELECT 'locked';"
             print(script, file=holder.stdin, flush=True)
             assert holder.stdout and holder.stdout.readline() == "locked\n"
             yield

@@ -30,6 +30,14 @@ IDEMPOTENCY_KEY = {
     "schema": {"type": "string", "minLength": 1, "maxLength": 255},
 }
 
+IDEMPOTENCY_KEEP = {
+    "name": "Idempotency-Keep",
+    "in": "header",
+    "description": "With fact, a reply that describes calibrators is not stored. A retry still counts once, and is "
+    "answered from the calibrators as they then are.",
+    "schema": {"type": "string", "enum": ["reply", "fact"], "default": "reply"},
+}
+
 CONDITIONS = {
     "Range": "One range of bytes, such as bytes=1000- or bytes=-8. One past the end gets 416. Several are ignored.",
     "If-Range": "An ETag. If the file no longer has it, Range is ignored, and all of the new file is sent.",
@@ -154,6 +162,7 @@ class Document:
         parameters = [self.parameter(field, operation) for field in in_url]
         if route["access"] in ("write", "write_if_observing"):
             parameters.append(self.share("parameters", "Idempotency-Key", IDEMPOTENCY_KEY))
+            parameters.append(self.share("parameters", "Idempotency-Keep", IDEMPOTENCY_KEEP))
         for name, description in CONDITIONS.items() if route["resumable"] else ():
             header = {"name": name, "in": "header", "description": description, "schema": STRING}
             parameters.append(self.share("parameters", name, header))

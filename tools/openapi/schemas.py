@@ -165,6 +165,8 @@ SCHEMAS: dict[str, Schema] = {
             "session": STRING,
             "calibrator_count": INTEGER,
             "weight_count": INTEGER,
+            "stored_bytes": about(INTEGER, "What the session holds, as --max-stored counts it."),
+            "receipt_bytes": about(INTEGER, "The part of that which is receipts for Idempotency-Key."),
             "ttl_seconds": about(INTEGER, "0 if it never expires."),
             "created_at": {"type": "string", "format": "date-time"},
             "expires_at": nullable({"type": "string", "format": "date-time"}),

@@ -37,7 +37,7 @@ static inline qd_sql_argument qd_sql_bytes(qd_bytes bytes)
                              .bytes = {bytes.size ? bytes.data : (const uint8_t *)"", bytes.size}};
 }
 
-enum { QD_SQL_MAX_ARGUMENTS = 12, QD_SQL_MAX_STATEMENTS = 96 };
+enum { QD_SQL_MAX_ARGUMENTS = 12, QD_SQL_MAX_STATEMENTS = 128 };
 
 /* `text` must be a string literal, because its address is the key of the prepared statement. Its arguments are written
  * $1, $2 and so on. A statement that runs on both databases must be SQL that both accept, with one exception: it may
@@ -46,7 +46,13 @@ typedef struct qd_statement {
     const char *text;
     const qd_sql_argument *arguments;
     size_t argument_count;
+    /* Only for PostgreSQL: a table of values, row after row. Each column is one more argument, which is an array. */
+    const qd_sql_argument *rows;
+    size_t row_count, row_width;
 } qd_statement;
+
+#define QD_SQL_ARGUMENTS(...)                                                                                          \
+    .arguments = (qd_sql_argument[]){__VA_ARGS__}, .argument_count = QD_COUNT(((qd_sql_argument[]){__VA_ARGS__}))
 
 typedef struct qd_driver qd_driver;
 
@@ -94,8 +100,11 @@ struct qd_driver {
     int64_t (*integer)(qd_sql_connection *connection, int column);
     qd_status (*bytes)(qd_sql_connection *connection, int column, qd_bytes *out, qd_error *err);
 
-    /* Gives a positive number that this database has never given before. */
-    qd_status (*new_id)(qd_sql_connection *connection, int64_t *id, qd_error *err);
+    /* Gives `count` positive numbers that this database has never given before. */
+    qd_status (*new_ids)(qd_sql_connection *connection, int64_t *ids, size_t count, qd_error *err);
+
+    /* Gives the bytes that the store takes on the disk, with the database's own overhead. */
+    qd_status (*measure)(qd_sql_connection *connection, uint64_t *bytes, qd_error *err);
 
     /* Recovers the space of deleted rows: SQLite shrinks its file a little, and PostgreSQL vacuums if that is due.
      * `swept_bytes` were deleted since the last call, and `*has_more` asks for another. Call it outside any
@@ -132,11 +141,7 @@ extern const char qd_sqlite_temporary_tables[];
 
 /* Runs a statement with arguments on a bare connection. `text` must be a string literal. */
 #define QD_RUN(connection, err, text, ...)                                                                             \
-    (connection)                                                                                                       \
-        ->driver->run(                                                                                                 \
-            (connection),                                                                                              \
-            &(qd_statement){"" text, (qd_sql_argument[]){__VA_ARGS__}, QD_COUNT(((qd_sql_argument[]){__VA_ARGS__}))},  \
-            (err))
+    (connection)->driver->run((connection), &(qd_statement){"" text, QD_SQL_ARGUMENTS(__VA_ARGS__)}, (err))
 
 /* Runs a statement that has no arguments. */
 static inline qd_status qd_run_plain(qd_sql_connection *connection, const char *text, qd_error *err)
@@ -150,7 +155,7 @@ static inline qd_status qd_find_statement(const qd_sql_connection *connection, c
                                           qd_error *err)
 {
     for (*slot = 0; *slot < QD_SQL_MAX_STATEMENTS; ++*slot)
-        if (connection->prepared[*slot] == text || !connection->prepared[*slot])
+        if (!connection->prepared[*slot] || connection->prepared[*slot] == text)
             return QD_OK;
     return qd_fail(err, QD_INTERNAL, NULL, "the store has more statements than QD_SQL_MAX_STATEMENTS");
 }

@@ -77,6 +77,15 @@
     "  checksum " INTEGER " NOT NULL,"                                                                                 \
     "  PRIMARY KEY (blob, number));"
 
+/* Version 2 also counts how much of each `size` is receipts. */
+#define RECEIPT_SIZES(INTEGER)                                                                                         \
+    "ALTER TABLE sessions ADD receipt_size " INTEGER " NOT NULL DEFAULT 0;"                                            \
+    "ALTER TABLE totals ADD receipt_size " INTEGER " NOT NULL DEFAULT 0;"                                              \
+    "UPDATE sessions SET receipt_size = (SELECT sum(size) FROM receipts WHERE session = sessions.id)"                  \
+    "  WHERE id IN (SELECT session FROM receipts);"                                                                    \
+    "UPDATE totals SET receipt_size = (SELECT coalesce(sum(receipt_size), 0) FROM sessions WHERE name IS NOT NULL)"    \
+    "  WHERE shard = (SELECT min(shard) FROM totals);"
+
 const qd_migration qd_migrations[QD_SCHEMA_VERSION] = {
     {
         .sqlite = FIRST_TABLES("INTEGER", "TEXT", "BLOB")
@@ -96,8 +105,8 @@ const qd_migration qd_migrations[QD_SCHEMA_VERSION] = {
                     "ALTER TABLE chunks ALTER bytes SET STORAGE EXTERNAL;",
     },
     {
-        .sqlite = CHECKSUMS("INTEGER"),
-        .postgres = CHECKSUMS("bigint")
+        .sqlite = CHECKSUMS("INTEGER") RECEIPT_SIZES("INTEGER"),
+        .postgres = CHECKSUMS("bigint") RECEIPT_SIZES("bigint")
                     /* An older replica that is still connected must fail, or its rows would look damaged. */
                     "ALTER TABLE records ALTER header_checksum DROP DEFAULT, ALTER state_checksum DROP DEFAULT;"
                     "ALTER TABLE chunks ADD CONSTRAINT has_checksum CHECK (checksum IS NOT NULL) NOT VALID;",

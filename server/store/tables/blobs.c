@@ -12,16 +12,39 @@ static qd_status swept_away(qd_error *err)
 
 qd_status qd_insert_blob(qd_txn *txn, int64_t *blob, qd_error *err)
 {
-    QD_TRY(qd_sql_new_id(txn, blob, err));
+    QD_TRY(qd_sql_new_ids(txn, blob, 1, err));
     return QD_SQL(txn, err, "INSERT INTO blobs (id, stage, records, size) VALUES ($1, $2, 0, 0)", qd_sql_int(*blob),
                   qd_sql_int(QD_BLOB_STAGED));
 }
 
-qd_status qd_insert_chunk(qd_txn *txn, int64_t blob, int64_t index, qd_bytes bytes, qd_error *err)
+qd_status qd_insert_attached_blobs(qd_txn *txn, qd_arena *arena, int64_t *blobs, size_t count, qd_error *err)
 {
-    return QD_SQL(txn, err, "INSERT INTO chunks (blob, number, bytes, checksum) VALUES ($1, $2, $3, $4)",
-                  qd_sql_int(blob), qd_sql_int(index), qd_sql_bytes(bytes),
-                  qd_sql_int(qd_chunk_checksum(blob, index, bytes)));
+    QD_TRY(qd_sql_new_ids(txn, blobs, count, err));
+    qd_sql_argument *rows = QD_TRY_NEW(qd_arena_alloc(arena, count, sizeof *rows, err));
+    for (size_t i = 0; i < count; i++)
+        rows[i] = qd_sql_int(blobs[i]);
+    const qd_sql_batch batch = {"INSERT INTO blobs (id, stage, records, size) VALUES ($2, $1, 1, 0)",
+                                "INSERT INTO blobs (id, stage, records, size) SELECT unnest($2), $1, 1, 0",
+                                QD_SQL_ARGUMENTS(qd_sql_int(QD_BLOB_PUBLISHED)),
+                                .rows = rows,
+                                count,
+                                1};
+    return qd_sql_run_batch(txn, &batch, err);
+}
+
+qd_chunk_row qd_chunk_row_of(int64_t blob, int64_t index, qd_bytes bytes)
+{
+    return (qd_chunk_row){
+        {qd_sql_int(blob), qd_sql_int(index), qd_sql_bytes(bytes), qd_sql_int(qd_chunk_checksum(blob, index, bytes))}};
+}
+
+qd_status qd_insert_chunks(qd_txn *txn, const qd_chunk_row *rows, size_t count, qd_error *err)
+{
+    const qd_sql_batch batch = {
+        "INSERT INTO chunks (blob, number, bytes, checksum) VALUES ($1, $2, $3, $4)",
+        "INSERT INTO chunks (blob, number, bytes, checksum) SELECT * FROM unnest($1, $2, $3, $4)",
+        .rows = (const qd_sql_argument *)rows, count, QD_COUNT(rows->values)};
+    return qd_sql_run_batch(txn, &batch, err);
 }
 
 qd_status qd_store_put_chunk(qd_txn *txn, int64_t blob, int64_t index, qd_bytes bytes, qd_error *err)
@@ -32,8 +55,9 @@ qd_status qd_store_put_chunk(qd_txn *txn, int64_t blob, int64_t index, qd_bytes 
                   qd_sql_int((int64_t)bytes.size), qd_sql_int(QD_BLOB_STAGED)));
     if (txn->connection->changed_rows == 0)
         return swept_away(err);
-    txn->added_bytes += (int64_t)bytes.size;
-    return qd_insert_chunk(txn, blob, index, bytes, err);
+    txn->added.bytes += (int64_t)bytes.size;
+    const qd_chunk_row row = qd_chunk_row_of(blob, index, bytes);
+    return qd_insert_chunks(txn, &row, 1, err);
 }
 
 /* Gives the bytes of the current row of a statement that selects CHUNK_COLUMNS. */
@@ -71,22 +95,56 @@ qd_status qd_join_chunks(qd_txn *txn, int64_t blob, qd_buffer *joined, qd_error 
     return QD_OK;
 }
 
-qd_status qd_attach_blob(qd_txn *txn, int64_t blob, int64_t *size, qd_error *err)
+typedef struct attachment {
+    int64_t *sizes;
+    size_t usable_count;
+} attachment;
+
+static qd_status take_blob(qd_txn *txn, size_t place, void *state, qd_error *err)
 {
-    QD_TRY(QD_SQL(txn, err, "SELECT stage, size FROM blobs WHERE id = $1 FOR UPDATE", qd_sql_int(blob)));
-    if (!qd_sql_has_row(txn) || qd_column_int(txn, 0) == QD_BLOB_DELETING)
+    (void)err;
+    attachment *found = state;
+    const int64_t stage = qd_column_int(txn, 1);
+    found->sizes[place] = qd_column_int(txn, 2);
+    found->usable_count += stage != QD_BLOB_DELETING;
+    if (stage == QD_BLOB_STAGED)
+        txn->added.bytes -= found->sizes[place];
+    return QD_OK;
+}
+
+qd_status qd_attach_blobs(qd_txn *txn, const qd_sql_argument *blobs, size_t count, int64_t *sizes, qd_error *err)
+{
+    attachment found = {sizes, 0};
+    const qd_sql_batch lock = {
+        "SELECT id, stage, size FROM blobs WHERE id = $1 FOR UPDATE",
+        QD_SQL_FOR_EACH_KEY("$1", "SELECT id, stage, size FROM blobs WHERE id = given.key FOR UPDATE"),
+        .rows = blobs,
+        count,
+        1,
+        take_blob,
+        &found};
+    QD_TRY(qd_sql_run_batch(txn, &lock, err));
+    if (found.usable_count < count)
         return swept_away(err);
-    *size = qd_column_int(txn, 1);
-    if (qd_column_int(txn, 0) == QD_BLOB_STAGED)
-        txn->added_bytes -= *size;
-    return QD_SQL(txn, err, "UPDATE blobs SET stage = $2, records = records + 1 WHERE id = $1", qd_sql_int(blob),
-                  qd_sql_int(QD_BLOB_PUBLISHED));
+    const qd_sql_batch publish = {"UPDATE blobs SET stage = $1, records = records + 1 WHERE id = $2",
+                                  "UPDATE blobs SET stage = $1, records = records + 1 WHERE id = ANY($2)",
+                                  QD_SQL_ARGUMENTS(qd_sql_int(QD_BLOB_PUBLISHED)),
+                                  .rows = blobs,
+                                  count,
+                                  1};
+    return qd_sql_run_batch(txn, &publish, err);
+}
+
+qd_status qd_detach_blobs(qd_txn *txn, const qd_sql_argument *blobs, size_t count, qd_error *err)
+{
+    txn->needs_sweep |= count > 0;
+    const qd_sql_batch batch = {"UPDATE blobs SET records = records - 1 WHERE id = $1",
+                                "UPDATE blobs SET records = records - 1 WHERE id = ANY($1)", .rows = blobs, count, 1};
+    return qd_sql_run_batch(txn, &batch, err);
 }
 
 qd_status qd_detach_blob(qd_txn *txn, int64_t blob, qd_error *err)
 {
-    if (blob == 0)
-        return QD_OK;
-    txn->needs_sweep = true;
-    return QD_SQL(txn, err, "UPDATE blobs SET records = records - 1 WHERE id = $1", qd_sql_int(blob));
+    const qd_sql_argument id = qd_sql_int(blob);
+    return blob == 0 ? QD_OK : qd_detach_blobs(txn, &id, 1, err);
 }

@@ -17,16 +17,28 @@ typedef enum qd_blob_stage {
 /* Creates an empty blob. The sweeper deletes it unless this transaction also attaches it or leases it. */
 qd_status qd_insert_blob(qd_txn *txn, int64_t *blob, qd_error *err);
 
-/* Stores a chunk with its checksum. The caller counts its bytes. */
-qd_status qd_insert_chunk(qd_txn *txn, int64_t blob, int64_t index, qd_bytes bytes, qd_error *err);
+/* Creates empty blobs that each count one record already. The caller must store those records. */
+qd_status qd_insert_attached_blobs(qd_txn *txn, qd_arena *arena, int64_t *blobs, size_t count, qd_error *err);
+
+/* The values of a row of `chunks`, with its checksum. */
+typedef struct qd_chunk_row {
+    qd_sql_argument values[4];
+} qd_chunk_row;
+
+qd_chunk_row qd_chunk_row_of(int64_t blob, int64_t index, qd_bytes bytes);
+
+/* Stores chunks. The caller counts their bytes. */
+qd_status qd_insert_chunks(qd_txn *txn, const qd_chunk_row *rows, size_t count, qd_error *err);
 
 /* Appends all the chunks of a blob, in order. */
 qd_status qd_join_chunks(qd_txn *txn, int64_t blob, qd_buffer *joined, qd_error *err);
 
-/* Counts one more record that points to `blob`, and gives the blob's size in bytes. */
-qd_status qd_attach_blob(qd_txn *txn, int64_t blob, int64_t *size, qd_error *err);
+/* These two take the ids of different blobs, as integer arguments. The first counts one more record that points to each
+ * blob, and gives the blobs' sizes in bytes. The second counts one record fewer. */
+qd_status qd_attach_blobs(qd_txn *txn, const qd_sql_argument *blobs, size_t count, int64_t *sizes, qd_error *err);
+qd_status qd_detach_blobs(qd_txn *txn, const qd_sql_argument *blobs, size_t count, qd_error *err);
 
-/* Counts one record fewer. Does nothing if `blob` is 0. */
+/* Like qd_detach_blobs. Does nothing if `blob` is 0. */
 qd_status qd_detach_blob(qd_txn *txn, int64_t blob, qd_error *err);
 
 #endif

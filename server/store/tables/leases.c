@@ -1,8 +1,8 @@
 #include "server/store/tables/leases.h"
 
+#include "server/store/queues/dispatch.h"
 #include "server/store/tables/blobs.h"
 #include "server/store/tables/sessions.h"
-#include "server/store/transactions/dispatch.h"
 
 enum { LEASE_MS = 60000, RENEW_MS = 5000 };
 
@@ -48,7 +48,7 @@ static qd_status assign_id(qd_txn *txn, qd_lease *lease, qd_error *err)
 {
     int64_t id = lease->id;
     if (id == 0)
-        QD_TRY(qd_sql_new_id(txn, &id, err));
+        QD_TRY(qd_sql_new_ids(txn, &id, 1, err));
     lease->id = id;
     return QD_OK;
 }
@@ -107,7 +107,7 @@ static qd_status read_and_lease(qd_txn *txn, void *state, qd_error *err)
 
 static qd_status lease_listed(listing *list, qd_error *err)
 {
-    const qd_status status = qd_store_remove(list->lease->store, read_and_lease, list, err);
+    const qd_status status = qd_store_remove(list->lease->store, list->session, read_and_lease, list, err);
     /* Reading must work on a full disk, so if the lease cannot be stored, the caller reads without one. At worst the
      * caller then finds a chunk missing. It cannot get wrong data, because a blob's id is never used again. */
     if (status == QD_FULL || status == QD_OUTCOME_UNKNOWN)

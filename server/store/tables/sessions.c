@@ -2,7 +2,7 @@
 
 #include "server/store/transactions/transaction.h"
 
-#define SESSION_COLUMNS "id, name, created_ms, ttl_seconds, expires_ms, calibrators, weights, size"
+#define SESSION_COLUMNS "id, name, created_ms, ttl_seconds, expires_ms, calibrators, weights, size, receipt_size"
 
 /* A read postpones a session's expiry only in this process's memory, until the sweeper saves it. If the session would
  * expire this soon, the sweeper is woken at once, or another replica might find the session expired. */
@@ -31,6 +31,7 @@ static qd_status read_row(qd_txn *txn, bool is_locked, qd_session_row *out, qd_e
     out->counts[QD_CALIBRATOR_COUNT] = qd_column_int(txn, 5);
     out->counts[QD_WEIGHT_COUNT] = qd_column_int(txn, 6);
     out->size = qd_column_int(txn, 7);
+    out->receipt_size = qd_column_int(txn, 8);
     out->is_locked = is_locked;
     return QD_OK;
 }
@@ -42,21 +43,31 @@ static qd_session describe(const qd_session_row *row, const char *name)
                         .ttl_seconds = row->ttl_seconds,
                         .expires_ms = row->expires_ms,
                         .calibrator_count = row->counts[QD_CALIBRATOR_COUNT],
-                        .weight_count = row->counts[QD_WEIGHT_COUNT]};
+                        .weight_count = row->counts[QD_WEIGHT_COUNT],
+                        .stored_bytes = row->size,
+                        .receipt_bytes = row->receipt_size};
 }
 
 void qd_resize_session(qd_txn *txn, int64_t added_bytes)
 {
     txn->session.size += added_bytes;
     txn->session.is_changed |= added_bytes != 0;
-    txn->added_bytes += added_bytes;
+    txn->added.bytes += added_bytes;
+}
+
+void qd_resize_receipts(qd_txn *txn, int64_t added_bytes)
+{
+    qd_resize_session(txn, added_bytes);
+    txn->session.receipt_size += added_bytes;
+    txn->added.receipt_bytes += added_bytes;
 }
 
 qd_status qd_mark_session_deleted(qd_txn *txn, qd_error *err)
 {
     const int64_t id = txn->session.id;
-    txn->added_sessions--;
-    txn->added_bytes -= txn->session.size;
+    txn->added.sessions--;
+    txn->added.bytes -= txn->session.size;
+    txn->added.receipt_bytes -= txn->session.receipt_size;
     txn->session = (qd_session_row){0};
     txn->needs_sweep = true;
     return QD_SQL(txn, err, "UPDATE sessions SET name = NULL, expires_ms = 0 WHERE id = $1", qd_sql_int(id));
@@ -149,16 +160,16 @@ static qd_status insert_session(qd_txn *txn, const char *name, int64_t ttl_secon
     if (length > QD_MAX_SESSION_BYTES)
         return qd_fail(err, QD_INVALID, "session", "has %zu bytes; use at most %d", length, QD_MAX_SESSION_BYTES);
     int64_t id = 0;
-    QD_TRY(qd_sql_new_id(txn, &id, err));
+    QD_TRY(qd_sql_new_ids(txn, &id, 1, err));
     QD_TRY(QD_SQL(txn, err,
-                  "INSERT INTO sessions (" SESSION_COLUMNS ") VALUES ($1, $2, $3, $4, $5, 0, 0, $6) "
+                  "INSERT INTO sessions (" SESSION_COLUMNS ") VALUES ($1, $2, $3, $4, $5, 0, 0, $6, 0) "
                   "ON CONFLICT (name) DO NOTHING",
                   qd_sql_int(id), qd_sql_text(name), qd_sql_int(txn->now_ms), qd_sql_int(ttl_seconds),
                   qd_sql_int(expiry_after(txn->now_ms, ttl_seconds)), qd_sql_int((int64_t)length)));
     *is_new = txn->connection->changed_rows > 0;
     if (*is_new) {
-        txn->added_sessions++;
-        txn->added_bytes += (int64_t)length;
+        txn->added.sessions++;
+        txn->added.bytes += (int64_t)length;
     }
     return QD_OK;
 }

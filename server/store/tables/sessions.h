@@ -18,6 +18,7 @@ bool qd_is_session_visited(qd_txn *txn);
 
 /* Adds to the stored bytes of the entered session, and of the whole store. `added_bytes` may be negative. */
 void qd_resize_session(qd_txn *txn, int64_t added_bytes);
+void qd_resize_receipts(qd_txn *txn, int64_t added_bytes); /* The same, for bytes that are receipts. */
 
 /* Deletes the entered session by setting its name to NULL. The sweeper removes its row and its contents later. */
 qd_status qd_mark_session_deleted(qd_txn *txn, qd_error *err);

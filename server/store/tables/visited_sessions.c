@@ -2,8 +2,8 @@
 
 #include <stdio.h>
 
+#include "server/store/queues/dispatch.h"
 #include "server/store/tables/sessions.h"
-#include "server/store/transactions/dispatch.h"
 
 static qd_status find_visited(qd_txn *txn, void *state, qd_error *err)
 {

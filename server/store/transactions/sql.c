@@ -1,5 +1,7 @@
 #include "server/store/transactions/sql.h"
 
+#include <assert.h>
+
 static qd_status remember_failure(qd_txn *txn, qd_status status, const qd_error *err)
 {
     if (status != QD_OK)
@@ -33,6 +35,8 @@ qd_status qd_sql_run(qd_txn *txn, const qd_statement *statement, qd_error *err)
     QD_TRY(remember_failure(txn, qd_injected_fault(txn, err), err));
     for (size_t i = 0; i < statement->argument_count; i++)
         txn->sent_bytes += statement->arguments[i].bytes.size;
+    for (size_t i = 0; i < statement->row_count * statement->row_width; i++)
+        txn->sent_bytes += statement->rows[i].bytes.size;
     return remember_failure(txn, txn->connection->driver->run(txn->connection, statement, err), err);
 }
 
@@ -41,10 +45,43 @@ qd_status qd_sql_next_row(qd_txn *txn, qd_error *err)
     return remember_failure(txn, txn->connection->driver->next_row(txn->connection, err), err);
 }
 
-qd_status qd_sql_new_id(qd_txn *txn, int64_t *id, qd_error *err)
+qd_status qd_sql_new_ids(qd_txn *txn, int64_t *ids, size_t count, qd_error *err)
 {
     QD_TRY(qd_sql_check_unbroken(txn, err));
-    return remember_failure(txn, txn->connection->driver->new_id(txn->connection, id, err), err);
+    return remember_failure(txn, txn->connection->driver->new_ids(txn->connection, ids, count, err), err);
+}
+
+static qd_status run_for_all(qd_txn *txn, const qd_sql_batch *batch, qd_error *err)
+{
+    const qd_statement statement = {batch->for_all, batch->arguments, batch->argument_count,
+                                    batch->rows,    batch->row_count, batch->row_width};
+    QD_TRY(qd_sql_run(txn, &statement, err));
+    for (size_t place = 0; batch->take && place < batch->row_count && qd_sql_has_row(txn); place++) {
+        if (qd_column_int(txn, 0) != 0)
+            QD_TRY(batch->take(txn, place, batch->state, err));
+        QD_TRY(qd_sql_next_row(txn, err));
+    }
+    return QD_OK;
+}
+
+qd_status qd_sql_run_batch(qd_txn *txn, const qd_sql_batch *batch, qd_error *err)
+{
+    if (txn->context->database->is_shared && batch->row_count > 1)
+        return run_for_all(txn, batch, err);
+    qd_sql_argument arguments[QD_SQL_MAX_ARGUMENTS];
+    const qd_statement statement = {batch->for_one, arguments,
+                                    .argument_count = batch->argument_count + batch->row_width};
+    assert(statement.argument_count <= QD_COUNT(arguments));
+    for (size_t i = 0; i < batch->argument_count; i++)
+        arguments[i] = batch->arguments[i];
+    for (size_t place = 0; place < batch->row_count; place++) {
+        memcpy(arguments + batch->argument_count, batch->rows + place * batch->row_width,
+               batch->row_width * sizeof *arguments);
+        QD_TRY(qd_sql_run(txn, &statement, err));
+        if (batch->take && qd_sql_has_row(txn))
+            QD_TRY(batch->take(txn, place, batch->state, err));
+    }
+    return QD_OK;
 }
 
 int64_t qd_column_int(qd_txn *txn, int column)

@@ -1,15 +1,19 @@
 #include "server/store/transactions/transaction.h"
 
-#include <inttypes.h>
-
 #include "api/clock.h"
+#include "server/store/transactions/pending_records.h"
+#include "server/store/transactions/totals.h"
 
-qd_status qd_txn_begin(qd_txn *txn, const qd_txn_job *first, qd_error *err)
+/* A leader takes no more followers once its transaction has this many jobs, or has written this many bytes. PostgreSQL
+ * slows every reader down while some transaction has over 64 savepoints. */
+enum { GROUP_JOBS = 64, GROUP_BYTES = 2 << 20 };
+
+qd_status qd_txn_begin(qd_txn *txn, const qd_txn_job *leader, qd_error *err)
 {
-    txn->connection->access = first->access;
-    txn->connection->uses_reserve = first->uses_reserve;
-    txn->is_background = first->is_background;
-    if (first->access != QD_ACCESS_DIRECT)
+    txn->connection->access = leader->access;
+    txn->connection->uses_reserve = leader->uses_reserve;
+    txn->is_background = leader->is_background;
+    if (leader->access != QD_ACCESS_DIRECT)
         QD_TRY(txn->connection->driver->begin(txn->connection, &txn->now_ms, err));
     txn->now_ms += txn->context->skipped_ms;
     return QD_OK;
@@ -22,78 +26,11 @@ qd_status qd_txn_leave_session(qd_txn *txn, qd_error *err)
     if (!row.is_changed)
         return QD_OK;
     return QD_SQL(txn, err,
-                  "UPDATE sessions SET ttl_seconds = $2, expires_ms = $3, calibrators = $4, weights = $5, size = $6 "
-                  "WHERE id = $1",
+                  "UPDATE sessions SET ttl_seconds = $2, expires_ms = $3, calibrators = $4, weights = $5, size = $6, "
+                  "receipt_size = $7 WHERE id = $1",
                   qd_sql_int(row.id), qd_sql_int(row.ttl_seconds), qd_sql_int(row.expires_ms),
                   qd_sql_int(row.counts[QD_CALIBRATOR_COUNT]), qd_sql_int(row.counts[QD_WEIGHT_COUNT]),
-                  qd_sql_int(row.size));
-}
-
-/* The table `totals` has running counts of sessions and bytes, so that checking a quota costs the same however much is
- * stored. Each count is the sum over this many rows, at most. */
-enum { SHARDS = 16 };
-
-static qd_status read_totals(qd_txn *txn, uint64_t *sessions, uint64_t *bytes, qd_error *err)
-{
-    QD_TRY(QD_SQL_PLAIN(txn, err,
-                        "SELECT CAST(coalesce(sum(sessions), 0) AS bigint), CAST(coalesce(sum(size), 0) AS bigint) "
-                        "FROM totals"));
-    *sessions = (uint64_t)qd_column_int(txn, 0);
-    *bytes = (uint64_t)qd_column_int(txn, 1);
-    return QD_OK;
-}
-
-qd_status qd_measure_totals(qd_txn *txn, void *state, qd_error *err)
-{
-    (void)state;
-    uint64_t sessions = 0, bytes = 0;
-    QD_TRY(read_totals(txn, &sessions, &bytes, err));
-    txn->context->stats.sessions = sessions;
-    txn->context->stats.stored_bytes = bytes;
-    return QD_OK;
-}
-
-/* Adds the job's `added_sessions` and `added_bytes` to the table `totals`. Gives QD_FULL if a count has grown and is
- * above its quota, except that QD_ACCESS_REMOVE may exceed the quota of bytes. */
-static qd_status update_totals(qd_txn *txn, qd_error *err)
-{
-    if (txn->added_sessions == 0 && txn->added_bytes == 0)
-        return QD_OK;
-    qd_txn_context *context = txn->context;
-    const qd_store_options *quotas = &context->options;
-    const bool checks_sessions = quotas->max_sessions > 0 && txn->added_sessions > 0;
-    const bool checks_bytes =
-        quotas->max_stored_bytes > 0 && txn->added_bytes > 0 && txn->connection->access != QD_ACCESS_REMOVE;
-
-    /* PostgreSQL keeps an updated row locked until the commit, so writers spread over several rows to avoid waiting.
-     * Writers that must check a quota all update row 0 instead: its lock makes each see what the previous one added. */
-    const bool spreads = context->database->is_shared && !checks_sessions && !checks_bytes;
-    const uint64_t shard = spreads ? context->next_totals_shard++ % SHARDS : 0;
-    QD_TRY(QD_SQL(txn, err,
-                  "INSERT INTO totals (shard, sessions, size) VALUES ($1, $2, $3) "
-                  "ON CONFLICT (shard) DO UPDATE SET sessions = totals.sessions + $2, size = totals.size + $3",
-                  qd_sql_int((int64_t)shard), qd_sql_int(txn->added_sessions), qd_sql_int(txn->added_bytes)));
-    if (!checks_sessions && !checks_bytes)
-        return QD_OK;
-
-    uint64_t sessions = 0, bytes = 0;
-    QD_TRY(read_totals(txn, &sessions, &bytes, err));
-    if (checks_sessions && sessions > quotas->max_sessions) {
-        txn->limit = QD_LIMIT_COUNT;
-        return qd_fail(err, QD_FULL, NULL,
-                       "the store's quota of %" PRIu64 " sessions is full; delete one, or raise --max-sessions",
-                       quotas->max_sessions);
-    }
-    if (checks_bytes && bytes > quotas->max_stored_bytes) {
-        txn->limit = QD_LIMIT_BYTES;
-        context->stats.stored_bytes = bytes - (uint64_t)txn->added_bytes;
-        return qd_fail(err, QD_FULL, NULL,
-                       "the store's quota of %" PRIu64 " bytes is too full for this call; delete sessions or weights, "
-                       "or raise --max-stored",
-                       quotas->max_stored_bytes);
-    }
-    context->stats.stored_bytes = bytes;
-    return QD_OK;
+                  qd_sql_int(row.size), qd_sql_int(row.receipt_size));
 }
 
 static qd_status run_work(qd_txn *txn, const qd_txn_job *job)
@@ -101,19 +38,52 @@ static qd_status run_work(qd_txn *txn, const qd_txn_job *job)
     QD_TRY(job->work(txn, job->state, job->err));
     QD_TRY(qd_sql_check_unbroken(txn, job->err));
     QD_TRY(qd_txn_leave_session(txn, job->err));
-    return update_totals(txn, job->err);
+    return qd_accept_totals(txn, job->err);
 }
 
-void qd_txn_run(qd_txn *txn, qd_txn_job *job)
+static void run_job(qd_txn *txn, qd_txn_job *job)
 {
     txn->session = (qd_session_row){0};
-    txn->added_sessions = txn->added_bytes = 0;
+    txn->added = (qd_totals){0};
     txn->needs_sweep = false;
-    txn->limit = QD_LIMIT_DISK;
+    const qd_record_change *last_change = txn->pending.last_change;
     job->status = run_work(txn, job);
+    if (job->status != QD_OK)
+        qd_undo_pending_records(txn, last_change);
     job->needs_sweep = txn->needs_sweep;
     job->limit = txn->limit;
-    job->added_bytes = txn->added_bytes;
+    job->added_bytes = txn->added.bytes;
+    txn->limit = QD_LIMIT_DISK;
+}
+
+/* The job's own failure goes in `job->status`. This function fails only if the whole transaction is lost, as SQLite's
+ * may be on a full disk. */
+static qd_status run_in_savepoint(qd_txn *txn, qd_txn_job *job, qd_error *err)
+{
+    QD_TRY(qd_run_plain(txn->connection, "SAVEPOINT job", err));
+    run_job(txn, job);
+    if (job->status != QD_OK && qd_run_plain(txn->connection, "ROLLBACK TO job", err) != QD_OK) {
+        QD_TRY(qd_sql_check_unbroken(txn, err));
+        return qd_failure(err);
+    }
+    txn->breakage.status = QD_OK;
+    return qd_run_plain(txn->connection, "RELEASE job", err);
+}
+
+/* `clock_offset_ms` is the transaction's time less the steady clock's. A follower may have arrived long after the
+ * transaction began, and must not judge expiry by that time. */
+static qd_status run_followers(qd_txn *txn, qd_txn_job *leader, const qd_followers *followers, int64_t clock_offset_ms)
+{
+    qd_txn_job *last = leader;
+    for (int count = 1; count < GROUP_JOBS && txn->sent_bytes + txn->pending.bytes < GROUP_BYTES; count++) {
+        last->next = followers->take(followers->queue);
+        if (!last->next)
+            break;
+        last = last->next;
+        txn->now_ms = clock_offset_ms + qd_steady_ms();
+        QD_TRY(run_in_savepoint(txn, last, leader->err));
+    }
+    return QD_OK;
 }
 
 static qd_status commit(qd_txn *txn, qd_error *err)
@@ -127,14 +97,43 @@ static qd_status commit(qd_txn *txn, qd_error *err)
     return QD_OK;
 }
 
-void qd_txn_end(qd_txn *txn, qd_txn_job *first)
+static qd_status prepare_commit(qd_txn *txn, qd_txn_job *leader, const qd_followers *followers, int64_t clock_offset_ms)
 {
-    if (first->access == QD_ACCESS_DIRECT)
+    if (followers && leader->access == QD_ACCESS_WRITE)
+        QD_TRY(run_followers(txn, leader, followers, clock_offset_ms));
+    QD_TRY(qd_save_pending_records(txn, leader->err));
+    QD_TRY(qd_save_totals(txn, leader->err));
+    return qd_injected_fault(txn, leader->err);
+}
+
+static void run_jobs(qd_txn *txn, qd_txn_job *leader, const qd_followers *followers)
+{
+    const int64_t clock_offset_ms = txn->now_ms - qd_steady_ms();
+    /* The leader needs no savepoint: if it fails, nothing else has run, and the whole transaction is rolled back. */
+    run_job(txn, leader);
+    if (leader->access == QD_ACCESS_DIRECT)
         return;
-    if (first->status == QD_OK)
-        first->status = qd_injected_fault(txn, first->err);
-    if (first->status == QD_OK && first->access != QD_ACCESS_READ)
-        first->status = commit(txn, first->err);
+    if (leader->status != QD_OK || leader->access == QD_ACCESS_READ) {
+        txn->connection->driver->roll_back(txn->connection);
+        return;
+    }
+    qd_status status = prepare_commit(txn, leader, followers, clock_offset_ms);
+    if (status == QD_OK)
+        status = commit(txn, leader->err);
     else
         txn->connection->driver->roll_back(txn->connection);
+    /* If the transaction is lost, every job gets its error. That includes followers that had already been refused,
+     * because a refusal may have depended on an earlier job's write, which is now undone. */
+    for (qd_txn_job *job = leader; job && status != QD_OK; job = job->next) {
+        job->status = status;
+        job->limit = txn->limit;
+        if (job != leader)
+            *job->err = *leader->err;
+    }
+}
+
+void qd_txn_run(qd_txn *txn, qd_txn_job *leader, const qd_followers *followers)
+{
+    run_jobs(txn, leader, followers);
+    qd_free_pending_records(txn);
 }

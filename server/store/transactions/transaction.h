@@ -1,5 +1,9 @@
-/* Begins a transaction, runs jobs in it, and ends it. A job is one call of a qd_store_work, after which the counts that
- * it has changed are saved and checked against the quotas. */
+/* Runs jobs in a transaction. A job is one call of a qd_store_work, after which the counts that it has changed are
+ * checked against the quotas.
+ *
+ * Writes that wait for each other anyway share a commit. The first job is the leader, and those that join it are its
+ * followers. Each follower runs in a savepoint, so that it may fail alone. A removal has no followers and is none,
+ * because a write in the same commit could fill the disk and fail them both. */
 #ifndef QD_SERVER_STORE_TRANSACTIONS_TRANSACTION_H
 #define QD_SERVER_STORE_TRANSACTIONS_TRANSACTION_H
 
@@ -9,6 +13,7 @@
 
 typedef struct qd_txn_job {
     qd_access access;
+    const char *session; /* The session whose lock the job takes, or NULL. */
     bool uses_reserve;
     bool is_background;
     qd_store_work work;
@@ -19,24 +24,26 @@ typedef struct qd_txn_job {
     bool needs_sweep;
     qd_limit limit;
     int64_t added_bytes;
-    /* Only writer.c uses these. `next` links the waiting jobs, and later the jobs that share a commit. */
+    /* For a queue's use. `next` may link the waiting jobs, and later links a leader to its followers. */
     struct qd_txn_job *next;
     sem_t is_done;
 } qd_txn_job;
 
-/* Before qd_txn_begin, set the `context` and `connection` of `txn`, and zero the rest. qd_txn_run may then be called
- * for several jobs, starting with `first`. */
-qd_status qd_txn_begin(qd_txn *txn, const qd_txn_job *first, qd_error *err);
-void qd_txn_run(qd_txn *txn, qd_txn_job *job);
+/* Where a leader finds its followers. `take` gives the next job if that is a QD_ACCESS_WRITE, and otherwise NULL. */
+typedef struct qd_followers {
+    qd_txn_job *(*take)(void *queue);
+    void *queue;
+} qd_followers;
 
-/* Commits if the first job is a write or a removal that has succeeded, and otherwise rolls back. A failed commit fails
- * that job. Does nothing for QD_ACCESS_DIRECT, which began no transaction. */
-void qd_txn_end(qd_txn *txn, qd_txn_job *first);
+/* Before this, set the `context` and `connection` of `txn`, and zero the rest. For QD_ACCESS_DIRECT it begins no
+ * transaction. */
+qd_status qd_txn_begin(qd_txn *txn, const qd_txn_job *leader, qd_error *err);
+
+/* Runs the leader and any followers, and ends the transaction. Every one of them then has its results. `followers` may
+ * be NULL. */
+void qd_txn_run(qd_txn *txn, qd_txn_job *leader, const qd_followers *followers);
 
 /* Writes any changes in `txn->session` to the database, and clears it. */
 qd_status qd_txn_leave_session(qd_txn *txn, qd_error *err);
-
-/* Reads the counts of sessions and bytes into the stats. This is a qd_store_work that ignores `state`. */
-qd_status qd_measure_totals(qd_txn *txn, void *state, qd_error *err);
 
 #endif

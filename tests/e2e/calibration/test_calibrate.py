@@ -406,6 +406,7 @@ def test_a_stored_calibrator_with_a_repeated_axis_can_be_read_and_deleted(start_
         database.executescript(
             "ALTER TABLE records DROP header_checksum; ALTER TABLE records DROP state_checksum;"
             "ALTER TABLE chunks DROP checksum; ALTER TABLE receipts DROP checksum;"
+            "ALTER TABLE sessions DROP receipt_size; ALTER TABLE totals DROP receipt_size;"
             "DROP TABLE migrated_checksums; PRAGMA user_version = 1"
         )
     daemon.start()

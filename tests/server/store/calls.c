@@ -17,7 +17,7 @@ static qd_status make_session_work(qd_txn *txn, void *state, qd_error *err)
 
 qd_status make_session(const char *session, int64_t ttl_seconds)
 {
-    return qd_store_write(store, make_session_work, &(call){session, .number = ttl_seconds}, &error);
+    return qd_store_write(store, session, make_session_work, &(call){session, .number = ttl_seconds}, &error);
 }
 
 static qd_status get_session_work(qd_txn *txn, void *state, qd_error *err)
@@ -48,19 +48,19 @@ static qd_status delete_session_work(qd_txn *txn, void *state, qd_error *err)
 
 qd_status delete_session(const char *session)
 {
-    return qd_store_remove(store, delete_session_work, &(call){.session = session}, &error);
+    return qd_store_remove(store, session, delete_session_work, &(call){.session = session}, &error);
 }
 
 static qd_status put_record_work(qd_txn *txn, void *state, qd_error *err)
 {
     const call *asked = state;
     QD_TRY(make_session_work(txn, state, err));
-    return qd_store_put_record(txn, asked->kind, asked->session, asked->result, err);
+    return qd_store_put_records(txn, arena, asked->kind, asked->session, asked->result, 1, err);
 }
 
 qd_status put_record(qd_record_kind kind, const char *session, qd_record *record)
 {
-    return qd_store_write(store, put_record_work, &(call){session, .kind = kind, .result = record}, &error);
+    return qd_store_write(store, session, put_record_work, &(call){session, .kind = kind, .result = record}, &error);
 }
 
 qd_status put_calibrator(const char *session, const char *name, const char *state)
@@ -87,18 +87,19 @@ static qd_status delete_record_work(qd_txn *txn, void *state, qd_error *err)
 
 qd_status delete_record(qd_record_kind kind, const char *session, const char *name)
 {
-    return qd_store_remove(store, delete_record_work, &(call){session, name, .kind = kind}, &error);
+    return qd_store_remove(store, session, delete_record_work, &(call){session, name, .kind = kind}, &error);
 }
 
 static qd_status append_history_work(qd_txn *txn, void *state, qd_error *err)
 {
     const call *asked = state;
-    return qd_store_append_history(txn, asked->session, asked->name, text_bytes(asked->text), err);
+    return qd_store_append_histories(txn, arena, asked->session,
+                                     &(qd_record){asked->name, .state = text_bytes(asked->text)}, 1, err);
 }
 
 qd_status append_history(const char *session, const char *name, const char *text)
 {
-    return qd_store_write(store, append_history_work, &(call){session, name, .text = text}, &error);
+    return qd_store_write(store, session, append_history_work, &(call){session, name, .text = text}, &error);
 }
 
 static qd_status history_work(qd_txn *txn, void *state, qd_error *err)
@@ -124,7 +125,8 @@ static qd_status put_receipt_work(qd_txn *txn, void *state, qd_error *err)
 
 qd_status put_receipt(const char *session, const char *key, const char *body, const char *headers)
 {
-    return qd_store_write(store, put_receipt_work, &(call){session, key, .text = body, .headers = headers}, &error);
+    return qd_store_write(store, session, put_receipt_work, &(call){session, key, .text = body, .headers = headers},
+                          &error);
 }
 
 static qd_status get_receipt_work(qd_txn *txn, void *state, qd_error *err)
@@ -163,7 +165,7 @@ qd_status stage_blob(qd_lease *lease, int chunks, int64_t *blob)
 {
     chunk_call chunk = {.lease = lease};
     for (; chunk.index < chunks; chunk.index++)
-        QD_TRY(qd_store_write(store, put_chunk_work, &chunk, &error));
+        QD_TRY(qd_store_write(store, NULL, put_chunk_work, &chunk, &error));
     *blob = chunk.blob;
     return QD_OK;
 }

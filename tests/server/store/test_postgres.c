@@ -47,7 +47,7 @@ static qd_status write_and_lose_the_connection(qd_txn *txn, void *state, qd_erro
     qd_session session;
     QD_TRY(qd_store_lock_session(txn, "a", false, 0, &session, err));
     ask_database(END_CONNECTIONS("state = 'idle in transaction'"));
-    return state ? qd_store_put_record(txn, QD_RECORD_CALIBRATOR, "a", state, err) : QD_OK;
+    return state ? qd_store_put_records(txn, arena, QD_RECORD_CALIBRATOR, "a", state, 1, err) : QD_OK;
 }
 
 TEST_ON(postgresql, only_a_connection_lost_at_the_commit_leaves_the_outcome_open)
@@ -56,9 +56,10 @@ TEST_ON(postgresql, only_a_connection_lost_at_the_commit_leaves_the_outcome_open
     OK(make_session("a", 0));
     cr_assert(ask_database(END_CONNECTIONS("true")) > 0);
     OK(put_calibrator("a", "x", ""));
-    FAILS(qd_store_write(store, write_and_lose_the_connection, &(qd_record){.name = "y"}, &error), QD_UNAVAILABLE,
+    FAILS(qd_store_write(store, "a", write_and_lose_the_connection, &(qd_record){.name = "y"}, &error), QD_UNAVAILABLE,
           "was lost");
-    FAILS(qd_store_write(store, write_and_lose_the_connection, NULL, &error), QD_OUTCOME_UNKNOWN, "Idempotency-Key");
+    FAILS(qd_store_write(store, "a", write_and_lose_the_connection, NULL, &error), QD_OUTCOME_UNKNOWN,
+          "Idempotency-Key");
     OK(qd_store_ping(store, &error));
 }
 

@@ -191,8 +191,8 @@ static qd_status fill_session(qd_txn *txn, void *state, qd_error *err)
     QD_TRY(qd_store_lock_session(txn, state, true, 60, &session, err));
     for (int i = 0; i < 200; i++) {
         qd_record record = {.name = numbered("c", i), .state = text_bytes("state")};
-        QD_TRY(qd_store_put_record(txn, QD_RECORD_CALIBRATOR, state, &record, err));
-        QD_TRY(qd_store_append_history(txn, state, record.name, record.state, err));
+        QD_TRY(qd_store_put_records(txn, arena, QD_RECORD_CALIBRATOR, state, &record, 1, err));
+        QD_TRY(qd_store_append_histories(txn, arena, state, &(qd_record){record.name, .state = record.state}, 1, err));
         QD_TRY(qd_store_put_receipt(txn, state, record.name, &(qd_receipt){.content_type = ""}, err));
     }
     return QD_OK;
@@ -201,8 +201,8 @@ static qd_status fill_session(qd_txn *txn, void *state, qd_error *err)
 TEST_ON_LASTING(the_sweep_leaves_no_row_of_a_large_session)
 {
     int64_t blob = 0;
-    OK(qd_store_write(store, fill_session, "deleted", &error));
-    OK(qd_store_write(store, fill_session, "expired", &error));
+    OK(qd_store_write(store, "deleted", fill_session, "deleted", &error));
+    OK(qd_store_write(store, "expired", fill_session, "expired", &error));
     OK(put_weight("expired", "w", 20, &blob));
     cr_assert(count_rows() == 2 * (1 + 200 * 5) + 2 + 20);
     OK(delete_session("deleted"));

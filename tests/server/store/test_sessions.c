@@ -13,8 +13,8 @@ TEST_ON_ALL(a_session_is_made_once)
     qd_session first, second;
     FAILS(get_session("a", &first), QD_NOT_FOUND, "'a' does not exist");
     FAILS(delete_session("a"), QD_NOT_FOUND, "GET /sessions");
-    OK(qd_store_write(store, lock_a, &first, &error));
-    OK(qd_store_write(store, lock_a, &second, &error));
+    OK(qd_store_write(store, "a", lock_a, &first, &error));
+    OK(qd_store_write(store, "a", lock_a, &second, &error));
     cr_assert(first.is_new && !second.is_new);
     cr_assert(first.ttl_seconds == 60 && first.expires_ms == first.created_ms + 60000);
     cr_assert(second.created_ms == first.created_ms);
@@ -121,12 +121,12 @@ TEST_ON_ALL(the_time_to_live_can_change)
     OK(make_session("a", HOUR));
     const int64_t endless[] = {0, INT64_MAX};
     for (size_t i = 0; i < QD_COUNT(endless); i++) {
-        OK(qd_store_write(store, set_ttl_of_a, &(int64_t){endless[i]}, &error));
+        OK(qd_store_write(store, "a", set_ttl_of_a, &(int64_t){endless[i]}, &error));
         qd_store_skip_time(store, INT64_C(2) * HOUR_MS);
         OK(get_session("a", &session));
         cr_assert(session.ttl_seconds == endless[i] && session.expires_ms == endless[i]);
     }
-    OK(qd_store_write(store, set_ttl_of_a, &(int64_t){60}, &error));
+    OK(qd_store_write(store, "a", set_ttl_of_a, &(int64_t){60}, &error));
     qd_store_skip_time(store, 60000);
     FAILS(get_session("a", &session), QD_NOT_FOUND, NULL);
 }
@@ -197,7 +197,7 @@ TEST_ON_ALL(a_visited_session_expires_only_after_the_visit)
     qd_store_skip_time(store, INT64_C(5) * HOUR_MS);
     OK(get_session("a", &(qd_session){0}));
     cr_assert(swept_stats()->sessions == 1);
-    OK(qd_store_write(store, check_visit, visit, &error));
+    OK(qd_store_write(store, "a", check_visit, visit, &error));
 
     qd_store_skip_time(store, INT64_C(5) * HOUR_MS);
     qd_store_end_visit(visit);
@@ -214,14 +214,14 @@ TEST_ON_ALL(a_visit_follows_a_session_that_is_made_later_and_revives_none)
     qd_store_skip_time(store, INT64_C(2) * HOUR_MS);
     OK(qd_store_begin_visit(store, "a", &visit, &error));
     FAILS(get_session("a", &(qd_session){0}), QD_NOT_FOUND, NULL);
-    OK(qd_store_write(store, check_visit, visit, &error));
+    OK(qd_store_write(store, "a", check_visit, visit, &error));
 
     OK(make_session("a", 3600));
     qd_store_skip_time(store, INT64_C(2) * HOUR_MS);
     OK(delete_session("a"));
-    FAILS(qd_store_write(store, check_visit, visit, &error), QD_NOT_FOUND, "was deleted");
+    FAILS(qd_store_write(store, "a", check_visit, visit, &error), QD_NOT_FOUND, "was deleted");
     OK(make_session("a", 0));
-    FAILS(qd_store_write(store, check_visit, visit, &error), QD_NOT_FOUND, "was deleted");
+    FAILS(qd_store_write(store, "a", check_visit, visit, &error), QD_NOT_FOUND, "was deleted");
     qd_store_end_visit(visit);
 }
 
@@ -238,7 +238,7 @@ TEST_ON(postgresql, a_visit_keeps_a_session_from_other_sweepers)
         cr_assert(qd_store_sweep_now(replica));
     }
     qd_store_close(replica);
-    OK(qd_store_write(store, check_visit, visit, &error));
+    OK(qd_store_write(store, "a", check_visit, visit, &error));
     qd_store_end_visit(visit);
 }
 

@@ -11,11 +11,11 @@ static qd_status write_everything(qd_txn *txn, void *state, qd_error *err)
     qd_session session;
     qd_record calibrator = {.name = "x", .state = text_bytes("new")}, weight = {.name = "w"};
     QD_TRY(qd_store_lock_session(txn, "a", true, 0, &session, err));
-    QD_TRY(qd_store_put_record(txn, QD_RECORD_CALIBRATOR, "a", &calibrator, err));
-    QD_TRY(qd_store_append_history(txn, "a", "x", text_bytes("new"), err));
+    QD_TRY(qd_store_put_records(txn, arena, QD_RECORD_CALIBRATOR, "a", &calibrator, 1, err));
+    QD_TRY(qd_store_append_histories(txn, arena, "a", &(qd_record){"x", .state = text_bytes("new")}, 1, err));
     QD_TRY(qd_store_create_blob(txn, state, &weight.blob, err));
     QD_TRY(qd_store_put_chunk(txn, weight.blob, 0, text_bytes("new"), err));
-    QD_TRY(qd_store_put_record(txn, QD_RECORD_WEIGHT, "a", &weight, err));
+    QD_TRY(qd_store_put_records(txn, arena, QD_RECORD_WEIGHT, "a", &weight, 1, err));
     /* The status is ignored on purpose: a failed statement must roll the transaction back even then. */
     qd_store_put_receipt(txn, "a", "key", &(qd_receipt){.content_type = ""}, err);
     return QD_OK;
@@ -34,7 +34,7 @@ TEST_ON_ALL(a_failure_at_any_step_changes_nothing)
     int64_t step = 1;
     for (;; step++) {
         qd_store_fail_step(store, step, QD_FULL, step % 2);
-        const qd_status status = qd_store_write(store, write_everything, lease, &error);
+        const qd_status status = qd_store_write(store, "a", write_everything, lease, &error);
         if (!qd_store_step_failed(store))
             break;
         FAILS(status, QD_FULL, "a test");
@@ -71,8 +71,8 @@ static qd_status count_up(qd_txn *txn, void *state, qd_error *err)
         memcpy(&count, record.state.data, sizeof count);
     count++;
     record = (qd_record){.name = "x", .state = {(const uint8_t *)&count, sizeof count}};
-    QD_TRY(qd_store_put_record(txn, QD_RECORD_CALIBRATOR, "a", &record, err));
-    QD_TRY(qd_store_append_history(txn, "a", "x", record.state, err));
+    QD_TRY(qd_store_put_records(txn, self->arena, QD_RECORD_CALIBRATOR, "a", &record, 1, err));
+    QD_TRY(qd_store_append_histories(txn, self->arena, "a", &(qd_record){"x", .state = record.state}, 1, err));
     if (self->inside) {
         sem_post(self->inside);
         usleep(500000);
@@ -85,7 +85,7 @@ static void *run_writer(void *state)
     writer *self = state;
     self->arena = qd_arena_new(NULL, &self->err);
     for (int i = 0; i < self->rounds && (self->status == QD_OK || self->status == QD_CONFLICT); i++)
-        self->status = qd_store_write(self->store, count_up, self, &self->err);
+        self->status = qd_store_write(self->store, "a", count_up, self, &self->err);
     qd_arena_free(self->arena);
     return NULL;
 }

@@ -231,6 +231,7 @@ class Transport:
             headers["Authorization"] = f"Bearer {self._token}"
         if request.key is not None:
             headers["Idempotency-Key"] = quote(request.key)
+            headers["Idempotency-Keep"] = "fact"
         payload = None
         if request.method in ("POST", "PUT"):
             size, payload = _payload(request.body)

@@ -1,4 +1,4 @@
-#include "server/store/drivers/sqlite_file.h"
+#include "server/store/drivers/sqlite/file.h"
 
 #include <endian.h>
 #include <errno.h>

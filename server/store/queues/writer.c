@@ -1,10 +1,7 @@
-#include "server/store/transactions/writer.h"
+#include "server/store/queues/writer.h"
 
 #include <errno.h>
 #include <unistd.h>
-
-/* A group takes no more followers once it has this many jobs, or has written this many bytes. */
-enum { GROUP_JOBS = 64, GROUP_BYTES = 2 << 20 };
 
 /* Takes the first job of the queue, or returns NULL. With `to_lead` any job will do, and an empty queue makes the
  * writer idle. Without it the job is to join a running group, so it is taken only if it is a QD_ACCESS_WRITE. */
@@ -20,51 +17,17 @@ static qd_txn_job *take_job(qd_writer *writer, bool to_lead)
     return job;
 }
 
-/* The job's own failure goes in `job->status`. This function fails only if SQLite has aborted the whole transaction, as
- * it may on a full disk. */
-static qd_status run_in_savepoint(qd_txn *txn, qd_txn_job *job, qd_error *err)
+static qd_txn_job *take_follower(void *writer)
 {
-    QD_TRY(qd_run_plain(txn->connection, "SAVEPOINT job", err));
-    qd_txn_run(txn, job);
-    if (job->status != QD_OK && qd_run_plain(txn->connection, "ROLLBACK TO job", err) != QD_OK) {
-        QD_TRY(qd_sql_check_unbroken(txn, err));
-        return qd_failure(err);
-    }
-    txn->breakage.status = QD_OK;
-    return qd_run_plain(txn->connection, "RELEASE job", err);
-}
-
-/* Runs waiting jobs in the leader's transaction, and links them into a list that starts at `leader->next`. */
-static qd_status run_followers(qd_writer *writer, qd_txn *txn, qd_txn_job *leader, qd_error *err)
-{
-    qd_txn_job *last = leader;
-    for (int count = 1; count < GROUP_JOBS && txn->sent_bytes < GROUP_BYTES; count++) {
-        last->next = take_job(writer, false);
-        if (!last->next)
-            break;
-        last = last->next;
-        QD_TRY(run_in_savepoint(txn, last, err));
-    }
-    return QD_OK;
+    return take_job(writer, false);
 }
 
 static void lead(qd_writer *writer, qd_txn_job *leader)
 {
     qd_txn txn = {.context = writer->context, .connection = writer->connection};
     leader->status = qd_txn_begin(&txn, leader, leader->err);
-    if (leader->status != QD_OK)
-        return;
-    /* The leader needs no savepoint: if it fails, nothing else has run, and the whole transaction is rolled back. */
-    qd_txn_run(&txn, leader);
-    if (leader->status == QD_OK && leader->access == QD_ACCESS_WRITE)
-        leader->status = run_followers(writer, &txn, leader, leader->err);
-    qd_txn_end(&txn, leader);
-    /* If the transaction is lost, every follower gets its error. That includes those that had already been refused,
-     * because a refusal may have depended on an earlier job's write, which is now undone. */
-    for (qd_txn_job *job = leader->next; job && leader->status != QD_OK; job = job->next) {
-        job->status = leader->status;
-        *job->err = *leader->err;
-    }
+    if (leader->status == QD_OK)
+        qd_txn_run(&txn, leader, &(qd_followers){take_follower, writer});
 }
 
 static void *run_thread(void *state)

@@ -1,17 +1,18 @@
-/* Sends each job to the writer or to the connection pool. dispatch.c implements qd_store_read, qd_store_write and
- * qd_store_remove of api/store.h. */
-#ifndef QD_SERVER_STORE_TRANSACTIONS_DISPATCH_H
-#define QD_SERVER_STORE_TRANSACTIONS_DISPATCH_H
+/* Sends each job to the writer, its session's queue or the connection pool. dispatch.c implements qd_store_read,
+ * qd_store_write and qd_store_remove of api/store.h. */
+#ifndef QD_SERVER_STORE_QUEUES_DISPATCH_H
+#define QD_SERVER_STORE_QUEUES_DISPATCH_H
 
 #include <sys/queue.h>
 
-#include "server/store/transactions/connection_pool.h"
-#include "server/store/transactions/writer.h"
+#include "server/store/queues/session_queue.h"
+#include "server/store/queues/writer.h"
 
 struct qd_store {
     qd_txn_context context;
     qd_connection_pool pool;
     qd_writer writer;
+    qd_session_queue session_queue;
 
     pthread_mutex_t leases_mutex;
     LIST_HEAD(, qd_lease) leases;

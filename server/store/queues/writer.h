@@ -1,11 +1,9 @@
-/* Group commit on SQLite's one writing connection. A caller that finds the writer idle becomes the leader: it runs its
- * own job, then the jobs that have queued behind it (the followers), and commits them together. A lone caller therefore
- * never waits, and many callers share one flush of the disk. Jobs that arrive during that commit go to the writer's own
- * thread, which runs group after group without sleeping in between.
- *
- * A removal gets a commit of its own, because a write in the same commit could fill the disk and fail them both. */
-#ifndef QD_SERVER_STORE_TRANSACTIONS_WRITER_H
-#define QD_SERVER_STORE_TRANSACTIONS_WRITER_H
+/* The queue for SQLite's one writing connection. A caller that finds the writer idle becomes the leader, and the jobs
+ * that queue behind it are its followers. A lone caller therefore never waits, and many callers share one flush of the
+ * disk. Jobs that arrive during that commit go to the writer's own thread, which runs group after group without
+ * sleeping in between. */
+#ifndef QD_SERVER_STORE_QUEUES_WRITER_H
+#define QD_SERVER_STORE_QUEUES_WRITER_H
 
 #include "server/store/transactions/transaction.h"
 

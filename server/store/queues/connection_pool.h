@@ -1,7 +1,7 @@
 /* A bounded set of connections, each opened when it is first needed. With PostgreSQL every job runs on one of these,
  * and with a SQLite file every read does. A store in memory uses none. */
-#ifndef QD_SERVER_STORE_TRANSACTIONS_CONNECTION_POOL_H
-#define QD_SERVER_STORE_TRANSACTIONS_CONNECTION_POOL_H
+#ifndef QD_SERVER_STORE_QUEUES_CONNECTION_POOL_H
+#define QD_SERVER_STORE_QUEUES_CONNECTION_POOL_H
 
 #include "server/store/transactions/transaction.h"
 
@@ -16,8 +16,9 @@ typedef struct qd_connection_pool {
     int64_t may_grow_at_ms; /* After the server has refused a connection, it is not asked again until this time. */
 } qd_connection_pool;
 
-/* Waits for a connection, and runs `job` on it as one transaction. */
-void qd_connection_pool_run(qd_connection_pool *pool, qd_txn_job *job);
+/* Waits for a connection, and runs `job` and its followers, which may be NULL, as one transaction. Returns false if the
+ * job failed because no transaction could be begun. */
+bool qd_connection_pool_run(qd_connection_pool *pool, qd_txn_job *job, const qd_followers *followers);
 
 /* Closes the connections. No job may be running. */
 void qd_connection_pool_close(qd_connection_pool *pool);

@@ -3,7 +3,7 @@
 #ifndef QD_SERVER_STORE_DRIVERS_SQLITE_PRESENCE_H
 #define QD_SERVER_STORE_DRIVERS_SQLITE_PRESENCE_H
 
-#include "server/store/drivers/sqlite_file.h"
+#include "server/store/drivers/sqlite/file.h"
 
 /* Records which files have the store's names. Call this once, after the writing connection has opened all three. */
 void qd_sqlite_note_files(qd_sqlite_file *file);

@@ -19,7 +19,7 @@ typedef struct qd_sqlite_file {
     char *path; /* The path is absolute, so SQLite cannot mistake it for a URI. It is NULL for a store in memory. */
     int descriptor;
     int log_descriptor; /* -1 until the write-ahead log is first needed. */
-    /* Only sqlite_presence.c uses these. */
+    /* Only presence.c uses these. */
     bool is_noted;
     qd_file_identity identities[QD_SQLITE_FILES];
     uint8_t first_bytes[20]; /* These include the mark of WAL mode, which a backup lacks. No commit changes them. */

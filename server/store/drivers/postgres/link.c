@@ -1,20 +1,12 @@
-#include "server/store/drivers/postgres_link.h"
+#include "server/store/drivers/postgres/link.h"
 
-#include <endian.h>
 #include <errno.h>
 #include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum {
-    /* These are the types' ids in PostgreSQL's catalog pg_type, which are the same in every version. */
-    TYPE_BYTEA = 17,
-    TYPE_BIGINT = 20,
-    TYPE_TEXT = 25,
-
-    BINARY = 1,
-};
+#include "server/store/drivers/postgres/arguments.h"
 
 /* The timeouts keep a call from waiting for ever. Sequential scans are off because every lookup has an index, and a
  * scan planned while a table was small would stay in use after it grew. synchronous_commit is turned on if the server
@@ -119,37 +111,30 @@ qd_status qd_postgres_number(qd_postgres_link *link, const char *script, int64_t
     return QD_OK;
 }
 
-qd_status qd_postgres_run(qd_sql_connection *connection, const qd_statement *statement, qd_error *err)
+static qd_status run_prepared(qd_postgres_link *link, const char *text, const qd_postgres_arguments *given,
+                              qd_error *err)
 {
-    qd_postgres_link *link = (qd_postgres_link *)connection;
-    const int count = (int)statement->argument_count;
-    if (count > QD_SQL_MAX_ARGUMENTS)
-        return qd_fail(err, QD_INTERNAL, NULL, "a statement has more arguments than QD_SQL_MAX_ARGUMENTS");
-    Oid types[QD_SQL_MAX_ARGUMENTS] = {0};
-    const char *values[QD_SQL_MAX_ARGUMENTS] = {0};
-    int sizes[QD_SQL_MAX_ARGUMENTS] = {0}, formats[QD_SQL_MAX_ARGUMENTS] = {0};
-    uint64_t integers[QD_SQL_MAX_ARGUMENTS];
-    for (int i = 0; i < count; i++) {
-        const qd_sql_argument *argument = &statement->arguments[i];
-        if (argument->bytes.size > 1000000000)
-            return qd_fail(err, QD_TOO_LARGE, NULL, "a value is too large for the store; use fewer channels");
-        const bool is_integer = argument->type == QD_SQL_INTEGER;
-        integers[i] = htobe64((uint64_t)argument->integer);
-        types[i] = is_integer ? TYPE_BIGINT : argument->type == QD_SQL_TEXT ? TYPE_TEXT : TYPE_BYTEA;
-        values[i] = is_integer ? (const char *)&integers[i] : (const char *)argument->bytes.data;
-        sizes[i] = is_integer ? (int)sizeof integers[i] : (int)argument->bytes.size;
-        formats[i] = BINARY;
-    }
-
     size_t slot = 0;
-    QD_TRY(qd_find_statement(&link->base, statement->text, &slot, err));
+    QD_TRY(qd_find_statement(&link->base, text, &slot, err));
     char name[24];
     snprintf(name, sizeof name, "q%zu", slot);
     if (!link->base.prepared[slot]) {
-        QD_TRY(receive(link, PQsendPrepare(link->handle, name, statement->text, count, types), err));
-        link->base.prepared[slot] = statement->text;
+        QD_TRY(receive(link, PQsendPrepare(link->handle, name, text, given->count, given->types), err));
+        link->base.prepared[slot] = text;
     }
-    return receive(link, PQsendQueryPrepared(link->handle, name, count, values, sizes, formats, BINARY), err);
+    return receive(link,
+                   PQsendQueryPrepared(link->handle, name, given->count, given->values, given->sizes, given->formats,
+                                       QD_POSTGRES_BINARY),
+                   err);
+}
+
+qd_status qd_postgres_run(qd_sql_connection *connection, const qd_statement *statement, qd_error *err)
+{
+    qd_postgres_arguments arguments;
+    QD_TRY(qd_postgres_encode(statement, &arguments, err));
+    const qd_status status = run_prepared((qd_postgres_link *)connection, statement->text, &arguments, err);
+    free(arguments.arrays);
+    return status;
 }
 
 /* libpq lets later keys override earlier ones, so the URL, given as `dbname`, overrides the defaults listed before it.

@@ -7,8 +7,8 @@
 
 #include "api/clock.h"
 #include "server/store/drivers/driver.h"
-#include "server/store/drivers/sqlite_presence.h"
-#include "server/store/drivers/sqlite_space.h"
+#include "server/store/drivers/sqlite/presence.h"
+#include "server/store/drivers/sqlite/space.h"
 
 enum {
     SPARE_PAGES = 64, /* Shrinking starts when the file has more free pages than this, and then releases them all. */
@@ -191,8 +191,7 @@ static qd_status prepare_commit(sqlite_connection *connection, int64_t *id_ceili
      * safe because it takes ids only for leases and receipts, and clients never see those ids. */
     if (connection->last_id > *id_ceiling && connection->base.access == QD_ACCESS_WRITE) {
         *id_ceiling = connection->last_id + IDS_AHEAD;
-        const qd_sql_argument ceiling = {.type = QD_SQL_INTEGER, .integer = *id_ceiling};
-        QD_TRY(run(&connection->base, &(qd_statement){"UPDATE ids SET ceiling = $1", &ceiling, 1}, err));
+        QD_TRY(QD_RUN(&connection->base, err, "UPDATE ids SET ceiling = $1", qd_sql_int(*id_ceiling)));
     }
     int64_t pages = 0;
     QD_TRY(read_number(connection, "PRAGMA page_count", &pages, err));
@@ -218,10 +217,18 @@ static qd_status commit(qd_sql_connection *base, qd_error *err)
     return qd_failure(err);
 }
 
-static qd_status new_id(qd_sql_connection *base, int64_t *id, qd_error *err)
+static qd_status new_ids(qd_sql_connection *base, int64_t *ids, size_t count, qd_error *err)
 {
     (void)err;
-    *id = ++own(base)->last_id;
+    for (size_t i = 0; i < count; i++)
+        ids[i] = ++own(base)->last_id;
+    return QD_OK;
+}
+
+static qd_status measure(qd_sql_connection *base, uint64_t *size, qd_error *err)
+{
+    (void)err;
+    *size = qd_sqlite_size_on_disk(&own(base)->space);
     return QD_OK;
 }
 
@@ -378,7 +385,8 @@ static const qd_driver driver = {
     .next_row = next_row,
     .integer = integer,
     .bytes = bytes,
-    .new_id = new_id,
+    .new_ids = new_ids,
+    .measure = measure,
     .reclaim = reclaim,
 };
 

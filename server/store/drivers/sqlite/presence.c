@@ -1,4 +1,4 @@
-#include "server/store/drivers/sqlite_presence.h"
+#include "server/store/drivers/sqlite/presence.h"
 
 #include <fcntl.h>
 #include <limits.h>

@@ -8,7 +8,7 @@
 
 #include <sqlite3.h>
 
-#include "server/store/drivers/sqlite_file.h"
+#include "server/store/drivers/sqlite/file.h"
 
 #define QD_SQLITE_PAGE_BYTES 16384
 
@@ -25,6 +25,9 @@ typedef struct qd_sqlite_space {
 /* Starts tracking the log's size. This turns off SQLite's automatic checkpoints, which never manage to empty the log
  * while reads overlap. */
 void qd_sqlite_watch_log(qd_sqlite_space *space);
+
+/* The sizes of the main file and of the log together. 0 for a store in memory. */
+uint64_t qd_sqlite_size_on_disk(const qd_sqlite_space *space);
 
 bool qd_sqlite_is_short_of_space(const qd_sqlite_space *space);
 

@@ -1,4 +1,4 @@
-#include "server/store/drivers/sqlite_output.h"
+#include "server/store/drivers/sqlite/output.h"
 
 #include <errno.h>
 #include <stdio.h>

@@ -4,9 +4,10 @@
 #include <string.h>
 
 #include "api/clock.h"
-#include "server/store/drivers/postgres_link.h"
+#include "server/store/drivers/postgres/link.h"
 
 #define NOW_US "CAST(extract(epoch FROM clock_timestamp()) * 1000000 AS bigint)"
+#define TABLES "chunks, records, receipts, blobs, holds, sessions, totals, migrated_checksums"
 
 /* On a full disk, a vacuum fails for lack of a few pages, and sometimes a deletion does too. The table `reserve` takes
  * up about 1 MiB, and emptying it gives them that room. */
@@ -134,16 +135,35 @@ static qd_status commit(qd_sql_connection *base, qd_error *err)
     return status;
 }
 
-static qd_status new_id(qd_sql_connection *base, int64_t *id, qd_error *err)
+/* One statement takes all the blocks that are lacking. What is left of the last one serves this transaction's later
+ * calls. */
+static qd_status new_ids(qd_sql_connection *base, int64_t *ids, size_t count, qd_error *err)
 {
     qd_postgres_link *link = own(base);
-    if (link->ids_left == 0) {
-        QD_TRY(qd_run_plain(base, "SELECT nextval('ids')", err));
-        link->next_id = integer(base, 0);
-        link->ids_left = ID_BLOCK;
+    const int64_t lacking = (int64_t)count - link->ids_left;
+    if (lacking > 0)
+        QD_TRY(QD_RUN(base, err, "SELECT nextval('ids') FROM generate_series(1, $1)",
+                      qd_sql_int((lacking + ID_BLOCK - 1) / ID_BLOCK)));
+    for (size_t i = 0; i < count; i++) {
+        if (link->ids_left == 0) {
+            link->next_id = integer(base, 0);
+            link->ids_left = ID_BLOCK;
+            QD_TRY(next_row(base, err));
+        }
+        link->ids_left--;
+        ids[i] = link->next_id++;
     }
-    link->ids_left--;
-    *id = link->next_id++;
+    return QD_OK;
+}
+
+/* The reserve is left out, because measuring it would wait for a deletion that is emptying it. */
+static qd_status measure(qd_sql_connection *base, uint64_t *size, qd_error *err)
+{
+    QD_TRY(qd_run_plain(base,
+                        "SELECT CAST(sum(pg_total_relation_size(name)) AS bigint) "
+                        "FROM unnest(CAST(string_to_array('" TABLES "', ', ') AS regclass[])) AS name",
+                        err));
+    *size = (uint64_t)integer(base, 0);
     return QD_OK;
 }
 
@@ -163,9 +183,7 @@ static void refill_reserve(qd_postgres_link *link)
 
 static qd_status vacuum(qd_postgres_link *link, bool was_full, qd_error *err)
 {
-    const char *script = was_full ? "VACUUM (SKIP_LOCKED) chunks, records, receipts, blobs, holds, sessions, totals, "
-                                    "migrated_checksums"
-                                  : "VACUUM (SKIP_LOCKED) chunks";
+    const char *script = was_full ? "VACUUM (SKIP_LOCKED) " TABLES : "VACUUM (SKIP_LOCKED) chunks";
     qd_status status = qd_postgres_script(link, script, err);
     if (status == QD_FULL && qd_postgres_script(link, SPEND_RESERVE, err) == QD_OK)
         status = qd_postgres_script(link, script, err);
@@ -291,7 +309,8 @@ static const qd_driver driver = {
     .next_row = next_row,
     .integer = integer,
     .bytes = bytes,
-    .new_id = new_id,
+    .new_ids = new_ids,
+    .measure = measure,
     .reclaim = reclaim,
 };
 

@@ -1,4 +1,4 @@
-#include "server/store/drivers/sqlite_backup.h"
+#include "server/store/drivers/sqlite/backup.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -9,8 +9,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "server/store/drivers/sqlite_file.h"
-#include "server/store/drivers/sqlite_output.h"
+#include "server/store/drivers/sqlite/file.h"
+#include "server/store/drivers/sqlite/output.h"
 
 /* The copy while it is being written. */
 typedef struct draft {

@@ -1,4 +1,4 @@
-#include "server/store/transactions/connection_pool.h"
+#include "server/store/queues/connection_pool.h"
 
 #include <errno.h>
 #include <unistd.h>
@@ -14,18 +14,26 @@ static qd_status none_came_free(size_t count, qd_error *err)
                    WAIT_MS / 1000);
 }
 
+static void count_wait(qd_connection_pool *pool, int64_t start_us)
+{
+    pool->context->stats.pool_wait_us += (uint64_t)(qd_clock_us(CLOCK_MONOTONIC) - start_us);
+}
+
 /* `*idle` gets an idle connection, or NULL if the caller may open one. */
 static qd_status take_idle(qd_connection_pool *pool, int64_t deadline_ms, qd_sql_connection **idle, qd_error *err)
 {
     QD_HOLD(&pool->mutex);
-    while (!pool->idle && pool->open > 0) {
+    for (bool has_waited = false; !pool->idle && pool->open > 0; has_waited = true) {
         const int64_t now_ms = qd_steady_ms();
         if (now_ms >= pool->may_grow_at_ms)
             break;
         if (now_ms >= deadline_ms)
             return none_came_free(pool->open, err);
         const struct timespec until = qd_deadline_after(pool->may_grow_at_ms - now_ms);
+        const int64_t start_us = qd_clock_us(CLOCK_MONOTONIC);
+        pool->context->stats.pool_waits += !has_waited;
         pthread_cond_clockwait(&pool->changed, &pool->mutex, CLOCK_MONOTONIC, &until);
+        count_wait(pool, start_us);
     }
     *idle = pool->idle;
     if (pool->idle)
@@ -86,22 +94,32 @@ static qd_status connect_and_begin(qd_connection_pool *pool, int64_t deadline_ms
     return status == QD_OK ? qd_txn_begin(txn, job, job->err) : status;
 }
 
-void qd_connection_pool_run(qd_connection_pool *pool, qd_txn_job *job)
+static qd_status take_place(qd_connection_pool *pool, qd_error *err)
+{
+    if (sem_trywait(&pool->places) == 0)
+        return QD_OK;
+    const int64_t start_us = qd_clock_us(CLOCK_MONOTONIC);
+    const struct timespec deadline = qd_deadline_after(WAIT_MS);
+    pool->context->stats.pool_waits++;
+    const bool has_place = TEMP_FAILURE_RETRY(sem_clockwait(&pool->places, CLOCK_MONOTONIC, &deadline)) == 0;
+    count_wait(pool, start_us);
+    return has_place ? QD_OK : none_came_free(pool->limit, err);
+}
+
+bool qd_connection_pool_run(qd_connection_pool *pool, qd_txn_job *job, const qd_followers *followers)
 {
     const int64_t deadline_ms = qd_steady_ms() + WAIT_MS;
-    const struct timespec deadline = qd_deadline_after(WAIT_MS);
-    if (TEMP_FAILURE_RETRY(sem_clockwait(&pool->places, CLOCK_MONOTONIC, &deadline)) != 0) {
-        job->status = none_came_free(pool->limit, job->err);
-        return;
-    }
+    job->status = take_place(pool, job->err);
+    if (job->status != QD_OK)
+        return false;
     qd_txn txn = {.context = pool->context};
     job->status = connect_and_begin(pool, deadline_ms, &txn, job);
-    if (job->status == QD_OK) {
-        qd_txn_run(&txn, job);
-        qd_txn_end(&txn, job);
-    }
+    const bool has_begun = job->status == QD_OK;
+    if (has_begun)
+        qd_txn_run(&txn, job, followers);
     give_back(pool, txn.connection);
     sem_post(&pool->places);
+    return has_begun;
 }
 
 void qd_connection_pool_close(qd_connection_pool *pool)

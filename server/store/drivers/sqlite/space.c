@@ -1,4 +1,4 @@
-#include "server/store/drivers/sqlite_space.h"
+#include "server/store/drivers/sqlite/space.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -23,6 +23,11 @@ static int64_t size_of(int descriptor)
 {
     const off_t end = lseek(descriptor, 0, SEEK_END);
     return end > 0 ? end : 0;
+}
+
+uint64_t qd_sqlite_size_on_disk(const qd_sqlite_space *space)
+{
+    return space->file ? (uint64_t)(size_of(space->file->descriptor) + size_of(space->file->log_descriptor)) : 0;
 }
 
 /* Extends a file with zeros, and returns false if there is no room. SQLite ignores zeros after the last page of a
