@@ -1,4 +1,4 @@
-"""Calls the functions of kernels.h from Python, and makes the arrays that they work on."""
+"""Calls the functions of native/kernels.h from Python, and makes the arrays that they work on."""
 
 from __future__ import annotations
 

@@ -2,8 +2,8 @@
  *
  * Everything runs on the calling thread. A result is written to the memory given to bench_start, and the next call
  * overwrites it. NULL or false means a failure, which bench_error explains. */
-#ifndef QD_BENCH_KERNELS_H
-#define QD_BENCH_KERNELS_H
+#ifndef QD_BENCH_NATIVE_KERNELS_H
+#define QD_BENCH_NATIVE_KERNELS_H
 
 #include <stdint.h>
 

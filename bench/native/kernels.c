@@ -1,4 +1,4 @@
-#include "bench/kernels.h"
+#include "bench/native/kernels.h"
 
 #include <string.h>
 
