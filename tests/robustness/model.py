@@ -92,8 +92,8 @@ def _read(session: Session, call: Call) -> Any:
             return _describe(session)
         case "calibrators":
             return items({name: (summary, name in session.frozen) for name, summary in calibrators.items()})
-        case "summaries":
-            return items({name: calibrators.get(name) for name in call.args})
+        case "recall":  # The reply to a retry whose receipt keeps only the fact of the call.
+            return items({name: calibrators.get(name, (0, 0, None, None)) for name, _ in call.args})
         case "weight":
             return weights.get(call.args, MISSING)
         case "export_state":
@@ -103,7 +103,7 @@ def _read(session: Session, call: Call) -> Any:
     raise ValueError(call.kind)
 
 
-READS = {"describe", "calibrators", "summaries", "weight", "export_state", "export_model"}
+READS = {"describe", "calibrators", "recall", "weight", "export_state", "export_model"}
 
 
 def _write(session: Session, call: Call, is_new: bool) -> tuple[Hashable, Session | None]:
@@ -145,7 +145,9 @@ def _outcomes(state: State, call: Call) -> Iterator[tuple[Hashable, State | None
     if call.kind in ("upload", "feed") and not is_visiting and state.last_removal >= (call.visit or call).start:
         yield MISSING, None
 
-    if session is None and call.kind not in CREATING:
+    if session is None and call.kind == "recall":
+        yield _read(Session(), call), None
+    elif session is None and call.kind not in CREATING:
         yield MISSING, None
     elif session and call.kind in READS:
         yield _read(session, call), None

@@ -112,7 +112,9 @@ def feed(chance: random.Random, session: str) -> Operation:
     target, body = f"/calibrate?session={session}", safetensors.numpy.save(batches)
     if chance.random() < 0.5:
         target, body = f"/sessions/{session}/merge", _state.encode(_state.summarize_all(batches, {}) or [])
-    return Operation("feed", items(summaries), "POST", target, _read_fed, body, _key(chance))
+    if (headers := _key(chance)) and chance.random() < 0.5:
+        headers["Idempotency-Keep"] = "fact"
+    return Operation("feed", items(summaries), "POST", target, _read_fed, body, headers)
 
 
 def freeze(chance: random.Random, session: str) -> Operation:

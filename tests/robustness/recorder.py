@@ -90,13 +90,16 @@ class Recorder:
             self._writes.append((start, end))
         if reply is None or (reply == UNKNOWN and operation.kind in READS):
             return None
+        if isinstance(reply, Replayed) and operation.headers.get("Idempotency-Keep") == "fact":
+            self._calls.append((session, Call("recall", operation.args, reply.reply, start, end)))
+            reply = Replayed(None)
         key = operation.headers.get("Idempotency-Key")
         call = Call(operation.kind, operation.args, reply, start, math.inf if reply == UNKNOWN else end, key, visit)
         self._calls.append((session, call))
         return reply
 
     def _clock(self, call: Call) -> float:
-        """Writes that share a commit all go by the time at which the first of them began."""
+        """A write that shares a commit may go by a clock that was read when the first of them began."""
         earlier = self._writes[: bisect.bisect(self._writes, (call.start, math.inf))]
         return next((start for start, end in earlier if end >= call.start), call.start) - CLOCK_ERROR
 

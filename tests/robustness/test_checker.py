@@ -56,6 +56,12 @@ def test_a_key_counts_once_for_as_long_as_its_session():
     check([ONCE], [Replayed(ONCE), TWICE], retry(first, call(1, "delete", None, DONE)))
 
 
+def test_a_retry_of_a_fact_tells_the_state_as_it_is_now():
+    calls = [call(0, "feed", ONCE, ONCE, key="k"), call(1, "feed", ONCE, TWICE)]
+    calls.append(call(2, "feed", ONCE, Replayed(None), key="k"))
+    check([TWICE], [ONCE], lambda reply: [*calls, call(2, "recall", ONCE, reply)])
+
+
 def test_a_refused_call_changes_nothing():
     calls = [call(0, "feed", ONCE, ONCE), call(1, "freeze", ("x", True), DONE), call(2, "feed", ONCE, FROZEN)]
     check([ONCE], [TWICE], lambda reply: [*calls, call(3, "export_state", None, reply)])
