@@ -39,9 +39,9 @@ def daemons(tmp_path_factory):
         yield ways
 
 
-def head(first_line, body, request_id):
+def head(first_line, body, request_id, *more):
     headers = ["Host: localhost", f"Content-Length: {len(body)}", f"X-Request-Id: {request_id}", "Connection: close"]
-    return "\r\n".join([first_line, *headers, "", ""]).encode()
+    return "\r\n".join([first_line, *headers, *more, "", ""]).encode()
 
 
 def send_product(connection, weights, rows, version, request_id, seconds=0):
@@ -49,7 +49,10 @@ def send_product(connection, weights, rows, version, request_id, seconds=0):
     so that the daemon has it before any work begins."""
     body = npy(np.ones((rows, INPUTS), np.float16))
     first_line = f"POST /linear?session=s&weights={weights}&activations=dynamic HTTP/{version}"
-    connection.sendall(head(first_line, body, request_id) + body[:-1])
+    connection.sendall(head(first_line, body, request_id, "Expect: 100-continue"))
+    if version == "1.1":
+        assert connection.recv(100) == INTERIM  # The daemon has begun the call, so the pause counts.
+    connection.sendall(body[:-1])
     time.sleep(seconds)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 1)
     connection.sendall(body[-1:])
@@ -94,10 +97,9 @@ class Received:
 @pytest.mark.parametrize(("scheme", "version"), [("http", "1.1"), ("https", "1.1"), ("http", "1.0")])
 def test_a_client_that_closed_only_its_sending_side_is_answered(daemons, session, scheme, version):
     with daemons[scheme][1]() as connection:
-        # The body is too large for the sockets' buffers, so the daemon has begun the call before the pause.
-        send_product(connection, "small", 4096, version, session, seconds=1)
+        send_product(connection, "small", 32, version, session, seconds=1)
         received = read_to_end(connection)
     assert received.startswith((INTERIM if version == "1.1" else b"") + b"HTTP/1.1 200 ")
     response = http.client.HTTPResponse(Received(received))
     response.begin()
-    np.testing.assert_allclose(np.load(io.BytesIO(response.read())), np.full((4096, 16), INPUTS), rtol=1e-5)
+    np.testing.assert_allclose(np.load(io.BytesIO(response.read())), np.full((32, 16), INPUTS), rtol=1e-5)
