@@ -7,8 +7,9 @@
 #include "core/schemes/block_scales.h"
 #include "core/schemes/scale.h"
 
-/* A batch is some neighbouring groups, few enough to stay in the nearest cache through all their trials. */
-enum { BATCH_ELEMENTS = 2 * QD_TILE, MOST_BATCH_GROUPS = BATCH_ELEMENTS / QD_SHORT_ROW };
+/* A batch is some neighbouring groups, enough to share the cost of deriving a trial's scales, and few enough to stay
+ * in the cache through all their trials. */
+enum { BATCH_ELEMENTS = 4 * QD_TILE, MOST_BATCH_GROUPS = BATCH_ELEMENTS / QD_SHORT_ROW };
 
 /* Below the largest, not even a float16 scale overflows. Above the smallest, no square that matters underflows. */
 static const float largest_magnitude = 0x1p15F, smallest_magnitude = 0x1p-30F;
