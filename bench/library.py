@@ -28,6 +28,8 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result, then the arguments.
     "quantize_blocks": (c_void_p, c_void_p, c_size_t, c_char_p, c_int),
     "weights_new": (c_void_p, c_void_p, c_size_t, c_void_p),
     "linear": (c_void_p, c_void_p, c_void_p, c_size_t),
+    "groups_new": (c_void_p, c_void_p, c_size_t, c_size_t, c_void_p),
+    "grouped_linear": (c_void_p, c_void_p, c_void_p, c_size_t, c_bool),
     **dict.fromkeys(["range", "quantize", "dequantize", "fake_quantize", "histogram"], (c_void_p, c_void_p)),
 }
 

@@ -1,19 +1,25 @@
 /* The route /linear, which multiplies activations by a stored weight and adds a bias. */
 #include "api/routes/routes.h"
 #include "api/weights/cache.h"
-#include "api/weights/reader.h"
+#include "api/weights/packing.h"
 #include "core/convert.h"
 #include "core/kernels/kernels.h"
-#include "core/kernels/matmul.h"
 #include "core/weights/blas.h"
-#include "core/weights/int8_matmul.h"
 
-/* The size of the bands of whole rows in which a weight is unpacked and multiplied. The float product always works in
- * bands, and the integer product does if the cache has no room for the weight. */
+/* The size of the bands of whole rows in which a weight is unpacked and multiplied. The product through OpenBLAS always
+ * works in bands, and the others do if the cache has no room for the weight. */
 enum { BAND_BYTES = 4 << 20 };
 
-typedef enum activation_mode { ACTIVATIONS_DYNAMIC, ACTIVATIONS_PER_TOKEN, ACTIVATIONS_FLOAT } activation_mode;
-static const char *const activation_modes[] = {"dynamic", "per_token", "float", NULL};
+typedef enum activation_mode {
+    ACTIVATIONS_DYNAMIC,
+    ACTIVATIONS_PER_TOKEN,
+    ACTIVATIONS_PER_BLOCK,
+    ACTIVATIONS_FLOAT,
+} activation_mode;
+static const char *const activation_modes[] = {"dynamic", "per_token", "per_block", "float", NULL};
+
+/* How a product needs its weight laid out. The cache keeps each form apart. */
+typedef enum weight_form { FORM_CHUNKS, FORM_PANELS, FORM_GROUPS } weight_form;
 
 typedef struct linear_args {
     qd_text_arg session;
@@ -23,14 +29,14 @@ typedef struct linear_args {
     qd_int_arg activations;
 } linear_args;
 
-/* A weight, prepared for the integer product or for the float product. */
+/* A weight, prepared for one of the products. */
 typedef struct prepared_weight {
     const qd_call *call;
     qd_weight_source source;
-    /* The mode that was asked for, or ACTIVATIONS_FLOAT if the integer product cannot use this weight. */
+    /* The mode that was asked for, or ACTIVATIONS_FLOAT if that mode's integer product cannot use this weight. */
     activation_mode mode;
-    /* The weight packed for the integer product. NULL for the float product, or if the cache had no room. */
-    const qd_panels *panels;
+    weight_form form;
+    const void *cached; /* The weight in that form, or NULL if the cache lacks it. */
 } prepared_weight;
 
 static qd_shape output_shape(const qd_shape *input, const qd_weight *weight)
@@ -65,43 +71,33 @@ static qd_status check_shapes(const qd_call *call, const qd_weight *weight, qd_e
     return QD_OK;
 }
 
-/* The integer product needs int8 codes whose scale does not change along a row. */
-static bool takes_integers(const qd_weight *weight)
+/* Whether the kernel table's float product suits the weight better than OpenBLAS does. */
+static bool multiplies_floats_packed(const qd_kernels *kernels, const qd_weight *weight)
 {
-    const qd_scheme *scheme = &weight->format.scheme;
-    if (weight->kept || scheme->dtype.kind != QD_DTYPE_INT || scheme->dtype.bits != 8 || scheme->block_size != 0 ||
-        qd_format_has_tiles(&weight->format))
+    /* The scalar kernel calls fmaf for each product, which a CPU with no better table has to emulate. */
+    if (kernels == &qd_kernels_scalar || !qd_fits_groups(weight))
         return false;
-    return scheme->axis_count == 0 || (scheme->axis_count == 1 && (scheme->axes[0] == 0 || scheme->axes[0] == -2));
+    /* Tiny groups would be mostly padding, and very long rows would not fit in a band. */
+    const qd_grouped_weights panel = qd_groups_of(weight, QD_WIDE_COLUMNS);
+    return panel.group_size >= QD_GROUP_STEP && qd_grouped_size(&panel) <= BAND_BYTES;
 }
 
-/* Reads the rows of an int8 weight in order. */
-typedef struct row_reader {
-    qd_cursor *codes, *scales, *zero_points;
-    bool per_tensor;
-    size_t rows_read;
-    float scale;
-    int8_t zero_point;
-} row_reader;
-
-static qd_status open_rows(const qd_context *context, const qd_weight_source *source, row_reader *out, qd_error *err)
+static qd_status choose_product(activation_mode asked, prepared_weight *operand, qd_error *err)
 {
-    *out = (row_reader){.per_tensor = source->weight.format.scheme.axis_count == 0};
-    QD_TRY(qd_cursor_open(context, source, QD_VIEW_CODES, &out->codes, err));
-    QD_TRY(qd_cursor_open(context, source, QD_VIEW_SCALES, &out->scales, err));
-    return qd_cursor_open(context, source, QD_VIEW_ZERO_POINTS, &out->zero_points, err);
-}
-
-static qd_status read_panels(row_reader *reader, qd_panels *panels, qd_error *err)
-{
-    for (size_t column = 0; column < panels->columns; column++, reader->rows_read++) {
-        if (reader->rows_read == 0 || !reader->per_tensor) {
-            QD_TRY(qd_cursor_read(reader->scales, sizeof(reader->scale), &reader->scale, err));
-            QD_TRY(qd_cursor_read(reader->zero_points, sizeof(reader->zero_point), &reader->zero_point, err));
-        }
-        const void *codes;
-        QD_TRY(qd_cursor_lend(reader->codes, panels->depth, &codes, err));
-        qd_panels_set_column(panels, column, codes, reader->scale, reader->zero_point);
+    const qd_weight *weight = &operand->source.weight;
+    operand->mode = asked;
+    if (asked == ACTIVATIONS_PER_BLOCK) {
+        operand->form = FORM_GROUPS;
+        if (!qd_fits_groups(weight))
+            return qd_fail(err, QD_INVALID, "activations",
+                           "per_block needs integers of up to 8 bits in groups along each row, which '%s' lacks; store "
+                           "it with such a dtype and a block_size of up to %d on the last axis, or leave this out",
+                           weight->name, QD_MOST_GROUP_DEPTH);
+    } else if (asked != ACTIVATIONS_FLOAT && qd_fits_panels(weight)) {
+        operand->form = FORM_PANELS;
+    } else {
+        operand->mode = ACTIVATIONS_FLOAT;
+        operand->form = multiplies_floats_packed(operand->call->context.kernels, weight) ? FORM_GROUPS : FORM_CHUNKS;
     }
     return QD_OK;
 }
@@ -112,10 +108,22 @@ static qd_status build_panels(qd_arena *arena, void *state, const void **value, 
     const qd_shape *shape = &from->source.weight.shape;
     qd_panels *panels = QD_TRY_NEW(qd_arena_alloc(arena, 1, sizeof(*panels), err));
     *value = panels;
-    row_reader reader;
+    qd_row_reader reader;
     QD_TRY(qd_panels_new(arena, shape->dims[0], shape->dims[1], panels, err));
-    QD_TRY(open_rows(&from->call->context, &from->source, &reader, err));
-    return read_panels(&reader, panels, err);
+    QD_TRY(qd_rows_open(&from->call->context, &from->source, &reader, err));
+    return qd_rows_to_panels(&reader, panels, err);
+}
+
+static qd_status build_groups(qd_arena *arena, void *state, const void **value, qd_error *err)
+{
+    const prepared_weight *from = state;
+    qd_grouped_weights *groups = QD_TRY_NEW(qd_arena_alloc(arena, 1, sizeof(*groups), err));
+    *groups = qd_groups_of(&from->source.weight, from->source.weight.shape.dims[0]);
+    *value = groups;
+    qd_row_reader reader;
+    QD_TRY(qd_grouped_reserve(arena, groups, err));
+    QD_TRY(qd_rows_open(&from->call->context, &from->source, &reader, err));
+    return qd_rows_to_groups(&reader, groups, err);
 }
 
 static qd_status build_chunks(qd_arena *arena, void *state, const void **value, qd_error *err)
@@ -127,9 +135,21 @@ static qd_status build_chunks(qd_arena *arena, void *state, const void **value, 
     return status;
 }
 
-/* Finds the weight, chooses between the integer and the float product, and looks in the cache for the form that this
- * product needs. `with_data` also opens the data in the store, and adds that form to the cache if it is missing and
- * there is room. */
+static const qd_cache_build builders[] = {
+    [FORM_CHUNKS] = build_chunks, [FORM_PANELS] = build_panels, [FORM_GROUPS] = build_groups};
+
+static size_t size_in_form(const qd_weight *weight, weight_form form)
+{
+    if (form == FORM_CHUNKS)
+        return qd_weight_measure(weight).stored;
+    if (form == FORM_PANELS)
+        return qd_panels_size(weight->shape.dims[0], weight->shape.dims[1]);
+    const qd_grouped_weights groups = qd_groups_of(weight, weight->shape.dims[0]);
+    return qd_grouped_size(&groups);
+}
+
+/* Finds the weight, chooses a product, and looks in the cache for the form that this product needs. `with_data` also
+ * opens the data in the store, and adds that form to the cache if it is missing and there is room. */
 static qd_status open_operand(qd_call *call, bool with_data, prepared_weight *operand, qd_error *err)
 {
     const linear_args *args = call->args;
@@ -137,31 +157,31 @@ static qd_status open_operand(qd_call *call, bool with_data, prepared_weight *op
     QD_TRY(qd_weight_open(call->context.arena, call->service->store, args->session.value, args->weights.value,
                           with_data, &operand->source, err));
     QD_TRY(check_shapes(call, weight, err));
-    operand->mode = takes_integers(weight) ? (activation_mode)args->activations.value : ACTIVATIONS_FLOAT;
-    const bool is_panels = operand->mode != ACTIVATIONS_FLOAT;
-    const size_t size =
-        is_panels ? qd_panels_size(weight->shape.dims[0], weight->shape.dims[1]) : qd_weight_measure(weight).stored;
-    const qd_cache_build build = is_panels ? build_panels : build_chunks;
-    const void *value;
-    QD_TRY(qd_weight_cache_get(call->service->weight_cache, (qd_cache_key){&operand->source.record, is_panels, NULL},
-                               size, with_data ? build : NULL, operand, call->context.arena, &value, err));
-    if (is_panels)
-        operand->panels = value;
-    else if (value)
-        operand->source.chunks = value;
+    QD_TRY(choose_product((activation_mode)args->activations.value, operand, err));
+    const weight_form form = operand->form;
+    QD_TRY(qd_weight_cache_get(call->service->weight_cache, (qd_cache_key){&operand->source.record, (int)form, NULL},
+                               size_in_form(weight, form), with_data ? builders[form] : NULL, operand,
+                               call->context.arena, &operand->cached, err));
+    if (form == FORM_CHUNKS && operand->cached)
+        operand->source.chunks = operand->cached;
     return QD_OK;
 }
 
-/* Multiplies some rows at a time, so that work which nobody waits for can end. Each row's result is its own, so the
- * steps change no bit. */
-static qd_status multiply_in_steps(const qd_call *call, const qd_activations *all, const qd_panels *panels,
-                                   float *output, size_t stride, qd_error *err)
+/* A product takes this many rows at a time, so that work which nobody waits for can end. Each row's result is its own,
+ * so the steps change no bit. */
+static size_t rows_in_a_step(const qd_call *call, size_t columns, size_t depth)
 {
     /* Each step reads the whole weight from memory, so it must have enough rows to pay for that. */
-    enum { PRODUCTS_PER_THREAD = 1 << 30, FEWEST_ROWS = 8 * QD_MATMUL_MAX_ROWS };
+    enum { PRODUCTS_PER_THREAD = 1 << 30, FEWEST_ROWS = 11 * QD_MATMUL_MAX_ROWS };
     const size_t threads = call->context.workers ? call->context.workers->threads : 1;
-    const size_t rows = qd_divide_up(threads * PRODUCTS_PER_THREAD, panels->columns * panels->depth);
-    const size_t step = qd_divide_up(rows, FEWEST_ROWS) * FEWEST_ROWS;
+    const size_t rows = qd_divide_up(threads * PRODUCTS_PER_THREAD, qd_max_size(columns, QD_WIDE_COLUMNS) * depth);
+    return qd_divide_up(rows, FEWEST_ROWS) * FEWEST_ROWS;
+}
+
+static qd_status step_through_panels(const qd_call *call, const qd_activations *all, const qd_panels *panels,
+                                     float *output, size_t stride, qd_error *err)
+{
+    const size_t step = rows_in_a_step(call, panels->columns, panels->depth);
     for (size_t first = 0; first < all->rows; first += step) {
         QD_TRY(qd_call_check_wanted(call, err));
         const qd_activations some = qd_activation_rows(all, first, qd_min_size(step, all->rows - first));
@@ -170,30 +190,69 @@ static qd_status multiply_in_steps(const qd_call *call, const qd_activations *al
     return QD_OK;
 }
 
-static qd_status multiply_integers(const qd_context *context, const prepared_weight *operand, const qd_tensor *input,
-                                   float *output, qd_error *err)
+static qd_status multiply_panels(const qd_context *context, const prepared_weight *operand, const qd_tensor *input,
+                                 float *output, qd_error *err)
 {
     const size_t columns = operand->source.weight.shape.dims[0], depth = input->shape.dims[1];
     qd_activations activations;
     QD_TRY(qd_quantize_activations(context, input, operand->mode == ACTIVATIONS_PER_TOKEN, &activations, err));
-    if (operand->panels)
-        return multiply_in_steps(operand->call, &activations, operand->panels, output, columns, err);
+    if (operand->cached)
+        return step_through_panels(operand->call, &activations, operand->cached, output, columns, err);
 
     const size_t band_columns = qd_divide_up(BAND_BYTES, qd_panels_size(QD_PANEL_COLUMNS, depth)) * QD_PANEL_COLUMNS;
-    row_reader reader;
+    qd_row_reader reader;
     qd_panels band;
-    QD_TRY(open_rows(context, &operand->source, &reader, err));
+    QD_TRY(qd_rows_open(context, &operand->source, &reader, err));
     QD_TRY(qd_panels_new(context->arena, qd_min_size(band_columns, columns), depth, &band, err));
     for (size_t first = 0; first < columns; first += band.columns) {
         band.columns = qd_min_size(band_columns, columns - first);
-        QD_TRY(read_panels(&reader, &band, err));
-        QD_TRY(multiply_in_steps(operand->call, &activations, &band, output + first, columns, err));
+        QD_TRY(qd_rows_to_panels(&reader, &band, err));
+        QD_TRY(step_through_panels(operand->call, &activations, &band, output + first, columns, err));
     }
     return QD_OK;
 }
 
-static qd_status multiply_floats(const qd_context *context, const prepared_weight *operand, const qd_tensor *input,
+static qd_status step_through_groups(const prepared_weight *operand, const qd_tensor *input,
+                                     const qd_grouped_weights *groups, float *output, qd_error *err)
+{
+    const qd_call *call = operand->call;
+    const size_t rows = input->shape.dims[0], depth = groups->depth, stride = operand->source.weight.shape.dims[0];
+    const size_t step = rows_in_a_step(call, groups->columns, depth);
+    for (size_t first = 0; first < rows; first += step) {
+        QD_TRY(qd_call_check_wanted(call, err));
+        const qd_tensor some = {
+            QD_F32, {2, {qd_min_size(step, rows - first), depth}}, (const float *)input->data + first * depth};
+        float *out = output + first * stride;
+        QD_TRY(operand->mode == ACTIVATIONS_PER_BLOCK
+                   ? qd_grouped_integer_product(&call->context, &some, groups, out, stride, err)
+                   : qd_grouped_float_product(&call->context, &some, groups, out, stride, err));
+    }
+    return QD_OK;
+}
+
+static qd_status multiply_groups(const qd_context *context, const prepared_weight *operand, const qd_tensor *input,
                                  float *output, qd_error *err)
+{
+    if (operand->cached)
+        return step_through_groups(operand, input, operand->cached, output, err);
+
+    const size_t columns = operand->source.weight.shape.dims[0];
+    qd_grouped_weights band = qd_groups_of(&operand->source.weight, QD_WIDE_COLUMNS);
+    const size_t band_columns = qd_divide_up(BAND_BYTES, qd_grouped_size(&band)) * QD_WIDE_COLUMNS;
+    band.columns = qd_min_size(band_columns, columns);
+    qd_row_reader reader;
+    QD_TRY(qd_rows_open(context, &operand->source, &reader, err));
+    QD_TRY(qd_grouped_reserve(context->arena, &band, err));
+    for (size_t first = 0; first < columns; first += band.columns) {
+        band.columns = qd_min_size(band_columns, columns - first);
+        QD_TRY(qd_rows_to_groups(&reader, &band, err));
+        QD_TRY(step_through_groups(operand, input, &band, output + first, err));
+    }
+    return QD_OK;
+}
+
+static qd_status multiply_by_blas(const qd_context *context, const prepared_weight *operand, const qd_tensor *input,
+                                  float *output, qd_error *err)
 {
     const size_t columns = operand->source.weight.shape.dims[0];
     qd_float_product product = {
@@ -231,8 +290,12 @@ static qd_status apply_layer(const linear_args *args, const prepared_weight *ope
         return QD_OK;
     const qd_context *context = &operand->call->context;
     const qd_tensor matrix = {QD_F32, {2, {rows, depth}}, args->input.value.data};
-    QD_TRY(operand->mode == ACTIVATIONS_FLOAT ? multiply_floats(context, operand, &matrix, output, err)
-                                              : multiply_integers(context, operand, &matrix, output, err));
+    if (operand->form == FORM_PANELS)
+        QD_TRY(multiply_panels(context, operand, &matrix, output, err));
+    else if (operand->form == FORM_GROUPS)
+        QD_TRY(multiply_groups(context, operand, &matrix, output, err));
+    else
+        QD_TRY(multiply_by_blas(context, operand, &matrix, output, err));
     if (args->bias.given)
         add_bias(rows, columns, args->bias.value.data, output);
     if (!context->kernels->all_finite(rows * columns, output))
@@ -251,7 +314,7 @@ static qd_status handle_linear(qd_call *call, const void *arguments, qd_error *e
     QD_TRY(open_operand(call, false, &operand, err));
     /* The cache lacks the weight, so it is opened again with its data. Another call may have replaced the weight since
      * the first look, so its shape is checked again too. */
-    if (!operand.panels && !operand.source.chunks) {
+    if (!operand.cached) {
         QD_TRY(qd_call_check_wanted(call, err));
         QD_TRY(open_operand(call, true, &operand, err));
     }
@@ -271,8 +334,9 @@ static const qd_field linear_fields[] = {
     {QD_FIELD(linear_args, input, FLOATS), .required = true, .main = true, .help = "The activations, [..., in]."},
     {QD_FIELD(linear_args, bias, FLOATS), .help = "A vector of [out], added to each row of the product."},
     {QD_FIELD(linear_args, activations, CHOICE), .choices = activation_modes, .fallback = "dynamic",
-     .help = "On int8 weights, dynamic quantizes the input with one scale, and per_token with one for each row; float, "
-             "and any other weight, leaves it as it is."},
+     .help = "On int8 weights, dynamic quantizes the input with one scale, and per_token with one for each row; on "
+             "any other weight they leave it as it is, as float does. per_block quantizes it in the groups of an "
+             "integer weight that has a block_size."},
     {0},
 };
 

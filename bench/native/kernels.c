@@ -6,6 +6,7 @@
 #include "core/schemes/extremes.h"
 #include "core/schemes/scheme.h"
 #include "core/weights/blas.h"
+#include "core/weights/grouped_matmul.h"
 #include "core/weights/int8_matmul.h"
 #include "quantd/blocks.h"
 
@@ -206,4 +207,32 @@ const float *bench_linear(const void *weights, const float *input, size_t rows)
         return NULL;
     qd_integer_product(&context, &activations, panels, output, panels->columns);
     return output;
+}
+
+const void *bench_groups_new(const int8_t *codes, size_t side, size_t group_size, const float *scales)
+{
+    const size_t groups = qd_divide_up(side, group_size);
+    qd_grouped_weights *weights = qd_arena_alloc(lasting, 1, sizeof *weights, &error);
+    const int8_t *zero_points = qd_arena_zeroed(lasting, groups, 1, &error);
+    if (!weights || !zero_points)
+        return NULL;
+    *weights = (qd_grouped_weights){side, side, group_size, {QD_DTYPE_INT, 4}, NULL};
+    if (qd_grouped_reserve(lasting, weights, &error) != QD_OK)
+        return NULL;
+    for (size_t column = 0; column < side; column++)
+        qd_grouped_set_column(weights, column, codes + column * side, scales + column * groups, zero_points);
+    return weights;
+}
+
+const float *bench_grouped_linear(const void *groups, const float *input, size_t rows, bool per_block)
+{
+    const qd_grouped_weights *weights = groups;
+    const qd_tensor tensor = {QD_F32, {2, {rows, weights->depth}}, input};
+    float *output =
+        begin_call() ? qd_arena_alloc(context.arena, rows * weights->columns, sizeof *output, &error) : NULL;
+    if (!output)
+        return NULL;
+    const qd_status status = (per_block ? qd_grouped_integer_product : qd_grouped_float_product)(
+        &context, &tensor, weights, output, weights->columns, &error);
+    return status == QD_OK ? output : NULL;
 }

@@ -40,4 +40,8 @@ QD_API const void *bench_quantize_blocks(const float *data, size_t side, const c
 QD_API const void *bench_weights_new(const int8_t *codes, size_t side, const float *scales);
 QD_API const float *bench_linear(const void *weights, const float *input, size_t rows);
 
+/* The same for symmetric int4 weights in groups, whose input is quantized group by group, or left as floats. */
+QD_API const void *bench_groups_new(const int8_t *codes, size_t side, size_t group_size, const float *scales);
+QD_API const float *bench_grouped_linear(const void *groups, const float *input, size_t rows, bool per_block);
+
 #endif

@@ -23,7 +23,8 @@ static bool has_avx_vnni(void)
 /* __builtin_cpu_supports also checks that the operating system saves the wide registers on a context switch. */
 unsigned qd_cpu_features(void)
 {
-    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("popcnt") || !has_f16c())
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !__builtin_cpu_supports("popcnt") ||
+        !has_f16c())
         return 0;
     const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");

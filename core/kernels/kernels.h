@@ -9,6 +9,7 @@
 #define QD_CORE_KERNELS_KERNELS_H
 
 #include "core/kernels/block_rules.h"
+#include "core/kernels/grouped.h"
 #include "core/kernels/matmul.h"
 #include "core/plan.h"
 
@@ -101,6 +102,10 @@ struct qd_kernels {
 
     /* Multiplies uint8 activations by int8 weights, with exact 32-bit sums. core/kernels/matmul.h has the layout. */
     void (*matmul)(const qd_matmul *product, int32_t *sums);
+
+    /* These multiply int8 codes, and floats, by weights in groups. core/kernels/grouped.h defines both. */
+    void (*grouped_ints)(const qd_grouped *product, float *totals);
+    void (*grouped_floats)(const qd_grouped *product, float *totals);
 };
 
 extern const qd_kernels qd_kernels_scalar;

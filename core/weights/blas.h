@@ -1,4 +1,4 @@
-/* Float matrix products through OpenBLAS, for the weights that the integer kernels cannot multiply. */
+/* Float matrix products through OpenBLAS, for the weights that the kernel tables cannot multiply. */
 #ifndef QD_CORE_WEIGHTS_BLAS_H
 #define QD_CORE_WEIGHTS_BLAS_H
 

@@ -158,6 +158,10 @@ def test_weights_and_linear(client, session, tmp_path):
     np.testing.assert_array_equal(client.dequantize(stored), codes(w, scale) * scale)
     output = session.linear("a/b.weight", x, bias=bias, activations="float")
     np.testing.assert_allclose(output, x @ (codes(w, scale) * scale).T + bias, atol=1e-5)
+    session.quantize_weights("a/b.weight", w, block_size=8)
+    x_scale = np.abs(x).max(1, keepdims=True) / np.float32(127)
+    sums = codes(x, x_scale).astype(np.float32) @ codes(w, scale).T
+    np.testing.assert_array_equal(session.linear("a/b.weight", x, activations="per_block"), sums * (x_scale * scale.T))
     session.delete_weights("a/b.weight")
 
     safetensors.numpy.save_file({"fc.weight": w, "gate.weight": w, "norm.weight": w}, tmp_path / "in")

@@ -7,7 +7,7 @@ if(CMAKE_CURRENT_SOURCE_DIR STREQUAL CMAKE_SOURCE_DIR)
     return()
 endif()
 
-add_executable(compare_kernels compare.c cases.c products.c)
+add_executable(compare_kernels compare.c cases.c products.c grouped.c)
 add_executable(choose_kernels choice.c)
 foreach(program compare_kernels choose_kernels)
     target_link_libraries(${program} PRIVATE quantd_core)

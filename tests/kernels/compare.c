@@ -358,11 +358,12 @@ static bool table_agrees(const qd_kernels *kernels, uint64_t seed)
             return false;
         }
     }
-    const size_t products = compare_products(kernels, seed);
-    if (products > 0)
-        printf("%s: equals scalar on " CHECKED_ON ", in %zu checks of %zu cases and in %zu products\n", kernels->name,
-               QD_COUNT(checks), cases, products);
-    return products > 0;
+    const size_t products = compare_products(kernels, seed), grouped = compare_grouped_products(kernels, seed);
+    if (products == 0 || grouped == 0)
+        return false;
+    printf("%s: equals scalar on " CHECKED_ON ", in %zu checks of %zu cases, %zu products and %zu in groups\n",
+           kernels->name, QD_COUNT(checks), cases, products, grouped);
+    return true;
 }
 
 static bool passes(const char *name, bool must_run, uint64_t seed)

@@ -7,4 +7,7 @@
  */
 size_t compare_products(const qd_kernels *kernels, uint64_t seed);
 
+/* The same for its two products with weights in groups. */
+size_t compare_grouped_products(const qd_kernels *kernels, uint64_t seed);
+
 #endif

@@ -106,7 +106,7 @@ static inline void test_fill_session(const qd_service *service)
         "/calibrate?session=s&name=average&method=moving_average",
         "/calibrate?session=s&name=moments&method=moments",
         "/sessions/s/weights/a.weight",
-        "/sessions/s/weights/b.weight",
+        "/sessions/s/weights/b.weight?block_size=2",
     };
     for (size_t i = 0; i < QD_COUNT(targets); i++) {
         if (test_call_status(service, "PUT", targets[i], "[[1, -2, 0.5, 0], [0.25, 3, -1, 2]]") != 200)

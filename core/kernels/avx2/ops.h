@@ -1,11 +1,12 @@
-/* The operations that the loops of kernels/vector need from an instruction set, here in AVX2 and F16C. The comments in
- * this file define them for the other instruction sets too. */
+/* The operations that the loops of kernels/vector need from an instruction set, here in AVX2, F16C and FMA. The
+ * comments in this file define them for the other instruction sets too. */
 #ifndef QD_CORE_KERNELS_AVX2_OPS_H
 #define QD_CORE_KERNELS_AVX2_OPS_H
 
 #include <immintrin.h>
 
 #define LANES 8
+#define REGISTERS 16
 #define NARROWER_TABLE qd_kernels_scalar /* Finds the range of rows that are shorter than one vector. */
 #include "core/kernels/vector/types.h"
 
@@ -18,6 +19,12 @@ INLINE floats lesser(floats a, floats b)
 INLINE floats greater(floats a, floats b)
 {
     return _mm256_max_ps(a, b);
+}
+
+/* a * b + c, rounded once, as by fmaf. */
+INLINE floats multiply_add(floats a, floats b, floats c)
+{
+    return _mm256_fmadd_ps(a, b, c);
 }
 
 INLINE doubles greater_doubles(doubles a, doubles b)

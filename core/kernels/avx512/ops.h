@@ -5,6 +5,7 @@
 #include <immintrin.h>
 
 #define LANES 16
+#define REGISTERS 32
 #define NARROWER_TABLE qd_kernels_avx2
 #include "core/kernels/vector/types.h"
 
@@ -16,6 +17,11 @@ INLINE floats lesser(floats a, floats b)
 INLINE floats greater(floats a, floats b)
 {
     return _mm512_max_ps(a, b);
+}
+
+INLINE floats multiply_add(floats a, floats b, floats c)
+{
+    return _mm512_fmadd_ps(a, b, c);
 }
 
 INLINE doubles greater_doubles(doubles a, doubles b)

@@ -5,6 +5,7 @@
 #include <arm_neon.h>
 
 #define LANES 4
+#define REGISTERS 32
 #define NARROWER_TABLE qd_kernels_scalar
 #include "core/kernels/vector/types.h"
 
@@ -22,6 +23,11 @@ INLINE floats lesser(floats a, floats b)
 INLINE floats greater(floats a, floats b)
 {
     return choose(a > b, a, b);
+}
+
+INLINE floats multiply_add(floats a, floats b, floats c)
+{
+    return vfmaq_f32(c, a, b);
 }
 
 INLINE doubles greater_doubles(doubles a, doubles b)

@@ -3,7 +3,7 @@
  *   MATMUL           the name of the function to make, from core/kernels/matmul.h
  *   dot(sums, a, w)  adds to each lane the four products of its unsigned bytes in `a` and its signed bytes in `w`
  *   WEIGHT_OFFSET    what `dot` adds to each weight first; partial sums may then wrap, but the final sums are exact
- *   totals           the vector type of the sums
+ *   sum_vector       the vector type of the sums
  *   SUM_REGISTERS    how many vectors of sums fit in the registers, beside four vectors of weights */
 #ifndef QD_CORE_KERNELS_VECTOR_MATMUL_H
 #define QD_CORE_KERNELS_VECTOR_MATMUL_H
@@ -31,7 +31,7 @@ typedef struct tile {
 } tile;
 
 INLINE void add_quad(size_t rows, size_t vectors, const uint8_t *activations, size_t row_stride,
-                     const int8_t *const weights[STRIP_VECTORS], size_t quad, totals sums[TILE_ROWS][STRIP_VECTORS])
+                     const int8_t *const weights[STRIP_VECTORS], size_t quad, sum_vector sums[TILE_ROWS][STRIP_VECTORS])
 {
     bytes columns[STRIP_VECTORS];
     UNROLLED (v, vectors)
@@ -52,13 +52,13 @@ INLINE void multiply_tile(size_t rows, size_t vectors, tile at)
     const size_t width = product.panels * QD_PANEL_COLUMNS, quads = product.depth / QD_QUAD_DEPTH;
     size_t columns[STRIP_VECTORS];
     const int8_t *weights[STRIP_VECTORS];
-    totals sums[TILE_ROWS][STRIP_VECTORS];
+    sum_vector sums[TILE_ROWS][STRIP_VECTORS];
     UNROLLED (v, vectors) {
         columns[v] = qd_min_size(at.column + v * LANES, width - LANES);
         weights[v] = product.weights + columns[v] / QD_PANEL_COLUMNS * product.panel_stride +
                      columns[v] % QD_PANEL_COLUMNS * QD_QUAD_DEPTH;
         UNROLLED (row, rows)
-            sums[row][v] = (totals)((ints){0} + at.ends->first_sum[at.row + row]);
+            sums[row][v] = (sum_vector)((ints){0} + at.ends->first_sum[at.row + row]);
     }
 
     if (product.depth % QD_QUAD_DEPTH != 0)
@@ -70,7 +70,7 @@ INLINE void multiply_tile(size_t rows, size_t vectors, tile at)
 
     UNROLLED (row, rows) {
         UNROLLED (v, vectors)
-            memcpy(at.sums + (at.row + row) * width + columns[v], &sums[row][v], sizeof(totals));
+            memcpy(at.sums + (at.row + row) * width + columns[v], &sums[row][v], sizeof(sum_vector));
     }
 }
 

@@ -59,6 +59,7 @@ static const scenario reads[] = {
     {"POST", "/fake-quantize/gradient?learnable&axis=0", "{\"input\": " MATRIX ", \"gradients\": " MATRIX "}", NULL},
     {"POST", "/linear?session=s&weights=a.weight&bias=1,2", MATRIX, NULL},
     {"POST", "/linear?session=s&weights=b.weight&activations=float", MATRIX, NULL},
+    {"POST", "/linear?session=s&weights=b.weight&activations=per_block", MATRIX, NULL},
     {"POST", "/tf/quantized_concat?T=quint8&concat_dim=0&input_mins=0,1&input_maxes=2,3", "[[1], [2, 3]]", NULL},
     {"POST", "/oneflow/moving_average_min_max_observer?current_train_step=0", MATRIX, NULL},
     {"GET", "/sessions", "", NULL},

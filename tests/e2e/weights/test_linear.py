@@ -171,7 +171,8 @@ def test_a_product_in_several_steps_has_the_rows_of_its_parts(start_daemon):
 
 
 def begin_product(daemon, activations, shape):
-    daemon.put("/sessions/s/weights/w", np.ones(shape[1:], np.float16)).ok()
+    scheme = {"dtype": "int4", "block_size": 128} if activations == "per_block" else {}
+    daemon.put("/sessions/s/weights/w", np.ones(shape[1:], np.float16), **scheme).ok()
     body = npy(np.ones((shape[0], shape[2]), np.float16))
     first_line = f"POST /linear?session=s&weights=w&activations={activations}"
     connection = send_head(daemon, first_line, f"Content-Length: {len(body)}", "X-Request-Id: mine")
@@ -182,7 +183,10 @@ def begin_product(daemon, activations, shape):
 LONG_PRODUCT = (8192, 4096, 4096)  # Rows, outputs and inputs: some hundred billion operations.
 
 
-@pytest.mark.parametrize(("activations", "cache"), [("dynamic", "1G"), ("dynamic", "0"), ("float", "1G")])
+@pytest.mark.parametrize(
+    ("activations", "cache"),
+    [("dynamic", "1G"), ("dynamic", "0"), ("float", "1G"), ("per_block", "1G"), ("per_block", "0")],
+)
 def test_a_product_stops_when_its_client_goes(start_daemon, activations, cache):
     daemon = start_daemon("--threads=1", "--kernels=scalar", "--max-memory=2G", "--weight-cache", cache, store="memory")
     with begin_product(daemon, activations, LONG_PRODUCT) as connection:

@@ -7,7 +7,7 @@ enable_testing()
 
 add_library(kernels STATIC ${kernel_sources} ${root}/core/arena.c ${root}/core/error.c ${root}/core/tensor.c)
 target_link_libraries(kernels PUBLIC m)
-add_executable(compare_kernels compare.c cases.c products.c)
+add_executable(compare_kernels compare.c cases.c products.c grouped.c)
 target_link_libraries(compare_kernels PRIVATE kernels)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

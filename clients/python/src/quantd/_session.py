@@ -232,9 +232,12 @@ class Session:
         /,
         *,
         bias: Tensor | None = None,
-        activations: Literal["dynamic", "per_token", "float"] | None = None,
+        activations: Literal["dynamic", "per_token", "per_block", "float"] | None = None,
     ) -> Floats:
-        """`tensor @ W.T + bias`, where W is the stored tensor named `weights`."""
+        """`tensor @ W.T + bias`, where W is the stored tensor named `weights`.
+
+        `activations="per_block"` multiplies in integers by a weight in groups, such as int4 with a `block_size`.
+        """
         tensors = {"input": _tensors.as_tensor(tensor), "bias": None if bias is None else _tensors.as_tensor(bias)}
         reply = self.client.call("/linear", session=self.id, weights=weights, activations=activations, **tensors)
         output: Floats = reply["output"]
