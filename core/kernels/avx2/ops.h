@@ -144,6 +144,16 @@ INLINE __m256i in_order(__m256i packed)
     return _mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
 }
 
+/* For symmetric.h alone. Narrows a block to 16 bits and then to 8, with saturation. Each lane of `least` is lowered to
+ * some of the 16-bit values, and together the lanes cover them all. */
+INLINE __m256i saturate_to_bytes(const ints v[VECTORS], bool is_signed, shorts *least)
+{
+    const __m256i first = _mm256_packs_epi32((__m256i)v[0], (__m256i)v[1]);
+    const __m256i second = _mm256_packs_epi32((__m256i)v[2], (__m256i)v[3]);
+    *least = (shorts)_mm256_min_epi16((__m256i)*least, _mm256_min_epi16(first, second));
+    return in_order(is_signed ? _mm256_packs_epi16(first, second) : _mm256_packus_epi16(first, second));
+}
+
 /* Stores the low byte of each lane of a block. The values must be in -128..255. */
 INLINE void store_bytes(void *out, const ints v[VECTORS])
 {

@@ -1,8 +1,11 @@
-/* A faster AVX2 quantize kernel for the most common plans: one-byte integer codes with no zero point. */
+/* A faster quantize kernel for the most common plans: one-byte integer codes with no zero point. It serves AVX2 and
+ * AVX-512, in both of which a block's codes fill 256 bits. For AVX-512, include its ops.h before this file. */
 #ifndef QD_CORE_KERNELS_AVX2_SYMMETRIC_H
 #define QD_CORE_KERNELS_AVX2_SYMMETRIC_H
 
+#ifndef LANES
 #include "core/kernels/avx2/ops.h"
+#endif
 
 #include "core/kernels/vector/plan.h"
 
@@ -27,14 +30,14 @@ INLINE void divide_to_ints(const float *factors, const float *inverses, place he
         codes[LAST] = to_ints(v[LAST] / parameter(factors, here, LAST));
 }
 
-/* Packs a block's 16-bit codes into bytes, and clamps them to the plan's bounds. Packing saturates, so the clamp can
- * come after it. By then the whole block is one vector, and is clamped at once. */
-INLINE __m256i clamp_to_bytes(const qd_plan *plan, __m256i first, __m256i second)
+/* Packs a block's codes into bytes, and clamps them to the plan's bounds. Packing saturates, so the clamp can come
+ * after it. By then the whole block is one vector, and is clamped at once. */
+INLINE __m256i clamp_to_bytes(const qd_plan *plan, const ints codes[VECTORS], shorts *least)
 {
     const __m256i low = _mm256_set1_epi8((char)(int)plan->low), high = _mm256_set1_epi8((char)(int)plan->high);
     if (plan->codes == QD_I8)
-        return in_order(_mm256_max_epi8(low, _mm256_min_epi8(high, _mm256_packs_epi16(first, second))));
-    return in_order(_mm256_max_epu8(low, _mm256_min_epu8(high, _mm256_packus_epi16(first, second))));
+        return _mm256_max_epi8(low, _mm256_min_epi8(high, saturate_to_bytes(codes, true, least)));
+    return _mm256_max_epu8(low, _mm256_min_epu8(high, saturate_to_bytes(codes, false, least)));
 }
 
 /* Returns false if an input might be NaN or infinite. NaN, infinities and values beyond int32 all convert to INT32_MIN,
@@ -44,7 +47,7 @@ INLINE bool symmetric_loop(place here, const qd_plan plan, const qd_patch patch,
                            uint8_t *out)
 {
     const bool streams = plan.bypass_cache && (uintptr_t)out % BLOCK == 0 && patch.length % BLOCK == 0;
-    __m256i least = _mm256_setzero_si256();
+    shorts least = {0};
     EACH_BLOCK (here, patch) {
         floats v[VECTORS];
         ints codes[VECTORS];
@@ -56,10 +59,7 @@ INLINE bool symmetric_loop(place here, const qd_plan plan, const qd_patch patch,
             EACH (i)
                 codes[i] = to_ints(v[i]);
         }
-        const __m256i first = _mm256_packs_epi32((__m256i)codes[0], (__m256i)codes[1]);
-        const __m256i second = _mm256_packs_epi32((__m256i)codes[2], (__m256i)codes[3]);
-        least = _mm256_min_epi16(least, _mm256_min_epi16(first, second));
-        const __m256i clamped = clamp_to_bytes(&plan, first, second);
+        const __m256i clamped = clamp_to_bytes(&plan, codes, &least);
         if (streams)
             _mm256_stream_si256((void *)(out + here.at), clamped);
         else
@@ -67,7 +67,7 @@ INLINE bool symmetric_loop(place here, const qd_plan plan, const qd_patch patch,
     }
     if (streams)
         end_streaming();
-    return _mm256_movemask_epi8(_mm256_cmpeq_epi16(least, _mm256_set1_epi16(INT16_MIN))) == 0;
+    return mask_bits((ints)(least == INT16_MIN) != 0) == 0;
 }
 
 /* The assignments below look redundant, but each turns a member of the plan into a constant, so that the compiler makes

@@ -1,4 +1,4 @@
-/* The vector operations in AVX-512 F and DQ. avx2/ops.h describes each of them. */
+/* The vector operations in AVX-512 F, BW and DQ. avx2/ops.h describes each of them. */
 #ifndef QD_CORE_KERNELS_AVX512_OPS_H
 #define QD_CORE_KERNELS_AVX512_OPS_H
 
@@ -6,6 +6,7 @@
 
 #define LANES 16
 #define REGISTERS 32
+#define PREFETCHES_IN_ORDER /* See prefetch_after. */
 #define NARROWER_TABLE qd_kernels_avx2
 #include "core/kernels/vector/types.h"
 
@@ -123,6 +124,16 @@ INLINE void stream(float *out, floats v)
 INLINE void end_streaming(void)
 {
     _mm_sfence();
+}
+
+/* The pack instructions work on each 128-bit quarter separately, so a last step restores the order. */
+INLINE __m256i saturate_to_bytes(const ints v[VECTORS], bool is_signed, shorts *least)
+{
+    const __m512i words = _mm512_packs_epi32((__m512i)v[0], (__m512i)v[1]);
+    *least = (shorts)_mm512_min_epi16((__m512i)*least, words);
+    const __m512i packed = is_signed ? _mm512_packs_epi16(words, words) : _mm512_packus_epi16(words, words);
+    const ints order = {0, 4, 8, 12, 1, 5, 9, 13};
+    return _mm512_castsi512_si256(_mm512_permutexvar_epi32((__m512i)order, packed));
 }
 
 /* The narrowing instructions in these two functions keep each lane's low bits, and do not saturate. */

@@ -100,9 +100,17 @@ INLINE void prefetch_ahead(const void *block, size_t block_bytes)
         prefetch_line(target + line);
 }
 
+/* Prefetches for a loop over blocks of floats. On the CPU that AVX-512 was timed on, it is faster to fetch the pages in
+ * order, and only as far as the second cache. */
 INLINE void prefetch_after(const float *block)
 {
+#ifdef PREFETCHES_IN_ORDER
+    enum { DISTANCE = 8192, SECOND_CACHE = 2 };
+    for (uintptr_t line = 0; line < BLOCK * sizeof *block; line += CACHE_LINE)
+        __builtin_prefetch((const void *)((uintptr_t)block + DISTANCE + line), 0, SECOND_CACHE); // NOLINT(*-int-to-ptr)
+#else
     prefetch_ahead(block, BLOCK * sizeof *block);
+#endif
 }
 
 #endif

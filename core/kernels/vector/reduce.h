@@ -27,18 +27,6 @@ INLINE span empty_span(void)
     return (span){broadcast(INFINITY), broadcast(-INFINITY)};
 }
 
-INLINE void extend_by_block(span *range, const floats v[VECTORS])
-{
-    floats low = v[0], high = v[0];
-    EACH (i) {
-        if (i > 0) {
-            low = lesser(low, v[i]);
-            high = greater(high, v[i]);
-        }
-    }
-    *range = (span){lesser(low, range->low), greater(high, range->high)};
-}
-
 /* Adding +0 turns -0 into +0, so the result does not depend on which of the two zeros was seen first. */
 INLINE void merge_into_group(span range, float *min, float *max)
 {
@@ -106,23 +94,26 @@ static bool range_of_rows(size_t rows, size_t length, const float *x, float *min
     return is_silent(alarm);
 }
 
-/* Finds each column's range. A step takes one vector from each of VECTORS rows, so that `min` and `max` are loaded and
+/* Finds each column's range. A step takes one vector from each of RUNS rows, so that `min` and `max` are loaded and
  * stored once for all of those rows. */
 static bool range_of_columns(size_t rows, size_t length, const float *x, float *min, float *max)
 {
     ints alarm = {0};
-    for (size_t row = 0; row < rows; row += VECTORS) {
-        const float *starts[VECTORS];
-        EACH (i)
-            starts[i] = x + qd_min_size(row + i, rows - 1) * length;
+    const size_t apart = qd_divide_up(rows, RUNS);
+    for (size_t row = 0; row < apart; row++) {
+        const float *starts[RUNS];
+        UNROLLED (i, RUNS)
+            starts[i] = x + qd_min_size(row + i * apart, rows - 1) * length;
         for (size_t next = 0; next < length; next += LANES) {
             const size_t at = step_start(next, LANES, length);
-            floats v[VECTORS];
-            EACH (i)
-                v[i] = load(starts[i] + at);
-            watch(&alarm, v);
             span range = {load(min + at), load(max + at)};
-            extend_by_block(&range, v);
+            floats product = broadcast(0);
+            UNROLLED (i, RUNS) {
+                const floats v = load(starts[i] + at);
+                product *= v;
+                range = (span){lesser(v, range.low), greater(v, range.high)};
+            }
+            alarm |= (ints)product;
             store(min + at, range.low + 0.0F);
             store(max + at, range.high + 0.0F);
         }

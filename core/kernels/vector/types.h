@@ -12,6 +12,7 @@ typedef float floats __attribute__((vector_size(LANES * 4)));
 typedef double doubles __attribute__((vector_size(LANES * 4)));
 typedef int32_t ints __attribute__((vector_size(LANES * 4))); /* Also masks: -1 for true, 0 for false. */
 typedef uint32_t uints __attribute__((vector_size(LANES * 4)));
+typedef int16_t shorts __attribute__((vector_size(LANES * 4)));
 typedef uint8_t bytes __attribute__((vector_size(LANES * 4)));
 
 /* The loops take BLOCK elements, which is VECTORS vectors, at each step, so that a branch on the plan is taken once for
