@@ -185,7 +185,7 @@ static qd_status step_through_panels(const qd_call *call, const qd_activations *
     for (size_t first = 0; first < all->rows; first += step) {
         QD_TRY(qd_call_check_wanted(call, err));
         const qd_activations some = qd_activation_rows(all, first, qd_min_size(step, all->rows - first));
-        qd_integer_product(&call->context, &some, panels, output + first * stride, stride);
+        QD_TRY(qd_integer_product(&call->context, &some, panels, output + first * stride, stride, err));
     }
     return QD_OK;
 }

@@ -205,8 +205,7 @@ const float *bench_linear(const void *weights, const float *input, size_t rows)
     qd_activations activations;
     if (!output || qd_quantize_activations(&context, &tensor, false, &activations, &error) != QD_OK)
         return NULL;
-    qd_integer_product(&context, &activations, panels, output, panels->columns);
-    return output;
+    return qd_integer_product(&context, &activations, panels, output, panels->columns, &error) == QD_OK ? output : NULL;
 }
 
 const void *bench_groups_new(const int8_t *codes, size_t side, size_t group_size, const float *scales)

@@ -101,7 +101,7 @@ struct qd_kernels {
     size_t (*count_buckets)(size_t n, const float *x, uint32_t *counts);
 
     /* Multiplies uint8 activations by int8 weights, with exact 32-bit sums. core/kernels/matmul.h has the layout. */
-    void (*matmul)(const qd_matmul *product, int32_t *sums);
+    const qd_matmul_kernel *matmul;
 
     /* These multiply int8 codes, and floats, by weights in groups. core/kernels/grouped.h defines both. */
     void (*grouped_ints)(const qd_grouped *product, float *totals);

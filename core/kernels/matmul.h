@@ -29,12 +29,18 @@ typedef struct qd_matmul {
     const int32_t *weight_sums; /* For each column, the sum of its weights over `depth`. */
 } qd_matmul;
 
-/* Each of these writes the product to `sums`, whose shape is [rows, panels * QD_PANEL_COLUMNS]. */
-void qd_matmul_scalar(const qd_matmul *product, int32_t *sums);
-void qd_matmul_avx2(const qd_matmul *product, int32_t *sums);
-void qd_matmul_avx2_vnni(const qd_matmul *product, int32_t *sums);
-void qd_matmul_avx512_vnni(const qd_matmul *product, int32_t *sums);
-void qd_matmul_neon(const qd_matmul *product, int32_t *sums);
-void qd_matmul_neon_dot(const qd_matmul *product, int32_t *sums);
+/* Activations are prepared once, in a way that each instruction set chooses, and then meet any number of panels. */
+typedef struct qd_matmul_kernel {
+    /* The bytes that `prepare` needs for each row. The room must be aligned as an arena aligns it. */
+    size_t (*room_for_a_row)(size_t depth);
+    /* Reads only the members of `product` that describe the activations. */
+    void (*prepare)(const qd_matmul *product, void *room);
+    /* Writes the product to `sums`, whose shape is [rows, panels * QD_PANEL_COLUMNS]. */
+    void (*multiply)(const qd_matmul *product, const void *room, int32_t *sums);
+} qd_matmul_kernel;
+
+/* Each exists only in a build for its architecture. */
+extern const qd_matmul_kernel qd_matmul_scalar, qd_matmul_avx2, qd_matmul_avx2_vnni, qd_matmul_avx512_vnni;
+extern const qd_matmul_kernel qd_matmul_neon, qd_matmul_neon_dot;
 
 #endif

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "core/arena.h"
 #include "core/split.h"
 #include "quantd/quantize.h"
 
@@ -98,12 +99,15 @@ qd_status qd_quantize_activations(const qd_context *context, const qd_tensor *in
 
 /* One matrix product. Exactly one of `sums` and `output` is set, and receives the result. */
 typedef struct product_job {
-    const qd_kernels *kernels;
+    const qd_matmul_kernel *kernel;
     const qd_activations *activations;
     const qd_panels *weights;
     int64_t *sums;
     float *output;
     size_t stride;
+    /* The rows that are being multiplied, and what the kernel has prepared of them. */
+    size_t first_row, rows;
+    uint8_t *room;
 } product_job;
 
 /* The part of the product that one task computes. The sums are doubles, which are exact up to a depth of 2^37,
@@ -113,6 +117,42 @@ typedef struct product_block {
     size_t first_column, columns;
     double sums[TASK_ROWS][TASK_COLUMNS];
 } product_block;
+
+/* The activations of the task that begins at `first_row`, in the stretch of the depth that begins at `start`. */
+static qd_matmul activations_at(const product_job *job, size_t first_row, size_t start)
+{
+    const size_t depth = job->weights->depth;
+    return (qd_matmul){.rows = qd_min_size(TASK_ROWS, job->activations->rows - first_row),
+                       .depth = qd_min_size(QD_MATMUL_MAX_DEPTH, depth - start),
+                       .activations = job->activations->codes + first_row * depth + start,
+                       .row_stride = depth};
+}
+
+/* The room that the kernel needs for one row, over all the stretches before `end`. */
+static size_t room_up_to(const product_job *job, size_t end)
+{
+    const size_t rest = end % QD_MATMUL_MAX_DEPTH;
+    return end / QD_MATMUL_MAX_DEPTH * job->kernel->room_for_a_row(QD_MATMUL_MAX_DEPTH) +
+           (rest > 0 ? job->kernel->room_for_a_row(rest) : 0);
+}
+
+/* Where the kernel keeps what it prepares of the same activations. */
+static uint8_t *room_at(const product_job *job, size_t first_row, size_t start)
+{
+    const size_t rows = qd_min_size(TASK_ROWS, job->activations->rows - first_row);
+    return job->room + (first_row - job->first_row) * room_up_to(job, job->weights->depth) +
+           rows * room_up_to(job, start);
+}
+
+static void prepare_rows(void *argument, size_t index)
+{
+    const product_job *job = argument;
+    const size_t first_row = job->first_row + index * TASK_ROWS;
+    for (size_t start = 0; start < job->weights->depth; start += QD_MATMUL_MAX_DEPTH) {
+        const qd_matmul product = activations_at(job, first_row, start);
+        job->kernel->prepare(&product, room_at(job, first_row, start));
+    }
+}
 
 /* With activations a, weights w and their zero points za and zw:
  *     sum((a - za) * (w - zw)) = sum(a * w) - za * sum(w) - zw * sum(a - za)
@@ -133,18 +173,15 @@ static void start_sums(const product_job *job, product_block *block)
 static void add_products(const product_job *job, product_block *block)
 {
     const size_t depth = job->weights->depth;
-    qd_matmul product = {.rows = block->rows,
-                         .panels = qd_divide_up(block->columns, QD_PANEL_COLUMNS),
-                         .row_stride = depth,
-                         .panel_stride = panel_size(depth)};
-    const int8_t *first_panel = job->weights->codes + block->first_column / QD_PANEL_COLUMNS * product.panel_stride;
+    const int8_t *first_panel = job->weights->codes + block->first_column / QD_PANEL_COLUMNS * panel_size(depth);
     for (size_t start = 0; start < depth; start += QD_MATMUL_MAX_DEPTH) {
-        product.depth = qd_min_size(QD_MATMUL_MAX_DEPTH, depth - start);
-        product.activations = job->activations->codes + block->first_row * depth + start;
+        qd_matmul product = activations_at(job, block->first_row, start);
+        product.panels = qd_divide_up(block->columns, QD_PANEL_COLUMNS);
+        product.panel_stride = panel_size(depth);
         product.weights = first_panel + start * QD_PANEL_COLUMNS;
         product.weight_sums = code_sums_from(job->weights, start) + block->first_column;
         int32_t partial[TASK_ROWS * TASK_COLUMNS];
-        job->kernels->matmul(&product, partial);
+        job->kernel->multiply(&product, room_at(job, block->first_row, start), partial);
         for (size_t row = 0, columns = block->columns; row < block->rows; row++) {
             const int32_t zero = job->activations->zero_points[block->first_row + row];
             const int32_t *products = partial + row * product.panels * QD_PANEL_COLUMNS;
@@ -174,9 +211,9 @@ static void write_block(const product_job *job, const product_block *block)
 static void multiply_block(void *argument, size_t index)
 {
     const product_job *job = argument;
-    const size_t row_blocks = qd_divide_up(job->activations->rows, TASK_ROWS);
+    const size_t row_blocks = qd_divide_up(job->rows, TASK_ROWS);
     product_block block;
-    block.first_row = index % row_blocks * TASK_ROWS;
+    block.first_row = job->first_row + index % row_blocks * TASK_ROWS;
     block.rows = qd_min_size(TASK_ROWS, job->activations->rows - block.first_row);
     block.first_column = index / row_blocks * TASK_COLUMNS;
     block.columns = qd_min_size(TASK_COLUMNS, job->weights->columns - block.first_column);
@@ -185,11 +222,23 @@ static void multiply_block(void *argument, size_t index)
     write_block(job, &block);
 }
 
-static void run_job(const qd_context *context, product_job job)
+/* Prepares as many rows at a time as fit in about PREPARED_BYTES, and multiplies them by all the columns. */
+static qd_status run_job(const qd_context *context, product_job job, qd_error *err)
 {
-    const size_t rows = job.activations->rows, columns = job.weights->columns;
-    qd_run_parts(qd_workers_for_product(context, rows, columns, job.weights->depth),
-                 qd_divide_up(rows, TASK_ROWS) * qd_divide_up(columns, TASK_COLUMNS), multiply_block, &job);
+    enum { PREPARED_BYTES = 8 << 20 };
+    const size_t rows = job.activations->rows, columns = job.weights->columns, depth = job.weights->depth;
+    const size_t row_room = room_up_to(&job, depth);
+    const size_t step = qd_divide_up(PREPARED_BYTES, qd_max_size(row_room, 1) * TASK_ROWS) * TASK_ROWS;
+    qd_arena *scratch QD_SCOPED = QD_TRY_NEW(qd_arena_sibling(context->arena, err));
+    job.room = QD_TRY_NEW(qd_arena_alloc(scratch, qd_min_size(step, rows), row_room, err));
+    for (; job.first_row < rows; job.first_row += step) {
+        job.rows = qd_min_size(step, rows - job.first_row);
+        const qd_workers *workers = qd_workers_for_product(context, job.rows, columns, depth);
+        const size_t row_blocks = qd_divide_up(job.rows, TASK_ROWS);
+        qd_run_parts(workers, row_blocks, prepare_rows, &job);
+        qd_run_parts(workers, row_blocks * qd_divide_up(columns, TASK_COLUMNS), multiply_block, &job);
+    }
+    return QD_OK;
 }
 
 qd_activations qd_activation_rows(const qd_activations *all, size_t first, size_t count)
@@ -202,14 +251,18 @@ qd_activations qd_activation_rows(const qd_activations *all, size_t first, size_
                             all->code_sums + first};
 }
 
-void qd_integer_sums(const qd_context *context, const qd_activations *activations, const qd_panels *weights,
-                     int64_t *sums)
+qd_status qd_integer_sums(const qd_context *context, const qd_activations *activations, const qd_panels *weights,
+                          int64_t *sums, qd_error *err)
 {
-    run_job(context, (product_job){context->kernels, activations, weights, .sums = sums, .stride = weights->columns});
+    return run_job(
+        context,
+        (product_job){context->kernels->matmul, activations, weights, .sums = sums, .stride = weights->columns}, err);
 }
 
-void qd_integer_product(const qd_context *context, const qd_activations *activations, const qd_panels *weights,
-                        float *output, size_t stride)
+qd_status qd_integer_product(const qd_context *context, const qd_activations *activations, const qd_panels *weights,
+                             float *output, size_t stride, qd_error *err)
 {
-    run_job(context, (product_job){context->kernels, activations, weights, .output = output, .stride = stride});
+    return run_job(context,
+                   (product_job){context->kernels->matmul, activations, weights, .output = output, .stride = stride},
+                   err);
 }

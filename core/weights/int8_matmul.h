@@ -43,11 +43,11 @@ qd_status qd_quantize_activations(const qd_context *context, const qd_tensor *in
 qd_activations qd_activation_rows(const qd_activations *all, size_t first, size_t count);
 
 /* Sets `sums`, [rows, columns], to the exact sums of (activation - its zero point) * (weight - its zero point). */
-void qd_integer_sums(const qd_context *context, const qd_activations *activations, const qd_panels *weights,
-                     int64_t *sums);
+qd_status qd_integer_sums(const qd_context *context, const qd_activations *activations, const qd_panels *weights,
+                          int64_t *sums, qd_error *err);
 
 /* Computes the same sums, and sets `output[row * stride + column]` to (float)sum * (row's scale * column's scale). */
-void qd_integer_product(const qd_context *context, const qd_activations *activations, const qd_panels *weights,
-                        float *output, size_t stride);
+qd_status qd_integer_product(const qd_context *context, const qd_activations *activations, const qd_panels *weights,
+                             float *output, size_t stride, qd_error *err);
 
 #endif

@@ -12,7 +12,7 @@ typedef enum spread {
     ANY_BYTES,
     GREATEST_BYTES,
     BELL,          /* About any middle, with a few far out. */
-    NEAR_OVERFLOW, /* Level, but for a few pairs whose products with the greatest weights just fit 16 bits, or do not.
+    NEAR_OVERFLOW, /* Level, but for a few whose products with the greatest weights just fit 16 bits, or do not.
                     */
     BELL_THEN_ANY,
     SPREADS,
@@ -31,14 +31,21 @@ static int between(test_random *random, int least, int most)
     return least + (int)random_below(random, (size_t)(most - least) + 1);
 }
 
-/* Each pair has its mirror beside it, so the mean stays at `middle`. */
-static void add_pairs_near_overflow(test_random *random, size_t depth, int middle, uint8_t *row)
+/* Splits a sum near the limit over the four activations that the AVX2 kernel adds up in 16 bits: the first two of two
+ * neighbouring quads. Each has its mirror among the last two, so the mean stays at `middle`. */
+static void add_sums_near_overflow(test_random *random, size_t depth, int middle, uint8_t *row)
 {
-    for (size_t k = 0; k + 4 <= depth; k += 4 * (size_t)between(random, 10, 40)) {
-        const int sum = between(random, 125, 131), first = between(random, -1, sum + 1);
-        const int distances[] = {first, sum - first, -first, first - sum};
-        for (size_t i = 0; i < QD_COUNT(distances); i++)
-            row[k + i] = to_byte(middle + distances[i]);
+    static const size_t places[] = {0, 1, 4, 5};
+    for (size_t k = 0; k + 8 <= depth; k += 8 * (size_t)between(random, 5, 20)) {
+        int left = between(random, 125, 131);
+        const size_t count = 1 + random_below(random, QD_COUNT(places)), first = random_below(random, QD_COUNT(places));
+        for (size_t i = 0; i < count; i++) {
+            const int distance = i + 1 == count ? left : between(random, -1, left + 1);
+            const size_t at = k + places[(first + i) % QD_COUNT(places)];
+            row[at] = to_byte(middle + distance);
+            row[at + 2] = to_byte(middle - distance);
+            left -= distance;
+        }
     }
 }
 
@@ -52,7 +59,7 @@ static void fill_row(test_random *random, spread kind, size_t depth, uint8_t *ro
             row[k] = to_byte(middle + between(random, -30, 30) + between(random, -30, 30));
     }
     if (kind == NEAR_OVERFLOW)
-        add_pairs_near_overflow(random, depth, middle, row);
+        add_sums_near_overflow(random, depth, middle, row);
 }
 
 /* Ends with the last row, and has other bytes between rows, so that a kernel which reads past the depth is caught. */
@@ -85,6 +92,19 @@ static void set_weights(qd_arena *arena, test_random *random, qd_matmul *product
     product->weight_sums = sums;
 }
 
+/* The room starts out full of other bytes, so that a kernel which relies on what it has not prepared is caught. */
+static bool multiply(qd_arena *arena, const qd_matmul_kernel *kernel, const qd_matmul *product, int32_t *sums)
+{
+    qd_error err;
+    const size_t size = product->rows * kernel->room_for_a_row(product->depth);
+    void *room = qd_arena_alloc(arena, size, 1, &err);
+    if (!room)
+        return false;
+    kernel->prepare(product, memset(room, POISON, size));
+    kernel->multiply(product, room, sums);
+    return true;
+}
+
 static bool agrees(const qd_kernels *kernels, test_random *random, qd_matmul product, spread kind, filling fill)
 {
     qd_error err;
@@ -99,9 +119,8 @@ static bool agrees(const qd_kernels *kernels, test_random *random, qd_matmul pro
     const size_t size = (GUARD + product.rows * product.panels * QD_PANEL_COLUMNS + GUARD) * sizeof(int32_t);
     int32_t *expected = memset(unaligned_room(arena, random, size, sizeof(int32_t)), POISON, size);
     int32_t *actual = memset(unaligned_room(arena, random, size, sizeof(int32_t)), POISON, size);
-    qd_kernels_scalar.matmul(&product, expected + GUARD);
-    kernels->matmul(&product, actual + GUARD);
-    const bool same = memcmp(expected, actual, size) == 0;
+    const bool same = multiply(arena, qd_kernels_scalar.matmul, &product, expected + GUARD) &&
+                      multiply(arena, kernels->matmul, &product, actual + GUARD) && memcmp(expected, actual, size) == 0;
     if (!same)
         printf("%s: matmul differs from scalar on %zu rows and %zu panels, %zu deep\n", kernels->name, product.rows,
                product.panels, product.depth);

@@ -15,19 +15,36 @@ enum {
     PANEL_VECTORS = QD_PANEL_COLUMNS / VECTOR_COLUMNS,
 };
 
-/* One stretch of a product: `depth` activations of each row, from index `start`. The row's centre (see matmul.c) is
- * subtracted from them, and their products with the weights are added to `sums`. */
+/* A quad of activations that matmul_bytes.h multiplies apart from the others. */
+typedef struct outlier {
+    int16_t activations[QD_QUAD_DEPTH];
+    uint32_t quad;
+} outlier;
+
+/* One stretch of one row's activations, less the row's centre (see matmul.c). Its size is no power of two, so rows do
+ * not compete for the same cache sets. */
+typedef struct prepared_row {
+    union {
+        _Alignas(64) int16_t words[STRETCH];
+        struct {
+            int8_t bytes[STRETCH];
+            outlier outliers[STRETCH / sizeof(outlier)];
+        };
+    };
+    bool is_words; /* The same for all the rows of a stretch. */
+    uint8_t centre;
+    size_t outlier_count;
+    int32_t first_sum; /* With bytes, the sums start here, to cancel what is added to the weights. */
+} prepared_row;
+
+/* One stretch of a product: `depth` activations of each row, from index `start`. Their products with the weights are
+ * added to `sums`. */
 typedef struct stretch {
     const qd_matmul *product;
-    const uint8_t *centres;
+    const prepared_row *rows;
     size_t start, depth;
     int32_t *sums;
 } stretch;
-
-static inline const uint8_t *activations_of(const stretch *part, size_t row)
-{
-    return part->product->activations + row * part->product->row_stride + part->start;
-}
 
 static inline const int8_t *weights_of(const stretch *part, size_t panel)
 {
@@ -51,6 +68,12 @@ static inline size_t distance_to_fetch(const stretch *part, size_t panel, size_t
 static inline __m256i widened_weights(const int8_t *quad, size_t vector)
 {
     return _mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)quad + vector));
+}
+
+/* Adds each two neighbouring 16-bit sums into one of 32 bits. */
+static inline __m256i widen_pairs(__m256i words)
+{
+    return _mm256_madd_epi16(words, _mm256_set1_epi16(1));
 }
 
 /* This addition is in assembly because, given the intrinsic, gcc either computes all the products first and spills them

@@ -5,15 +5,12 @@
 
 #include "core/kernels/avx2/matmul_stretch.h"
 
-enum {
-    WORD_ROW = STRETCH + 32, /* Rows a power of two apart would compete for the same cache sets. */
-    WORD_TILE_ROWS = 6,
-};
+enum { WORD_TILE_ROWS = 6 };
 
 /* The operands of one register tile: a few rows of activations, and one stretch of one panel of weights. */
 typedef struct word_tile {
     size_t quads;
-    const int16_t *activations; /* Rows are WORD_ROW apart. */
+    const prepared_row *rows;
     const int8_t *weights;
     size_t ahead;
     int32_t *sums;
@@ -21,8 +18,10 @@ typedef struct word_tile {
 } word_tile;
 
 /* Widens a row to 16 bits and subtracts its centre (see matmul.c). The last quad is padded with zeros. */
-static void widen_row(size_t depth, const uint8_t *codes, uint8_t centre, int16_t *out)
+static void prepare_words(size_t depth, const uint8_t *codes, prepared_row *row)
 {
+    const uint8_t centre = row->centre;
+    int16_t *out = row->words;
     size_t k = 0;
     for (; k + 16 <= depth; k += 16) {
         const __m256i words = _mm256_cvtepu8_epi16(_mm_loadu_si128((const __m128i *)(codes + k)));
@@ -42,18 +41,18 @@ static inline __attribute__((always_inline)) void multiply_word_tile(size_t rows
     UNROLLED (i, rows * vectors)
         partial[i / vectors][i % vectors] = _mm256_setzero_si256();
 
-    const int16_t *activations = work->activations;
+    const prepared_row *prepared = work->rows;
     const int8_t *weights = work->weights + first_column * QD_QUAD_DEPTH;
     const int8_t *const end = weights + work->quads * QD_QUAD_BYTES;
     const size_t ahead = work->ahead;
-    for (; weights != end; weights += QD_QUAD_BYTES, activations += QD_QUAD_DEPTH) {
+    for (size_t k = 0; weights != end; weights += QD_QUAD_BYTES, k += QD_QUAD_DEPTH) {
         if (ahead)
             _mm_prefetch(weights + ahead, _MM_HINT_T1);
         __m256i wide[PANEL_VECTORS];
         UNROLLED (v, vectors)
             wide[v] = widened_weights(weights, v);
         UNROLLED (row, rows) {
-            const __m256i quad = _mm256_broadcastq_epi64(_mm_loadu_si64(activations + row * WORD_ROW));
+            const __m256i quad = _mm256_broadcastq_epi64(_mm_loadu_si64(prepared[row].words + k));
             UNROLLED (v, vectors)
                 partial[row][v] = add_in_place(partial[row][v], _mm256_madd_epi16(wide[v], quad));
         }
@@ -90,17 +89,13 @@ static void multiply_word_rows(size_t rows, const word_tile *work)
 static void multiply_as_words(const stretch *part)
 {
     const qd_matmul *product = part->product;
-    _Alignas(64) int16_t words[QD_MATMUL_MAX_ROWS * WORD_ROW];
-    for (size_t row = 0; row < product->rows; row++)
-        widen_row(part->depth, activations_of(part, row), part->centres[row], words + row * WORD_ROW);
-
     word_tile work = {.quads = qd_divide_up(part->depth, QD_QUAD_DEPTH),
                       .sums_stride = product->panels * QD_PANEL_COLUMNS};
     for (size_t panel = 0; panel < product->panels; panel++) {
         work.weights = weights_of(part, panel);
         for (size_t row = 0; row < product->rows; row += WORD_TILE_ROWS) {
             work.ahead = distance_to_fetch(part, panel, row + WORD_TILE_ROWS);
-            work.activations = words + row * WORD_ROW;
+            work.rows = part->rows + row;
             work.sums = sums_of(part, row, panel);
             multiply_word_rows(qd_min_size(WORD_TILE_ROWS, product->rows - row), &work);
         }

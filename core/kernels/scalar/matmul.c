@@ -10,8 +10,20 @@ static int32_t multiply_column(size_t depth, const uint8_t *activations, const i
     return sum;
 }
 
-void qd_matmul_scalar(const qd_matmul *product, int32_t *sums)
+static size_t no_room(size_t depth)
 {
+    (void)depth;
+    return 0;
+}
+
+static void prepare_nothing(const qd_matmul *product, void *room)
+{
+    (void)product, (void)room;
+}
+
+static void multiply(const qd_matmul *product, const void *room, int32_t *sums)
+{
+    (void)room;
     assert(product->rows <= QD_MATMUL_MAX_ROWS && product->depth <= QD_MATMUL_MAX_DEPTH);
     for (size_t row = 0; row < product->rows; row++) {
         const uint8_t *activations = product->activations + row * product->row_stride;
@@ -22,3 +34,5 @@ void qd_matmul_scalar(const qd_matmul *product, int32_t *sums)
         }
     }
 }
+
+const qd_matmul_kernel qd_matmul_scalar = {no_room, prepare_nothing, multiply};

@@ -22,7 +22,7 @@ const qd_kernels qd_kernels_scalar = {
     .tiers = qd_scalar_tiers,
     .tier_sums = qd_scalar_tier_sums,
     .count_buckets = qd_scalar_count_buckets,
-    .matmul = qd_matmul_scalar,
+    .matmul = &qd_matmul_scalar,
     .grouped_ints = qd_grouped_ints_scalar,
     .grouped_floats = qd_grouped_floats_scalar,
 };

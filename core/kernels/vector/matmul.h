@@ -1,6 +1,6 @@
 /* The integer matrix product, for instruction sets that multiply bytes. A file that includes this first defines:
  *
- *   MATMUL           the name of the function to make, from core/kernels/matmul.h
+ *   MATMUL           the name of the kernel to make, from core/kernels/matmul.h
  *   dot(sums, a, w)  adds to each lane the four products of its unsigned bytes in `a` and its signed bytes in `w`
  *   WEIGHT_OFFSET    what `dot` adds to each weight first; partial sums may then wrap, but the final sums are exact
  *   sum_vector       the vector type of the sums
@@ -17,10 +17,10 @@
  * depth. A strip is a band of columns as wide as the widest such tile. */
 enum { TILE_ROWS = 6, STRIP_VECTORS = 4, STRIP_COLUMNS = STRIP_VECTORS * LANES };
 
-/* For each row, the value that its sums start from, and the activations after its last whole quad. */
+/* What is prepared of each row. */
 typedef struct row_ends {
-    int32_t first_sum[QD_MATMUL_MAX_ROWS];                /* Cancels what WEIGHT_OFFSET adds. */
-    uint8_t last_quad[QD_MATMUL_MAX_ROWS][QD_QUAD_DEPTH]; /* Padded with zeros. */
+    int32_t first_sum;                /* Its sums start here, to cancel what WEIGHT_OFFSET adds. */
+    uint8_t last_quad[QD_QUAD_DEPTH]; /* The activations after its last whole quad, padded with zeros. */
 } row_ends;
 
 typedef struct tile {
@@ -58,12 +58,12 @@ INLINE void multiply_tile(size_t rows, size_t vectors, tile at)
         weights[v] = product.weights + columns[v] / QD_PANEL_COLUMNS * product.panel_stride +
                      columns[v] % QD_PANEL_COLUMNS * QD_QUAD_DEPTH;
         UNROLLED (row, rows)
-            sums[row][v] = (sum_vector)((ints){0} + at.ends->first_sum[at.row + row]);
+            sums[row][v] = (sum_vector)((ints){0} + at.ends[at.row + row].first_sum);
     }
 
     if (product.depth % QD_QUAD_DEPTH != 0)
-        add_quad(rows, vectors, (const uint8_t *)at.ends->last_quad + at.row * QD_QUAD_DEPTH, QD_QUAD_DEPTH, weights,
-                 quads, sums);
+        add_quad(rows, vectors, (const uint8_t *)(at.ends + at.row) + offsetof(row_ends, last_quad), sizeof(row_ends),
+                 weights, quads, sums);
     const uint8_t *activations = product.activations + at.row * product.row_stride;
     for (size_t quad = 0; quad < quads; quad++)
         add_quad(rows, vectors, activations + quad * QD_QUAD_DEPTH, product.row_stride, weights, quad, sums);
@@ -99,21 +99,33 @@ static void multiply_strip(tile at)
         multiply_rows(5, at);
 }
 
-void MATMUL(const qd_matmul *product, int32_t *sums)
+static size_t room_for_a_row(size_t depth)
+{
+    (void)depth;
+    return sizeof(row_ends);
+}
+
+static void prepare(const qd_matmul *product, void *room)
 {
     assert(product->rows <= QD_MATMUL_MAX_ROWS && product->depth <= QD_MATMUL_MAX_DEPTH);
     const size_t spare = product->depth % QD_QUAD_DEPTH;
-    row_ends ends = {0};
+    row_ends *ends = room;
     for (size_t row = 0; row < product->rows; row++) {
         const uint8_t *activations = product->activations + row * product->row_stride;
         int32_t sum = 0;
         for (size_t k = 0; WEIGHT_OFFSET != 0 && k < product->depth; k++)
             sum += activations[k];
-        ends.first_sum[row] = -WEIGHT_OFFSET * sum;
-        memcpy(ends.last_quad[row], activations + product->depth - spare, spare);
+        ends[row] = (row_ends){.first_sum = -WEIGHT_OFFSET * sum};
+        memcpy(ends[row].last_quad, activations + product->depth - spare, spare);
     }
-    for (size_t column = 0; column < product->panels * QD_PANEL_COLUMNS; column += STRIP_COLUMNS)
-        multiply_strip((tile){product, &ends, 0, column, sums});
 }
+
+static void multiply(const qd_matmul *product, const void *room, int32_t *sums)
+{
+    for (size_t column = 0; column < product->panels * QD_PANEL_COLUMNS; column += STRIP_COLUMNS)
+        multiply_strip((tile){product, room, 0, column, sums});
+}
+
+const qd_matmul_kernel MATMUL = {room_for_a_row, prepare, multiply};
 
 #endif

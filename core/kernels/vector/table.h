@@ -16,7 +16,7 @@
         .block_factors = qd_block_factors_loop, .quantize = (own_quantize), .dequantize = dequantize,                  \
         .fake_quantize = fake_quantize, .gradient = gradient, .measure = measure, .weighted_errors = weighted_errors,  \
         .row_errors = row_errors, .pack = pack, .unpack = unpack, .binarize = binarize, .tiers = tiers,                \
-        .tier_sums = tier_sums, .count_buckets = count_buckets, .matmul = qd_matmul_##products,                        \
+        .tier_sums = tier_sums, .count_buckets = count_buckets, .matmul = &qd_matmul_##products,                       \
         .grouped_ints = qd_grouped_ints_##products, .grouped_floats = grouped_floats                                   \
     }
 

@@ -91,7 +91,7 @@ static size_t check_on_every_table(product_case shape)
         if (qd_kernels_find(qd_kernels_known(i), &context.kernels, &err) != QD_OK)
             continue;
         memset(sums, 0x55, size);
-        qd_integer_sums(&context, &activations, &panels, sums);
+        cr_assert_eq(qd_integer_sums(&context, &activations, &panels, sums, &err), QD_OK);
         cr_assert_arr_eq(sums, expected, size, "%s: %zu rows, %zu columns, depth %zu, fill %d", qd_kernels_known(i),
                          shape.rows, shape.columns, shape.depth, shape.fill);
         tables++;
@@ -123,6 +123,11 @@ Test(integer_product, is_exact_past_32_bits_with_extreme_codes)
 Test(integer_product, is_exact_when_split_over_workers)
 {
     cr_assert_gt(check_on_every_table((product_case){50, 300, 301, RANDOM}), 0);
+}
+
+Test(integer_product, is_exact_with_more_rows_than_are_prepared_at_once)
+{
+    check_on_every_table((product_case){4100, 3, 9, RANDOM});
 }
 
 Test(float_product, fills_its_part_of_the_output_and_no_more)
