@@ -13,6 +13,7 @@
 #include "api/call/long_calls.h"
 #include "api/routes/routes.h"
 #include "api/weights/cache.h"
+#include "core/kernels/self_check.h"
 #include "core/weights/blas.h"
 #include "server/resources/system.h"
 #include "server/resources/workers.h"
@@ -64,6 +65,22 @@ static qd_status open_access(qd_server *server, qd_error *err)
     return QD_OK;
 }
 
+qd_status qd_server_check_kernels(const qd_log *log, const qd_kernels **kernels, qd_error *err)
+{
+    for (;;) {
+        const char *wrong = NULL;
+        QD_TRY(qd_kernels_self_check(*kernels, &wrong, err));
+        if (!wrong)
+            return QD_OK;
+        const qd_kernels *slower = qd_kernels_slower(*kernels);
+        qd_log_say(log, QD_LOG_WARNING,
+                   "the kernel table %s differs from scalar in %s, so %s takes its place; please report this with "
+                   "the CPU's model",
+                   qd_kernels_name(*kernels), wrong, qd_kernels_name(slower));
+        *kernels = slower;
+    }
+}
+
 static qd_status open_service(qd_server *server, qd_error *err)
 {
     const qd_options *options = &server->options;
@@ -75,6 +92,7 @@ static qd_status open_service(qd_server *server, qd_error *err)
     service->kernels = qd_kernels_best();
     if (options->kernels)
         QD_TRY(qd_kernels_find(options->kernels, &service->kernels, err));
+    QD_TRY(qd_server_check_kernels(&server->log, &service->kernels, err));
     qd_blas_start();
 
     QD_TRY(qd_workers_start(options->threads, &service->workers, err));

@@ -45,6 +45,9 @@ typedef struct qd_server {
 extern const qd_bytes qd_page_html;
 extern const char qd_page_policy[]; /* The page's Content-Security-Policy header. */
 
+/* While `*kernels` fails its comparison with the scalar table, this warns and replaces it with the next slower one. */
+qd_status qd_server_check_kernels(const qd_log *log, const qd_kernels **kernels, qd_error *err);
+
 /* Opens everything but the listening socket and the store. Call qd_server_close even if this fails. */
 qd_status qd_server_open(qd_server *server, const qd_options *options, qd_error *err);
 qd_status qd_server_open_store(qd_server *server, qd_error *err);

@@ -43,13 +43,27 @@ const char *qd_kernels_known(size_t index)
     return index < QD_COUNT(tables) ? tables[index].name : NULL;
 }
 
-const qd_kernels *qd_kernels_best(void)
+static const qd_kernels *best_before(size_t end)
 {
     const unsigned features = qd_cpu_features();
-    size_t index = QD_COUNT(tables) - 1;
+    size_t index = end - 1;
     while (index > 0 && !if_it_runs(index, features))
         index--;
     return if_it_runs(index, features);
+}
+
+const qd_kernels *qd_kernels_best(void)
+{
+    return best_before(QD_COUNT(tables));
+}
+
+const qd_kernels *qd_kernels_slower(const qd_kernels *table)
+{
+    for (size_t index = 1; index < QD_COUNT(tables); index++) {
+        if (strcmp(tables[index].name, table->name) == 0)
+            return best_before(index);
+    }
+    return &qd_kernels_scalar;
 }
 
 qd_status qd_kernels_find(const char *name, const qd_kernels **out, qd_error *err)

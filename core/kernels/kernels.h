@@ -118,4 +118,7 @@ extern const qd_kernels qd_kernels_neon, qd_kernels_neon_dot;
  * an architecture the slowest comes first. */
 const char *qd_kernels_known(size_t index);
 
+/* The fastest table that this CPU can run, of those listed before the one with the name of `table`, or else scalar. */
+const qd_kernels *qd_kernels_slower(const qd_kernels *table);
+
 #endif
