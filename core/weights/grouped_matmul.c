@@ -137,13 +137,13 @@ static qd_status describe_groups(qd_arena *arena, const float *scales, qd_groupe
     return QD_OK;
 }
 
-/* Tasks are numbered down the rows first, so that consecutive ones use the same weights while those are in cache. */
+/* Tasks are numbered along the columns first, so that consecutive ones use the same rows while those are in cache. */
 static void multiply_panel(void *argument, size_t index)
 {
     const grouped_job *job = argument;
     qd_grouped product = job->whole;
-    const size_t row_blocks = qd_divide_up(product.all_rows, TASK_ROWS);
-    const size_t first_row = index % row_blocks * TASK_ROWS, panel = index / row_blocks;
+    const size_t panels = qd_divide_up(job->weights->columns, QD_WIDE_COLUMNS);
+    const size_t first_row = index / panels * TASK_ROWS, panel = index % panels;
     product.rows = qd_min_size(TASK_ROWS, product.all_rows - first_row);
     product.blocks = job->weights->blocks + panel * wide_panel_size(&product);
     product.input = (const uint8_t *)product.input + first_row * product.group_depth * job->input_size;

@@ -55,14 +55,14 @@ INLINE size_t multiply_float_rows(size_t rows, size_t first, const float_operand
     const float *x = at->x + first * at->row_stride;
     for (size_t left = 0; left < MOST_TILE_VECTORS; left += vectors_for(rows)) {
         floats sums[FLOAT_TILE_ROWS][MOST_TILE_VECTORS];
-        EACH_IN_TILE(row, v, rows)
-        sums[row][v] = broadcast(0);
+        EACH_IN_TILE (row, v, rows)
+            sums[row][v] = broadcast(0);
         for (size_t k = 0; k < at->depth; k++) {
-            EACH_IN_TILE(row, v, rows)
-            sums[row][v] = multiply_add(broadcast(x[row * at->row_stride + k]), weights[k][left + v], sums[row][v]);
+            EACH_IN_TILE (row, v, rows)
+                sums[row][v] = multiply_add(broadcast(x[row * at->row_stride + k]), weights[k][left + v], sums[row][v]);
         }
-        EACH_IN_TILE(row, v, rows)
-        add_to_totals(at->totals + (first + row) * QD_WIDE_COLUMNS + (left + v) * LANES, sums[row][v]);
+        EACH_IN_TILE (row, v, rows)
+            add_to_totals(at->totals + (first + row) * QD_WIDE_COLUMNS + (left + v) * LANES, sums[row][v]);
     }
     return rows;
 }

@@ -38,7 +38,7 @@ INLINE void add_group_quad(size_t rows, unsigned bits, const int_operands *at, s
     UNROLLED (v, vectors) {
         const uints packed = (uints)load(line + v * sizeof(bytes));
         weights[v] = (bytes)(bits == 8 ? packed : packed >> 4 * half & 0x0f0f0f0f);
-        if (rows <= 2 && half == 0)
+        if (half == 0)
             prefetch_weights(line, v);
     }
     UNROLLED (row, rows) {
@@ -68,11 +68,11 @@ INLINE void add_group(size_t rows, unsigned bits, const int_operands *at, int_ti
     }
     for (size_t start = 0; start < at->depth; start += WORD_SUM_DEPTH) {
         int_tile words;
-        EACH_IN_TILE(row, v, rows)
-        words[row][v] = (ints){0};
+        EACH_IN_TILE (row, v, rows)
+            words[row][v] = (ints){0};
         add_group_lines(rows, bits, at, start, qd_min_size(start + WORD_SUM_DEPTH, at->depth), words);
-        EACH_IN_TILE(row, v, rows)
-        sums[row][v] = add_words(sums[row][v], words[row][v]);
+        EACH_IN_TILE (row, v, rows)
+            sums[row][v] = add_words(sums[row][v], words[row][v]);
     }
 }
 #else
@@ -87,14 +87,12 @@ INLINE void multiply_int_rows(size_t rows, unsigned bits, int_operands at)
 {
     for (at.column = 0; at.column < QD_WIDE_COLUMNS; at.column += vectors_for(rows) * LANES) {
         int_tile sums;
-        EACH_IN_TILE(row, v, rows)
-        {
+        EACH_IN_TILE (row, v, rows) {
             const ints zero_points = load_u8(at.block->zero_points + at.column + v * LANES);
             sums[row][v] = ((bits == 8 ? BYTE_OFFSET : 0) - zero_points) * at.inputs[row].code_sum;
         }
         add_group(rows, bits, &at, sums);
-        EACH_IN_TILE(row, v, rows)
-        {
+        EACH_IN_TILE (row, v, rows) {
             const floats scales = at.inputs[row].scale * load(at.block->scales + at.column + v * LANES);
             add_to_totals(at.totals + row * QD_WIDE_COLUMNS + at.column + v * LANES, to_floats(sums[row][v]) * scales);
         }

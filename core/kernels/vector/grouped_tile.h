@@ -24,7 +24,7 @@ INLINE size_t codes_per_lane(unsigned bits)
     return 32 / bits;
 }
 
-/* With few rows the product is as fast as its weights arrive. This fetches ahead of vector `v` of a line. */
+/* With few rows a product is only as fast as its weights arrive. This fetches ahead of vector `v` of a line. */
 INLINE void prefetch_weights(const uint8_t *line, size_t v)
 {
     enum { DISTANCE = 4096 };
