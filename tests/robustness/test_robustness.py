@@ -5,13 +5,14 @@ A seed fixes each client's choices and the order of the faults, but not how they
 """
 
 import contextlib
+import itertools
 import os
 import random
 import signal
 import threading
 import time
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 from robustness import operations
@@ -48,7 +49,7 @@ class Cluster:
 
     def be_busy(self, chance, sessions, is_over):
         for _ in range(MOST_CALLS):
-            session = chance.choice(sessions)
+            session = chance.choices(sessions, [3, 1])[0]
             operation = operations.any_operation(chance, session)
             if self.keyed[session] and chance.random() < 0.15:
                 operation = chance.choice(self.keyed[session][-4:])
@@ -84,9 +85,9 @@ class Cluster:
         self.recorder.kills.append((start, self.recorder.now()))
         daemon.start()
 
-    def stall(self, daemon):
+    def stall(self, daemon, seconds=PAST_EXPIRY):
         daemon.process.send_signal(signal.SIGSTOP)
-        time.sleep(PAST_EXPIRY)
+        time.sleep(seconds)
         daemon.process.send_signal(signal.SIGCONT)
 
     def restart_database(self, _):
@@ -112,6 +113,10 @@ class Cluster:
             for fault in faults:
                 time.sleep(chance.uniform(0.1, 0.4))
                 fault(chance.choice(self.daemons))
+            # Calls pile up during a short stall, and then share commits.
+            in_turn = itertools.cycle(self.daemons)
+            while wait(slow, timeout=0.02).not_done:
+                self.stall(next(in_turn), 0.02)
             for client in slow:
                 client.result()
         for client in busy:
