@@ -99,14 +99,17 @@ qd_status qd_store_list_records(qd_txn *txn, qd_arena *arena, qd_record_kind kin
 qd_status qd_store_delete_record(qd_txn *txn, qd_record_kind kind, const char *session, const char *name,
                                  qd_error *err);
 
-/* These two take records with different names. On PostgreSQL, their number of statements does not grow with `count`.
- * The first fills in each record from its `name`, and leaves `version` at 0 for a missing one. The second adds the
- * records, or replaces those with the same names, and sets their versions. No two records of a session may share a
- * blob. */
+/* These two take records with different names. On PostgreSQL, each of their statements serves many records. The first
+ * fills in each record from its `name`, and leaves `version` at 0 for a missing one. The second adds the records, or
+ * replaces those with the same names, and sets their versions. No two records of a session may share a blob. */
 qd_status qd_store_find_records(qd_txn *txn, qd_arena *arena, qd_record_kind kind, const char *session, bool with_state,
                                 qd_record *records, size_t count, qd_error *err);
 qd_status qd_store_put_records(qd_txn *txn, qd_arena *arena, qd_record_kind kind, const char *session,
                                qd_record *records, size_t count, qd_error *err);
+
+/* `sizes` gets the stored bytes of each record that `records` names, with those of its blob, or 0 for a missing one. */
+qd_status qd_store_measure_records(qd_txn *txn, qd_arena *arena, qd_record_kind kind, const char *session,
+                                   const qd_record *records, size_t count, size_t *sizes, qd_error *err);
 
 /* Histories: a calibrator's list of `amaxs`. Appending costs the same however long the history is. Deleting a
  * calibrator deletes its history. */

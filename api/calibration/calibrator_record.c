@@ -63,6 +63,44 @@ qd_status qd_find_calibrators(qd_txn *txn, const qd_calibrator_query *query, qd_
     return status == QD_NOT_FOUND ? QD_OK : status;
 }
 
+enum { SLICE_BYTES = 1 << 20 };
+
+/* `sizes` must hold zeros. It is left so if the whole session fits in one slice, which saves a statement. */
+static qd_status measure_calibrators(qd_txn *txn, qd_arena *arena, const char *session, const char *const *names,
+                                     size_t count, size_t *sizes, qd_error *err)
+{
+    qd_session whole;
+    const qd_status status = qd_store_get_session(txn, session, &whole, err);
+    if (status != QD_OK)
+        return status == QD_NOT_FOUND ? QD_OK : status;
+    if (count == 1 || whole.stored_bytes - whole.receipt_bytes <= SLICE_BYTES)
+        return QD_OK;
+    qd_record *records = QD_TRY_NEW(qd_arena_alloc(arena, count, sizeof *records, err));
+    for (size_t i = 0; i < count; i++)
+        records[i] = (qd_record){.name = names[i]};
+    return qd_store_measure_records(txn, arena, QD_RECORD_CALIBRATOR, session, records, count, sizes, err);
+}
+
+qd_status qd_for_each_slice(qd_txn *txn, qd_arena *arena, const char *session, const char *const *names, size_t count,
+                            qd_slice_work work, void *state, qd_error *err)
+{
+    size_t *sizes = QD_TRY_NEW(qd_arena_zeroed(arena, count, sizeof *sizes, err));
+    QD_TRY(measure_calibrators(txn, arena, session, names, count, sizes, err));
+    for (size_t first = 0, length = 0; first < count; first += length) {
+        size_t bytes = 0;
+        for (length = 0; first + length < count && bytes < SLICE_BYTES; length++)
+            bytes += sizes[first + length];
+        qd_arena *scratch QD_SCOPED = QD_TRY_NEW(qd_arena_sibling(arena, err));
+        qd_calibrator_record *records = QD_TRY_NEW(qd_arena_alloc(scratch, length, sizeof *records, err));
+        for (size_t i = 0; i < length; i++)
+            records[i].name = names[first + i];
+        QD_TRY(
+            qd_find_calibrators(txn, &(qd_calibrator_query){scratch, session, QD_READ_SUMMARY}, records, length, err));
+        QD_TRY(work(txn, scratch, records, first, length, state, err));
+    }
+    return QD_OK;
+}
+
 qd_status qd_lease_calibrator(qd_lease *lease, qd_arena *arena, const char *session, const char *name,
                               qd_calibrator_record *out, qd_error *err)
 {

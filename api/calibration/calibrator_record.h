@@ -29,6 +29,16 @@ qd_status qd_find_calibrators(qd_txn *txn, const qd_calibrator_query *query, qd_
 qd_status qd_read_named_calibrators(qd_call *call, const char *session, qd_depth depth, qd_calibrator_record *records,
                                     size_t count, qd_error *err);
 
+/* Work on a slice: `count` records that have been read to the depth QD_READ_SUMMARY, from the name at the place `first`
+ * on. They lie in `scratch`, which is freed when the work returns. */
+typedef qd_status (*qd_slice_work)(qd_txn *txn, qd_arena *scratch, qd_calibrator_record *records, size_t first,
+                                   size_t count, void *state, qd_error *err);
+
+/* Runs qd_find_calibrators and then `work` on one slice of `names` after another. A small call may name many large
+ * calibrators, and this has only about a megabyte of them in memory at a time. */
+qd_status qd_for_each_slice(qd_txn *txn, qd_arena *arena, const char *session, const char *const *names, size_t count,
+                            qd_slice_work work, void *state, qd_error *err);
+
 /* The calibrator in a record that qd_find_calibrators has filled in, or NULL if it is missing. */
 static inline const qd_stored_calibrator *qd_calibrator_if_found(const qd_calibrator_record *record)
 {

@@ -115,23 +115,24 @@ static qd_status merge_item(pending_update *pending, qd_arena *arena, const qd_c
                            &record->stored.summary, err);
 }
 
-static qd_status commit_slice(pending_update *pending, qd_txn *txn, const qd_contribution *items, size_t count,
-                              qd_error *err)
+/* Some of an update's items, whose calibrators are read a slice at a time. */
+typedef struct update_part {
+    pending_update *pending;
+    const qd_contribution *items;
+} update_part;
+
+static qd_status commit_slice(qd_txn *txn, qd_arena *scratch, qd_calibrator_record *records, size_t first, size_t count,
+                              void *state, qd_error *err)
 {
-    qd_arena *scratch QD_SCOPED = QD_TRY_NEW(qd_arena_sibling(pending->call->context.arena, err));
-    const qd_calibrator_query query = {scratch, pending->update->session, QD_READ_SUMMARY};
-    qd_calibrator_record *records = QD_TRY_NEW(qd_arena_alloc(scratch, count, sizeof *records, err));
+    const update_part *part = state;
+    const qd_contribution *items = part->items + first;
     for (size_t i = 0; i < count; i++)
-        records[i].name = items[i].name;
-    QD_TRY(qd_find_calibrators(txn, &query, records, count, err));
-    for (size_t i = 0; i < count; i++)
-        QD_TRY(merge_item(pending, scratch, &items[i], &records[i], err));
-    return qd_store_contributions(txn, scratch, query.session, items, records, count, err);
+        QD_TRY(merge_item(part->pending, scratch, &items[i], &records[i], err));
+    return qd_store_contributions(txn, scratch, part->pending->update->session, items, records, count, err);
 }
 
-/* How many of `items` to read, merge and write together. Each such slice costs the same few statements, but all of its
- * calibrators are in memory at once. */
-static size_t slice_length(const qd_contribution *items, size_t count)
+/* How many of `items` make a part. A slice is bounded by what is stored, so this bounds what the call adds to it. */
+static size_t part_length(const qd_contribution *items, size_t count)
 {
     enum { MOST_ITEMS = 1024, ENOUGH_VALUES = 1 << 20 };
     size_t length = 0;
@@ -142,12 +143,16 @@ static size_t slice_length(const qd_contribution *items, size_t count)
 
 static qd_status commit_items(qd_call *call, qd_txn *txn, const qd_session *session, void *state, qd_error *err)
 {
-    (void)call, (void)session;
     pending_update *pending = state;
     const qd_update *update = pending->update;
+    qd_arena *arena = call->context.arena;
+    const char **names = QD_TRY_NEW(qd_arena_alloc(arena, update->count, sizeof *names, err));
+    for (size_t i = 0; i < update->count; i++)
+        names[i] = update->items[i].name;
     for (size_t done = 0, length = 0; done < update->count; done += length) {
-        length = slice_length(update->items + done, update->count - done);
-        QD_TRY(commit_slice(pending, txn, update->items + done, length, err));
+        update_part part = {pending, update->items + done};
+        length = part_length(part.items, update->count - done);
+        QD_TRY(qd_for_each_slice(txn, arena, session->id, names + done, length, commit_slice, &part, err));
     }
     return QD_OK;
 }

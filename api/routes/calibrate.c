@@ -61,22 +61,17 @@ static bool is_small(const qd_tensors_arg *tensors)
     return tensors->count == 1 && count > 0 && count <= MOST_ELEMENTS;
 }
 
-/* Gives a record for each tensor's calibrator. A request that names no session has none yet, and costs no read. */
-static qd_status find_calibrators(const arrivals *in, const char *session, qd_depth depth, qd_calibrator_record **out,
-                                  qd_error *err)
-{
-    *out = QD_TRY_NEW(qd_arena_zeroed(in->call->context.arena, in->tensors.count, sizeof **out, err));
-    for (size_t i = 0; i < in->tensors.count; i++)
-        (*out)[i].name = name_of(in, i);
-    return session ? qd_read_named_calibrators(in->call, session, depth, *out, in->tensors.count, err) : QD_OK;
-}
-
 /* Decides how each tensor is to be reduced. */
 static qd_status plan_batches(const arrivals *in, qd_error *err)
 {
     const calibrate_args *args = in->args;
-    qd_calibrator_record *records = NULL;
-    QD_TRY(find_calibrators(in, args->session.given ? args->session.value : NULL, QD_READ_SETTINGS, &records, err));
+    const size_t count = in->tensors.count;
+    qd_calibrator_record *records = QD_TRY_NEW(qd_arena_zeroed(in->call->context.arena, count, sizeof *records, err));
+    for (size_t i = 0; i < count; i++)
+        records[i].name = name_of(in, i);
+    /* A request that names no session has no calibrators yet, and costs no read. */
+    if (args->session.given)
+        QD_TRY(qd_read_named_calibrators(in->call, args->session.value, QD_READ_SETTINGS, records, count, err));
     size_t channels = 0, moments = 0;
     for (size_t i = 0; i < in->tensors.count; i++) {
         const char *name = name_of(in, i);
@@ -197,25 +192,49 @@ static qd_status handle_calibrate(qd_call *call, const void *untyped, qd_error *
     return qd_update_calibrators(call, &update, err);
 }
 
-/* Makes the reply of /calibrate and /merge from `records`. A calibrator that has been deleted is shown as empty. */
-static qd_status answer_with_progress(qd_call *call, const char *session, const qd_calibrator_record *records,
-                                      size_t count, qd_error *err)
+typedef struct recollection {
+    qd_arena *arena;
+    const char *session;
+    const char *const *names;
+    size_t count;
+    qd_value *calibrators; /* The reply's member of that name. */
+} recollection;
+
+static qd_status recall_slice(qd_txn *txn, qd_arena *scratch, qd_calibrator_record *records, size_t first, size_t count,
+                              void *state, qd_error *err)
 {
-    qd_put_text(call->reply, "session", session);
-    qd_value *calibrators = qd_put_object(call->reply, "calibrators");
+    (void)txn, (void)scratch;
+    const recollection *wanted = state;
     for (size_t i = 0; i < count; i++)
-        QD_TRY(qd_put_progress(call->context.arena, qd_put_object(calibrators, records[i].name),
+        QD_TRY(qd_put_progress(wanted->arena, qd_put_object(wanted->calibrators, wanted->names[first + i]),
                                &records[i].stored.summary, err));
     return QD_OK;
+}
+
+static qd_status recall_slices(qd_txn *txn, void *state, qd_error *err)
+{
+    const recollection *wanted = state;
+    return qd_for_each_slice(txn, wanted->arena, wanted->session, wanted->names, wanted->count, recall_slice, state,
+                             err);
+}
+
+/* Makes the reply of /calibrate and /merge from the store. A calibrator that has been deleted is shown as empty. */
+static qd_status recall_progress(qd_call *call, const char *session, const char *const *names, size_t count,
+                                 qd_error *err)
+{
+    qd_put_text(call->reply, "session", session);
+    recollection wanted = {call->context.arena, session, names, count, qd_put_object(call->reply, "calibrators")};
+    return qd_store_read(call->service->store, recall_slices, &wanted, err);
 }
 
 static qd_status recall_calibrate(qd_call *call, const void *args, const char *session, qd_error *err)
 {
     (void)args;
     const arrivals *in = call->state;
-    qd_calibrator_record *records = NULL;
-    QD_TRY(find_calibrators(in, session, QD_READ_SUMMARY, &records, err));
-    return answer_with_progress(call, session, records, in->tensors.count, err);
+    const char **names = QD_TRY_NEW(qd_arena_alloc(call->context.arena, in->tensors.count, sizeof *names, err));
+    for (size_t i = 0; i < in->tensors.count; i++)
+        names[i] = name_of(in, i);
+    return recall_progress(call, session, names, in->tensors.count, err);
 }
 
 static const qd_field merge_fields[] = {
@@ -248,11 +267,7 @@ static qd_status recall_merge(qd_call *call, const void *args, const char *sessi
     const char **names = NULL;
     size_t count = 0;
     QD_TRY(qd_read_state_names(call, call->state, &names, &count, err));
-    qd_calibrator_record *records = QD_TRY_NEW(qd_arena_alloc(call->context.arena, count, sizeof *records, err));
-    for (size_t i = 0; i < count; i++)
-        records[i].name = names[i];
-    QD_TRY(qd_read_named_calibrators(call, session, QD_READ_SUMMARY, records, count, err));
-    return answer_with_progress(call, session, records, count, err);
+    return recall_progress(call, session, names, count, err);
 }
 
 const qd_route qd_calibrate_routes[] = {

@@ -197,6 +197,17 @@ qd_status qd_find_footprints(qd_txn *txn, qd_arena *arena, qd_record_kind kind, 
     return qd_sql_run_batch(txn, &batch, err);
 }
 
+qd_status qd_store_measure_records(qd_txn *txn, qd_arena *arena, qd_record_kind kind, const char *session,
+                                   const qd_record *records, size_t count, size_t *sizes, qd_error *err)
+{
+    qd_footprint *found = NULL;
+    QD_TRY(qd_enter_session(txn, session, false, err));
+    QD_TRY(qd_find_footprints(txn, arena, kind, records, count, &found, err));
+    for (size_t i = 0; i < count; i++)
+        sizes[i] = (size_t)found[i].size;
+    return QD_OK;
+}
+
 static qd_status count_records(qd_txn *txn, qd_record_kind kind, int64_t added, qd_error *err)
 {
     if (kinds[kind].count == QD_NOT_COUNTED || added == 0)

@@ -5,7 +5,7 @@
 #include "server/store/drivers/checksums.h"
 
 /* Pending rows are outside the memory budget, so a transaction copies no more than this. */
-enum { MOST_PENDING_BYTES = 4 << 20 };
+enum { MOST_PENDING_BYTES = 2 << 20 };
 
 /* An item of the tree. `key` comes first, so that a bare row can be compared with it. */
 typedef struct qd_record_slot {

@@ -51,15 +51,30 @@ qd_status qd_sql_new_ids(qd_txn *txn, int64_t *ids, size_t count, qd_error *err)
     return remember_failure(txn, txn->connection->driver->new_ids(txn->connection, ids, count, err), err);
 }
 
+/* How many rows, from `first` on, to send in one statement. The driver and libpq each copy them outside the memory
+ * budget, and libpq keeps its largest buffer for as long as the connection lasts. */
+static size_t rows_to_send(const qd_sql_batch *batch, size_t first)
+{
+    enum { ENOUGH_BYTES = 1 << 20 };
+    size_t end = first;
+    for (size_t bytes = 0; end < batch->row_count && bytes < ENOUGH_BYTES; end++)
+        for (size_t column = 0; column < batch->row_width; column++)
+            bytes += batch->rows[end * batch->row_width + column].bytes.size;
+    return end - first;
+}
+
 static qd_status run_for_all(qd_txn *txn, const qd_sql_batch *batch, qd_error *err)
 {
-    const qd_statement statement = {batch->for_all, batch->arguments, batch->argument_count,
-                                    batch->rows,    batch->row_count, batch->row_width};
-    QD_TRY(qd_sql_run(txn, &statement, err));
-    for (size_t place = 0; batch->take && place < batch->row_count && qd_sql_has_row(txn); place++) {
-        if (qd_column_int(txn, 0) != 0)
-            QD_TRY(batch->take(txn, place, batch->state, err));
-        QD_TRY(qd_sql_next_row(txn, err));
+    qd_statement statement = {batch->for_all, batch->arguments, batch->argument_count, .row_width = batch->row_width};
+    for (size_t first = 0; first < batch->row_count; first += statement.row_count) {
+        statement.rows = batch->rows + first * batch->row_width;
+        statement.row_count = rows_to_send(batch, first);
+        QD_TRY(qd_sql_run(txn, &statement, err));
+        for (size_t i = 0; batch->take && i < statement.row_count && qd_sql_has_row(txn); i++) {
+            if (qd_column_int(txn, 0) != 0)
+                QD_TRY(batch->take(txn, first + i, batch->state, err));
+            QD_TRY(qd_sql_next_row(txn, err));
+        }
     }
     return QD_OK;
 }

@@ -102,8 +102,9 @@ qd_status qd_sql_next_row(qd_txn *txn, qd_error *err);
 qd_status qd_sql_new_ids(qd_txn *txn, int64_t *ids, size_t count, qd_error *err);
 
 /* The same work for each of many rows of values. SQLite runs in this process, and has no arrays, so it runs `for_one`
- * for each row. PostgreSQL costs a round trip for each statement, so it runs `for_all` once. Both are string literals.
- * Their first arguments are `arguments`, and the columns of `rows` follow: as values, or for `for_all` as arrays. */
+ * for each row. PostgreSQL costs a round trip for each statement, so it runs `for_all` once for each megabyte of rows.
+ * Both are string literals. Their first arguments are `arguments`, and the columns of `rows` follow: as values, or for
+ * `for_all` as arrays. */
 typedef struct qd_sql_batch {
     const char *for_one, *for_all;
     const qd_sql_argument *arguments;

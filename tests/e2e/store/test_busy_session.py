@@ -141,9 +141,8 @@ def test_the_statements_of_a_call_do_not_grow_with_its_tensors(postgres, url, st
     assert few == many and 4 <= max(many) <= 10
 
 
-@pytest.mark.parametrize("kind", ["sqlite", "postgresql"])
-def test_a_call_too_large_for_one_slice_counts_whole_or_not_at_all(postgres, start_daemon, kind):
-    daemon = start_daemon(store=postgres.new_database() if kind == "postgresql" else "quantd.db")
+def test_a_call_too_large_for_one_slice_counts_whole_or_not_at_all(store, start_daemon):
+    daemon = start_daemon(store=store)
     tensors = {f"t{i}": np.full((1, 600), i, np.float32) for i in range(1100)}
     for _ in range(2):
         daemon.post("/calibrate", safetensors.numpy.save(tensors), session="s", axis=1).ok()
@@ -153,3 +152,32 @@ def test_a_call_too_large_for_one_slice_counts_whole_or_not_at_all(postgres, sta
     assert {name: (each["batches"], each["max"][-1]) for name, each in found.items()} == {
         f"t{i}": (2, i) for i in range(1100)
     }
+
+
+def test_a_small_call_needs_little_memory_however_large_its_calibrators(store, start_daemon):
+    daemon = start_daemon("--max-memory", "16MiB", store=store)
+    # One value in each bucket makes a histogram of 120 kB.
+    spread = (np.arange(1000, 61000, dtype=np.uint32) << 15).view(np.float32)
+    names = [f"t{i}" for i in range(150)]
+    for name in names:
+        daemon.post("/calibrate", spread, session="s", name=name, method="percentile").ok()
+    assert daemon.get("/sessions/s").json()["stored_bytes"] > 16 << 20
+    small = {"tensors": {name: [-i] for i, name in enumerate(["new", *names])}}
+    keyed = {"Idempotency-Key": "key", "Idempotency-Keep": "fact"}
+    for _ in range(2):
+        found = daemon.post("/calibrate", small, session="s", headers=keyed).json()["calibrators"]
+        assert {name: (each["count"], each["min"]) for name, each in found.items()} == {
+            name: (1 if name == "new" else len(spread) + 1, value) for name, (value,) in small["tensors"].items()
+        }
+
+
+def test_rows_that_need_several_statements_each_reach_their_own_calibrator(postgres, url, start_daemon):
+    daemon = start_daemon(store=url)
+    # The names alone take over 1 MiB.
+    names = [f"{i:0512}" for i in range(2200)]
+    daemon.post("/calibrate", {"tensors": {name: [i] for i, name in enumerate(names)}}, session="s").ok()
+    daemon.post("/sessions/s/freeze").ok()
+    found = calibrators(daemon, "s")
+    assert [(found[name]["max"], found[name]["frozen"]) for name in names] == [(i, True) for i in range(2200)]
+    counted = "SELECT sum(size) + length('s') FROM quantd.records"
+    assert daemon.get("/sessions/s").json()["stored_bytes"] == int(postgres.sql(counted, url))
