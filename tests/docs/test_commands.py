@@ -56,6 +56,17 @@ def test_commands_print_what_the_page_shows(page, start_daemon):
         assert printed.splitlines() == shown, command
 
 
+def test_the_systemd_recipe_gives_the_daemon_its_tokens_without_credentials(start_daemon, tmp_path):
+    (recipe,) = re.findall(r"^```ini\n(.*?)^```", (ROOT / "docs/installing.md").read_text(), re.MULTILINE | re.DOTALL)
+    # systemd has had %d only since version 251, and LoadCredential since 247.
+    assert not re.search("%d|Credential", recipe + (ROOT / "cmake/install/quantd.service").read_text())
+    (tmp_path / "tokens").write_text("secret\n")
+    variables = re.findall(r"^Environment=(\w+)=(.*)", recipe.replace("/etc/quantd", str(tmp_path)), re.MULTILINE)
+    daemon = start_daemon(env=dict(variables))
+    daemon.get("/sessions").refused(401)
+    daemon.get("/sessions", headers={"Authorization": "Bearer secret"}).ok()
+
+
 def test_every_curl_line_of_the_readme_is_run():
     outside_blocks = CONSOLE_BLOCK.sub("", PAGES[0].read_text())
     assert any("curl" in command for command, _ in commands_of(PAGES[0]))

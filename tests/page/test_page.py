@@ -244,7 +244,8 @@ def test_a_token_that_may_only_read_some_sessions(page, start_daemon, tmp_path):
     page.goto(daemon.url)
     page.get_by_label("Token").fill("guest")
     page.keyboard.press("Enter")
-    expect(page.locator("#sessions a")).to_have_text(["ours-11 calibrator"])
+    size = daemon.get("/sessions/ours-1", headers={"Authorization": "Bearer guest"}).json()["stored_bytes"]
+    expect(page.locator("#sessions a")).to_have_text([f"ours-11 calibrator, {size} B"])
     with page.expect_download():
         page.get_by_role("button", name="State file").click()
     page.get_by_role("link", name="input").click()

@@ -78,6 +78,14 @@ def test_damage_is_refused_and_named_until_the_item_is_deleted(store, start_daem
     assert verify(daemon).returncode == 0
 
 
+def test_a_history_that_is_left_out_is_not_read(store, start_daemon, execute):
+    daemon = start_daemon(store=store)
+    fill(daemon)
+    execute(daemon, "UPDATE chunks SET bytes = {} WHERE " + CHUNK_OF.format(2))
+    daemon.get("/sessions/s/calibrators/c").refused(500, "damaged")
+    assert daemon.get("/sessions/s/calibrators/c", amaxs=False).json()["max"] == 3
+
+
 def test_a_lost_chunk_is_named(store, start_daemon, execute):
     daemon = start_daemon(store=store)
     fill(daemon)

@@ -10,11 +10,6 @@ FACT = {"Idempotency-Key": "key", "Idempotency-Keep": "fact"}
 WIDE = np.arange(4000, dtype=np.float32).reshape(2, 2000)
 
 
-@pytest.fixture(params=["sqlite", "postgresql"])
-def store(request):
-    return "quantd.db" if request.param == "sqlite" else request.getfixturevalue("postgres").new_database()
-
-
 @pytest.fixture(scope="module", params=["sqlite", "postgresql"])
 def daemon(request, tmp_path_factory):
     store = "quantd.db" if request.param == "sqlite" else request.getfixturevalue("postgres").new_database()
@@ -133,6 +128,15 @@ def test_a_retry_without_a_session_finds_the_one_that_was_made(daemon, session):
     assert first.json() == retry.json()
 
 
+@pytest.mark.parametrize("reduce", [True, False])
+def test_the_client_has_only_the_fact_kept_and_returns_the_whole_reply(daemon, session, reduce):
+    with quantd.Client(daemon.url) as client:
+        for _ in range(2):
+            seen = client.session(session).calibrate(WIDE, axis=1, reduce=reduce, key="key")["input"]
+            assert seen.batches == 1 and np.array_equal(seen.max, WIDE[1])
+    assert receipt_bytes(daemon, session) == len("key") + 16
+
+
 def test_a_wrong_request_for_what_to_keep_is_refused(daemon, session):
     daemon.post("/calibrate", [1], session=session, headers={**FACT, "Idempotency-Keep": "no"}).refused(400, "or fact")
     daemon.post("/calibrate", [1], session=session, headers={"Idempotency-Keep": "fact"}).refused(
@@ -175,7 +179,7 @@ def test_receipts_are_counted_and_named_when_the_store_is_full(start_daemon, sto
     (listed,) = daemon.get("/sessions").json()["sessions"]
     assert listed["receipt_bytes"] == kept and 2 * WIDE[0].nbytes < listed["stored_bytes"] - kept < 3 * WIDE[0].nbytes
     wait_for(lambda: metrics(daemon)["quantd_store_receipt_size_bytes"] == kept)
-    assert metrics(daemon)["quantd_store_size_bytes"] == listed["stored_bytes"]
+    wait_for(lambda: metrics(daemon)["quantd_store_size_bytes"] == listed["stored_bytes"])
     assert metrics(daemon)["quantd_store_receipt_hits_total"] == 1
     daemon.delete("/sessions/s").ok()
     wait_for(lambda: metrics(daemon)["quantd_store_receipt_size_bytes"] == 0)

@@ -72,7 +72,8 @@ class Session:
         """Feeds one tensor to the calibrator `name` ("input"), or each of a mapping to its own, all or nothing.
 
         With `reduce`, a summary is sent in place of the tensors, to the same effect. A batch that comes again with
-        the same `key` within a day counts once, even from another process.
+        the same `key` within the daemon's --receipt-ttl (a day) counts once, even from another process. It then
+        returns the calibrators as they are by that time.
         """
         if isinstance(batch, Mapping) and name is not None:
             raise TypeError("`name` is for a lone tensor; a mapping names its own")
