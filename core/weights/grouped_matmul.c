@@ -8,7 +8,7 @@
 
 /* Each task widens its weights again for the float product, so it needs many rows. This many fill whole register
  * tiles. */
-enum { TASK_ROWS = 132 };
+enum { TASK_ROWS = 264 };
 
 static size_t padded(size_t depth)
 {

@@ -57,6 +57,7 @@ INLINE size_t multiply_float_rows(size_t rows, size_t first, const float_operand
         floats sums[FLOAT_TILE_ROWS][MOST_TILE_VECTORS];
         EACH_IN_TILE (row, v, rows)
             sums[row][v] = broadcast(0);
+#pragma GCC unroll 4
         for (size_t k = 0; k < at->depth; k++) {
             EACH_IN_TILE (row, v, rows)
                 sums[row][v] = multiply_add(broadcast(x[row * at->row_stride + k]), weights[k][left + v], sums[row][v]);
