@@ -217,7 +217,7 @@ static qd_status step_through_groups(const prepared_weight *operand, const qd_te
 {
     const qd_call *call = operand->call;
     const size_t rows = input->shape.dims[0], depth = groups->depth, stride = operand->source.weight.shape.dims[0];
-    const size_t step = rows_in_a_step(call, groups->columns, depth);
+    const size_t step = qd_min_size(rows_in_a_step(call, groups->columns, depth), qd_grouped_most_rows(groups));
     for (size_t first = 0; first < rows; first += step) {
         QD_TRY(qd_call_check_wanted(call, err));
         const qd_tensor some = {

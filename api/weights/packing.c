@@ -60,12 +60,13 @@ qd_status qd_rows_to_panels(qd_row_reader *reader, qd_panels *out, qd_error *err
 qd_status qd_rows_to_groups(qd_row_reader *reader, qd_grouped_weights *out, qd_error *err)
 {
     const size_t groups = qd_divide_up(out->depth, out->group_size);
-    for (size_t column = 0; column < out->columns; column++) {
+    for (size_t first = 0; first < out->columns; first += QD_COLUMNS_AT_ONCE) {
+        const size_t count = qd_min_size(QD_COLUMNS_AT_ONCE, out->columns - first);
         const void *codes, *scales, *zero_points;
-        QD_TRY(qd_cursor_lend(reader->codes, out->depth, &codes, err));
-        QD_TRY(qd_cursor_lend(reader->scales, groups * sizeof(float), &scales, err));
-        QD_TRY(qd_cursor_lend(reader->zero_points, groups, &zero_points, err));
-        qd_grouped_set_column(out, column, codes, scales, zero_points);
+        QD_TRY(qd_cursor_lend(reader->codes, count * out->depth, &codes, err));
+        QD_TRY(qd_cursor_lend(reader->scales, count * groups * sizeof(float), &scales, err));
+        QD_TRY(qd_cursor_lend(reader->zero_points, count * groups, &zero_points, err));
+        qd_grouped_set_columns(out, first, codes, scales, zero_points);
     }
     return QD_OK;
 }

@@ -212,14 +212,14 @@ const void *bench_groups_new(const int8_t *codes, size_t side, size_t group_size
 {
     const size_t groups = qd_divide_up(side, group_size);
     qd_grouped_weights *weights = qd_arena_alloc(lasting, 1, sizeof *weights, &error);
-    const int8_t *zero_points = qd_arena_zeroed(lasting, groups, 1, &error);
+    const int8_t *zero_points = qd_arena_zeroed(lasting, QD_COLUMNS_AT_ONCE, groups, &error);
     if (!weights || !zero_points)
         return NULL;
     *weights = (qd_grouped_weights){side, side, group_size, {QD_DTYPE_INT, 4}, NULL};
     if (qd_grouped_reserve(lasting, weights, &error) != QD_OK)
         return NULL;
-    for (size_t column = 0; column < side; column++)
-        qd_grouped_set_column(weights, column, codes + column * side, scales + column * groups, zero_points);
+    for (size_t column = 0; column < side; column += QD_COLUMNS_AT_ONCE)
+        qd_grouped_set_columns(weights, column, codes + column * side, scales + column * groups, zero_points);
     return weights;
 }
 

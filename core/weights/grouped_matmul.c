@@ -47,46 +47,72 @@ qd_status qd_grouped_reserve(qd_arena *arena, qd_grouped_weights *weights, qd_er
     return QD_OK;
 }
 
-/* Writes QD_GROUP_STEP codes to their column of one line, or at 8 bits of two. An exclusive or with `flip`, the top bit
- * of a signed code, raises it by half its range. */
-static inline void pack_step(unsigned bits, uint8_t flip, const uint8_t *codes, uint8_t *line)
+/* A quad of codes from each of the columns that are set together, as they lie in a line. */
+typedef uint32_t quads __attribute__((vector_size(QD_COLUMNS_AT_ONCE * QD_QUAD_DEPTH)));
+
+/* Writes QD_GROUP_STEP codes of each column, from index `k`, to one line, or at 8 bits to two. An exclusive or with
+ * `flip`, the top bit of a signed code, raises it by half its range. */
+static inline void pack_step(unsigned bits, uint8_t flip, const uint8_t *const codes[QD_COLUMNS_AT_ONCE], size_t k,
+                             uint8_t *line)
 {
-    uint32_t quads[2];
-    memcpy(quads, codes, sizeof quads);
-    for (size_t i = 0; i < 2; i++)
-        quads[i] ^= flip * 0x01010101U;
+    typedef uint64_t two_steps __attribute__((vector_size(sizeof(quads))));
+    uint64_t steps[QD_COLUMNS_AT_ONCE];
+    for (size_t i = 0; i < QD_COLUMNS_AT_ONCE; i++)
+        memcpy(&steps[i], codes[i] + k, sizeof *steps);
+    const quads left = (quads)(two_steps){steps[0], steps[1]}, right = (quads)(two_steps){steps[2], steps[3]};
+    quads first = (quads){left[0], left[2], right[0], right[2]} ^ flip * 0x01010101U;
+    const quads second = (quads){left[1], left[3], right[1], right[3]} ^ flip * 0x01010101U;
     if (bits == 4)
-        quads[0] = (quads[0] & 0x0f0f0f0f) | (quads[1] & 0x0f0f0f0f) << 4;
+        first = (first & 0x0f0f0f0f) | (second & 0x0f0f0f0f) << 4;
     else
-        memcpy(line + QD_LINE_BYTES, &quads[1], sizeof *quads);
-    memcpy(line, &quads[0], sizeof *quads);
+        memcpy(line + QD_LINE_BYTES, &second, sizeof second);
+    memcpy(line, &first, sizeof first);
 }
 
-void qd_grouped_set_column(qd_grouped_weights *weights, size_t column, const void *codes, const float *scales,
-                           const void *zero_points)
+void qd_grouped_set_columns(qd_grouped_weights *weights, size_t first, const void *codes, const float *scales,
+                            const void *zero_points)
 {
     const qd_grouped layout = layout_of(weights);
     const unsigned bits = layout.bits;
     const uint8_t flip = (uint8_t)(weights->dtype.kind == QD_DTYPE_INT ? 1U << (bits - 1) : 0);
-    const size_t lane = column % QD_WIDE_COLUMNS, step_bytes = bits == 4 ? QD_LINE_BYTES : 2 * QD_LINE_BYTES;
-    uint8_t *panel = weights->blocks + column / QD_WIDE_COLUMNS * wide_panel_size(&layout);
+    const size_t lane = first % QD_WIDE_COLUMNS, step_bytes = bits == 4 ? QD_LINE_BYTES : 2 * QD_LINE_BYTES;
+    uint8_t *panel = weights->blocks + first / QD_WIDE_COLUMNS * wide_panel_size(&layout);
+    /* The matrix's last column fills the places after it, whose results nobody reads. */
+    size_t columns[QD_COLUMNS_AT_ONCE];
+    const uint8_t *from[QD_COLUMNS_AT_ONCE];
+    for (size_t i = 0; i < QD_COLUMNS_AT_ONCE; i++) {
+        columns[i] = qd_min_size(i, weights->columns - 1 - first);
+        from[i] = (const uint8_t *)codes + columns[i] * weights->depth;
+    }
     for (size_t group = 0; group < layout.groups; group++) {
         qd_weight_block *block = (void *)(panel + group * qd_block_bytes(layout.group_depth, bits));
-        const uint8_t zero_point = ((const uint8_t *)zero_points)[group];
-        block->scales[lane] = scales[group];
-        block->zero_points[lane] = (uint8_t)((zero_point ^ flip) & ((1U << bits) - 1));
+        const uint8_t *zeros = (const uint8_t *)zero_points + group;
+        for (size_t i = 0; i < QD_COLUMNS_AT_ONCE; i++) {
+            block->scales[lane + i] = scales[columns[i] * layout.groups + group];
+            block->zero_points[lane + i] = (uint8_t)((zeros[columns[i] * layout.groups] ^ flip) & ((1U << bits) - 1));
+        }
 
-        const uint8_t *from = (const uint8_t *)codes + group * weights->group_size;
-        const size_t length = group_length(weights, group), steps = length / QD_GROUP_STEP;
-        uint8_t *lines = block->lines + lane * QD_QUAD_DEPTH;
-        for (size_t step = 0; step < steps; step++)
-            pack_step(bits, flip, from + step * QD_GROUP_STEP, lines + step * step_bytes);
-        if (length % QD_GROUP_STEP != 0) {
-            uint8_t last[QD_GROUP_STEP];
-            memcpy(memset(last, zero_point, sizeof last), from + steps * QD_GROUP_STEP, length % QD_GROUP_STEP);
-            pack_step(bits, flip, last, lines + steps * step_bytes);
+        size_t k = group * weights->group_size;
+        const size_t end = k + group_length(weights, group);
+        uint8_t *line = block->lines + lane * QD_QUAD_DEPTH;
+        for (; k + QD_GROUP_STEP <= end; k += QD_GROUP_STEP, line += step_bytes)
+            pack_step(bits, flip, from, k, line);
+        if (k < end) {
+            uint8_t room[QD_COLUMNS_AT_ONCE][QD_GROUP_STEP];
+            const uint8_t *last[QD_COLUMNS_AT_ONCE];
+            for (size_t i = 0; i < QD_COLUMNS_AT_ONCE; i++)
+                last[i] =
+                    memcpy(memset(room[i], zeros[columns[i] * layout.groups], QD_GROUP_STEP), from[i] + k, end - k);
+            pack_step(bits, flip, last, 0, line);
         }
     }
+}
+
+size_t qd_grouped_most_rows(const qd_grouped_weights *weights)
+{
+    enum { COPY_BYTES = 16 << 20 };
+    const qd_grouped layout = layout_of(weights);
+    return qd_divide_up(COPY_BYTES, layout.groups * layout.group_depth * sizeof(float));
 }
 
 typedef struct grouped_job {

@@ -62,6 +62,19 @@ def test_the_float_product_uses_the_very_weights_that_are_read_back(quantd, sess
     np.testing.assert_array_equal(output, quantd.get(path, format="npy").array().T)
 
 
+def test_the_negative_scales_that_the_solver_chooses(quantd, session):
+    path, x = f"/sessions/{session}/weights/w", gaussian((200, 100), seed=1)
+    quantd.post("/calibrate", x, session=session, name="c", method="moments").ok()
+    quantd.put(path, gaussian((67, 100)), dtype="int4", block_size=32, method="gptq", calibrator="c").ok()
+    assert (quantd.get(path, quantized=True, format="safetensors").tensors()["scale"] < 0).any()
+
+    def product(mode):
+        return quantd.post("/linear", x, session=session, weights="w", activations=mode).array()
+
+    np.testing.assert_array_equal(product("per_block"), per_block_product(quantd, session, x, 32))
+    np.testing.assert_allclose(product("float"), x.astype(float) @ quantd.get(path, format="npy").array().T, atol=1e-4)
+
+
 def test_the_longest_groups_in_rows_longer_than_a_slab(quantd, session):
     weights = np.stack([np.full(140000, -128, F), gaussian((140000,))])
     quantd.put(f"/sessions/{session}/weights/w", weights, block_size=65536, symmetric=False).ok()
@@ -98,6 +111,15 @@ def test_a_product_in_several_steps_has_the_rows_of_its_parts(start_daemon):
 
     assert np.array_equal(product(x, "per_block")[chosen], [product(x[row], "per_block") for row in chosen])
     np.testing.assert_allclose(product(x, "float")[chosen], [product(x[row], "float") for row in chosen], atol=1e-3)
+
+
+@pytest.mark.parametrize(("size", "mode"), [(128, "float"), (9, "float"), (1, "per_block")])
+def test_few_outputs_need_no_second_copy_of_a_large_input(start_daemon, size, mode):
+    daemon = start_daemon("--max-memory=96M", "--max-body=48M", "--threads=2", store="memory")
+    daemon.put("/sessions/s/weights/w", np.full((2, 1024), 7, F), dtype="int4", block_size=size).ok()
+    x = np.arange(11000, dtype=F)[:, None].repeat(1024, 1)  # 43 MiB.
+    output = daemon.post("/linear", x, session="s", weights="w", activations=mode).array()
+    np.testing.assert_allclose(output, 7 * 1024 * x[:, :2], rtol=1e-4)
 
 
 def test_the_cache_counts_the_packed_weight_once(start_daemon):
