@@ -1,5 +1,6 @@
 """Connections, retries and errors, seen from a scripted proxy between the client and the daemon."""
 
+import contextlib
 import http.server
 import multiprocessing
 import pickle
@@ -57,13 +58,15 @@ class Handler(http.server.BaseHTTPRequestHandler):
                 if name in reply.headers and name not in proxy.dropped_headers
             ]
             status, headers, content = reply.status, {name: reply.headers[name] for name in kept}, reply.body
-        self.close_connection = step in ("lose", "cut")
+        length = {} if "Content-Length" in proxy.dropped_headers else {"Content-Length": len(content)}
+        self.close_connection = step in ("lose", "cut") or not length
         if step != "lose":
             self.send_response(status)
-            for name, value in {**headers, "Content-Length": len(content)}.items():
+            for name, value in (headers | length).items():
                 self.send_header(name, value)
             self.end_headers()
-            self.wfile.write(content[: len(content) // 2] if step == "cut" else content)
+            with contextlib.suppress(ConnectionError):  # The client leaves a file that has changed unread.
+                self.wfile.write(content[: len(content) // 2] if step == "cut" else content)
 
     do_GET = do_POST = do_PUT = do_DELETE = relay
 
@@ -198,9 +201,27 @@ def test_a_cut_export_is_resumed(proxy, pauses, model, tmp_path, into_file):
         session.export_file("compressed-tensors", tmp_path / "model")
     file = (tmp_path / "model").read_bytes() if into_file else session.export("compressed-tensors")
     assert file == whole_export(proxy, session)
-    assert proxy.seen[0].range is None
-    starts = [int(request.range.removeprefix("bytes=").removesuffix("-")) for request in proxy.seen[1:]]
-    assert len(starts) == 8 and starts == sorted(starts) and starts[0] > len(file) / 3 and starts[-1] > len(file) * 0.8
+    starts = [int(request.range.removeprefix("bytes=").removesuffix("-")) for request in proxy.seen]
+    assert len(starts) == 9 and starts == sorted(starts) and starts[1] > len(file) / 3 and starts[-1] > len(file) * 0.8
+
+
+def test_a_cut_is_noticed_behind_a_proxy_that_drops_the_length(proxy, pauses, model):
+    proxy.dropped_headers.append("Content-Length")
+    proxy.script += ["cut", "cut"]
+    assert model[0].export("compressed-tensors") == whole_export(proxy, model[0])
+
+
+def test_a_busy_daemon_at_the_start_leaves_time_for_a_restart(proxy, pauses, model):
+    session, put = model
+    proxy.script += [(429, {}), lambda: pauses.append(600), "cut", lambda: put(1)]
+    assert session.export("compressed-tensors") == whole_export(proxy, session)
+
+
+def test_an_export_that_keeps_changing_is_given_up_for_that_cause(proxy, pauses, model):
+    session, put = model
+    proxy.script += ["cut", lambda: put(1), "cut", "cut", lambda: put(2), lambda: pauses.append(600), "cut"]
+    with pytest.raises(Unreachable, match=r"^a download .* was cut, and the file has changed"):
+        session.export("compressed-tensors")
 
 
 @pytest.mark.parametrize("dropped", [[], ["If-Range"], ["Range"], ["ETag"]])

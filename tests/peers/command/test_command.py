@@ -217,7 +217,7 @@ def test_a_cut_download_is_resumed(folders, quantd, monkeypatch, tmp_path):
 
     monkeypatch.setattr(Transport, "open", open_and_cut)
     quantize(source, tmp_path / "out", "W8A16", client=Client(quantd.url), check=False, progress=False)
-    assert ranges[0] is None and None not in ranges[1:] and len(set(ranges)) == 3
+    assert None not in ranges and len(set(ranges)) == 3
     assert (tmp_path / "out/model.safetensors").read_bytes() == (expected / "model.safetensors").read_bytes()
 
 

@@ -11,14 +11,20 @@ from pathlib import Path
 
 import urllib3
 
-from ._http import Request, Retries, T, Transport
+from ._http import Request, Retries, T, Transport, Unreachable
 
 # urllib3 drops what it has of a piece when the connection is cut, so a link must carry this much to make progress.
 _PIECE_BYTES = 256 << 10
 
 
-class _CannotResumeError(urllib3.exceptions.HTTPError):
-    """`Transport.send` takes this for a lost connection, and so starts again."""
+class _CannotResumeError(Exception):
+    """The download must start again."""
+
+
+def _sent_range(response: urllib3.BaseHTTPResponse) -> tuple[int, int]:
+    """Where in the file the reply begins, and the file's size. Both are 0 unless the reply is a part."""
+    sent = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", response.headers.get("Content-Range", ""))
+    return (int(sent[1]), int(sent[2])) if sent and response.status == 206 else (0, 0)
 
 
 class Download:
@@ -28,6 +34,7 @@ class Download:
         self._transport, self._request, self._response = transport, request, response
         self._tag = response.headers.get("ETag", "")
         self._position = 0
+        _, self._size = _sent_range(response)  # 0 if the daemon is too old for Range, or a proxy dropped it.
 
     def close(self) -> None:
         self._response.close()
@@ -38,20 +45,18 @@ class Download:
         self._response = self._transport.open(dataclasses.replace(self._request, headers=headers), retries)
         # The status alone is not trusted, since a proxy may have dropped If-Range.
         if self._response.headers.get("ETag") != self._tag:
-            raise _CannotResumeError("the file changed while it was downloaded")
-        sent = re.fullmatch(r"bytes (\d+)-(\d+)/(\d+)", self._response.headers.get("Content-Range", ""))
-        if (
-            self._response.status != 206
-            or not sent
-            or (int(sent[1]), int(sent[2]) + 1) != (self._position, int(sent[3]))
-        ):
-            raise _CannotResumeError("the download was cut, and a proxy does not pass Range on")
+            raise _CannotResumeError("the file has changed since")
+        start, self._size = _sent_range(self._response)
+        if start != self._position:
+            raise _CannotResumeError("a proxy does not pass Range on")
 
     def _read_piece(self, size: int) -> bytes:
         retries = self._transport.retries(self._request)
         while True:
             try:
                 piece = self._response.read(min(size, _PIECE_BYTES))
+                if not piece and self._position < self._size:
+                    raise urllib3.exceptions.IncompleteRead(self._position, self._size - self._position)
             except urllib3.exceptions.HTTPError as cause:
                 if not self._tag.startswith('"'):  # An older daemon sends none, and a proxy may have made it weak.
                     raise
@@ -78,7 +83,15 @@ def download(transport: Transport, request: Request, read: Callable[[Download], 
         with contextlib.closing(Download(transport, request, response)) as file:
             return read(file)
 
-    return transport.send(request, read_file)
+    # Content-Range then gives the file's size. If a proxy drops Content-Length, nothing else tells a cut from the end.
+    request = dataclasses.replace(request, headers={"Range": "bytes=0-"})
+    # A busy daemon at the start must not use up the time for a restart, which may be needed minutes later.
+    restarts = transport.retries(request)
+    while True:
+        try:
+            return transport.send(request, read_file)
+        except _CannotResumeError as cause:
+            restarts.pause(Unreachable(f"a download from quantd at {transport.url} was cut, and {cause}"))
 
 
 def save_as(path: Path) -> Callable[[Download], None]:
