@@ -79,6 +79,11 @@ class Goal:
     def met(self) -> bool:
         return self.least <= self.value <= self.most
 
+    @property
+    def strain(self) -> float:
+        """How near the figure is to missing its target, which it does above 1. It is 0 without a target."""
+        return max(self.least / self.value if self.least else 0, self.value / self.most)
+
     def __str__(self) -> str:
         if not self.least and self.most == math.inf:
             return figure(self.value)
@@ -91,15 +96,15 @@ class Table:
     title: str
     columns: Sequence[str]
     rows: list[Sequence[str | Goal]] = field(default_factory=list)
-    losses: list[str] = field(default_factory=list)
+    losses: dict[int, str] = field(default_factory=dict)  # By the number of the row.
 
     def add(self, *cells: str | Goal) -> None:
         self.rows.append(cells)
 
     def compare(self, work: str, ours: float, peer: str, theirs: float) -> None:
-        """Notes a loss if the peer took less time than quantd, even in a row that meets its target."""
+        """Notes a loss in the last row if the peer took less time than quantd, even if that row meets its target."""
         if theirs < ours:
-            self.losses.append(f"{work}: {ours / theirs:.2f} times as long as {peer}")
+            self.losses[len(self.rows) - 1] = f"{work}: {ours / theirs:.2f} times as long as {peer}"
 
     def verdicts(self) -> list[bool]:
         return [all(cell.met for cell in row if isinstance(cell, Goal)) for row in self.rows]
@@ -108,3 +113,19 @@ class Table:
         rows = [[*row, "yes" if met else "**no**"] for row, met in zip(self.rows, self.verdicts(), strict=True)]
         lines: list[Sequence[object]] = [[*self.columns, "Met"], ["---"] * (len(self.columns) + 1), *rows]
         return f"{self.title}\n\n" + "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
+
+
+def median_table(runs: Sequence[Table]) -> Table:
+    """Takes each row from the middle one of `runs`, in the order of how near that row is to missing a target."""
+
+    def strain(row: Sequence[str | Goal]) -> tuple[float, float]:
+        goals = [cell for cell in row if isinstance(cell, Goal)]
+        return max(goal.strain for goal in goals), goals[0].value
+
+    median = Table(runs[0].title, runs[0].columns)
+    for number in range(len(runs[0].rows)):
+        middle = sorted(runs, key=lambda run: strain(run.rows[number]))[len(runs) // 2]
+        median.rows.append(middle.rows[number])
+        if number in middle.losses:
+            median.losses[number] = middle.losses[number]
+    return median

@@ -19,9 +19,10 @@ import kernel_rows
 import library
 import linear
 import sharing
+import summary
 import thresholds
 import weights
-from measure import Table
+from measure import Table, median_table
 from support.daemon import ROOT
 
 PAGE = ROOT / "docs" / "speed.md"
@@ -52,9 +53,9 @@ def machine() -> str:
 
 def report(tables: list[Table]) -> str:
     verdicts = [met for table in tables for met in table.verdicts()]
-    losses = "".join(f"- {loss}\n" for table in tables for loss in table.losses)
-    summary = f"Rows that meet their targets: {sum(verdicts)} of {len(verdicts)}."
-    return "\n".join([*map(str, tables), f"{summary} quantd loses at:\n\n{losses}" if losses else f"{summary}\n"])
+    losses = "".join(f"- {loss}\n" for table in tables for loss in table.losses.values())
+    count = f"Rows that meet their targets: {sum(verdicts)} of {len(verdicts)}."
+    return "\n".join([*map(str, tables), f"{count} quantd loses at:\n\n{losses}" if losses else f"{count}\n"])
 
 
 def write_to_page(part: str, text: str) -> None:
@@ -71,6 +72,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--write", action="store_true", help="put the tables and the chart in docs/")
     parser.add_argument("--against", type=Path, metavar="FOLDER", help="compare with the build there, not with peers")
     parser.add_argument("--only", default="", metavar="REGEX", help="rows of kernels or weights; with --against, any")
+    parser.add_argument("--runs", type=int, default=1, choices=(1, 3, 5), help="give each row from its median run")
     parser.add_argument("--trials", type=int, default=9, help="for each row, with --against (default: 9)")
     arguments = parser.parse_intermixed_args()
     if unknown := set(arguments.sections) - set(COMPARABLES):
@@ -112,9 +114,12 @@ def main() -> None:
 
     publish("machine", machine())
     for name in arguments.sections or sections:
-        publish(name, report(sections[name]()))
+        runs = [sections[name]() for _ in range(arguments.runs)]
+        publish(name, report([median_table(tables) for tables in zip(*runs, strict=True)]))
         if name == "kernels":
             print(f"The chart is {os.path.relpath(chart)}.\n")
+    if arguments.write:
+        publish("summary", summary.of_page(PAGE.read_text()))
 
 
 if __name__ == "__main__":
