@@ -72,13 +72,15 @@ static qd_status read_some(void *state, uint8_t *out, size_t capacity, size_t *w
 Test(reply, a_stream_is_read_to_its_size_and_no_further)
 {
     source whole = {.fails_at = BODY_SIZE};
-    cr_assert_eq(received_size((qd_response){.stream = {BODY_SIZE, read_some, &whole}}), BODY_SIZE);
+    cr_assert_eq(received_size((qd_response){.stream = {.size = BODY_SIZE, .read = read_some, .state = &whole}}),
+                 BODY_SIZE);
     cr_assert_eq(err.status, QD_OK);
 }
 
 Test(reply, a_stream_that_fails_is_cut_short_and_says_why)
 {
     source broken = {.fails_at = 140000};
-    cr_assert_eq(received_size((qd_response){.stream = {BODY_SIZE, read_some, &broken}}), 140000);
+    cr_assert_eq(received_size((qd_response){.stream = {.size = BODY_SIZE, .read = read_some, .state = &broken}}),
+                 140000);
     cr_assert_str_eq(err.detail, "the store went away");
 }
