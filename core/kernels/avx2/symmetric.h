@@ -51,7 +51,7 @@ INLINE bool symmetric_loop(place here, const qd_plan plan, const qd_patch patch,
     EACH_BLOCK (here, patch) {
         floats v[VECTORS];
         ints codes[VECTORS];
-        load_input(&plan, here, x + here.at, v);
+        load_input(&plan, here, x + here.at, false, v);
         if (inverses) {
             divide_to_ints(plan.factor, inverses, here, v, codes);
         } else {

@@ -63,11 +63,14 @@ INLINE floats parameter(const float *array, place here, size_t i)
                         : broadcast(array[here.group + (here.joined ? i * LANES / here.joined : 0)]);
 }
 
-INLINE void load_input(const qd_plan *plan, place here, const float *block, floats v[VECTORS])
+/* A loop that `writes_floats` stores as much as it loads, and is fastest with prefetch_ahead on every CPU. */
+INLINE void load_input(const qd_plan *plan, place here, const float *block, bool writes_floats, floats v[VECTORS])
 {
     if (plan->prefetch && !here.strided && qd_small_float_of(plan->codes).bits != 0) {
         prefetch_next_tile(block);
         prefetch_next_tile(block + BLOCK / 2);
+    } else if (plan->prefetch && writes_floats) {
+        prefetch_ahead(block, BLOCK * sizeof *block);
     } else if (plan->prefetch) {
         prefetch_after(block);
     }
@@ -280,7 +283,7 @@ INLINE bool quantize_loop(place here, const qd_plan plan, const qd_patch patch, 
     ints alarm = {0};
     EACH_BLOCK (here, patch) {
         floats v[VECTORS];
-        load_input(&plan, here, x + here.at, v);
+        load_input(&plan, here, x + here.at, false, v);
         if (!here.plain)
             watch(&alarm, v);
         to_unclamped_codes(&plan, here, v);
@@ -427,7 +430,7 @@ INLINE bool fake_quantize_loop(place here, const qd_plan plan, const qd_patch pa
     ints alarm = {0};
     EACH_BLOCK (here, patch) {
         floats v[VECTORS];
-        load_input(&plan, here, x + here.at, v);
+        load_input(&plan, here, x + here.at, true, v);
         watch(&alarm, v);
         to_unclamped_codes(&plan, here, v);
         if (clipped)
