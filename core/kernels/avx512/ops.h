@@ -6,7 +6,7 @@
 
 #define LANES 16
 #define REGISTERS 32
-#define PREFETCHES_IN_ORDER /* See prefetch_after. */
+#define PREFETCHES_IN_ORDER /* See prefetch_in_order. */
 #define NARROWER_TABLE qd_kernels_avx2
 #include "core/kernels/vector/types.h"
 

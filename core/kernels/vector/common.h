@@ -100,17 +100,36 @@ INLINE void prefetch_ahead(const void *block, size_t block_bytes)
         prefetch_line(target + line);
 }
 
-/* Prefetches for a loop over blocks of floats. On the CPU that AVX-512 was timed on, it is faster to fetch the pages in
- * order, and only as far as the second cache. */
+/* On the CPU that AVX-512 was timed on, a loop that mostly reads is faster if it fetches the pages in order, and only
+ * as far as the second cache. This does so for the cache line that lies some way after `x`. */
+INLINE void prefetch_in_order(const float *x)
+{
+    enum { DISTANCE = 8192, SECOND_CACHE = 2 };
+    __builtin_prefetch((const void *)((uintptr_t)x + DISTANCE), 0, SECOND_CACHE); // NOLINT(performance-no-int-to-ptr)
+}
+
+/* These two prefetch for a loop that mostly reads floats: a block at a time, or a cache line at a time. */
+#ifdef PREFETCHES_IN_ORDER
 INLINE void prefetch_after(const float *block)
 {
-#ifdef PREFETCHES_IN_ORDER
-    enum { DISTANCE = 8192, SECOND_CACHE = 2 };
-    for (uintptr_t line = 0; line < BLOCK * sizeof *block; line += CACHE_LINE)
-        __builtin_prefetch((const void *)((uintptr_t)block + DISTANCE + line), 0, SECOND_CACHE); // NOLINT(*-int-to-ptr)
-#else
-    prefetch_ahead(block, BLOCK * sizeof *block);
-#endif
+    for (size_t at = 0; at < BLOCK; at += CACHE_LINE / sizeof *block)
+        prefetch_in_order(block + at);
 }
+
+INLINE void prefetch_after_line(const float *line)
+{
+    prefetch_in_order(line);
+}
+#else
+INLINE void prefetch_after(const float *block)
+{
+    prefetch_ahead(block, BLOCK * sizeof *block);
+}
+
+INLINE void prefetch_after_line(const float *line)
+{
+    prefetch_next_tile(line);
+}
+#endif
 
 #endif

@@ -169,7 +169,7 @@ INLINE bool magnitudes_loop(size_t rows, size_t length, const float *x, float *a
             folded[row] = (ints){0};
             for (size_t at = 0; at < length; at += QD_HALF_ROW) {
                 const float *from = x + (first + row) * length + at;
-                prefetch_next_tile(from);
+                prefetch_after_line(from);
                 UNROLLED (i, QD_HALF_ROW / LANES)
                     folded[row] = greater_ints(folded[row], (ints)magnitude_of(load(from + i * LANES)));
             }
