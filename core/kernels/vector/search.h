@@ -3,7 +3,7 @@
 #define QD_CORE_KERNELS_VECTOR_SEARCH_H
 
 #include "core/kernels/unrolled.h"
-#include "core/kernels/vector/plan.h"
+#include "core/kernels/vector/plan_steps.h"
 
 /* Turns scaled values into the squares of their distances from their codes. `to_format` is a constant in each compiled
  * copy. `low` and `high` bound integer codes, less their zero points. */
