@@ -225,14 +225,21 @@ static qd_status read_settings(const qd_context *context, const qd_entries *memb
     return bind_members(context, qd_settings_fields, &settings, out, err);
 }
 
+static qd_status bind_entry(const qd_context *context, qd_bytes text, qd_entries *members, entry_args *out,
+                            qd_error *err)
+{
+    *out = (entry_args){0};
+    QD_TRY(qd_json_read_members(context->arena, text, "manifest", members, err));
+    return bind_members(context, entry_fields, members, out, err);
+}
+
 static qd_status read_entry(state_reader *reader, qd_bytes text, qd_contribution *out, qd_error *err)
 {
     const qd_context *context = reader->context;
     qd_settings_args *asked = QD_TRY_NEW(qd_arena_zeroed(context->arena, 1, sizeof *asked, err));
     qd_entries members;
-    entry_args entry = {0};
-    QD_TRY(qd_json_read_members(context->arena, text, "manifest", &members, err));
-    QD_TRY(bind_members(context, entry_fields, &members, &entry, err));
+    entry_args entry;
+    QD_TRY(bind_entry(context, text, &members, &entry, err));
     *out = (qd_contribution){.name = entry.name.value, .asked = asked};
 
     qd_status status = read_settings(context, &members, asked, err);
@@ -322,9 +329,8 @@ qd_status qd_read_state_names(const qd_call *call, const qd_state_upload *file, 
     *out = QD_TRY_NEW(qd_arena_alloc(context->arena, *count, sizeof **out, err));
     for (size_t i = 0; i < *count; i++) {
         qd_entries members;
-        entry_args entry = {0};
-        QD_TRY(qd_json_read_members(context->arena, manifest.items[i].text, "manifest", &members, err));
-        QD_TRY(bind_members(context, entry_fields, &members, &entry, err));
+        entry_args entry;
+        QD_TRY(bind_entry(context, manifest.items[i].text, &members, &entry, err));
         (*out)[i] = entry.name.value;
     }
     return QD_OK;

@@ -120,8 +120,13 @@ static qd_status begin(qd_exchange *exchange, const qd_request *request, qd_erro
     qd_call *call = &exchange->call;
     qd_arena *arena = call->context.arena;
     call->route = qd_route_find(call->service->routes, request->method, request->target);
-    if (!call->route)
-        return qd_route_explain_miss(call->service->routes, request->method, request->target, exchange->allow, err);
+    if (!call->route) {
+        const qd_status status =
+            qd_route_explain_miss(call->service->routes, request->method, request->target, exchange->allow, err);
+        if (status == QD_WRONG_METHOD)
+            exchange->refusal_header = (qd_header){"Allow", exchange->allow};
+        return status;
+    }
 
     QD_TRY(qd_call_restart_reply(call, err));
     void *args = QD_TRY_NEW(qd_arena_zeroed(arena, 1, call->route->args_size, err));
@@ -269,8 +274,6 @@ const qd_response *qd_call_finish(qd_call *call)
         return &exchange->response;
 
     qd_problem_response(&exchange->error, &exchange->problem);
-    if (exchange->error.status == QD_WRONG_METHOD)
-        qd_response_add_header(&exchange->problem.response, "Allow", exchange->allow);
     if (exchange->refusal_header.name)
         qd_response_add_header(&exchange->problem.response, exchange->refusal_header.name,
                                exchange->refusal_header.value);
