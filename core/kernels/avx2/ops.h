@@ -163,6 +163,21 @@ INLINE void store_bytes(void *out, const ints v[VECTORS])
     _mm256_storeu_si256(out, in_order(_mm256_packus_epi16(first & low_byte, second & low_byte)));
 }
 
+/* A faster form of the function in vector/common.h, which other instruction sets need not define. Packing with
+ * saturation keeps a sign, so the signs of the whole block can be put in place at once, as bytes. */
+#define HAS_STORE_SIGNED_BYTES
+INLINE void store_signed_bytes(void *out, const ints v[VECTORS], const floats signs[VECTORS], int sign_bit)
+{
+    __m256i words[2], signed_words[2];
+    for (size_t i = 0; i < 2; i++) {
+        words[i] = _mm256_packus_epi32((__m256i)(v[2 * i] & 0xff), (__m256i)(v[2 * i + 1] & 0xff));
+        signed_words[i] = _mm256_packs_epi32((__m256i)signs[2 * i], (__m256i)signs[2 * i + 1]);
+    }
+    const __m256i top_bits = _mm256_packs_epi16(signed_words[0], signed_words[1]) & _mm256_set1_epi8(INT8_MIN);
+    const __m256i placed = (__m256i)((uints)top_bits >> (7 - sign_bit));
+    _mm256_storeu_si256(out, in_order(_mm256_packus_epi16(words[0], words[1]) | placed));
+}
+
 /* Stores the low two bytes of each lane of a block. */
 INLINE void store_words(void *out, const ints v[VECTORS])
 {

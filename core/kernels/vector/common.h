@@ -45,6 +45,17 @@ INLINE floats with_sign_of(floats magnitude, floats sign)
     return (floats)((ints)magnitude | ((ints)sign & ~QD_F32_MAGNITUDE));
 }
 
+#ifndef HAS_STORE_SIGNED_BYTES
+/* Stores the low byte of each lane of a block, with bit number `sign_bit` set where `signs` has its sign bit set. */
+INLINE void store_signed_bytes(void *out, const ints v[VECTORS], const floats signs[VECTORS], int sign_bit)
+{
+    ints codes[VECTORS];
+    EACH (i)
+        codes[i] = (v[i] & 0xff) | (((ints)signs[i] >> 31) & (1 << sign_bit));
+    store_bytes(out, codes);
+}
+#endif
+
 /* `v` where `mask` is true, and +0 elsewhere. */
 INLINE floats keep(ints mask, floats v)
 {
@@ -128,7 +139,7 @@ INLINE void prefetch_after(const float *block)
 
 INLINE void prefetch_after_line(const float *line)
 {
-    prefetch_next_tile(line);
+    prefetch_ahead(line, CACHE_LINE);
 }
 #endif
 

@@ -76,13 +76,14 @@ static void widen(qd_element element, size_t n, const void *source, float *out)
 /* Each 32-bit lane holds four unpacked codes. They pack into two bytes at 4 bits, or into one byte at 2 bits. */
 enum { CODES_PER_LANE = 4, EVERY_BYTE = 0x01010101, EVERY_WORD = 0x00010001 };
 
-static void pack(unsigned bits, size_t n, const uint8_t *codes, uint8_t *packed)
+INLINE void pack_loop(unsigned bits, size_t n, const uint8_t *codes, uint8_t *packed)
 {
     const size_t step = (size_t)BLOCK * CODES_PER_LANE;
     const uint32_t one = (1U << bits) - 1, two = (1U << 2 * bits) - 1;
     size_t at = 0;
     for (; at + step <= n; at += step) {
         ints v[VECTORS];
+        prefetch_ahead(packed + at * bits / 8, step * bits / 8);
         EACH (i) {
             const uints singles = (uints)load(codes + at + i * sizeof(uints)) & one * EVERY_BYTE;
             const uints pairs = (singles | singles >> (8 - bits)) & two * EVERY_WORD;
@@ -94,6 +95,14 @@ static void pack(unsigned bits, size_t n, const uint8_t *codes, uint8_t *packed)
             store_bytes(packed + at / 4, v);
     }
     qd_scalar_pack(bits, n - at, codes + at, packed + at * bits / 8);
+}
+
+static void pack(unsigned bits, size_t n, const uint8_t *codes, uint8_t *packed)
+{
+    if (bits == 4)
+        pack_loop(4, n, codes, packed);
+    else
+        pack_loop(2, n, codes, packed);
 }
 
 static void unpack(unsigned bits, bool is_signed, size_t n, const uint8_t *packed, uint8_t *codes)

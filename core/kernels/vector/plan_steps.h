@@ -226,30 +226,45 @@ INLINE void to_values(const qd_plan *plan, place here, floats v[VECTORS])
     add(here.plain ? NULL : plan->base, here, v);
 }
 
-/* Rounds a block of values to `format`, and gives their bit patterns.
+/* Rounds a magnitude to `format`, and gives its code in the low byte of each lane.
  *
- * As with `rounder`, each magnitude is added to a large power of two, so that the low bits of the sum count the
+ * As with `rounder`, the magnitude is added to a large power of two, so that the low bits of the sum count the
  * format's spacings. The format's exponent field is put in the low bits of that large number beforehand, so the
  * sum's low byte is the finished code. The number put there is even, so ties still round to even. */
-INLINE void encode(const qd_plan *plan, qd_small_float format, floats v[VECTORS], ints codes[VECTORS])
+INLINE ints encode_magnitude(qd_small_float format, floats magnitude)
 {
-    floats magnitudes[VECTORS];
-    split_floats(plan, v, magnitudes);
     const int shift = QD_F32_MANTISSA_BITS - format.mantissa_bits;
     const int offset = (shift << QD_F32_MANTISSA_BITS) - ((QD_F32_BIAS + 1 - format.bias) << format.mantissa_bits);
-    const int sign_bit = 1 << (format.bits - 1);
-    EACH (i) {
-        const uints power = (uints)power_in(format, magnitudes[i]);
-        const floats large = (floats)(power + (power >> shift) + (uint32_t)offset);
-        codes[i] = ((ints)(magnitudes[i] + large) & 0xff) | (((ints)v[i] >> 31) & sign_bit);
-    }
+    const uints power = (uints)power_in(format, magnitude);
+    return (ints)(magnitude + (floats)(power + (power >> shift) + (uint32_t)offset));
+}
+
+/* The same for E2M1, in fewer steps. Its codes 0 to 7 stand for 0, 0.5, 1, 1.5, 2, 3, 4 and 6, so the code of m is the
+ * least of 2m, m + 2 and m / 2 + 4. Adding 2^23 rounds each of those to an integer, in the sum's low bits. */
+INLINE ints encode_e2m1_magnitude(floats m)
+{
+    const floats large = broadcast(0x1p23F);
+    return (ints)lesser(lesser(multiply_add(m, broadcast(2), large), m + (large + 2)),
+                        multiply_add(m, broadcast(0.5F), large + 4));
+}
+
+/* Clamps a block of values, rounds them to a small float, and stores their codes. */
+INLINE void store_small_floats(const qd_plan *plan, qd_element element, floats v[VECTORS], uint8_t *out)
+{
+    const qd_small_float format = qd_small_float_of(element);
+    floats magnitudes[VECTORS];
+    ints codes[VECTORS];
+    split_floats(plan, v, magnitudes);
+    EACH (i)
+        codes[i] =
+            element == QD_F4_E2M1 ? encode_e2m1_magnitude(magnitudes[i]) : encode_magnitude(format, magnitudes[i]);
+    store_signed_bytes(out, codes, v, format.bits - 1);
 }
 
 /* Each small float gets a case of its own, so that its widths are constants in the compiled loop. */
 #define STORE_SMALL_FLOAT(element, ...)                                                                                \
     case element:                                                                                                      \
-        encode(plan, qd_small_float_of(element), v, codes);                                                            \
-        store_bytes((uint8_t *)out + here.at, codes);                                                                  \
+        store_small_floats(plan, element, v, (uint8_t *)out + here.at);                                                \
         return;
 
 /* Clamps codes (u to q), and stores them. */
