@@ -6,6 +6,8 @@ include(kernels/sources.cmake)
 add_library(quantd_core STATIC ${sources} ${kernel_sources})
 set_target_properties(quantd_core PROPERTIES OUTPUT_NAME quantd POSITION_INDEPENDENT_CODE ON)
 target_compile_options(quantd_core PRIVATE -ffunction-sections -fdata-sections)
+# A loop's speed depends on where it lies in a cache line. Without this, a change to one kernel can slow another by 15%.
+target_compile_options(quantd_core PRIVATE -falign-functions=64)
 target_include_directories(quantd_core PUBLIC include ${PROJECT_SOURCE_DIR})
 target_link_libraries(quantd_core PUBLIC m Threads::Threads PRIVATE PkgConfig::OPENBLAS)
 

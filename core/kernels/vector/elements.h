@@ -83,7 +83,10 @@ INLINE void pack_loop(unsigned bits, size_t n, const uint8_t *codes, uint8_t *pa
     size_t at = 0;
     for (; at + step <= n; at += step) {
         ints v[VECTORS];
+#ifndef PREFETCHES_IN_ORDER
+        /* Fetching the output early helps with AVX2. With AVX-512 it makes NVFP4 slower. */
         prefetch_ahead(packed + at * bits / 8, step * bits / 8);
+#endif
         EACH (i) {
             const uints singles = (uints)load(codes + at + i * sizeof(uints)) & one * EVERY_BYTE;
             const uints pairs = (singles | singles >> (8 - bits)) & two * EVERY_WORD;
