@@ -49,9 +49,10 @@ INLINE floats with_sign_of(floats magnitude, floats sign)
 /* Stores the low byte of each lane of a block, with bit number `sign_bit` set where `signs` has its sign bit set. */
 INLINE void store_signed_bytes(void *out, const ints v[VECTORS], const floats signs[VECTORS], int sign_bit)
 {
+    const int32_t sign_mask = 1 << sign_bit;
     ints codes[VECTORS];
     EACH (i)
-        codes[i] = (v[i] & 0xff) | (((ints)signs[i] >> 31) & (1 << sign_bit));
+        codes[i] = (v[i] & 0xff) | (((ints)signs[i] >> 31) & sign_mask);
     store_bytes(out, codes);
 }
 #endif
