@@ -7,6 +7,7 @@ import pickle
 import shutil
 import signal
 import threading
+import time
 
 import huggingface_hub
 import pytest
@@ -290,6 +291,36 @@ def test_ctrl_c_while_uploading_or_writing_leaves_nothing(llama, client, output,
     with pytest.raises(KeyboardInterrupt):
         quantize(llama.folder, output, client=client)
     assert not any(output.parent.iterdir())
+    assert {each.id for each in client.sessions()} == before
+
+
+def test_ctrl_c_while_a_thread_starts_leaves_nothing(llama, client, output, monkeypatch):
+    real_start, real_send, started = threading.Thread.start, _transfer.send_weights, []
+
+    def interrupted_start(thread):
+        real_start(thread)
+        if not thread.daemon:  # The progress bar's thread is a daemon thread, and a pool's threads are not.
+            started.append(thread)
+            time.sleep(0.1)
+            raise KeyboardInterrupt
+
+    def send_too_late_to_stop(session, weights, query, stop):
+        time.sleep(0.5)
+        return real_send(session, weights, query, threading.Event())
+
+    def upload(*given):
+        with monkeypatch.context() as patch:
+            patch.setattr(threading.Thread, "start", interrupted_start)
+            _transfer.upload(*given)
+
+    monkeypatch.setattr(_quantize, "upload", upload)
+    monkeypatch.setattr(_transfer, "send_weights", send_too_late_to_stop)
+    before = {each.id for each in client.sessions()}
+    with pytest.raises(KeyboardInterrupt):
+        quantize(llama.folder, output, client=client)
+    (thread,) = started
+    thread.join(30)
+    assert not thread.is_alive()
     assert {each.id for each in client.sessions()} == before
 
 

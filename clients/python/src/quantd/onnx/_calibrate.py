@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from tqdm import tqdm
 from .. import _histogram
 from .._feeds import Feed, Inputs
 from .._session import Session
+from .._threads import started_pool
 from .._types import Settings, Tensor
 from ._gathering import Activations, Gatherer
 from ._graph import File, Model, activations_of, inputs_of, without_links
@@ -103,7 +103,7 @@ def _send(session: Session, reduce: bool, key: str | None, settings: Settings, a
 def _run_all(run: Run, feeds: Iterable[Feed], take: Callable[[int, Activations], None]) -> int:
     """`take` gets a batch's number and activations in another thread, while the model runs on the next."""
     count = 0
-    with ThreadPoolExecutor(1, "quantd") as taker:
+    with started_pool(1, "quantd") as taker:
         taken = taker.submit(lambda: None)
         for feed in feeds:
             activations = run(feed)

@@ -7,7 +7,7 @@ import dataclasses
 import struct
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
+from concurrent.futures import CancelledError, as_completed
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from .._client import Client, temporary_session
 from .._download import Download
 from .._http import Error, Stream
 from .._session import Session
+from .._threads import started_pool
 from ._checkpoint import Entry, encode_header, read_header, read_pieces
 from ._conv1d import transpose_entries
 from ._errors import some
@@ -112,7 +113,7 @@ def upload(session: Session, plan: Plan, progress: bool) -> None:
 
     total = sum(weight.tensor.nbytes for weight in plan.quantized)
     # Leaving the pool waits for the calls in flight, since one that ended later would make a deleted session anew.
-    with progress_bar("quantizing", total, progress) as bar, ThreadPoolExecutor(_UPLOADS_AT_ONCE) as pool:
+    with progress_bar("quantizing", total, progress) as bar, started_pool(_UPLOADS_AT_ONCE, "quantd-upload") as pool:
         try:
             calls = [pool.submit(send, batch) for alike in settings.split(plan.quantized) for batch in batches(alike)]
             for call in as_completed(calls):
@@ -186,7 +187,7 @@ def write_weights(session: Session, plan: Plan, folder: Path, progress: bool) ->
         with contextlib.ExitStack() as stack:
             bar = stack.enter_context(progress_bar("writing", sum(each.nbytes for each in entries.values()), progress))
             # The kept tensors are copied while the daemon sends the rest.
-            copier = ThreadPoolExecutor(1)
+            copier = started_pool(1, "quantd-copy")
             stack.callback(copier.shutdown, cancel_futures=True)
             copies = copier.map(copy, plan.kept)
             for name, entry in exported.items():

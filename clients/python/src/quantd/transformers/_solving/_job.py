@@ -7,7 +7,7 @@ import os
 import threading
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from ..._client import Client
 from ..._http import Error
 from ..._moments import Moments
 from ..._session import Session
+from ..._threads import started_pool
 from .._compare._predictions import Inputs
 from .._comparison import Task
 from .._planning._layers import owner
@@ -134,8 +135,8 @@ class Job:
         # Leaving a pool waits for its call in flight, since one that ended later would make a deleted session anew.
         with (
             tqdm(desc="solving", total=len(blocks.keys() - {CACHE}), unit="block", disable=not is_shown) as bar,
-            ThreadPoolExecutor(1, "quantd-send") as sending,
-            ThreadPoolExecutor(1, "quantd-solve") as solving,
+            started_pool(1, "quantd-send") as sending,
+            started_pool(1, "quantd-solve") as solving,
         ):
             try:
                 sent = sending.submit(lambda: None)
